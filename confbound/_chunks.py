@@ -1,0 +1,44 @@
+"""Bounded memory: run large batches in chunks, and refuse what cannot fit."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+CHUNK_ELEMENTS = 2**22
+MAX_ELEMENTS = 2**29
+MAX_OPERATIONS = 2**38
+
+
+def refuse_large(what: str, alternative: str, *, elements: int = 0, operations: int = 0) -> None:
+    """Raises before any work is done if one array, or the whole job, is past its limit."""
+    for size, limit, unit in (
+        (elements, MAX_ELEMENTS, "numbers in one array"),
+        (operations, MAX_OPERATIONS, "operations"),
+    ):
+        if size > limit:
+            raise ValueError(
+                f"{what} is too large: it needs {size:.3g} {unit}, and the limit is "
+                f"{limit:.3g}. {alternative}"
+            )
+
+
+def pad_rows(tree: Any, multiple: int) -> Any:
+    """Repeats the last row of every leaf until the row count is a multiple of `multiple`."""
+    return jax.tree.map(
+        lambda x: jnp.pad(x, [(0, -len(x) % multiple)] + [(0, 0)] * (x.ndim - 1), "edge"), tree
+    )
+
+
+def map_chunks(function: Callable[[Any], Any], rows: Any, elements_per_row: int) -> Any:
+    """Applies a batched function to equal chunks of rows, compiling it once."""
+    count = len(jax.tree.leaves(rows)[0])
+    chunks = -(-count // max(1, CHUNK_ELEMENTS // max(1, elements_per_row)))
+    if chunks <= 1:
+        return function(rows)
+    stacked = jax.tree.map(
+        lambda x: x.reshape(chunks, -1, *x.shape[1:]), pad_rows(rows, multiple=chunks)
+    )
+    results = jax.lax.map(function, stacked)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)

@@ -1,0 +1,88 @@
+"""Rows of probabilities: checking them, normalising them, and subtracting them accurately."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from confbound._arrays import concrete
+from confbound._rounding import total
+
+SUM_TOLERANCE = 1e-5
+# Arithmetic such as p + t(q - p) leaves weights a rounding error below zero. They count as zero.
+_NEGATIVE_EPSILONS = 4
+
+Rows = Float[Array, "*rows n"]
+
+
+def locate(where: np.ndarray, axes: Sequence[str]) -> tuple[tuple[int, ...], str]:
+    """The first true index, and words for it such as " at state 3, action 1"."""
+    index = tuple(int(i) for i in np.unravel_index(where.argmax(), where.shape))
+    names = ["batch index"] * (len(index) - len(axes)) + list(axes)
+    words = ", ".join(f"{name} {i}" for name, i in zip(names, index, strict=True))
+    return index, f" at {words}" if words else ""
+
+
+def check_rows(name: str, rows: Rows, axes: Sequence[str]) -> None:
+    """Raises if the rows are concrete and one is not a distribution."""
+    if (values := concrete(rows)) is None:
+        return
+    if (bad := ~(np.isfinite(values) & (values >= _least(rows)))).any():
+        index, place = locate(bad, axes)
+        raise ValueError(f"{name} is {values[index]:g}{place}, which is not a probability.")
+    sums = values.sum(-1, dtype=np.float64)
+    if (bad := np.abs(sums - 1) > SUM_TOLERANCE).any():
+        index, place = locate(np.asarray(bad), axes[:-1])
+        raise ValueError(
+            f"{name} sums to {sums[index]:.8g}{place}, not to 1. Its last axis must hold a "
+            f"distribution over each {axes[-1]}."
+        )
+
+
+def are_distributions(rows: Rows) -> Bool[Array, "*rows"]:
+    """The test of `check_rows`, for traced rows."""
+    return jnp.abs(total(jnp.where(rows >= _least(rows), rows, 2)) - 1) <= SUM_TOLERANCE
+
+
+def clean(rows: Rows) -> Rows:
+    """Zeroes what cannot be a probability, so that bad input has a finite gradient."""
+    return jnp.where((rows >= 0) & (rows <= 2), rows, 0)
+
+
+def normalise(rows: Rows) -> Rows:
+    rows = clean(rows)
+    return rows / _mass(rows)
+
+
+class Difference(NamedTuple):
+    """The difference of two normalised rows.
+
+    Attributes:
+        rows: The signed weights.
+        reach: A bound on each row's L1 norm. With n non-zero weights in play, the row's L1 error
+            is at most `growth(2n + 12) * reach`.
+    """
+
+    rows: Rows
+    reach: Float[Array, "*rows"]
+
+
+def difference(new: Rows, old: Rows) -> Difference:
+    """`normalise(new) - normalise(old)`, with an error that shrinks with the difference."""
+    new, old = clean(new), clean(old)
+    raw = new - old
+    excess = total(raw)
+    reach = total(jnp.abs(raw)) + jnp.abs(excess)
+    rows = (raw - excess[..., None] * (old / _mass(old))) / _mass(new)
+    return Difference(rows, jax.lax.stop_gradient(reach))
+
+
+def _mass(rows: Rows) -> Float[Array, "*rows 1"]:
+    return jnp.maximum(total(rows), 0.5)[..., None]
+
+
+def _least(rows: Rows) -> float:
+    return -_NEGATIVE_EPSILONS * float(jnp.finfo(rows.dtype).eps)

@@ -1,0 +1,47 @@
+"""Worst-case floating-point error. docs/guarantee.md derives every count that is passed in here."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float
+
+# GPUs and TPUs round the factors of a matrix product unless told not to.
+FULL = jax.lax.Precision.HIGHEST
+
+_BLOCK = 64
+
+
+def growth(roundings: ArrayLike, dtype: DTypeLike) -> Array:
+    """The relative error after so many roundings, in any order. A division counts as four.
+
+    The margin over `roundings * eps / 2` pays for higher-order terms, for the rounding of
+    whatever the result multiplies, and for rows that sum to 1 only within 1e-5.
+    """
+    first_order = jnp.asarray(roundings, dtype) * (jnp.finfo(dtype).eps / 2)
+    return 1.001 * first_order * jnp.exp(4 * first_order)
+
+
+def round_up(value: Array, roundings: ArrayLike) -> Array:
+    """An upper bound on a non-negative quantity that was computed with so many roundings."""
+    return value * (1 + growth(roundings + 2, value.dtype))
+
+
+def underflow(dtype: DTypeLike) -> float:
+    """More than is lost when every subnormal number in a computation is flushed to zero."""
+    info = jnp.finfo(dtype)
+    return float(info.tiny) / float(info.eps) ** 2
+
+
+def total(terms: Float[Array, "*batch n"]) -> Float[Array, "*batch"]:
+    """A sum in blocks, whose error grows with `depth(n)` and not with n."""
+    while (count := terms.shape[-1]) > _BLOCK:
+        padded = jnp.pad(terms, [(0, 0)] * (terms.ndim - 1) + [(0, -count % _BLOCK)])
+        blocks = padded.reshape(*terms.shape[:-1], -(-count // _BLOCK), _BLOCK)
+        # Without the barrier XLA may merge the levels into one long sum.
+        terms = jax.lax.optimization_barrier(blocks.sum(-1))
+    return terms.sum(-1)
+
+
+def depth(count: int) -> int:
+    """The most roundings that one term meets in `total`."""
+    return count if count <= _BLOCK else _BLOCK + depth(-(-count // _BLOCK))

@@ -1,0 +1,85 @@
+"""Theorem 6.3 and its relatives, which keep the policy's and the configuration's parts apart."""
+
+from typing import Any
+
+import jax
+from jaxtyping import Array
+
+from confbound._certificate import Basis, Certificate
+from confbound._rounding import growth
+from confbound.bounds import _terms
+from confbound.bounds._terms import Hypothesis
+from confbound.bounds._theorem_4_1 import decoupled_shift
+from confbound.lipschitz import _constants
+from confbound.model import Pair
+from confbound.model.mdp import action_metric
+from confbound.values import Change, Evaluation, on_change
+
+
+def decoupled(current: Evaluation, candidate: Pair) -> Certificate:
+    """Theorem 6.3, corrected: Δ ≥ (𝔸_π + 𝔸_p)/(1 - γ) - B(γD_p + (1 + γL_p')D_π)/((1 - γ)σ).
+
+    Here B = (K + K')‖u‖ with K = (1 + L_p)(1 + L_π). It applies if σ is positive. For γ ≥ 1/2 it
+    is never positive, so it cannot drive an optimiser.
+    """
+    return on_change(_theorem, current, candidate, "proved")
+
+
+def decoupled_as_printed(current: Evaluation, candidate: Pair) -> Certificate:
+    """Theorem 6.3 with the paper's B = 2K'‖u‖. For study only: it can be false when K > K'."""
+    return on_change(_theorem, current, candidate, "as printed")
+
+
+def decoupled_measured(current: Evaluation, candidate: Pair) -> Certificate:
+    """Δ ≥ (𝔸_π + 𝔸_p - C D_π - ‖A‖_L γ(D_p + L_p' D_π)/σ)/(1 - γ), if σ is positive.
+
+    This is Lemma 9.2 with Corollary 4.2. C is the largest Lipschitz constant of the
+    configuration's advantage as a function of the action.
+    """
+    return on_change(_measured, current, candidate)
+
+
+def _theorem(change: Change, basis: Basis) -> Certificate:
+    mdp, new = change.mdp, _terms.hypothesis(change)
+    _, distances = decoupled_shift(change, new)
+    roughness = new_roughness = (1 + new.config) * (1 + new.policy)
+    if basis == "proved":
+        policy = _constants.policy_constant(mdp, change.old)
+        roughness = (1 + _constants.config_constant(mdp, change.old)) * (1 + policy)
+    u = _constants.u_constant(mdp, change.old, change.critic)
+    factor = (roughness + new_roughness) * u
+    penalty = factor * (
+        change.discount * distances["D_config"]
+        + (1 + change.discount * new.config) * distances["D_policy"]
+    )
+    details = distances | {"L_u": u, "B": factor}
+    return _certificate(change, new, penalty / new.margin, details, basis)
+
+
+def _measured(change: Change) -> Certificate:
+    new = _terms.hypothesis(change)
+    shift, distances = decoupled_shift(change, new)
+    slope = change.mdp.state_metric.seminorm(change.advantage[:, None])
+    error = jax.lax.stop_gradient(change.precision * change.config_reach.max() * change.scale)
+    actions = action_metric(change.mdp, change.config_advantage.shape[1])
+    action_slope = actions.seminorm(change.config_advantage.T, error)
+    details = distances | {"L_advantage": slope, "C": action_slope}
+    penalty = action_slope * distances["D_policy"] + slope * shift
+    return _certificate(change, new, penalty, details, "proved")
+
+
+def _certificate(
+    change: Change, new: Hypothesis, penalty: Array, details: dict[str, Any], basis: Basis
+) -> Certificate:
+    # The two advantages are rounded apart from A, and may be larger than it.
+    rounding = (
+        growth(_terms.mean_roundings(change), penalty.dtype) * change.moved.max() * change.scale
+    )
+    return _terms.per_step_certificate(
+        change,
+        change.expected_policy_advantage + change.expected_config_advantage,
+        penalty + jax.lax.stop_gradient(rounding + 2 * change.advantage_error),
+        applies=new.holds,
+        details=new.details | details,
+        basis=basis,
+    )

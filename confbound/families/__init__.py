@@ -1,0 +1,6 @@
+"""Ready-made maps from parameters to pairs. They offer their natural direction, and can be saved."""
+
+from confbound.families._build import mixture, tabular
+from confbound.families._family import Family
+
+__all__ = ["Family", "mixture", "tabular"]

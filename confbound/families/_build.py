@@ -1,0 +1,107 @@
+"""The public constructors of families."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from confbound._arrays import as_array, concrete
+from confbound._distributions import check_rows
+from confbound.families._family import Family, Params
+from confbound.families._sides import Fixed, Mixture, Tabular, to_logits
+from confbound.model import Config, ConfMDP, Pair, Sparse
+from confbound.model import config as configs
+from confbound.model.pair import check_values, conform
+
+Side = Literal["policy", "config", "both"]
+
+
+def tabular(
+    mdp: ConfMDP, pair: Pair, *, change: Side = "both", support: Any = None
+) -> tuple[Family, Params]:
+    """A free distribution in every row, and the params at which the family gives `pair`.
+
+    Args:
+        mdp: Its available actions are the ones that the policy may use.
+        pair: Where to start. Zeros are kept exactly.
+        change: Which side may change. The other is fixed.
+        support: Booleans, shaped like the configuration's probabilities, that mark the possible
+            transitions. By default those that are possible in `pair`.
+    """
+    pair = _checked(mdp, pair, change, "pair")
+    policy, params = _policy_side(mdp, pair.policy, change)
+    if change == "policy":
+        return Family(policy, Fixed(pair.config)), params
+    weights = configs.weights(pair.config)
+    allowed = weights > 0 if support is None else as_array("support", support, bool)
+    if allowed.shape != weights.shape:
+        raise ValueError(f"support must have shape {weights.shape}, not {allowed.shape}.")
+    if (outside := concrete((weights > 0) & ~allowed)) is not None and outside.any():
+        state, action, _ = np.argwhere(outside)[0]
+        raise ValueError(f"pair.config leaves the support at state {state}, action {action}.")
+    config = Tabular(allowed, configs.support(pair.config))
+    return Family(policy, config), params | {"config": to_logits(weights)}
+
+
+def mixture(
+    mdp: ConfMDP,
+    policy: Any,
+    configs: Sequence[Config],
+    weights: Any = None,
+    *,
+    change: Side = "both",
+) -> tuple[Family, Params]:
+    """A tabular policy with a weighted mean of configurations, and the starting params.
+
+    Args:
+        mdp: Its available actions are the ones that the policy may use.
+        policy: The starting policy.
+        configs: The configurations to mix. If all are `Sparse`, so is the mixture.
+        weights: The starting weights, equal by default.
+        change: Which side may change. The other is fixed.
+    """
+    pairs = [_checked(mdp, Pair(policy, c), change, f"configs[{i}]") for i, c in enumerate(configs)]
+    if not pairs:
+        raise ValueError("configs must hold at least one configuration.")
+    equal = np.full(len(pairs), 1 / len(pairs))
+    weights = as_array("weights", equal if weights is None else weights, pairs[0].policy.dtype)
+    if weights.shape != (len(pairs),):
+        raise ValueError(f"weights must have shape ({len(pairs)},), not {weights.shape}.")
+    check_rows("weights", weights, ["configuration"])
+    config = _stacked([pair.config for pair in pairs])
+    side, params = _policy_side(mdp, pairs[0].policy, change)
+    if change == "policy":
+        return Family(side, Fixed(config(to_logits(weights)))), params
+    return Family(side, config), params | {"config": to_logits(weights)}
+
+
+def _checked(mdp: ConfMDP, pair: Pair, change: Side, name: str) -> Pair:
+    if change not in get_args(Side):
+        raise ValueError(f"change must be one of {get_args(Side)}, not {change!r}.")
+    mdp, pair = conform(mdp, pair, name)
+    check_values(mdp, pair, name)
+    return pair
+
+
+def _policy_side(mdp: ConfMDP, policy: Array, change: Side) -> tuple[Fixed | Tabular, Params]:
+    if change == "config":
+        return Fixed(policy), {}
+    allowed = jnp.ones(policy.shape, bool) if mdp.available is None else mdp.available
+    return Tabular(allowed), {"policy": to_logits(policy)}
+
+
+def _stacked(vertices: list[Config]) -> Mixture:
+    sparse = [vertex for vertex in vertices if isinstance(vertex, Sparse)]
+    if len(sparse) < len(vertices):
+        return Mixture(jnp.stack([configs.dense(vertex) for vertex in vertices]))
+    supports = [concrete(vertex.next_state) for vertex in sparse]
+    if all(s is not None and np.array_equal(s, supports[0]) for s in supports):  # pyright: ignore[reportArgumentType]
+        return Mixture(jnp.stack([vertex.probability for vertex in sparse]), sparse[0].next_state)
+    # Each vertex gets slots of its own.
+    blocks = [[v.probability * (i == j) for j, v in enumerate(sparse)] for i in range(len(sparse))]
+    return Mixture(
+        jnp.stack([jnp.concatenate(row, -1) for row in blocks]),
+        jnp.concatenate([vertex.next_state for vertex in sparse], -1),
+    )

@@ -1,0 +1,204 @@
+"""The public constructors, which check that what they are given is a metric.
+
+Bad concrete input raises. Bad traced input gives a harmless stand-in that is marked invalid.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
+
+from confbound._arrays import as_array, concrete, float_dtype, positive_integer
+from confbound.metrics._base import Metric
+from confbound.metrics._closed_form import Discrete, Line
+from confbound.metrics._general import (
+    MAX_TABLE_POINTS,
+    Euclidean,
+    Graph,
+    Grid,
+    Table,
+    refuse_large_table,
+)
+
+# Distances computed in floating point meet the triangle inequality only this closely.
+_TRIANGLE_EPSILONS = 8
+
+
+def discrete(n: int) -> Metric:
+    """`n` points, each at distance 1 from the others. W₁ is then the total variation."""
+    return Discrete(positive_integer("n", n))
+
+
+def line(points: ArrayLike | Sequence[float]) -> Metric:
+    """Distinct points on the real line, in any order. W₁ is exact."""
+    points, valid = _distinct_points(_floats("points", points, "[n]", 1)[:, None])
+    return Line(points[:, 0], jnp.argsort(points[:, 0]), valid)
+
+
+def euclidean(points: ArrayLike | Sequence[Any], *, iterations: int | None = None) -> Metric:
+    """Distinct points `[n, dimension]` with the Euclidean distance.
+
+    Here and in `grid`, `graph` and `matrix`, `iterations` cuts Sinkhorn's algorithm short. That
+    widens the brackets on W₁, which stay true.
+    """
+    points, valid = _distinct_points(_floats("points", points, "[n, dimension]", 2))
+    return Euclidean(valid, _iterations(iterations), points)
+
+
+def grid(
+    shape: Sequence[int],
+    spacing: ArrayLike | Sequence[float] = 1.0,
+    *,
+    iterations: int | None = None,
+) -> Metric:
+    """A lattice in row-major order with the L1 distance. `spacing` may be given for each axis."""
+    shape = tuple(positive_integer("each entry of shape", n) for n in np.atleast_1d(shape))
+    if not shape:
+        raise ValueError("shape must have at least one axis.")
+    spacing, valid = _lengths("spacing", spacing, len(shape))
+    return Grid(valid, _iterations(iterations), shape, spacing)
+
+
+def graph(
+    n: int,
+    edges: ArrayLike | Sequence[Sequence[int]],
+    lengths: ArrayLike | Sequence[float] | None = None,
+    *,
+    iterations: int | None = None,
+) -> Metric:
+    """Shortest paths on a connected, undirected graph. Edges have length 1 unless given."""
+    n, edges = positive_integer("n", n), as_array("edges", edges)
+    if edges.size == 0:
+        edges = np.zeros((0, 2), int)
+    if edges.ndim != 2 or edges.shape[1] != 2 or not jnp.issubdtype(edges.dtype, jnp.integer):
+        raise ValueError(f"edges must be integers [edges, 2], not {edges.dtype} {edges.shape}.")
+    lengths, valid = _lengths("lengths", 1.0 if lengths is None else lengths, len(edges))
+    known_edges, known_lengths = concrete(edges), concrete(lengths)
+    if known_edges is not None:
+        _check_connected(n, known_edges)
+    elif n > MAX_TABLE_POINTS:
+        raise ValueError(f"A graph of more than {MAX_TABLE_POINTS:,} points needs concrete edges.")
+    valid &= ((edges >= 0) & (edges < n)).all()
+    edges, table = jnp.clip(edges, 0, n - 1), None
+    if n <= MAX_TABLE_POINTS:
+        if known_edges is None or known_lengths is None:
+            distances = _floyd_warshall(n, edges, lengths.astype(float))
+        else:
+            distances = jnp.asarray(_dijkstra(n, known_edges, known_lengths), float)
+        valid &= jnp.isfinite(distances).all()
+        table = Table(valid, None, jnp.where(valid, distances, 1 - jnp.eye(n)), n)
+    return Graph(valid, _iterations(iterations), n, edges, lengths, table)
+
+
+def matrix(distances: ArrayLike | Sequence[Any], *, iterations: int | None = None) -> Metric:
+    """Any metric, as a symmetric table `[n, n]` that meets the triangle inequality."""
+    distances = _floats("distances", distances, "[n, n]", 2)
+    n = len(distances)
+    if distances.shape != (n, n):
+        raise ValueError(f"distances must be square, but its shape is {distances.shape}.")
+    refuse_large_table(n)
+    with jax.ensure_compile_time_eval():
+        faults = _metric_faults(jax.lax.stop_gradient(distances))
+    for cause, wrong in faults.items():
+        if (where := concrete(wrong)) is not None and where.any():
+            i, j = np.argwhere(where)[0]
+            raise ValueError(f"distances is no metric: entry ({i}, {j}) {cause[3:]}.")
+    valid = ~jnp.stack(list(faults.values())).any()
+    distances = jnp.where(valid, distances, 1 - jnp.eye(n, dtype=distances.dtype))
+    symmetric = jnp.maximum(distances, distances.T)
+    return Table(valid, _iterations(iterations), symmetric, 8 * _TRIANGLE_EPSILONS)
+
+
+@jax.jit
+def _metric_faults(distances: Float[Array, "n n"]) -> dict[str, Bool[Array, "n n"]]:
+    """Where each axiom fails. The keys are numbered because JAX sorts them."""
+    diagonal = jnp.eye(len(distances), dtype=bool)
+    shrunk = distances * (1 - _TRIANGLE_EPSILONS * jnp.finfo(distances.dtype).eps)
+    detours = jax.lax.map(lambda row: (row[:, None] + distances).min(0), distances)
+    return {
+        "1. is not finite": ~jnp.isfinite(distances),
+        "2. is on the diagonal and is not 0": diagonal & (distances != 0),
+        "3. is not positive, so two points coincide or worse": ~diagonal & (distances <= 0),
+        "4. differs from its mirror image, so it is not symmetric": shrunk > distances.T,
+        "5. is longer than a detour, against the triangle inequality": shrunk > detours,
+    }
+
+
+def _iterations(iterations: int | None) -> int | None:
+    return None if iterations is None else positive_integer("iterations", iterations)
+
+
+def _floats(name: str, value: Any, layout: str, ndim: int) -> Array:
+    array = as_array(name, value)
+    if array.ndim != ndim or array.size == 0:
+        raise ValueError(f"{name} must have shape {layout} and not be empty; got {array.shape}.")
+    return as_array(name, array, float_dtype(array))
+
+
+def _lengths(name: str, value: Any, count: int) -> tuple[Array, Array]:
+    lengths = as_array(name, value)
+    if lengths.shape not in ((), (count,)):
+        raise ValueError(f"{name} must be one number or {count}, but its shape is {lengths.shape}.")
+    with jax.ensure_compile_time_eval():
+        good = jnp.isfinite(lengths) & (lengths > 0)
+        if (known := concrete(good)) is not None and not known.all():
+            raise ValueError(f"{name} must be positive and finite; entry {known.argmin()} is not.")
+        lengths = jnp.where(good, lengths, 1).astype(float_dtype(lengths))
+        return jnp.broadcast_to(lengths, (count,)), good.all()
+
+
+def _distinct_points(points: Float[Array, "n dimension"]) -> tuple[Array, Array]:
+    with jax.ensure_compile_time_eval():
+        finite = jnp.isfinite(points).all(-1)
+        order = jnp.lexsort(points.T)
+        same = (points[order[1:]] == points[order[:-1]]).all(-1)
+        valid = finite.all() & ~same.any()
+    if (known := concrete(valid)) is not None and not known:
+        finite, order, same = (np.asarray(x) for x in (finite, order, same))
+        if not finite.all():
+            raise ValueError(f"points must be finite, but point {finite.argmin()} is not.")
+        first, second = sorted(order[same.argmax() :][:2])
+        raise ValueError(f"points must be distinct, but points {first} and {second} coincide.")
+    return jnp.where(valid, points, jnp.arange(len(points), dtype=points.dtype)[:, None]), valid
+
+
+def _adjacency(n: int, edges: np.ndarray, lengths: np.ndarray) -> Any:
+    from scipy.sparse import csr_array
+
+    # Of parallel edges keep the shortest: SciPy would add them up.
+    by_length = np.argsort(lengths)
+    unique, first = np.unique(edges[by_length], axis=0, return_index=True)
+    return csr_array((lengths[by_length][first].astype(float), unique.T.astype("int32")), (n, n))
+
+
+def _check_connected(n: int, edges: np.ndarray) -> None:
+    from scipy.sparse.csgraph import connected_components
+
+    if (outside := ((edges < 0) | (edges >= n)).any(-1)).any():
+        raise ValueError(
+            f"edges has {edges[outside][0].tolist()}, but the points are 0 to {n - 1}."
+        )
+    parts, part = connected_components(_adjacency(n, edges, np.ones(len(edges))), directed=False)
+    if parts > 1:
+        stranded = np.argmax(part != part[0])
+        raise ValueError(f"The graph is not connected: edges has no path from 0 to {stranded}.")
+
+
+def _dijkstra(n: int, edges: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    from scipy.sparse.csgraph import dijkstra
+
+    return np.asarray(dijkstra(_adjacency(n, edges, lengths), directed=False))
+
+
+def _floyd_warshall(n: int, edges: Int[Array, "edges 2"], lengths: Array) -> Array:
+    direct = jnp.where(jnp.eye(n, dtype=bool), 0, jnp.inf).astype(lengths.dtype)
+    direct = direct.at[edges[:, 0], edges[:, 1]].min(lengths)
+
+    def via(point: Array, distances: Array) -> Array:
+        return jnp.minimum(distances, distances[:, point, None] + distances[point])
+
+    return jax.lax.fori_loop(0, n, via, jnp.minimum(direct, direct.T))

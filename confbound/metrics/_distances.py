@@ -1,0 +1,106 @@
+"""Distances between distributions."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from confbound import transport
+from confbound._arrays import as_array, concrete, float_dtype, known_true
+from confbound._certificate import Interval
+from confbound._chunks import map_chunks
+from confbound._distributions import are_distributions, check_rows, difference, normalise
+from confbound._rounding import depth, growth
+from confbound.metrics._base import Metric
+from confbound.metrics._general import all_distances
+
+
+def wasserstein(p: ArrayLike, q: ArrayLike, metric: Metric) -> Interval:
+    """An interval around the exact W₁(p, q), over any leading axes.
+
+    On the line and the discrete metric its width is rounding alone. Elsewhere it is a Sinkhorn
+    plan made feasible, and a Sinkhorn potential made 1-Lipschitz, which is also the gradient.
+
+    >>> import confbound as cb
+    >>> distance = cb.wasserstein([1.0, 0.0, 0.0], [0.0, 0.5, 0.5], cb.metrics.line([0, 1, 3]))
+    >>> bool(distance.lower <= 2 <= distance.upper < 2.0001)
+    True
+    """
+    p, q = _conform(p, q, metric)
+    interval, valid = _wasserstein(p, q, metric)
+    _explain(valid, p, q)
+    return interval
+
+
+def sinkhorn_divergence(
+    p: ArrayLike, q: ArrayLike, metric: Metric, *, epsilon: ArrayLike | None = None
+) -> Float[Array, "*batch"]:
+    """OT_ε(p, q) - OT_ε(p, p)/2 - OT_ε(q, q)/2: a smooth loss, and no bound on W₁.
+
+    `epsilon` is in units of distance, and a twentieth of the mean distance by default.
+    """
+    p, q = _conform(p, q, metric)
+    if epsilon is not None:
+        epsilon = as_array("epsilon", epsilon, p.dtype)
+        if epsilon.ndim or ((known := concrete(epsilon)) is not None and not 0 < known < jnp.inf):
+            raise ValueError(f"epsilon must be one positive number, not {epsilon}.")
+    divergence, valid = _sinkhorn_divergence(p, q, metric, epsilon)
+    _explain(valid, p, q)
+    return divergence
+
+
+def require_metric(name: str, metric: Any) -> None:
+    if not isinstance(metric, Metric):
+        raise ValueError(f"{name} must come from confbound.metrics; got {type(metric).__name__}.")
+
+
+def _conform(p: ArrayLike, q: ArrayLike, metric: Metric) -> tuple[Array, Array]:
+    require_metric("metric", metric)
+    p, q = as_array("p", p), as_array("q", q)
+    for name, rows in (("p", p), ("q", q)):
+        if rows.shape[-1:] != (metric.size,):
+            raise ValueError(f"{name} has shape {rows.shape}; the metric has {metric.size} points.")
+    try:
+        jnp.broadcast_shapes(p.shape, q.shape)
+    except ValueError:
+        raise ValueError(f"p {p.shape} and q {q.shape} do not broadcast together.") from None
+    return as_array("p", p, float_dtype(p, q)), as_array("q", q, float_dtype(p, q))
+
+
+def _explain(valid: Array, p: Array, q: Array) -> None:
+    if not known_true(valid):
+        check_rows("p", p, ["point"])
+        check_rows("q", q, ["point"])
+
+
+@eqx.filter_jit
+def _wasserstein(p: Array, q: Array, metric: Metric) -> tuple[Interval, Array]:
+    p, q = jax.lax.optimization_barrier((p, q))
+    valid = are_distributions(p) & are_distributions(q) & metric.is_valid()
+    signed, reach = difference(p, q)
+    lower, upper = metric.transport(signed, growth(2 * depth(metric.size) + 12, p.dtype) * reach)
+    return Interval(jnp.where(valid, lower, 0), jnp.where(valid, upper, jnp.inf)), valid
+
+
+@eqx.filter_jit
+def _sinkhorn_divergence(
+    p: Array, q: Array, metric: Metric, epsilon: Array | None
+) -> tuple[Array, Array]:
+    cost = all_distances(metric, p.dtype)
+    if epsilon is None:
+        epsilon = jax.lax.stop_gradient(jnp.where(metric.size > 1, cost.mean() / 20, 1))
+    usable = jnp.isfinite(epsilon) & (epsilon > 0)
+    valid = are_distributions(p) & are_distributions(q) & metric.is_valid() & usable
+    rows = [
+        jnp.where(valid[..., None], normalise(x), 1 / metric.size).reshape(-1, metric.size)
+        for x in (p, q)
+    ]
+    divergence = map_chunks(
+        jax.vmap(lambda pq: transport.divergence(*pq, cost, jnp.where(usable, epsilon, 1))),
+        rows,
+        elements_per_row=cost.size,
+    )
+    return jnp.where(valid, divergence.reshape(valid.shape), jnp.inf), valid

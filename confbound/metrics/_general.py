@@ -1,0 +1,200 @@
+"""Metrics whose W₁ is bracketed by Sinkhorn's algorithm."""
+
+import math
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from confbound import transport
+from confbound._arrays import magnitude, with_slope_of
+from confbound._certificate import Interval
+from confbound._rounding import total
+from confbound.metrics._base import Metric
+
+# The most points for which a table of all distances is built.
+MAX_TABLE_POINTS = 4096
+
+
+def refuse_large_table(size: int) -> None:
+    if size > MAX_TABLE_POINTS:
+        raise ValueError(
+            f"Transport among {size:,} points is too large: it needs a table of {size**2:.3g} "
+            f"distances, and the limit is {MAX_TABLE_POINTS:,} points. Use a line, grid or "
+            "discrete metric, or use `certify` with kernel_lipschitz=None, which needs no transport."
+        )
+
+
+def all_distances(metric: Metric, dtype: DTypeLike) -> Float[Array, "n n"]:
+    refuse_large_table(metric.size)
+    points = jnp.arange(metric.size)
+    return metric.distance(points[:, None], points).astype(dtype)
+
+
+class _General(Metric):
+    valid: Bool[Array, ""]
+    iterations: int | None = eqx.field(static=True)
+
+    def is_valid(self) -> Bool[Array, ""]:
+        return self.valid
+
+    def bracket(self, signed: Float[Array, "batch n"]) -> Interval:
+        return transport.bracket(signed, all_distances(self, signed.dtype), self.iterations)
+
+    def bracket_roundings(self) -> int:
+        return transport.roundings(self.size)
+
+    def restrict(self, points: Int[Array, " k"]) -> Metric:
+        table = self.distance(points[:, None], points)
+        return Table(self.valid, self.iterations, table, self.roundings(table.dtype))
+
+
+class Table(_General):
+    """Distances that are looked up. `inexact` counts roundings in the table's own dtype."""
+
+    distances: Float[Array, "n n"]
+    inexact: float = eqx.field(static=True)
+
+    @property
+    def size(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.distances.shape[-1]
+
+    def distance(self, i: Array, j: Array) -> Array:
+        return self.distances.astype(float)[i, j]
+
+    def diameter(self) -> Array:
+        return self.distances.max()
+
+    def roundings(self, dtype: DTypeLike) -> float:
+        return 1 + self.inexact * float(jnp.finfo(self.distances.dtype).eps / jnp.finfo(dtype).eps)
+
+
+class Euclidean(_General):
+    points: Float[Array, "n dimension"]
+
+    @property
+    def size(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.points.shape[-2]
+
+    def distance(self, i: Array, j: Array) -> Array:
+        points = self.points.astype(float)
+        return _norm(points[i] - points[j])
+
+    def diameter(self) -> Array:
+        points = self.points.astype(float)
+        return _norm(points.max(0) - points.min(0))
+
+    def roundings(self, dtype: DTypeLike) -> float:
+        return self.points.shape[-1] + 12
+
+
+def _norm(vectors: Array) -> Array:
+    """Scaled so that squares neither overflow nor vanish, and with gradient 0 at 0."""
+    largest = jnp.abs(vectors).max(-1)
+    scale = jnp.where(largest > 0, largest, 1)
+    squares = jnp.square(vectors / scale[..., None]).sum(-1)
+    return jnp.where(largest > 0, scale * jnp.sqrt(jnp.where(largest > 0, squares, 1)), 0)
+
+
+class Graph(_General):
+    """Shortest paths. A graph too large for a table still has Lipschitz seminorms."""
+
+    size: int = eqx.field(static=True)
+    edges: Int[Array, "edges 2"]
+    lengths: Float[Array, " edges"]
+    table: Table | None
+
+    def distance(self, i: Array, j: Array) -> Array:
+        refuse_large_table(self.size)
+        assert self.table is not None
+        return self.table.distance(i, j)
+
+    def diameter(self) -> Array:
+        return total(self.lengths) if self.table is None else self.table.diameter()
+
+    def roundings(self, dtype: DTypeLike) -> float:
+        return 1 if self.table is None else self.table.roundings(dtype)
+
+    @property
+    def pair_count(self) -> int:
+        return len(self.edges)
+
+    def pair(self, number: Int[Array, " k"]) -> tuple[Array, Array, Array]:
+        return self.edges[number, 0], self.edges[number, 1], self.lengths[number]
+
+
+class Grid(_General):
+    """The L1 distance on a regular lattice, numbered in row-major order."""
+
+    shape: tuple[int, ...] = eqx.field(static=True)
+    spacing: Float[Array, " axes"]
+
+    @property
+    def size(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return math.prod(self.shape)
+
+    def distance(self, i: Array, j: Array) -> Array:
+        starts, ends = jnp.unravel_index(i, self.shape), jnp.unravel_index(j, self.shape)
+        steps = jnp.stack([jnp.abs(a - b) for a, b in zip(starts, ends, strict=True)], -1)
+        return (steps * self.spacing.astype(float)).sum(-1)
+
+    def diameter(self) -> Array:
+        return self.distance(jnp.array(0), jnp.array(self.size - 1))
+
+    def roundings(self, dtype: DTypeLike) -> float:
+        return len(self.shape) + 2
+
+    def bracket_roundings(self) -> int:
+        sweep = 4 * sum(self.shape) + 400 * len(self.shape)
+        return sweep if self.size > MAX_TABLE_POINTS else sweep + super().bracket_roundings()
+
+    def bracket(self, signed: Float[Array, "batch n"]) -> Interval:
+        lower, upper = self._marginal_cost(signed), self.quick_upper(signed)
+        if self.size > MAX_TABLE_POINTS:
+            return Interval(lower, upper)
+        solved = super().bracket(signed)
+        return Interval(
+            with_slope_of(jnp.maximum(lower, solved.lower), solved.lower),
+            with_slope_of(jnp.minimum(upper, solved.upper), solved.upper),
+        )
+
+    def quick_upper(self, signed: Float[Array, "batch n"]) -> Float[Array, " batch"]:
+        """The cost of a flow that settles one axis at a time. Exact for shifts along an axis."""
+        cost = jnp.zeros(len(signed), signed.dtype)
+        for axis in reversed(range(len(self.shape))):
+            lines = signed.reshape(len(signed), -1, self.shape[axis])
+            # Each line is left with its net mass, spread in one profile that all lines share,
+            # so that what remains is a problem on the other axes.
+            signed, profile = lines.sum(-1), magnitude(lines).sum(-2) + jnp.finfo(cost.dtype).tiny
+            profile = profile / profile.sum(-1, keepdims=True)
+            cost += self._cost_along(axis, lines - signed[:, :, None] * profile[:, None, :])
+        return cost
+
+    def _marginal_cost(self, signed: Float[Array, "batch n"]) -> Float[Array, " batch"]:
+        """A lower bound: each axis must at least move its own marginal."""
+        lattice, cost = signed.reshape(-1, *self.shape), jnp.zeros(len(signed), signed.dtype)
+        for axis, length in enumerate(self.shape):
+            marginal = total(jnp.moveaxis(lattice, axis + 1, 1).reshape(len(signed), length, -1))
+            cost += self._cost_along(axis, marginal[:, None, :])
+        return cost
+
+    def _cost_along(self, axis: int, lines: Float[Array, "batch lines length"]) -> Array:
+        crossing = magnitude(jnp.cumsum(lines, axis=-1)[..., :-1])
+        return total(crossing.reshape(len(lines), -1)) * self.spacing[axis].astype(lines.dtype)
+
+    @property
+    def pair_count(self) -> int:
+        return sum(self.size // length * (length - 1) for length in self.shape)
+
+    def pair(self, number: Int[Array, " k"]) -> tuple[Array, Array, Array]:
+        first = second = jnp.zeros_like(number)
+        for axis, length in enumerate(self.shape):
+            stride = math.prod(self.shape[axis + 1 :])
+            if length > 1:
+                # Number this axis's edges by their first point, skipping each block's last layer.
+                start = number + number // (stride * (length - 1)) * stride
+                first = jnp.where(number >= 0, start, first)
+                second = jnp.where(number >= 0, start + stride, second)
+                number = number - self.size // length * (length - 1)
+        return first, second, self.distance(first, second)

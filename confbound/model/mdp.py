@@ -1,0 +1,196 @@
+"""The part of a problem that stays fixed."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float
+
+from confbound._arrays import as_array, concrete, finite_or_zero, float_dtype
+from confbound._distributions import are_distributions, check_rows, locate, normalise
+from confbound.metrics import Metric, discrete
+from confbound.metrics._distances import require_metric
+from confbound.model.config import Config, Sparse, successors, weights
+
+RewardFunction = Callable[[Array, Array, Array], Array]
+AXES = ("state", "action", "next state")
+
+# From here on, storing a model in float32 can move its return by a part in ten thousand.
+_FLOAT32_DISCOUNT = 0.9989
+
+
+class ConfMDP(eqx.Module):
+    """A configurable MDP: everything but the policy and the transition probabilities.
+
+    Args:
+        reward: `[S]` (by current state), `[S, A]`, `[S, A, S]`, or a function of broadcastable
+            index arrays `(s, a, s_next)`.
+        discount: γ in [0, 1).
+        initial: The start distribution `[S]`.
+        state_metric: Discrete by default.
+        action_metric: Discrete by default, and then None unless the number of actions is known.
+        available: Booleans `[S, A]` that mark the actions a policy may use. All, by default.
+    """
+
+    reward: Float[Array, "S ..."] | RewardFunction
+    discount: Float[Array, ""]
+    initial: Float[Array, " S"]
+    state_metric: Metric
+    action_metric: Metric | None
+    available: Bool[Array, "S A"] | None
+
+    def __init__(
+        self,
+        reward: Any,
+        discount: ArrayLike,
+        initial: Any,
+        state_metric: Metric | None = None,
+        action_metric: Metric | None = None,
+        available: Any = None,
+    ) -> None:
+        given = {"discount": discount, "initial": initial}
+        if not callable(reward):
+            given["reward"] = reward
+        arrays = {name: as_array(name, value) for name, value in given.items()}
+        dtype = float_dtype(*arrays.values())
+        arrays = {name: as_array(name, value, dtype) for name, value in arrays.items()}
+        self.discount, self.initial = arrays["discount"], arrays["initial"]
+        self.reward = _as_pytree(reward) if callable(reward) else arrays["reward"]
+        self.available = None if available is None else _mask(available)
+        if self.initial.ndim != 1 or self.initial.size == 0:
+            raise ValueError(f"initial must have shape [S], not {self.initial.shape}.")
+        self.state_metric = discrete(len(self.initial)) if state_metric is None else state_metric
+        self.action_metric = action_metric
+        if (actions := check_shapes(self)) and action_metric is None:
+            self.action_metric = discrete(actions)
+        check_values(self)
+        _warn_if_narrowed(self, given)
+
+
+def _as_pytree(function: RewardFunction) -> RewardFunction:
+    """A bare function is no valid leaf under `jit`."""
+    leaves = jax.tree.leaves(function)
+    return jax.tree_util.Partial(function) if leaves and leaves[0] is function else function
+
+
+def _mask(available: Any) -> Array:
+    array = as_array("available", available)
+    if (values := concrete(array)) is not None and not np.isin(values, (0, 1)).all():
+        raise ValueError("available must hold only true and false.")
+    return as_array("available", array, bool)
+
+
+def _warn_if_narrowed(mdp: ConfMDP, given: dict[str, Any]) -> None:
+    wide = any(getattr(value, "dtype", None) == np.float64 for value in given.values())
+    discount = concrete(mdp.discount)
+    narrowed = wide and discount is not None and discount.dtype == np.float32
+    if narrowed and discount is not None and discount > _FLOAT32_DISCOUNT:
+        warnings.warn(
+            f"float64 input is stored as float32, which matters at discount {discount:g}: "
+            "certificates will be about the rounded model. To keep float64, first call "
+            'jax.config.update("jax_enable_x64", True).',
+            stacklevel=4,
+        )
+
+
+def check_shapes(mdp: ConfMDP) -> int | None:
+    """Raises unless the shapes agree. Returns the number of actions, if anything gives it."""
+    if mdp.discount.ndim:
+        raise ValueError(
+            f"discount must be one number, not an array {mdp.discount.shape}. A ConfMDP is one "
+            "problem: use jax.vmap for a batch."
+        )
+    states, actions = len(mdp.initial), {}
+    require_metric("state_metric", mdp.state_metric)
+    if mdp.state_metric.size != states:
+        raise ValueError(f"state_metric has {mdp.state_metric.size} points; initial has {states}.")
+    if not callable(mdp.reward):
+        shape = mdp.reward.shape
+        if shape[:1] != (states,) or shape[2:] not in ((), (states,)) or 0 in shape:
+            raise ValueError(
+                f"reward must have shape [S], [S, A] or [S, A, S] with S = {states}, not {shape}."
+            )
+        if len(shape) > 1:
+            actions["reward"] = shape[1]
+    if mdp.available is not None:
+        shape = mdp.available.shape
+        if len(shape) != 2 or shape[0] != states:
+            raise ValueError(f"available must have shape [S, A] with S = {states}, not {shape}.")
+        actions["available"] = shape[1]
+    if mdp.action_metric is not None:
+        require_metric("action_metric", mdp.action_metric)
+        actions["action_metric"] = mdp.action_metric.size
+    if len(set(actions.values())) > 1:
+        counts = ", ".join(f"{name} has {count}" for name, count in actions.items())
+        raise ValueError(f"The number of actions is inconsistent: {counts}.")
+    return next(iter(actions.values()), None)
+
+
+def check_values(mdp: ConfMDP) -> None:
+    """Raises for whatever is concrete and fails `is_valid`."""
+    if (discount := concrete(mdp.discount)) is not None and not 0 <= discount < 1:
+        raise ValueError(f"discount must be in [0, 1) as {discount.dtype}, but it is {discount}.")
+    check_rows("initial", mdp.initial, AXES[:1])
+    if not callable(mdp.reward):
+        check_finite_rewards(mdp.reward)
+    available = None if mdp.available is None else concrete(mdp.available)
+    if available is not None and (stuck := ~available.any(-1)).any():
+        raise ValueError(f"available leaves no action{locate(stuck, AXES[:1])[1]}.")
+
+
+def check_finite_rewards(rewards: Array, axes: tuple[str, ...] = AXES) -> None:
+    if (values := concrete(rewards)) is not None and (bad := ~np.isfinite(values)).any():
+        index, place = locate(bad, axes[: values.ndim])
+        raise ValueError(
+            f"reward is {values[index]}{place}, but must be finite. To forbid an action, "
+            "use `available`."
+        )
+
+
+def is_valid(mdp: ConfMDP) -> Bool[Array, ""]:
+    valid = (mdp.discount >= 0) & (mdp.discount < 1) & are_distributions(mdp.initial)
+    valid &= mdp.state_metric.is_valid()
+    if mdp.action_metric is not None:
+        valid &= mdp.action_metric.is_valid()
+    return valid if callable(mdp.reward) else valid & jnp.isfinite(mdp.reward).all()
+
+
+def safe_discount(mdp: ConfMDP) -> Float[Array, ""]:
+    """The discount, or 0 in place of an invalid one."""
+    return jnp.where((mdp.discount >= 0) & (mdp.discount < 1), mdp.discount, 0)
+
+
+def safe_initial(mdp: ConfMDP) -> Float[Array, " S"]:
+    return normalise(mdp.initial)
+
+
+def action_metric(mdp: ConfMDP, actions: int) -> Metric:
+    return discrete(actions) if mdp.action_metric is None else mdp.action_metric
+
+
+def raw_rewards(mdp: ConfMDP, config: Config) -> Float[Array, "S #A #K"]:
+    """r(s, a, s') beside each weight of the configuration. Axes that r ignores have length 1."""
+    states, actions, _ = shape = weights(config).shape
+    if callable(mdp.reward):
+        s, a = jnp.arange(states)[:, None, None], jnp.arange(actions)[None, :, None]
+        rewards = jnp.asarray(mdp.reward(s, a, successors(config)))
+        if rewards.ndim not in (0, 3) or jnp.broadcast_shapes(rewards.shape, shape) != shape:
+            raise ValueError(
+                f"reward returned shape {rewards.shape} for indices that broadcast to {shape}."
+            )
+        # The barrier makes every use see the same rounded values.
+        rewards = jax.lax.optimization_barrier(rewards.astype(mdp.initial.dtype))
+        return jnp.broadcast_to(rewards, jnp.broadcast_shapes(rewards.shape, (states, 1, 1)))
+    if mdp.reward.ndim == 3 and isinstance(config, Sparse):
+        return jnp.take_along_axis(mdp.reward, config.next_state, axis=-1)
+    return mdp.reward.reshape(mdp.reward.shape + (1,) * (3 - mdp.reward.ndim))
+
+
+def rewards(mdp: ConfMDP, config: Config) -> Float[Array, "S #A #K"]:
+    """`raw_rewards`, with 0 in place of what is not finite."""
+    return finite_or_zero(raw_rewards(mdp, config))

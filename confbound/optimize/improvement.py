@@ -1,0 +1,42 @@
+"""What an improvement loop returns, on finite and continuous problems alike."""
+
+from typing import Literal
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Float, PyTree
+
+from confbound._certificate import Basis
+from confbound.model import Pair
+
+Reason = Literal[
+    "converged",
+    "reached max_updates",
+    "the bound does not apply",
+    "the bound was wrong",
+    "in progress",
+]
+
+
+class Improvement(eqx.Module):
+    """The outcome of a run of certified updates.
+
+    Attributes:
+        params: The parameters after the last certified update.
+        pair: Their policy and configuration. None for a continuous system.
+        returns: The return at the start and after each update. Estimates for a continuous system.
+        certified: The positive gain that was certified for each update.
+        reason: Why the run stopped. "converged" means that no further gain could be certified.
+            A callback sees "in progress".
+        basis: What the certificates rest on.
+        policy_gap: No policy beats the final one by more than this under the final
+            configuration. None for a continuous system.
+    """
+
+    params: PyTree
+    pair: Pair | None
+    returns: Float[np.ndarray, " updates+1"]
+    certified: Float[np.ndarray, " updates"]
+    reason: Reason = eqx.field(static=True)
+    basis: Basis = eqx.field(static=True)
+    policy_gap: float | None = None

@@ -1,0 +1,108 @@
+"""Certified updates, repeated until none is left."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, PyTree
+
+from confbound._arrays import positive_integer
+from confbound._rounding import growth, round_up, total
+from confbound.bounds._residual import certify
+from confbound.bounds._terms import Bound, as_pytree
+from confbound.model import ConfMDP
+from confbound.model.mdp import safe_initial
+from confbound.optimize.ascent import Ascent
+from confbound.optimize.improvement import Improvement, Reason
+from confbound.optimize.update import DEFAULT_STEPS, FamilyFunction, update
+from confbound.values import Change, Evaluation, evaluate
+
+
+def improve(
+    mdp: ConfMDP,
+    family: FamilyFunction,
+    params: PyTree,
+    *,
+    bound: Bound | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    max_updates: int = 100,
+    tolerance: float = 1e-6,
+    steps: int = DEFAULT_STEPS,
+    trainable: PyTree | None = None,
+    project: Callable[[PyTree], PyTree] | None = None,
+    callback: Callable[[Improvement], object] | None = None,
+) -> Improvement:
+    """Repeats `safe_update`, which documents the shared options. It compiles once.
+
+    Every update has `returns[i + 1] - returns[i] >= certified[i] > 0`.
+
+    Args:
+        max_updates: The most updates to make.
+        tolerance: Stop when an update certifies less than this share of the gain so far.
+        callback: Called with the `Improvement` so far, at the start and after each update.
+
+    >>> import confbound as cb
+    >>> problem = cb.problems.teacher_student()
+    >>> result = cb.improve(problem.mdp, problem.family, problem.params)
+    >>> round(float(result.returns[-1]), 1), result.reason
+    (99.8, 'converged')
+    """
+    if max_updates != 0:
+        positive_integer("max_updates", max_updates)
+    if not 0 <= tolerance < 1:
+        raise ValueError(f"tolerance must be in [0, 1), not {tolerance}.")
+    bound = as_pytree(certify if bound is None else bound)
+    ascent = Ascent(optimizer, steps, trainable, project)
+    params = eqx.combine(*ascent.partition(params))
+    current = evaluate(mdp, family(params))
+    basis = eqx.filter_eval_shape(bound, current, current.pair).basis
+    returns, certified = [float(current.expected_return)], []
+
+    def report(reason: Reason) -> Improvement:
+        gap = float(_policy_gap(current))
+        history = np.array(returns), np.array(certified)
+        return Improvement(params, current.pair, *history, reason, basis, gap)
+
+    while True:
+        if callback is not None:
+            callback(report("in progress"))
+        if len(certified) == max_updates:
+            return report("reached max_updates")
+        negligible = np.asarray(tolerance * (returns[-1] - returns[0]), current.v.dtype)
+        new_params, certificate = update(current, family, params, bound, ascent, negligible)
+        if not certificate.applies:
+            return report("the bound does not apply")
+        if not certificate.lower > negligible:
+            return report("converged")
+        following = evaluate(mdp, family(new_params))
+        gain = float(following.expected_return) - returns[-1]
+        if certificate.lower > gain + _return_error(current) + _return_error(following):
+            return report("the bound was wrong")
+        if gain <= 0:
+            return report("converged")
+        params, current = new_params, following
+        returns.append(float(current.expected_return))
+        # A certificate can be sharper than the difference of two rounded returns.
+        certified.append(min(float(certificate.lower), gain))
+
+
+@eqx.filter_jit
+def _return_error(current: Evaluation) -> Array:
+    """How far `expected_return` can be from J."""
+    rest = Change(current, current.pair)
+    size = rest.scale + jnp.abs(rest.critic.offset)
+    return (rest.critic_error + growth(400, size.dtype) * size) / (1 - rest.discount)
+
+
+@eqx.filter_jit
+def _policy_gap(current: Evaluation) -> Array:
+    """The range bound for the best policy, whose advantage is at most the greedy one."""
+    rest = Change(current, current.pair)
+    q = rest.critic.q(rest.mdp, rest.old.config)
+    allowed = q if rest.mdp.available is None else jnp.where(rest.mdp.available, q, -jnp.inf)
+    greedy = jnp.maximum(allowed.max(-1) - (rest.old.policy * q).sum(-1), 0)
+    rounding = rest.precision * rest.scale + rest.critic_error
+    later = (rest.discount * greedy.max() + rounding) / (1 - rest.discount)
+    return round_up(total(safe_initial(rest.mdp) * greedy) + later, 400)

@@ -1,0 +1,55 @@
+"""A problem with everything needed to improve it and to talk about it."""
+
+from collections.abc import Callable, Iterable
+
+import equinox as eqx
+from jaxtyping import PyTree
+
+from confbound.model import ConfMDP, Pair
+
+
+class Problem(eqx.Module):
+    """An MDP, a family of pairs, where to start in it, and names for things.
+
+    Attributes:
+        mdp: The problem.
+        family: A function `params -> Pair`.
+        params: The starting parameters.
+        state_labels: One text for each state. By default "0", "1" and so on.
+        action_labels: The same for the actions.
+        config_labels: The names of the configurations that a mixture family mixes, or empty.
+    """
+
+    mdp: ConfMDP
+    family: Callable[[PyTree], Pair]
+    params: PyTree
+    state_labels: tuple[str, ...] = eqx.field(static=True)
+    action_labels: tuple[str, ...] = eqx.field(static=True)
+    config_labels: tuple[str, ...] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        mdp: ConfMDP,
+        family: Callable[[PyTree], Pair],
+        params: PyTree,
+        state_labels: Iterable[object] | None = None,
+        action_labels: Iterable[object] | None = None,
+        config_labels: Iterable[object] = (),
+    ) -> None:
+        self.mdp, self.family, self.params = mdp, family, params
+        states, actions = eqx.filter_eval_shape(family, params).policy.shape
+        self.state_labels = _labels("state_labels", state_labels, states)
+        self.action_labels = _labels("action_labels", action_labels, actions)
+        self.config_labels = tuple(map(str, config_labels))
+
+    @property
+    def pair(self) -> Pair:
+        """The starting pair, `family(params)`."""
+        return self.family(self.params)
+
+
+def _labels(name: str, given: Iterable[object] | None, count: int) -> tuple[str, ...]:
+    labels = tuple(map(str, range(count) if given is None else given))
+    if len(labels) != count or len(set(labels)) != count:
+        raise ValueError(f"{name} must be {count} distinct labels, but has {len(set(labels))}.")
+    return labels

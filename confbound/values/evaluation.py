@@ -1,0 +1,139 @@
+"""Policy evaluation."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from confbound._arrays import finite_or_zero, known_true, positive_integer
+from confbound._chunks import refuse_large
+from confbound._rounding import total
+from confbound.model import Chain, Config, ConfMDP, Pair
+from confbound.model.config import backup, weights
+from confbound.model.mdp import rewards, safe_discount, safe_initial
+from confbound.model.pair import check_values, conform, contained, is_valid
+from confbound.values.solve import solvers
+
+
+class Critic(eqx.Module):
+    """The values up to a constant, computed from rewards less an offset.
+
+    Advantages ignore both constants, and rounding is then relative to the spread of the rewards
+    and values, not to their level.
+    """
+
+    offset: Float[Array, ""]
+    values: Float[Array, " S"]
+
+    def rewards(self, mdp: ConfMDP, config: Config) -> Float[Array, "S #A #K"]:
+        return rewards(mdp, config) - self.offset
+
+    def q(self, mdp: ConfMDP, config: Config) -> Float[Array, "S A"]:
+        """Σ_s' p(s'|s,a) (r + γw), for a normalised configuration."""
+        immediate = _mean_reward(config, self.rewards(mdp, config))
+        return immediate + safe_discount(mdp) * backup(config, self.values)
+
+
+class Evaluation(eqx.Module):
+    """The values of one pair. If `valid` is false, the numbers mean nothing.
+
+    Attributes:
+        mdp: The problem.
+        pair: The pair that was evaluated.
+        v: State values `[S]`.
+        q: Action values `[S, A]`.
+        occupancy: The discounted state distribution `[S]`, of mass 1.
+        expected_return: J, the mean of `v` under the start distribution.
+        valid: False if traced input was not a problem or not a pair.
+    """
+
+    mdp: ConfMDP
+    pair: Pair
+    v: Float[Array, " S"]
+    q: Float[Array, "S A"]
+    occupancy: Float[Array, " S"]
+    expected_return: Float[Array, ""]
+    valid: Bool[Array, ""]
+    _critic: Critic
+
+    @property
+    def u(self) -> Float[Array, "S A S"]:
+        """r(s, a, s') + γ v(s'), built when asked for."""
+        if self.v.ndim > 1:
+            return eqx.filter_vmap(lambda one: one.u)(self)
+        shape = _all_transitions(*self.q.shape)
+        u = all_rewards(self.mdp, shape[1]) + self.mdp.discount * self.v
+        return jnp.broadcast_to(u, shape)
+
+
+def all_rewards(mdp: ConfMDP, actions: int) -> Float[Array, "S #A #S"]:
+    """The reward of every transition, possible or not. Axes that it ignores have length 1."""
+    if callable(mdp.reward):
+        return rewards(mdp, jnp.broadcast_to(0.0, _all_transitions(len(mdp.initial), actions)))
+    return finite_or_zero(jnp.expand_dims(mdp.reward, range(mdp.reward.ndim, 3)))
+
+
+def _all_transitions(states: int, actions: int) -> tuple[int, int, int]:
+    refuse_large(
+        f"A table over all {states:,} × {actions} × {states:,} transitions",
+        "Work with v and q, and with `certify`, which read only the transitions that can happen.",
+        elements=states * actions * states,
+    )
+    return states, actions, states
+
+
+def evaluate(mdp: ConfMDP, pair: Pair, *, max_iterations: int | None = None) -> Evaluation:
+    """Solves v = r̄ + γPv and μ = (1 - γ)ρ + γμP, and differentiates them implicitly.
+
+    Both come from one LU factorisation, or from BiCGSTAB for a large `Sparse` configuration.
+    `max_iterations` forces the iterative solver and cuts it short, which widens later
+    certificates and leaves them true.
+
+    >>> import confbound as cb
+    >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+    >>> swap = cb.Pair(policy=[[1.0], [1.0]], config=[[[0.0, 1.0]], [[1.0, 0.0]]])
+    >>> round(float(cb.evaluate(mdp, swap).expected_return), 4)
+    0.6667
+    """
+    if max_iterations is not None:
+        max_iterations = positive_integer("max_iterations", max_iterations)
+    mdp, pair = conform(mdp, pair)
+    v, q, occupancy, expected_return, valid, critic = _evaluate(mdp, pair, max_iterations)
+    if not known_true(valid):
+        check_values(mdp, pair)
+    return Evaluation(mdp, pair, v, q, occupancy, expected_return, valid, critic)
+
+
+@eqx.filter_jit
+def _evaluate(
+    mdp: ConfMDP, pair: Pair, max_iterations: int | None
+) -> tuple[Array, Array, Array, Array, Array, Critic]:
+    chain, discount, initial = Chain.of(contained(pair)), safe_discount(mdp), safe_initial(mdp)
+    solve = solvers(chain, discount, max_iterations)
+    occupancy = _distribution(solve.forward((1 - discount) * initial), otherwise=initial)
+
+    def mean_reward(offset: Array | float) -> Float[Array, " S"]:
+        shifted = rewards(mdp, chain.config) - offset
+        return (chain.policy * _mean_reward(chain.config, shifted)).sum(-1)
+
+    # Centred twice, since the first mean is only as accurate as the rewards are small.
+    offset = jax.lax.stop_gradient(total(occupancy * mean_reward(0.0)))
+    state_rewards = mean_reward(offset)
+    remainder = jax.lax.stop_gradient(total(occupancy * state_rewards))
+    critic = Critic(offset, solve.backward(state_rewards - remainder))
+
+    level = (offset + remainder) / (1 - discount)
+    q = critic.q(mdp, chain.config) + (offset + discount * level)
+    expected_return = total(initial * critic.values) + level
+    return critic.values + level, q, occupancy, expected_return, is_valid(mdp, pair), critic
+
+
+def _mean_reward(config: Config, rewards: Float[Array, "S #A #K"]) -> Float[Array, "S #A"]:
+    return rewards[..., 0] if rewards.shape[-1] == 1 else (weights(config) * rewards).sum(-1)
+
+
+def _distribution(solution: Float[Array, " S"], otherwise: Array) -> Float[Array, " S"]:
+    """Undoes the negative entries and lost mass of an inexact solve, keeping its gradient."""
+    clipped = solution - jax.lax.stop_gradient(jnp.minimum(solution, 0))
+    mass = total(clipped)
+    return jnp.where(mass > 0, clipped / jnp.where(mass > 0, mass, 1), otherwise)

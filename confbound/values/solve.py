@@ -1,0 +1,114 @@
+"""The two linear systems of a chain, (I - γP) x = b and y (I - γP) = c, differentiated implicitly.
+
+No certificate trusts these solutions: each measures the residuals for itself.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import lu_factor, lu_solve
+from jax.scipy.sparse.linalg import bicgstab
+from jaxtyping import Array
+
+from confbound._chunks import refuse_large
+from confbound.model import Chain, Sparse
+from confbound.model.config import dense
+
+Operator = Callable[[Array], Array]
+
+# Up to here, factorising a sparse chain is quicker and surer than iterating.
+_MAX_FACTORED_SPARSE_STATES = 512
+_MAX_ITERATIONS = 100_000
+_ITERATIONS_PER_RESTART = 100
+_RESIDUAL_EPSILONS = 16
+
+
+class Solvers(NamedTuple):
+    backward: Operator
+    forward: Operator
+
+
+def solvers(chain: Chain, discount: Array, max_iterations: int | None) -> Solvers:
+    """Maps rewards to values, and sources to discounted visits."""
+    chain = chain.collapsed()
+    frozen, rate = jax.lax.stop_gradient((chain, discount))
+    states = len(chain.policy)
+    large_sparse = isinstance(chain.config, Sparse) and states > _MAX_FACTORED_SPARSE_STATES
+    if large_sparse or max_iterations is not None:
+        limit = max_iterations or _MAX_ITERATIONS
+
+        def solve(b: Array, transposed: bool) -> Array:
+            step = frozen.push if transposed else frozen.backup
+            return _iterate(lambda x: x - rate * step(x), b, 1 if transposed else jnp.inf, limit)
+
+    else:
+        refuse_large(
+            f"Factorising a dense chain of {states:,} states",
+            "Give the configuration as Sparse, or set max_iterations to solve iteratively.",
+            elements=states**2,
+        )
+        factors = lu_factor(jnp.eye(states, dtype=rate.dtype) - rate * dense(frozen.config)[:, 0])
+
+        def solve(b: Array, transposed: bool) -> Array:
+            return lu_solve(factors, b, trans=int(transposed))
+
+    def implicit(step: Operator, transposed: bool) -> Operator:
+        return lambda b: jax.lax.custom_linear_solve(
+            lambda x: x - discount * step(x),
+            b,
+            lambda _, b: solve(b, transposed),
+            lambda _, b: solve(b, not transposed),
+        )
+
+    return Solvers(implicit(chain.backup, False), implicit(chain.push, True))
+
+
+class _Progress(NamedTuple):
+    solution: Array
+    residual: Array
+    iterations: Array
+    stalled: Array
+
+
+def _iterate(matrix: Operator, b: Array, order: float, limit: int) -> Array:
+    """Restarted BiCGSTAB, until the residual is down to rounding in the norm of this order.
+
+    BiCGSTAB can break down, on deterministic cycles for one. Value iteration then takes over for
+    a round: it contracts that norm, so if it gains nothing either, only rounding is left.
+    """
+    tolerance = _RESIDUAL_EPSILONS * jnp.finfo(b.dtype).eps
+    per_round = min(limit, _ITERATIONS_PER_RESTART)
+
+    def norm(x: Array) -> Array:
+        return jnp.linalg.norm(x, order)
+
+    def unfinished(state: _Progress) -> Array:
+        inexact = norm(state.residual) > tolerance * norm(state.solution)
+        return inexact & ~state.stalled & (state.iterations < limit)
+
+    def value_iteration(residual: Array) -> Array:
+        def sweep(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            return state[0] + state[1], state[1] - matrix(state[1])
+
+        return jax.lax.fori_loop(0, per_round, sweep, (jnp.zeros_like(residual), residual))[0]
+
+    def restart(state: _Progress) -> _Progress:
+        size = norm(state.residual)
+        wanted = tolerance * jnp.maximum(norm(state.solution), size) / size
+        step, _ = bicgstab(matrix, state.residual / size, tol=wanted / 4, maxiter=per_round)
+
+        def after(step: Array) -> tuple[Array, Array]:
+            return state.solution + step, b - matrix(state.solution + step)
+
+        solution, residual = after(size * step)
+        solution, residual = jax.lax.cond(
+            norm(residual) < size,
+            lambda: (solution, residual),
+            lambda: after(value_iteration(state.residual)),
+        )
+        return _Progress(solution, residual, state.iterations + per_round, ~(norm(residual) < size))
+
+    start = _Progress(jnp.zeros_like(b), b, jnp.array(0), jnp.array(False))
+    return jax.lax.while_loop(unfinished, restart, start).solution
