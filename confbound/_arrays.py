@@ -18,6 +18,12 @@ def concrete(value: Any) -> np.ndarray | None:
     return None if traced else np.asarray(value)
 
 
+def numpy_unless_traced(value: Any) -> tuple[Any, Any]:
+    """The library to work on a value with, and the value for it. NumPy compiles nothing."""
+    known = concrete(value)
+    return (jnp, value) if known is None else (np, known)
+
+
 def known_true(flag: Any) -> bool:
     """Whether the flag is concrete and true throughout."""
     value = concrete(flag)

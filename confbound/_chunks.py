@@ -1,6 +1,7 @@
 """Bounded memory: run large batches in chunks, and refuse what cannot fit."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 CHUNK_ELEMENTS = 2**22
 MAX_ELEMENTS = 2**29
 MAX_OPERATIONS = 2**38
+# A batch size so large that only arrays with a batch axis can be the largest. Nothing is allocated.
+_PROBE = 2**20
 
 
 def refuse_large(what: str, alternative: str, *, elements: int = 0, operations: int = 0) -> None:
@@ -42,3 +45,16 @@ def map_chunks(function: Callable[[Any], Any], rows: Any, elements_per_row: int)
     )
     results = jax.lax.map(function, stacked)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
+
+
+def elements_per_row(function: Callable[[Any], Any], rows: Any) -> int:
+    """The largest array that one row needs. Tracing finds it out for anybody's bound."""
+    probe = jax.tree.map(lambda x: jax.ShapeDtypeStruct((_PROBE, *x.shape[1:]), x.dtype), rows)
+    return max(_sizes(jax.make_jaxpr(function)(probe)), default=0) // _PROBE
+
+
+def _sizes(program: Any) -> Iterator[int]:
+    for equation in getattr(program, "eqns", ()):
+        yield from (math.prod(getattr(x.aval, "shape", ())) for x in equation.outvars)
+        for inner in jax.tree.leaves(equation.params):
+            yield from _sizes(inner)

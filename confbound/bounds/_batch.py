@@ -1,7 +1,5 @@
 """Many candidates at once: vectorised, in chunks, and spread over every device."""
 
-import math
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
@@ -11,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from confbound._arrays import known_true
 from confbound._certificate import Certificate
-from confbound._chunks import map_chunks, pad_rows
+from confbound._chunks import elements_per_row, map_chunks, pad_rows
 from confbound.bounds._residual import certify
 from confbound.bounds._terms import Bound, as_pytree
 from confbound.model import Pair
@@ -19,8 +17,6 @@ from confbound.model.pair import as_arrays, check_values
 from confbound.values import Evaluation
 
 _AXIS = "candidates"
-# A batch size so large that only arrays with a batch axis can be the largest. Nothing is allocated.
-_PROBE = 2**20
 
 
 def certify_batch(
@@ -67,7 +63,7 @@ def _certify_batch(
     def on_one_device(arrays: Any, batched: Pair) -> Certificate:
         bound, current, shared = eqx.combine(arrays, static)
         judge = jax.vmap(lambda part: bound(current, eqx.combine(part, shared)))
-        return map_chunks(judge, batched, _elements_per_row(judge, batched))
+        return map_chunks(judge, batched, elements_per_row(judge, batched))
 
     if mesh is None:
         return on_one_device(arrays, batched)
@@ -80,16 +76,3 @@ def _certify_batch(
     )
     count = len(jax.tree.leaves(batched)[0])
     return jax.tree.map(lambda x: x[:count], spread(arrays, pad_rows(batched, mesh.size)))
-
-
-def _elements_per_row(function: Callable[[Any], Any], rows: Any) -> int:
-    """The largest array that one row needs. Tracing finds it out for anybody's bound."""
-    probe = jax.tree.map(lambda x: jax.ShapeDtypeStruct((_PROBE, *x.shape[1:]), x.dtype), rows)
-    return max(_sizes(jax.make_jaxpr(function)(probe)), default=0) // _PROBE
-
-
-def _sizes(program: Any) -> Iterator[int]:
-    for equation in getattr(program, "eqns", ()):
-        yield from (math.prod(getattr(x.aval, "shape", ())) for x in equation.outvars)
-        for inner in jax.tree.leaves(equation.params):
-            yield from _sizes(inner)

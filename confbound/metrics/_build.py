@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from confbound._arrays import as_array, concrete, float_dtype, positive_integer
+from confbound._arrays import as_array, concrete, float_dtype, numpy_unless_traced, positive_integer
 from confbound.metrics._base import Metric
 from confbound.metrics._closed_form import Discrete, Line
 from confbound.metrics._general import (
@@ -35,8 +35,7 @@ def discrete(n: int) -> Metric:
 
 def line(points: ArrayLike | Sequence[float]) -> Metric:
     """Distinct points on the real line, in any order. W₁ is exact."""
-    points, valid = _distinct_points(_floats("points", points, "[n]", 1)[:, None])
-    return Line(points[:, 0], jnp.argsort(points[:, 0]), valid)
+    return Line(*_distinct_points(_floats("points", points, "[n]", 1)))
 
 
 def euclidean(points: ArrayLike | Sequence[Any], *, iterations: int | None = None) -> Metric:
@@ -45,7 +44,7 @@ def euclidean(points: ArrayLike | Sequence[Any], *, iterations: int | None = Non
     Here and in `grid`, `graph` and `matrix`, `iterations` cuts Sinkhorn's algorithm short. That
     widens the brackets on W₁, which stay true.
     """
-    points, valid = _distinct_points(_floats("points", points, "[n, dimension]", 2))
+    points, _, valid = _distinct_points(_floats("points", points, "[n, dimension]", 2))
     return Euclidean(valid, _iterations(iterations), points)
 
 
@@ -143,27 +142,33 @@ def _lengths(name: str, value: Any, count: int) -> tuple[Array, Array]:
     lengths = as_array(name, value)
     if lengths.shape not in ((), (count,)):
         raise ValueError(f"{name} must be one number or {count}, but its shape is {lengths.shape}.")
-    with jax.ensure_compile_time_eval():
-        good = jnp.isfinite(lengths) & (lengths > 0)
-        if (known := concrete(good)) is not None and not known.all():
-            raise ValueError(f"{name} must be positive and finite; entry {known.argmin()} is not.")
-        lengths = jnp.where(good, lengths, 1).astype(float_dtype(lengths))
-        return jnp.broadcast_to(lengths, (count,)), good.all()
+    xp, lengths = numpy_unless_traced(as_array(name, lengths, float_dtype(lengths)))
+    good = xp.isfinite(lengths) & (lengths > 0)
+    if xp is np and not good.all():
+        raise ValueError(f"{name} must be positive and finite; entry {good.argmin()} is not.")
+    lengths = xp.broadcast_to(xp.where(good, lengths, 1), (count,))
+    return as_array(name, lengths), as_array(name, good.all())
 
 
-def _distinct_points(points: Float[Array, "n dimension"]) -> tuple[Array, Array]:
-    with jax.ensure_compile_time_eval():
-        finite = jnp.isfinite(points).all(-1)
-        order = jnp.lexsort(points.T)
-        same = (points[order[1:]] == points[order[:-1]]).all(-1)
-        valid = finite.all() & ~same.any()
-    if (known := concrete(valid)) is not None and not known:
-        finite, order, same = (np.asarray(x) for x in (finite, order, same))
-        if not finite.all():
-            raise ValueError(f"points must be finite, but point {finite.argmin()} is not.")
+def _distinct_points(points: Float[Array, "n ..."]) -> tuple[Array, Array, Array]:
+    """The points, their sorted order, and whether they are finite and distinct."""
+    xp, values = numpy_unless_traced(points)
+    rows = values.reshape(len(values), -1)
+    finite, order = xp.isfinite(rows).all(-1), xp.lexsort(rows.T)
+    same = (rows[order[1:]] == rows[order[:-1]]).all(-1)
+    valid = finite.all() & ~same.any()
+    if xp is jnp:
+        count = jnp.arange(len(rows), dtype=order.dtype)
+        stand_in = count.reshape((-1,) + (1,) * (points.ndim - 1))
+        return jnp.where(valid, points, stand_in), jnp.where(valid, order, count), valid
+    if not finite.all():
+        raise ValueError(f"points must be finite, but point {finite.argmin()} is not.")
+    if same.any():
         first, second = sorted(order[same.argmax() :][:2])
-        raise ValueError(f"points must be distinct, but points {first} and {second} coincide.")
-    return jnp.where(valid, points, jnp.arange(len(points), dtype=points.dtype)[:, None]), valid
+        raise ValueError(
+            f"points must be distinct, but points {first} and {second} coincide as {rows.dtype}."
+        )
+    return points, jnp.asarray(order), jnp.asarray(valid)
 
 
 def _adjacency(n: int, edges: np.ndarray, lengths: np.ndarray) -> Any:

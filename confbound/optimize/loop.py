@@ -3,21 +3,19 @@
 from collections.abc import Callable
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from confbound._arrays import positive_integer
-from confbound._rounding import growth, round_up, total
 from confbound.bounds._residual import certify
 from confbound.bounds._terms import Bound, as_pytree
 from confbound.model import ConfMDP
-from confbound.model.mdp import safe_initial
 from confbound.optimize.ascent import Ascent
 from confbound.optimize.improvement import Improvement, Reason
 from confbound.optimize.update import DEFAULT_STEPS, FamilyFunction, update
-from confbound.values import Change, Evaluation, evaluate
+from confbound.values import evaluate
+from confbound.values.limits import policy_gap, return_error
 
 
 def improve(
@@ -61,7 +59,7 @@ def improve(
     returns, certified = [float(current.expected_return)], []
 
     def report(reason: Reason) -> Improvement:
-        gap = float(_policy_gap(current))
+        gap = float(policy_gap(current))
         history = np.array(returns), np.array(certified)
         return Improvement(params, current.pair, *history, reason, basis, gap)
 
@@ -78,7 +76,7 @@ def improve(
             return report("converged")
         following = evaluate(mdp, family(new_params))
         gain = float(following.expected_return) - returns[-1]
-        if certificate.lower > gain + _return_error(current) + _return_error(following):
+        if certificate.lower > gain + return_error(current) + return_error(following):
             return report("the bound was wrong")
         if gain <= 0:
             return report("converged")
@@ -86,23 +84,3 @@ def improve(
         returns.append(float(current.expected_return))
         # A certificate can be sharper than the difference of two rounded returns.
         certified.append(min(float(certificate.lower), gain))
-
-
-@eqx.filter_jit
-def _return_error(current: Evaluation) -> Array:
-    """How far `expected_return` can be from J."""
-    rest = Change(current, current.pair)
-    size = rest.scale + jnp.abs(rest.critic.offset)
-    return (rest.critic_error + growth(400, size.dtype) * size) / (1 - rest.discount)
-
-
-@eqx.filter_jit
-def _policy_gap(current: Evaluation) -> Array:
-    """The range bound for the best policy, whose advantage is at most the greedy one."""
-    rest = Change(current, current.pair)
-    q = rest.critic.q(rest.mdp, rest.old.config)
-    allowed = q if rest.mdp.available is None else jnp.where(rest.mdp.available, q, -jnp.inf)
-    greedy = jnp.maximum(allowed.max(-1) - (rest.old.policy * q).sum(-1), 0)
-    rounding = rest.precision * rest.scale + rest.critic_error
-    later = (rest.discount * greedy.max() + rounding) / (1 - rest.discount)
-    return round_up(total(safe_initial(rest.mdp) * greedy) + later, 400)

@@ -39,7 +39,7 @@ def scalings(
     geometry = _ott().geometry.geometry.Geometry(kernel_matrix=kernel)
 
     def overshoot(old: Array, new: Array) -> Array:
-        root = jnp.sqrt(jnp.clip(divide(new, old), 0.25, 4))
+        root = jnp.sqrt(jnp.clip(jnp.where(new > 0, new / old, 1), 0.25, 4))
         return new * root * jnp.sqrt(root)
 
     def iterate(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:

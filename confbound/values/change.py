@@ -107,8 +107,10 @@ class Change(eqx.Module):
             1 + self.precision + 1e-4
         )
         flushed = underflow(dtype) * (1 + self.scale) * horizon
+        # XLA may recompute a candidate that is built under the same jit, an ulp apart on each side.
+        recomputed = growth(4, dtype) * self.scale
         self.slack = jax.lax.stop_gradient(
-            (self.advantage_error + shift * self.critic_error + flushed) * horizon
+            (self.advantage_error + shift * self.critic_error + flushed + recomputed) * horizon
         )
 
     def mean(self, values: Float[Array, " S"]) -> Float[Array, ""]:

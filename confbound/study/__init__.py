@@ -1,0 +1,1 @@
+"""Tools built on the bounds: ranking alternatives, measuring tightness, hunting violations."""

@@ -1,0 +1,105 @@
+"""Bounds against the truth, along a step."""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from confbound import bounds as paper
+from confbound._arrays import as_array, concrete
+from confbound._certificate import Certificate
+from confbound._chunks import elements_per_row, map_chunks
+from confbound._rounding import total
+from confbound.bounds._residual import certify
+from confbound.bounds._terms import Bound, as_pytree
+from confbound.model import Pair
+from confbound.model.config import align, weights, with_weights
+from confbound.model.pair import check_values
+from confbound.values import Evaluation, advantages, evaluate
+from confbound.values.change import conform_step
+
+ALL_BOUNDS: dict[str, Bound] = {
+    "certify": certify,
+    "certify, lookahead 4": partial(certify, lookahead=4),
+    "certify, lookahead 0": partial(certify, lookahead=0),
+    "total_variation": paper.total_variation,
+    "coupled": paper.coupled,
+    "decoupled_measured": paper.decoupled_measured,
+    "decoupled": paper.decoupled,
+    "decoupled_as_printed": paper.decoupled_as_printed,
+}
+
+
+class Tightness(eqx.Module):
+    """What `tightness` returns.
+
+    Attributes:
+        sizes: The fractions of the step that were tried.
+        improvement: The true Δ at each, or NaN for bad traced input.
+        certificates: For each bound's name, a `Certificate` with one entry for each size.
+    """
+
+    sizes: Float[Array, " sizes"]
+    improvement: Float[Array, " sizes"]
+    certificates: Mapping[str, Certificate]
+
+
+def tightness(
+    current: Evaluation,
+    candidate: Pair,
+    *,
+    bounds: Mapping[str, Bound] | None = None,
+    sizes: ArrayLike | Sequence[float] | None = None,
+) -> Tightness:
+    """Judges the pairs on the straight line to `candidate`, in one compiled call.
+
+    For a batch of problems, put it under `jax.vmap`.
+
+    Args:
+        bounds: Bounds by name. By default all of the paper's, and `certify` at three lookaheads.
+        sizes: Fractions of the step, in [0, 1]. By default 13, from 0.001 to 1.
+    """
+    current, candidate = conform_step(current, candidate, "candidate")
+    check_values(current.mdp, candidate, "candidate")
+    sizes = jnp.logspace(-3, 0, 13) if sizes is None else sizes
+    sizes = as_array("sizes", sizes, candidate.policy.dtype)
+    known = concrete(sizes)
+    if (
+        sizes.ndim != 1
+        or not sizes.size
+        or (known is not None and not (abs(known - 0.5) <= 0.5).all())
+    ):
+        raise ValueError(f"sizes must be a list of numbers in [0, 1], not {sizes}.")
+    if bounds is not None and not isinstance(bounds, Mapping):
+        raise ValueError("bounds must be a dict from names to bounds.")
+    chosen = ALL_BOUNDS if bounds is None else bounds
+    named = OrderedDict((name, as_pytree(bound)) for name, bound in chosen.items())
+    return _tightness(current, candidate, named, sizes)
+
+
+def between(start: Pair, end: Pair, size: Array) -> Pair:
+    """(1 - size) start + size end."""
+    far, near = align(end.config, start.config)
+    config = with_weights(far, (1 - size) * weights(near) + size * weights(far))
+    return Pair((1 - size) * start.policy + size * end.policy, config)
+
+
+@eqx.filter_jit
+def _tightness(
+    current: Evaluation, candidate: Pair, bounds: Mapping[str, Bound], sizes: Array
+) -> Tightness:
+    @jax.vmap
+    def judge(size: Array) -> Tightness:
+        pair = between(current.pair, candidate, size)
+        # Theorem 6.1 has none of the cancellation in J' - J.
+        gains, reached = advantages(current, pair), evaluate(current.mdp, pair)
+        truth = total(reached.occupancy * gains.coupled_by_state) / (1 - current.mdp.discount)
+        certificates = OrderedDict((name, bound(current, pair)) for name, bound in bounds.items())
+        return Tightness(size, jnp.where(gains.valid, truth, jnp.nan), certificates)
+
+    return map_chunks(judge, sizes, elements_per_row(judge, sizes))
