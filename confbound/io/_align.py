@@ -1,0 +1,99 @@
+"""Several sources as one model, in which every alternative says what happens in every state."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from confbound.io._labels import ordered
+from confbound.io._messages import listing, warn
+from confbound.io._source import ROW, Source, entry_table
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """Entries as in a `Source`, with a column config that indexes `names`."""
+
+    names: tuple[str, ...]
+    states: tuple[str, ...]
+    actions: tuple[str, ...]
+    entries: pd.DataFrame
+
+    @property
+    def available(self) -> np.ndarray:
+        mask = np.zeros((len(self.states), len(self.actions)), bool)
+        mask[self.entries["state"], self.entries["action"]] = True
+        return mask
+
+
+def aligned(sources: Sequence[Source]) -> Model:
+    states = _union([source.states for source in sources])
+    actions = _union([source.actions for source in sources])
+    entries = [_renumbered(s, states, actions).assign(config=i) for i, s in enumerate(sources)]
+    names = tuple(source.name for source in sources)
+    model = Model(names, states, actions, pd.concat(entries, ignore_index=True))
+    origins = [source.origin for source in sources]
+    _check_same_actions(model, origins)
+    return _with_missing_states(_with_dead_ends(model, origins), origins)
+
+
+def _union(labels: list[tuple[str, ...]]) -> tuple[str, ...]:
+    same = all(each == labels[0] for each in labels)
+    return labels[0] if same else ordered(label for each in labels for label in each)
+
+
+def _renumbered(source: Source, states: tuple[str, ...], actions: tuple[str, ...]) -> pd.DataFrame:
+    state = pd.Index(states, dtype=object).get_indexer(pd.Index(source.states, dtype=object))
+    action = pd.Index(actions, dtype=object).get_indexer(pd.Index(source.actions, dtype=object))
+    old = source.entries
+    transitions = state[old["state"]], action[old["action"]], state[old["next_state"]]
+    return entry_table(*transitions, old["probability"].to_numpy(), old["reward"].to_numpy())
+
+
+def _appears(model: Model, column: str) -> np.ndarray:
+    """Booleans `[configs, S]`."""
+    mask = np.zeros((len(model.names), len(model.states)), bool)
+    mask[model.entries["config"], model.entries[column]] = True
+    return mask
+
+
+def _check_same_actions(model: Model, origins: list[str]) -> None:
+    offered = np.zeros((len(model.names), len(model.states), len(model.actions)), bool)
+    offered[tuple(model.entries[column] for column in ["config", *ROW])] = True
+    if (lacking := offered.any(0) & ~offered & offered.any(-1, keepdims=True)).any():
+        config, state, action = np.argwhere(lacking)[0]
+        raise ValueError(
+            f"{origins[config]} has no action {model.actions[action]!r} in state "
+            f"{model.states[state]!r}, but {origins[offered[:, state, action].argmax()]} has. One "
+            "policy must serve every alternative: say what the action does in each, or remove it."
+        )
+
+
+def _with_dead_ends(model: Model, origins: list[str]) -> Model:
+    """A state that can be entered but has no entries of its own keeps the process, for nothing."""
+    dead = _appears(model, "next_state") & ~_appears(model, "state")
+    for config in np.flatnonzero(dead.any(1)):
+        labels = listing(model.states[state] for state in np.flatnonzero(dead[config]))
+        warn(f"{origins[config]}: no row leaves {labels}: taken as absorbing, with reward 0.")
+    available = model.available
+    available |= ~available.any(1, keepdims=True)
+    config, state, action = np.nonzero(dead[:, :, None] & available)
+    loops = entry_table(state, action, state, 1.0, 0.0, config=config)
+    return dataclasses.replace(model, entries=pd.concat([model.entries, loops], ignore_index=True))
+
+
+def _with_missing_states(model: Model, origins: list[str]) -> Model:
+    """An alternative that never mentions a state borrows its entries from the first that does."""
+    described = _appears(model, "state")
+    for config in np.flatnonzero(~described.all(1)):
+        labels = listing(model.states[state] for state in np.flatnonzero(~described[config]))
+        warn(
+            f"{origins[config]} never mentions {labels}: the rows are taken from the first "
+            "alternative that does. To keep them out of its return, give `initial`."
+        )
+    borrower, state = np.nonzero(~described)
+    loans = pd.DataFrame({"config": described.argmax(0)[state], "state": state, "to": borrower})
+    borrowed = model.entries.merge(loans).drop(columns="config").rename(columns={"to": "config"})
+    entries = pd.concat([model.entries, borrowed], ignore_index=True)
+    return dataclasses.replace(model, entries=entries)

@@ -1,0 +1,73 @@
+"""From sources to a problem: the last step of every loader."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+
+from confbound import families
+from confbound.io import _options
+from confbound.io._align import aligned
+from confbound.io._copies import with_one_reward
+from confbound.io._layout import Layout, check_row_count
+from confbound.io._source import Source, check_rewards, tidied
+from confbound.model import ConfMDP, Pair
+from confbound.problems._problem import Problem
+
+
+def build(
+    sources: Sequence[Source],
+    discount: Any,
+    *,
+    policy: Any,
+    initial: Any,
+    coordinates: Any,
+    weights: Any = None,
+    own: int | None = None,
+) -> Problem:
+    """`own` counts the states that the user knows of, if the loader has added others."""
+    for source in sources:
+        check_row_count(source.origin, len(source.states), len(source.actions))
+        check_rewards(source)
+    plain = aligned([tidied(source) for source in sources])
+    model, own = with_one_reward(plain), own or len(plain.states)
+    layout = Layout(model.entries, len(model.states), len(model.actions))
+    dense, available = layout.prefers_dense(), model.available
+    configs = layout.configs(len(sources), dense=dense)
+    reward = _common_reward(sources) if model is plain else None
+    mdp = ConfMDP(
+        layout.reward(dense=dense) if reward is None else reward,
+        discount,
+        _options.start_distribution(initial, model.states, own),
+        _options.state_metric(coordinates, model.states, own),
+        available=available,
+    )
+    weights = _options.starting_weights(weights, model.names)
+
+    def starting_from(policy: Any) -> Problem:
+        labels = model.states, model.actions
+        if len(configs) > 1:
+            return Problem(
+                mdp, *families.mixture(mdp, policy, configs, weights), *labels, model.names
+            )
+        family, params = families.tabular(mdp, Pair(policy, configs[0]), change="policy")
+        return Problem(mdp, family, params, *labels)
+
+    uniform = starting_from(available / available.sum(1, keepdims=True))
+    return (
+        uniform if policy is None else starting_from(_options.starting_policy(policy, uniform, own))
+    )
+
+
+def _common_reward(sources: Sequence[Source]) -> Any:
+    """The reward that all sources define, even for transitions that none of them makes."""
+    rewards = [source.reward for source in sources]
+    return rewards[0] if eqx.tree_equal(*rewards) else None
+
+
+def check_same_size(sources: Sequence[Source]) -> None:
+    """Where labels are just positions, they match only between models of one size."""
+    sizes = {f"{len(s.states)} and {len(s.actions)}": s.origin for s in sources}
+    if len(sizes) > 1:
+        counts = "; ".join(f"{origin} has {size}" for size, origin in sizes.items())
+        raise ValueError(f"Alternatives must have the same states and actions: {counts}.")

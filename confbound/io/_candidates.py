@@ -1,0 +1,145 @@
+"""Transition tables read as candidate configurations for a problem that already exists."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+from confbound._arrays import cast_floats
+from confbound.io._copies import originals, with_copied_rows
+from confbound.io._csv import COLUMNS, sources_in
+from confbound.io._files import FilePath, as_path
+from confbound.io._labels import find_labels
+from confbound.io._layout import Layout
+from confbound.io._messages import warn
+from confbound.io._reward import TransitionReward
+from confbound.io._sheet import read_sheet
+from confbound.io._source import ROW, TRANSITION, Source, tidied
+from confbound.io._support import (
+    available_actions,
+    entries_of,
+    possible_transitions,
+    require_problem,
+    rewards_at,
+    settled_states,
+)
+from confbound.model import Config, ConfMDP, Sparse
+from confbound.problems._problem import Problem
+
+_LOAD_BOTH = "To compare models that pay differently, load them together as alternatives."
+
+
+def read_config(path: FilePath, problem: Problem) -> dict[str, Config]:
+    """Candidate configurations from a transition table, in the problem's order of labels.
+
+    They are named after the values of the `idoutcome` column, or else after the file. The reward
+    column is optional, and must agree with the problem. States and actions that the table leaves
+    out keep their current transitions, with a warning.
+    """
+    require_problem(problem)
+    sheet = read_sheet(path, COLUMNS, ["reward", "outcome"])
+    states, actions = problem.state_labels, problem.action_labels
+    labels = {"state": states, "action": actions, "next state": states}
+    indices = [find_labels(sheet, column, labels[column]) for column in labels]
+    sources = sources_in(sheet, indices, states, actions, as_path(path).stem)
+    config = problem.pair.config
+    current = entries_of(config)
+    entries = [
+        _entries(source, problem, current).assign(config=i) for i, source in enumerate(sources)
+    ]
+    # Slots shared with the current configuration cancel exactly in a certificate.
+    layout = Layout(pd.concat([*entries, current.assign(config=-1)]), len(states), len(actions))
+    configs = layout.configs(len(sources), dense=not isinstance(config, Sparse))
+    configs = cast_floats(configs, problem.mdp.initial.dtype)
+    return {source.name: config for source, config in zip(sources, configs, strict=True)}
+
+
+def _entries(source: Source, problem: Problem, current: pd.DataFrame) -> pd.DataFrame:
+    """Entries for every state and action."""
+    available = available_actions(problem)
+    if (barred := ~_at(available, source.entries)).any():
+        raise ValueError(
+            f"{source.place(int(barred.argmax()))}: the action is not available there."
+        )
+    entries = tidied(source).entries
+    original = originals(problem.state_labels, problem.config_labels)
+    entries = with_copied_rows(entries[entries["probability"] > 0], original)
+    entries = _routed(dataclasses.replace(source, entries=entries), problem, original)
+    listed = np.zeros_like(available)
+    listed[entries["state"], entries["action"]] = True
+    _warn_of_gaps(source, problem, available & ~listed)
+    # As in the loaders, an unavailable action repeats the first available one.
+    entries = pd.concat([entries.drop(columns="row"), current[_at(available & ~listed, current)]])
+    state, action = np.nonzero(~available)
+    stand_ins = pd.DataFrame({"state": state, "action": available.argmax(1)[state], "to": action})
+    repeated = entries.merge(stand_ins).drop(columns="action").rename(columns={"to": "action"})
+    return pd.concat([entries, repeated])
+
+
+def _at(mask: np.ndarray, entries: pd.DataFrame) -> np.ndarray:
+    return mask[tuple(entries[column] for column in ROW)]
+
+
+def _warn_of_gaps(source: Source, problem: Problem, gaps: np.ndarray) -> None:
+    if gaps.any() and (gaps := gaps & ~settled_states(problem)[:, None]).any():
+        state, action = np.argwhere(gaps)[0]
+        warn(
+            f"{source.origin} leaves out some states and actions ({gaps.sum():,}), such as "
+            f"{source.states[state]!r} with {source.actions[action]!r}. They keep their current "
+            "transitions."
+        )
+
+
+def _routed(source: Source, problem: Problem, original: np.ndarray) -> pd.DataFrame:
+    """Sends each entry to the next state, or the copy of it, for which the problem pays right."""
+    entries = source.entries
+    routes = _routes(entries, problem, original)
+    stated = entries["reward"].notna().all()
+    if stated:
+        tolerance = max(1e-12, 2 * float(jnp.finfo(problem.mdp.initial.dtype).eps))
+        fits = np.isclose(routes["paid"], routes["reward"], rtol=tolerance, atol=0)
+    else:
+        fits = (routes["known"] | _pays_everywhere(problem.mdp)).to_numpy()
+        fits = (
+            fits
+            & (routes[fits].groupby("entry")["paid"].nunique() == 1)
+            .reindex(routes["entry"], fill_value=False)
+            .to_numpy()
+        )
+    chosen = routes[fits].sort_values("known", ascending=False, kind="stable")
+    chosen = chosen.drop_duplicates("entry")
+    if len(stranded := np.setdiff1d(entries.index, chosen["entry"])):
+        first = int(stranded[0])
+        cause = _cause(routes[routes["entry"] == first], source, stated)
+        raise ValueError(f"{source.place(first)}: {cause}")
+    return chosen[entries.columns]
+
+
+def _routes(entries: pd.DataFrame, problem: Problem, original: np.ndarray) -> pd.DataFrame:
+    """Each entry once for each state that it could lead to, with what the problem pays for it."""
+    everyone = np.arange(len(original))
+    targets = pd.DataFrame({"named": np.r_[everyone, original], "next_state": np.tile(everyone, 2)})
+    routes = entries.reset_index(names="entry").rename(columns={"next_state": "named"})
+    routes = routes.merge(targets.drop_duplicates())
+    routes = routes.merge(possible_transitions(problem), "left", TRANSITION, indicator=True)
+    return routes.assign(known=routes["_merge"] == "both", paid=rewards_at(problem.mdp, routes))
+
+
+def _pays_everywhere(mdp: ConfMDP) -> bool:
+    """In a table by next state, the reward of an impossible transition may be a mere filler."""
+    if callable(mdp.reward):
+        return not isinstance(mdp.reward, TransitionReward)
+    return mdp.reward.ndim < 3
+
+
+def _cause(routes: pd.DataFrame, source: Source, stated: bool) -> str:
+    going = f"going to {source.states[routes['named'].iloc[0]]!r}"
+    paid = " or ".join(f"{reward:.15g}" for reward in routes.loc[routes["known"], "paid"].unique())
+    if not stated:
+        doubt = f"pays {paid}" if paid else "has no reward"
+        return f"the problem {doubt} for {going}. Add a reward column."
+    given = f"the reward for {going} is {routes['reward'].iloc[0]:.15g}"
+    if paid:
+        return f"{given}, but in the problem it is {paid}. {_LOAD_BOTH}"
+    return f"{given}, but the problem would pay {routes['paid'].iloc[0]:.15g}. {_LOAD_BOTH}"

@@ -1,0 +1,94 @@
+"""Transition tables in CSV files."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from confbound.io._build import build
+from confbound.io._files import FilePath, as_path
+from confbound.io._labels import gist, ordered
+from confbound.io._numbers import read_numbers
+from confbound.io._sheet import Sheet, read_sheet
+from confbound.io._source import Source, entry_table, named
+from confbound.problems._problem import Problem
+
+COLUMNS = ("state", "action", "next state", "probability")
+
+
+def read_csv(
+    path: FilePath | Sequence[FilePath] | Mapping[str, FilePath],
+    discount: float,
+    *,
+    policy: Any = None,
+    initial: Any = None,
+    coordinates: Any = None,
+    weights: Any = None,
+) -> Problem:
+    """A problem from a table with columns state, action, next state, probability and reward.
+
+    Args:
+        path: A file, or a list or dict of files. Several files, or several values in an
+            `idoutcome` column, are alternative configurations, aligned by label.
+        discount: γ in [0, 1).
+        policy: The current policy: probabilities `[S, A]`, an action number for each state, or
+            a file for `read_policy`. By default uniform over the available actions.
+        initial: The start distribution: `[S]`, or a file with columns state and probability.
+            By default uniform.
+        coordinates: `[S]` for a line metric or `[S, dimension]` for a Euclidean one, or a file
+            with a state column and a column for each coordinate. By default the metric is discrete.
+        weights: The current mixture of the alternatives, as a list or by name. By default all
+            weight is on the first.
+    """
+    files = named("path", path, lambda file: as_path(file).stem)
+    sources = []
+    for name, file in files.items():
+        sheet = read_sheet(file, [*COLUMNS, "reward"], ["outcome"])
+        states = ordered([*sheet.cells["state"].unique(), *sheet.cells["next state"].unique()])
+        actions = ordered(sheet.cells["action"].unique())
+        _check_dead_ends(sheet)
+        labels = {"state": states, "action": actions, "next state": states}
+        indices = [pd.Index(labels[c], dtype=object).get_indexer(sheet.cells[c]) for c in labels]
+        sources += sources_in(sheet, indices, states, actions, name, qualify=len(files) > 1)
+    return build(
+        sources, discount, policy=policy, initial=initial, coordinates=coordinates, weights=weights
+    )
+
+
+def sources_in(
+    sheet: Sheet,
+    transitions: Sequence[np.ndarray],
+    states: tuple[str, ...],
+    actions: tuple[str, ...],
+    name: str,
+    *,
+    qualify: bool = False,
+) -> list[Source]:
+    """One source for each outcome. Without a reward column, their rewards are NaN."""
+    sheet.warn_of_unused_numbers()
+    numbers = read_numbers(sheet, sheet.cells.filter(["probability", "reward"]))
+    reward = numbers[:, 1] if "reward" in sheet.cells else np.nan
+    entries = entry_table(*transitions, numbers[:, 0], reward, row=sheet.cells.index)
+    if "outcome" not in sheet.cells:
+        return [Source(name, sheet.origin, states, actions, entries)]
+    groups = dict(iter(entries.groupby(sheet.cells["outcome"].to_numpy(), sort=False)))
+    prefix = f"{name}/" if qualify else ""
+    return [
+        Source(prefix + key, f"{sheet.origin}, outcome {key!r}", states, actions, groups[key])
+        for key in ordered(map(str, groups))
+    ]
+
+
+def _check_dead_ends(sheet: Sheet) -> None:
+    """A dead end named 1.0 beside a state named 1 is more likely a slip than a second state."""
+    sources, following = sheet.cells["state"].unique(), sheet.cells["next state"]
+    dead_ends = following[~following.isin(sources)].drop_duplicates()
+    alike = {gist(label): label for label in sources} if len(dead_ends) else {}
+    for row, label in dead_ends.items():
+        if gist(label) in alike:
+            raise sheet.error(
+                row,
+                f"no row leaves the next state {label!r}, which looks like {alike[gist(label)]!r}. "
+                "Spell them alike, or give it a row if it is a state of its own.",
+            )

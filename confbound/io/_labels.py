@@ -1,0 +1,53 @@
+"""Ordering labels, writing them safely, and recognising them when they come back."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+
+import numpy as np
+
+from confbound.io._messages import listing
+from confbound.io._sheet import Sheet
+
+_NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]{1,4})?")
+
+
+def numbered(count: int) -> tuple[str, ...]:
+    return tuple(map(str, range(count)))
+
+
+def ordered(labels: Iterable[str]) -> tuple[str, ...]:
+    """The distinct labels: by value if all are numbers, and otherwise as they first appear."""
+    distinct = tuple(dict.fromkeys(labels))
+    return tuple(sorted(distinct, key=gist)) if all(map(_NUMBER.fullmatch, distinct)) else distinct
+
+
+def gist(label: str) -> Decimal | str:
+    """What is left of a label after a spreadsheet has retyped it: 0.50 as 0,5, or true as TRUE."""
+    return Decimal(label.replace(",", ".")) if _NUMBER.fullmatch(label) else label.casefold()
+
+
+def escaped(label: str) -> str:
+    """A cell that no spreadsheet takes for a formula. Different labels give different cells."""
+    if not label or label != label.strip() or "'" in (label[0], label[-1]):
+        return f"'{label}'"
+    return f"'{label}" if label[0] in "=+-@" and not _NUMBER.fullmatch(label) else label
+
+
+def find_labels(sheet: Sheet, column: str, labels: Sequence[str]) -> np.ndarray:
+    """The index among `labels` of each cell in the column."""
+    cells = sheet.cells[column]
+    index = {label: i for i, label in enumerate(labels)}
+    index |= {escaped(label): i for i, label in enumerate(labels)}
+    if strangers := set(cells.unique()) - index.keys():
+        gists = [gist(label) for label in labels]
+        counts = Counter(gists)
+        alike = {key: i for i, key in enumerate(gists) if counts[key] == 1}
+        index |= {cell: alike[gist(cell)] for cell in strangers if gist(cell) in alike}
+    found = cells.map(index)
+    if (unknown := found.isna()).any():
+        row = unknown.idxmax()
+        cause = f"the {column} {cells[row]!r} is not in the problem, which has {listing(labels)}."
+        raise sheet.error(row, cause)
+    return found.to_numpy(int)

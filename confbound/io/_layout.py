@@ -1,0 +1,99 @@
+"""From a list of transitions to the dense or sparse arrays of a problem."""
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+from confbound.io._reward import TransitionReward
+from confbound.model import Config, Sparse
+
+_ALWAYS_DENSE = 1_000_000
+_MAX_ENTRIES = 2**28
+
+
+class Layout:
+    """A slot `[S, A, K]` for each entry. Entries for one transition share theirs.
+
+    A state and action with no entries repeats the state's first action that has some.
+    """
+
+    def __init__(self, entries: pd.DataFrame, states: int, actions: int) -> None:
+        self.entries, self.states, self.actions = entries, states, actions
+        row = entries["state"].to_numpy() * actions + entries["action"].to_numpy()
+        keys, self._transition = np.unique(
+            row * states + entries["next_state"].to_numpy(), return_inverse=True
+        )
+        self._row, self._successor = np.divmod(keys, states)
+        counts = np.bincount(self._row, minlength=states * actions).reshape(states, actions)
+        self.width = int(counts.max())
+        used = counts > 0
+        stand_in = np.where(used, np.arange(actions), used.argmax(1)[:, None])
+        self._stand_in = np.arange(states)[:, None] * actions + stand_in
+        self._counts = counts.ravel()[self._stand_in]
+        self._starts = (counts.cumsum() - counts.ravel())[self._stand_in]
+
+    def prefers_dense(self) -> bool:
+        return is_small(self.states, self.actions) or 2 * self.width > self.states
+
+    def configs(self, count: int, *, dense: bool) -> list[Config]:
+        """The first `count` configurations. Sparse ones share their support."""
+        self._check_size(count, self.states if dense else self.width)
+        config, probability = (self.entries[name].to_numpy() for name in ("config", "probability"))
+        weights = [
+            np.bincount(self._transition, np.where(config == i, probability, 0))
+            for i in range(count)
+        ]
+        if dense:
+            return [jnp.asarray(self._dense(each, 0.0)) for each in weights]
+        support = jnp.asarray(self._padded(self._successor), "int32")
+        filled = np.arange(self.width) < self._counts[..., None]
+        return [Sparse(support, jnp.asarray(self._padded(each) * filled)) for each in weights]
+
+    def reward(
+        self, *, dense: bool, elsewhere: float | None = None
+    ) -> np.ndarray | TransitionReward:
+        """r(s, a, s'). By default a transition with no entry pays the middle of its row's range.
+
+        That widens no range of rewards, and is right whenever the next state does not matter.
+        """
+        self._check_size(1, self.states if dense else self.width)
+        likeliest_first = np.argsort(-self.entries["probability"].to_numpy(), kind="stable")
+        _, first = np.unique(self._transition[likeliest_first], return_index=True)
+        rewards = self.entries["reward"].to_numpy()[likeliest_first[first]]
+        padded = self._padded(rewards)
+        middle = padded.min(-1) / 2 + padded.max(-1) / 2
+        rest = middle if elsewhere is None else np.full_like(middle, elsewhere)
+        if dense:
+            return self._dense(rewards, rest.reshape(-1, 1))
+        support = jnp.asarray(self._padded(self._successor), "int32")
+        return TransitionReward(support, jnp.asarray(padded), jnp.asarray(rest))
+
+    def _padded(self, values: np.ndarray) -> np.ndarray:
+        """Short rows repeat their last value, which keeps successors sorted."""
+        slot = np.minimum(np.arange(self.width), self._counts[..., None] - 1)
+        return values[self._starts[..., None] + slot]
+
+    def _dense(self, values: np.ndarray, rest: np.ndarray | float) -> np.ndarray:
+        table = np.full((self.states * self.actions, self.states), rest)
+        table[self._row, self._successor] = values
+        return table[self._stand_in]
+
+    def _check_size(self, count: int, width: int) -> None:
+        if (size := count * self.states * self.actions * width) > _MAX_ENTRIES:
+            raise ValueError(
+                f"The model is too large: {count} x {self.states:,} states x {self.actions:,} "
+                f"actions x {width:,} successors is {size:.3g} numbers, and the limit is "
+                f"{_MAX_ENTRIES:.3g}. Every row takes as much room as the longest one."
+            )
+
+
+def is_small(states: int, actions: int) -> bool:
+    return states * actions * states <= _ALWAYS_DENSE
+
+
+def check_row_count(origin: str, states: int, actions: int) -> None:
+    if states * actions > _MAX_ENTRIES // 4:
+        raise ValueError(
+            f"{origin}: {states:,} states with {actions:,} different actions are too many. "
+            "Let states share the names of their actions."
+        )

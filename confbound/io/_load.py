@@ -1,0 +1,166 @@
+"""Rebuilding a saved problem, with every check that a new one gets."""
+
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from confbound import metrics
+from confbound._arrays import positive_integer
+from confbound.families import Family
+from confbound.families._sides import Fixed, Mixture, Tabular
+from confbound.io._archive import MAX_BYTES, Arrays, read_archive
+from confbound.io._files import FilePath, as_path
+from confbound.io._reward import TransitionReward
+from confbound.model import ConfMDP, Pair, Sparse
+from confbound.model.pair import check_values, conform
+from confbound.problems._problem import Problem
+
+_METRICS: dict[str, tuple[Callable[..., metrics.Metric], tuple[str, ...]]] = {
+    "discrete": (metrics.discrete, ("n",)),
+    "line": (metrics.line, ("points",)),
+    "euclidean": (metrics.euclidean, ("points",)),
+    "grid": (metrics.grid, ("shape", "spacing")),
+    "graph": (metrics.graph, ("n", "edges", "lengths")),
+    "matrix": (metrics.matrix, ("distances",)),
+}
+_DTYPES = {"floats": "f", "integers": "iu", "booleans": "b", "numbers": "fiu"}
+
+
+def load(path: FilePath, *, max_bytes: int = MAX_BYTES) -> Problem:
+    """Reads a problem that `save` wrote. It never runs code from the file.
+
+    Args:
+        max_bytes: A file that would unpack to more is refused unread.
+    """
+    max_bytes = positive_integer("max_bytes", max_bytes)
+    with as_path(path).open("rb") as file:
+        try:
+            return rebuild(*read_archive(file, max_bytes))
+        except ValueError as error:
+            raise ValueError(f"Cannot load {path}: {error}") from None
+
+
+class _Contents:
+    """Hands out the parts of a file, each checked for its type and shape."""
+
+    def __init__(self, description: Any, arrays: Arrays) -> None:
+        if not isinstance(description, dict):
+            raise ValueError("its description is not a JSON object.")
+        self.description, self.unread = description, dict(arrays)
+        self.states, self.actions = (len(self.labels(f"{x}_labels")) for x in ("state", "action"))
+
+    def labels(self, name: str) -> list[str]:
+        labels = self.description.get(name)
+        if not isinstance(labels, list) or not all(isinstance(label, str) for label in labels):
+            raise ValueError(f"{name} must be a list of texts.")
+        return labels
+
+    def kind(self, name: str, kinds: Collection[str]) -> str:
+        if (kind := self.description.get(name)) not in list(kinds):
+            raise ValueError(f"{name} is of kind {kind!r}, not one of {', '.join(kinds)}.")
+        return str(kind)
+
+    def take(self, name: str, holding: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
+        """The array of that name. A length of -1 in `shape` stands for any but 0."""
+        if (array := self.unread.pop(name, None)) is None:
+            raise ValueError(f"the array {name} is missing.")
+        if array.dtype.kind not in _DTYPES[holding]:
+            raise ValueError(f"{name} must hold {holding}, not {array.dtype}.")
+        if shape is not None and not _fits(array.shape, shape):
+            raise ValueError(f"{name} has shape {array.shape}, but must have {shape}.")
+        return array
+
+    def successors(self, name: str) -> np.ndarray:
+        array = self.take(name, "integers", (self.states, self.actions, -1))
+        if array.min() < 0 or array.max() >= self.states:
+            raise ValueError(f"{name} is out of range: the states are 0 to {self.states - 1}.")
+        return array
+
+
+def _fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    lengths = zip(shape, wanted, strict=False)
+    return len(shape) == len(wanted) and all(n > 0 and m in (n, -1) for n, m in lengths)
+
+
+def rebuild(description: Any, arrays: Arrays) -> Problem:
+    contents = _Contents(description, arrays)
+    rows = contents.states, contents.actions
+    mdp = ConfMDP(
+        _reward(contents),
+        contents.take("discount", "floats", ()),
+        contents.take("initial", "floats", rows[:1]),
+        _metric(contents, "state_metric", contents.states),
+        _metric(contents, "action_metric", contents.actions),
+        contents.take("available", "booleans", rows) if "available" in arrays else None,
+    )
+    params: dict[str, Any] = {}
+    policy = _side(contents, "policy", rows, None, params)
+    sparse = "config.next_state" in arrays
+    support = jnp.asarray(contents.successors("config.next_state")) if sparse else None
+    shape = (*rows, contents.states) if support is None else support.shape
+    family = Family(policy, _side(contents, "config", shape, support, params))
+    if contents.unread:
+        raise ValueError(f"the array {next(iter(contents.unread))} is not part of the format.")
+    labels = [contents.labels(f"{name}_labels") for name in ("state", "action", "config")]
+    _check_family(mdp, family, params, labels[2])
+    return Problem(mdp, family, params, *labels)
+
+
+def _reward(contents: _Contents) -> np.ndarray | TransitionReward:
+    if contents.kind("reward", ["array", "sparse"]) == "array":
+        return contents.take("reward.values", "floats")
+    support = contents.successors("reward.next_state")
+    values = contents.take("reward.values", "floats", support.shape)
+    elsewhere = contents.take("reward.elsewhere", "floats", support.shape[:2])
+    if (support[..., 1:] < support[..., :-1]).any():
+        raise ValueError("each row of reward.next_state must be sorted.")
+    if not (np.isfinite(values).all() and np.isfinite(elsewhere).all()):
+        raise ValueError("reward must be finite.")
+    return TransitionReward(jnp.asarray(support), jnp.asarray(values), jnp.asarray(elsewhere))
+
+
+def _metric(contents: _Contents, name: str, size: int) -> metrics.Metric | None:
+    if name not in contents.description:
+        return None
+    kind = contents.kind(name, _METRICS)
+    constructor, required = _METRICS[kind]
+    arguments = {key: contents.take(f"{name}.{key}", "numbers")[()] for key in required}
+    if kind not in ("discrete", "line") and f"{name}.iterations" in contents.unread:
+        arguments["iterations"] = contents.take(f"{name}.iterations", "integers", ())[()]
+    # A few bytes can claim any number of points, so compare before a constructor allocates them.
+    for key in arguments.keys() & {"n", "shape"}:
+        if np.size(arguments[key]) > 64 or math.prod(np.ravel(arguments[key]).tolist()) != size:
+            raise ValueError(f"{name}.{key} does not give {size} points.")
+    return constructor(**arguments)
+
+
+def _side(
+    contents: _Contents, name: str, shape: tuple[int, ...], support: Any, params: dict[str, Any]
+) -> Any:
+    """One side of the family. Its logits, if it has any, go into `params`."""
+    kind = contents.kind(name, ["fixed", "tabular"] + ["mixture"] * (name == "config"))
+    if kind == "fixed":
+        probability = jnp.asarray(contents.take(f"{name}.probability", "floats", shape))
+        return Fixed(probability if support is None else Sparse(support, probability))
+    if kind == "tabular":
+        params[name] = jnp.asarray(contents.take(f"{name}.logits", "floats", shape))
+        return Tabular(jnp.asarray(contents.take(f"{name}.allowed", "booleans", shape)), support)
+    vertices = contents.take(f"{name}.vertices", "floats", (-1, *shape))
+    params[name] = jnp.asarray(contents.take(f"{name}.logits", "floats", vertices.shape[:1]))
+    return Mixture(jnp.asarray(vertices), support)
+
+
+def _check_family(mdp: ConfMDP, family: Family, params: dict[str, Any], names: list[str]) -> None:
+    pair = family(params)
+    check_values(*conform(mdp, pair))
+    if not isinstance(family.config, Mixture):
+        return
+    count = len(family.config.vertices)
+    if len(names) not in (0, count):
+        raise ValueError(f"config_labels has {len(names)} names for {count} configurations.")
+    for index in range(count):
+        vertex = Pair(pair.policy, family.config.vertex(index))
+        check_values(*conform(mdp, vertex), f"vertices[{index}]")

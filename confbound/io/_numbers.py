@@ -1,0 +1,75 @@
+"""Numbers as people and spreadsheets write them, with one reading or none."""
+
+import contextlib
+
+import numpy as np
+import pandas as pd
+
+from confbound.io._sheet import Sheet
+
+_CURRENCY = r"\s*[$€£¥₹]\s*"
+_EXPONENT = r"(?:[eE][-+]?[0-9]+)?"
+
+
+def read_numbers(sheet: Sheet, columns: pd.DataFrame) -> np.ndarray:
+    """The cells as finite floats `[rows, columns]`. Together they settle the decimal mark."""
+    codes, distinct = pd.factorize(columns.to_numpy(object).ravel())
+    codes = codes.reshape(columns.shape)
+    point, comma = (reading[codes] for reading in _readings(distinct, sheet.delimiter))
+    # No probability runs into the thousands, so 1.000 there is one.
+    shares = np.array([name == "probability" for name in columns])
+    point, comma = (
+        np.where(shares & (a > b), np.nan, a) for a, b in [(point, comma), (comma, point)]
+    )
+
+    def refuse(where: np.ndarray, cause: str) -> None:
+        if where.any():
+            row, column = np.argwhere(where)[0]
+            cell = f"the {columns.columns[column]} {columns.iat[row, column]!r}"
+            raise sheet.error(columns.index[row], f"{cell} {cause}")
+
+    refuse(np.isnan(point) & np.isnan(comma), "is not a finite number.")
+    uses_point, uses_comma = np.isnan(comma).any(), np.isnan(point).any()
+    if uses_point == uses_comma:
+        unclear = np.abs(point - comma) > 0
+        if sheet.delimiter == "," and not uses_comma:
+            unclear &= np.abs(point) > np.abs(comma)
+        refuse(
+            unclear,
+            "could have a decimal mark or a thousands separator. Write it without a thousands "
+            "separator, or with a fourth decimal.",
+        )
+    preferred, other = (comma, point) if uses_comma else (point, comma)
+    return np.where(np.isnan(preferred), other, preferred)
+
+
+def _readings(cells: np.ndarray, delimiter: str) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell's value with a decimal point and with a decimal comma, or NaN."""
+    if delimiter == "," and "_" not in "".join(cells):
+        with contextlib.suppress(ValueError):
+            plain = _finite(cells.astype(float))
+            return plain, plain
+    text = pd.Series(cells, dtype=object).str.replace(_CURRENCY, "", regex=True)
+    text = text.str.replace(r"^[−–]", "-", regex=True)
+    text = text.str.replace(r"^\((.*)\)$|^(.*)-$", r"-\1\2", regex=True)
+    parts = text.str.replace(r"^(.*?)\s*%$", r"\1/100", regex=True).str.partition("/")
+    denominator = parts[2].where(parts[1] != "", "1").str.strip()
+    readings = []
+    for decimal, grouping in [(".", ","), (",", ".")]:
+        above, below = (_floats(x, decimal, grouping) for x in (parts[0].str.strip(), denominator))
+        with np.errstate(all="ignore"):
+            readings.append(_finite(above / below))
+    return readings[0], readings[1]
+
+
+def _floats(text: pd.Series, decimal: str, grouping: str) -> np.ndarray:
+    codes, distinct = pd.factorize(text)
+    text, separator = pd.Series(distinct, dtype=object), rf"[{grouping}\s'’]"
+    whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:{separator}[0-9]{{2,3}})*{separator}[0-9]{{3}})"
+    number = rf"[-+]?(?:{whole}(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+){_EXPONENT}"
+    plain = text.str.replace(separator, "", regex=True).str.replace(decimal, ".")
+    return plain.where(text.str.fullmatch(number), "nan").to_numpy(object).astype(float)[codes]
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values, np.nan)

@@ -1,0 +1,61 @@
+"""What a finished problem says about single transitions."""
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+from confbound.families import Family
+from confbound.families._sides import Mixture, Tabular
+from confbound.io._source import ROW, TRANSITION, entry_table
+from confbound.model import Config, ConfMDP, Sparse
+from confbound.model.config import weights, with_weights
+from confbound.problems._problem import Problem
+
+
+def require_problem(problem: object) -> None:
+    if not isinstance(problem, Problem):
+        raise ValueError(f"problem must be a Problem, not {type(problem).__name__}.")
+
+
+def available_actions(problem: Problem) -> np.ndarray:
+    shape = len(problem.state_labels), len(problem.action_labels)
+    mask = problem.mdp.available
+    return np.ones(shape, bool) if mask is None else np.asarray(mask)
+
+
+def entries_of(config: Config) -> pd.DataFrame:
+    """Every slot of a sparse configuration, or the positive entries of a dense one."""
+    values = np.asarray(weights(config), float)
+    if isinstance(config, Sparse):
+        state, action, _ = np.indices(values.shape).reshape(3, -1)
+        return entry_table(state, action, np.ravel(config.next_state), values.ravel(), np.nan)
+    return entry_table(*np.nonzero(values > 0), values[values > 0], np.nan)
+
+
+def possible_transitions(problem: Problem) -> pd.DataFrame:
+    """The transitions that the family can make, whatever its params."""
+    config = problem.pair.config
+    side = problem.family.config if isinstance(problem.family, Family) else None
+    if isinstance(side, Mixture):
+        config = with_weights(config, side.vertices.max(0))
+    elif isinstance(side, Tabular):
+        config = with_weights(config, side.allowed)
+    entries = entries_of(config)
+    return entries.loc[entries["probability"] > 0, TRANSITION].drop_duplicates()
+
+
+def rewards_at(mdp: ConfMDP, transitions: pd.DataFrame) -> np.ndarray:
+    index = tuple(transitions[column].to_numpy() for column in TRANSITION)
+    if not callable(mdp.reward):
+        return np.asarray(mdp.reward, float)[index[: mdp.reward.ndim]]
+    rewards = mdp.reward(*(jnp.asarray(column[:, None, None]) for column in index))
+    return np.broadcast_to(np.asarray(rewards, float), (len(transitions), 1, 1)).ravel()
+
+
+def settled_states(problem: Problem) -> np.ndarray:
+    """Marks the absorbing states in which every available action pays the same."""
+    moves = possible_transitions(problem)
+    moves = moves[available_actions(problem)[tuple(moves[column] for column in ROW)]]
+    rewards = pd.Series(rewards_at(problem.mdp, moves), moves.index).groupby(moves["state"])
+    stays = (moves["state"] == moves["next_state"]).groupby(moves["state"]).all()
+    return (stays & (rewards.min() == rewards.max())).to_numpy()
