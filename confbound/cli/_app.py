@@ -1,0 +1,123 @@
+"""The four commands. Each imports its work only when it runs."""
+
+import typer
+
+from confbound.cli import _options as option
+from confbound.cli._requests import CONTINUOUS, Candidates, Outputs, Search, Side, Source
+from confbound.cli._running import running
+
+app = typer.Typer(
+    help="Certify that a new policy or configuration improves an MDP, or search for one that does.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
+
+
+@app.command()
+def inspect(
+    problem: option.Problem,
+    discount: option.Discount = None,
+    current_policy: option.CurrentPolicy = None,
+    initial: option.Initial = None,
+    coordinates: option.Coordinates = None,
+    weights: option.Weights = None,
+    json: option.Json = False,
+    plot: option.Plot = None,
+) -> None:
+    """Show the size, the return, the Lipschitz constants and the paper's hypothesis."""
+    source = Source(problem, discount, current_policy, initial, coordinates, weights)
+    outputs = Outputs(json, plot)
+    with running(source.files, outputs):
+        from confbound.cli import _inspect
+
+        _inspect.run(source, outputs)
+
+
+@app.command()
+def certify(
+    problem: option.Problem,
+    policy: option.Policies = None,
+    config: option.Configs = None,
+    saved: option.Saved = None,
+    cost: option.Costs = None,
+    step_cost: option.StepCosts = None,
+    bound: option.Bound = None,
+    lookahead: option.Lookahead = None,
+    discount: option.Discount = None,
+    current_policy: option.CurrentPolicy = None,
+    initial: option.Initial = None,
+    coordinates: option.Coordinates = None,
+    weights: option.Weights = None,
+    json: option.Json = False,
+    plot: option.Plot = None,
+) -> None:
+    """Give each candidate an interval on its gain, and a verdict.
+
+    Repeat --policy, --config and --saved to rank several candidates.
+    """
+    source = Source(problem, discount, current_policy, initial, coordinates, weights)
+    candidates, outputs = Candidates(policy or [], config or [], saved or []), Outputs(json, plot)
+    with running(source.files + candidates.files, outputs):
+        from confbound.cli import _certify
+
+        _certify.run(source, candidates, cost or [], step_cost or [], bound, lookahead, outputs)
+
+
+@app.command()
+def improve(
+    problem: option.Problem,
+    bound: option.Bound = None,
+    lookahead: option.Lookahead = None,
+    change: option.Change = Side.both,
+    max_updates: option.MaxUpdates = None,
+    seed: option.Seed = None,
+    discount: option.Discount = None,
+    current_policy: option.CurrentPolicy = None,
+    initial: option.Initial = None,
+    coordinates: option.Coordinates = None,
+    weights: option.Weights = None,
+    output: option.Output = None,
+    save: option.Save = None,
+    json: option.Json = False,
+    plot: option.Plot = None,
+) -> None:
+    """Make certified updates until none is left.
+
+    Ctrl-C keeps, prints and writes the updates certified so far.
+    """
+    source = Source(problem, discount, current_policy, initial, coordinates, weights)
+    outputs = Outputs(json, plot, output, save)
+    with running(source.files, outputs):
+        from confbound.cli import _improve, _improve_continuous
+
+        command = _improve_continuous if source.built_in in CONTINUOUS else _improve
+        command.run(source, Search(bound, lookahead, change, max_updates, seed), outputs)
+
+
+@app.command()
+def tightness(
+    problem: option.Problem,
+    policy: option.Policies = None,
+    config: option.Configs = None,
+    saved: option.Saved = None,
+    bound: option.Bounds = None,
+    discount: option.Discount = None,
+    current_policy: option.CurrentPolicy = None,
+    initial: option.Initial = None,
+    coordinates: option.Coordinates = None,
+    weights: option.Weights = None,
+    json: option.Json = False,
+    plot: option.Plot = None,
+) -> None:
+    """Set every bound against the true gain along a step.
+
+    The step leads to one candidate, or else is the first update that improve would make.
+    """
+    source = Source(problem, discount, current_policy, initial, coordinates, weights)
+    candidates, outputs = Candidates(policy or [], config or [], saved or []), Outputs(json, plot)
+    with running(source.files + candidates.files, outputs):
+        from confbound.cli import _tightness
+
+        _tightness.run(source, candidates, bound or [], outputs)

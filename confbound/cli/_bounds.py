@@ -1,0 +1,45 @@
+"""The bounds by name, and what to say of their claims."""
+
+from functools import partial
+from typing import Any
+
+from confbound import bounds
+from confbound._certificate import Basis, Certificate
+from confbound.bounds._residual import certify
+from confbound.bounds._terms import Bound
+from confbound.cli._numbers import up
+from confbound.cli._requests import BoundName, refuse_options
+
+BASES: dict[Basis, str] = {
+    "proved": "proved",
+    "statistical": "statistical: it holds with 95% confidence",
+    "estimated": "estimated from samples: no guarantee",
+    "as printed": "as printed in the paper, which can be false: no guarantee",
+}
+
+
+def chosen_bound(name: BoundName, lookahead: int | None) -> Bound:
+    if name is BoundName.certify:
+        return certify if lookahead is None else partial(certify, lookahead=lookahead)
+    refuse_options({"--lookahead": lookahead}, f"the {name} bound does not look ahead")
+    return getattr(bounds, name.name)
+
+
+def hypothesis_constants(certificate: Certificate) -> dict[str, Any] | None:
+    """The constants that decide whether the bound applies, if it has a hypothesis."""
+    details = certificate.details
+    if "sigma" not in details:
+        return None
+    return {
+        "policy": details["L_pi_new"],
+        "config": details["L_p_new"],
+        "contraction": 1 - details["sigma"],
+    }
+
+
+def broken_hypothesis(constants: dict[str, Any]) -> str:
+    return (
+        f"The bound needs discount * L_p * (1 + L_pi) < 1, but L_p = {up(constants['config'])} "
+        f"and L_pi = {up(constants['policy'])} make it {up(constants['contraction'])}. "
+        "The default bound always applies."
+    )

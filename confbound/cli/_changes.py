@@ -1,0 +1,97 @@
+"""What a run of `improve` changed, in words and tables."""
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from confbound.cli._loading import mixture_weights
+from confbound.cli._numbers import nearest
+from confbound.cli._terminal import say, say_table
+from confbound.model import Config
+from confbound.model.config import weights
+from confbound.problems._problem import Problem
+from confbound.values import evaluate
+
+_MOST_STATES = 10
+_MOST_ACTIONS = 2
+_MOST_NUMBERS = 4
+# A smaller change in a probability does not show in two decimals.
+_VISIBLE = 0.005
+_ROUNDING = 1e-15
+
+
+def changed_sides(before: Problem, after: Problem) -> list[str]:
+    old, new = before.pair, after.pair
+    moves = {
+        "policy": _largest_moves(old.policy, new.policy),
+        "config": _largest_moves(old.config, new.config),
+    }
+    return [side for side, moved in moves.items() if moved.max() > _ROUNDING]
+
+
+def named_arrays(params: PyTree) -> dict[str, np.ndarray]:
+    leaves = jax.tree.leaves_with_path(eqx.filter(params, eqx.is_inexact_array))
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): np.asarray(leaf)
+        for path, leaf in leaves
+    }
+
+
+def say_parameters(before: PyTree, after: PyTree) -> None:
+    old, new = named_arrays(before), named_arrays(after)
+    say_table(
+        {"Parameter": "left", "Before": "left", "After": "left"},
+        [(name, *_before_and_after(old[name], new[name])) for name in old],
+    )
+
+
+def _before_and_after(old: np.ndarray, new: np.ndarray) -> list[str]:
+    if old.size > _MOST_NUMBERS:
+        return [f"{old.size:,} numbers", f"moved by up to {nearest(np.abs(new - old).max())}"]
+    return [", ".join(map(nearest, array.ravel())) for array in (old, new)]
+
+
+def say_policy(before: Problem, after: Problem) -> None:
+    """The states whose policy moved, those that are now visited most first."""
+    old, new = np.asarray(before.pair.policy), np.asarray(after.pair.policy)
+    moved = np.flatnonzero(_largest_moves(before.pair.policy, after.pair.policy) >= _VISIBLE)
+    summary = f"\nThe policy moved by {_VISIBLE} or more in {len(moved):,} of {len(old):,} states."
+    if len(moved) > _MOST_STATES:
+        visits = np.asarray(evaluate(after.mdp, after.pair).occupancy)
+        moved = moved[np.argsort(-visits[moved], kind="stable")[:_MOST_STATES]]
+        summary += " The most visited:"
+    say(summary)
+    actions = after.action_labels
+    rows = [(after.state_labels[s], _row(old[s], actions), _row(new[s], actions)) for s in moved]
+    if rows:
+        say_table({"State": "left", "Before": "left", "After": "left"}, rows)
+
+
+def _row(probabilities: np.ndarray, actions: tuple[str, ...]) -> str:
+    positive = probabilities[probabilities > 0]
+    if len(positive) > _MOST_ACTIONS and np.allclose(positive, positive[0]):
+        return f"uniform over {len(positive)}"
+    if 1 - probabilities.max() < _VISIBLE:
+        return actions[probabilities.argmax()]
+    likeliest = np.argsort(-probabilities, kind="stable")[:_MOST_ACTIONS]
+    rest = ", ..." if 1 - probabilities[likeliest].sum() >= _VISIBLE else ""
+    return ", ".join(f"{actions[a]} ({probabilities[a]:.2f})" for a in likeliest) + rest
+
+
+def say_config(before: Problem, after: Problem) -> None:
+    if old := mixture_weights(before):
+        new = mixture_weights(after)
+        rows = [(name, f"{old[name]:.4f}", f"{new[name]:.4f}") for name in old]
+        say_table({"Configuration": "left", "Weight before": "right", "after": "right"}, rows)
+        return
+    moved = _largest_moves(before.pair.config, after.pair.config)
+    say(
+        f"\nThe transitions moved by {_VISIBLE} or more for {(moved >= _VISIBLE).sum():,} of "
+        f"{moved.size:,} states and actions, and by {nearest(moved.max())} at most."
+    )
+
+
+def _largest_moves(old: Config, new: Config) -> np.ndarray:
+    """The largest change of a probability in each row. One family keeps one support."""
+    return np.abs(np.asarray(weights(new)) - np.asarray(weights(old))).max(-1)

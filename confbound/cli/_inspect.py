@@ -1,0 +1,94 @@
+"""`confbound inspect`: what a problem is, and whether the paper's bounds can speak of it."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from confbound import lipschitz, plot
+from confbound.cli._figures import figure
+from confbound.cli._loading import load, mixture_weights
+from confbound.cli._numbers import nearest, up
+from confbound.cli._requests import Outputs, Source
+from confbound.cli._terminal import say_facts, say_json, say_table, working
+from confbound.lipschitz._value_bounds import contraction_margin
+from confbound.problems._problem import Problem
+from confbound.values import Evaluation, evaluate
+from confbound.values.limits import policy_gap
+
+_SYMBOLS = {"reward": "L_r", "policy": "L_pi", "config": "L_p", "kernel": "ell"}
+
+
+def run(source: Source, outputs: Outputs) -> None:
+    with working("Evaluating"):
+        problem = load(source)
+        current = evaluate(problem.mdp, problem.pair)
+    constants = {name: _constant(name, current) for name in _SYMBOLS}
+    report = {
+        "states": len(problem.state_labels),
+        "actions": len(problem.action_labels),
+        "discount": float(problem.mdp.discount),
+        "weights": mixture_weights(problem),
+        "return": current.expected_return,
+        "policy_gap": policy_gap(current),
+        "lipschitz": constants,
+        **_hypothesis(current, constants["policy"], constants["config"]),
+    }
+    if outputs.plot is not None:
+        _draw(outputs.plot, source.title, problem, current)
+    if outputs.json:
+        say_json(report)
+    else:
+        _say(source.title, problem, report)
+
+
+def _constant(name: str, current: Evaluation) -> Any:
+    """None if it is refused: the pair has been checked, so only its size can be the cause."""
+    try:
+        with working(f"Computing the Lipschitz constant of the {name}"):
+            return getattr(lipschitz, name)(current.mdp, current.pair).block_until_ready()
+    except ValueError as refusal:
+        warnings.warn(f"{_SYMBOLS[name]} is left out. {refusal}", stacklevel=1)
+        return None
+
+
+def _hypothesis(current: Evaluation, policy: Any, config: Any) -> dict[str, Any]:
+    if policy is None or config is None:
+        return {"contraction": None, "hypothesis_holds": None}
+    margin = contraction_margin(current.mdp.discount, policy, config)
+    return {"contraction": 1 - margin, "hypothesis_holds": bool(margin > 0)}
+
+
+def _say(title: str, problem: Problem, report: dict[str, Any]) -> None:
+    facts = {
+        "Problem": title,
+        "States": f"{report['states']:,}",
+        "Actions": f"{report['actions']:,}",
+        "Discount": str(report["discount"]),
+        "State metric": type(problem.mdp.state_metric).__name__.lower(),
+        "Return": nearest(report["return"]),
+        "Policy gap": f"no policy gains more than {up(report['policy_gap'])}",
+    }
+    for name, constant in report["lipschitz"].items():
+        text = "too large to compute" if constant is None else f"at most {up(constant)}"
+        facts[f"{_SYMBOLS[name]} ({name})"] = text
+    say_facts(facts | {"Hypothesis": _verdict(report["hypothesis_holds"], report["contraction"])})
+    if weights := report["weights"]:
+        rows = [(name, f"{weight:.4f}") for name, weight in weights.items()]
+        say_table({"Configuration": "left", "Weight": "right"}, rows)
+
+
+def _verdict(holds: bool | None, contraction: Any) -> str:
+    if holds is None:
+        return "unknown; the default bound does not need it"
+    product = f"discount * L_p * (1 + L_pi) = {up(contraction)}"
+    if holds:
+        return f"holds: {product}, below 1"
+    return f"fails: {product}; the default bound does not need it"
+
+
+def _draw(path: Path, title: str, problem: Problem, current: Evaluation) -> None:
+    states = problem.state_labels
+    with figure(path, title, (13, 3.8), panels=3) as (left, middle, right):
+        plot.values(current, ax=left, state_labels=states)
+        plot.occupancy(current, ax=middle, state_labels=states)
+        plot.policy(current, ax=right, state_labels=states, action_labels=problem.action_labels)

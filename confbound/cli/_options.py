@@ -1,0 +1,114 @@
+"""The arguments and options, with their help."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from confbound.cli._requests import CONTINUOUS, FINITE, BoundName, Side
+
+_MODEL, _CANDIDATES, _OUTPUT = "For tables and environments", "Candidates", "Output"
+
+
+def _option(
+    flag: str, metavar: str | None, text: str, panel: str | None = None, **more: Any
+) -> Any:
+    return typer.Option(flag, metavar=metavar, help=text, rich_help_panel=panel, **more)
+
+
+Problem = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="PROBLEM...",
+        help=f"A built-in name ({', '.join(FINITE)}), gym:ID, a .csv table or a saved .npz. "
+        "Several tables or environments become alternative configurations. "
+        f"improve also takes {', '.join(CONTINUOUS)}.",
+    ),
+]
+
+Discount = Annotated[
+    float | None, _option("--discount", "NUMBER", "The discount, from 0 to below 1.", _MODEL)
+]
+CurrentPolicy = Annotated[
+    Path | None,
+    _option("--current-policy", "CSV", "The policy in use now. Uniform by default.", _MODEL),
+]
+Initial = Annotated[Path | None, _option("--initial", "CSV", "The start distribution.", _MODEL)]
+Coordinates = Annotated[
+    Path | None,
+    _option("--coordinates", "CSV", "The states' positions, which give their distances.", _MODEL),
+]
+Weights = Annotated[
+    str | None,
+    _option(
+        "--weights",
+        "W,W,...",
+        "The mix of configurations in use now. By default, only the first.",
+        _MODEL,
+    ),
+]
+
+Policies = Annotated[
+    list[str] | None,
+    _option("--policy", "CSV", "A new policy, under the current configuration.", _CANDIDATES),
+]
+Configs = Annotated[
+    list[str] | None,
+    _option(
+        "--config",
+        "NAME|CSV",
+        "One of the problem's configurations, or a transition table, under the current policy.",
+        _CANDIDATES,
+    ),
+]
+Saved = Annotated[
+    list[str] | None,
+    _option("--saved", "NPZ", "A policy with a configuration, from improve --save.", _CANDIDATES),
+]
+Costs = Annotated[
+    list[str] | None,
+    _option("--cost", "NAME=AMOUNT", "What a candidate costs once, now.", _CANDIDATES),
+]
+StepCosts = Annotated[
+    list[str] | None,
+    _option("--step-cost", "NAME=AMOUNT", "What a candidate costs at every step.", _CANDIDATES),
+]
+
+_BOUNDS = ", ".join(BoundName)
+Bound = Annotated[
+    BoundName | None, _option("--bound", "NAME", f"One of {_BOUNDS}. The first is the default.")
+]
+Bounds = Annotated[
+    list[BoundName] | None, _option("--bound", "NAME", f"Only these of {_BOUNDS}. Repeatable.")
+]
+Lookahead = Annotated[
+    int | None,
+    _option(
+        "--lookahead",
+        "STEPS",
+        "How far the default bound looks ahead. By default, until it is tight.",
+        min=0,
+        max=2**31 - 1,
+    ),
+]
+Change = Annotated[Side, _option("--change", None, "What may change.")]
+MaxUpdates = Annotated[
+    int | None, _option("--max-updates", "COUNT", "Stop after this many updates.", min=0)
+]
+Seed = Annotated[
+    int | None,
+    _option("--seed", "NUMBER", "For a continuous problem's samples.", min=0, max=2**32 - 1),
+]
+
+Json = Annotated[bool, _option("--json", None, "Print one JSON object instead of text.", _OUTPUT)]
+Plot = Annotated[Path | None, _option("--plot", "FILE", "Draw a .png, .pdf or .svg.", _OUTPUT)]
+Output = Annotated[
+    Path | None,
+    _option("--output", "CSV", "Write the new policy, for certify --policy.", _OUTPUT),
+]
+Save = Annotated[
+    Path | None,
+    _option(
+        "--save", "NPZ", "Write the whole result, for certify --saved or as a PROBLEM.", _OUTPUT
+    ),
+]

@@ -1,0 +1,94 @@
+"""What the user asked for, as plain data that needs no JAX."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+FINITE = ("thermostat", "frozen-lake", "teacher-student", "racetrack")
+CONTINUOUS = ("continuous-thermostat", "linear-system", "mass-spring")
+
+
+class BoundName(StrEnum):
+    certify = "certify"
+    total_variation = "total-variation"
+    coupled = "coupled"
+    decoupled_measured = "decoupled-measured"
+    decoupled = "decoupled"
+    decoupled_as_printed = "decoupled-as-printed"
+
+
+class Side(StrEnum):
+    policy = "policy"
+    config = "config"
+    both = "both"
+
+
+@dataclass(frozen=True)
+class Source:
+    """PROBLEM, with the options that complete a table or an environment."""
+
+    names: list[str]
+    discount: float | None
+    policy: Path | None
+    initial: Path | None
+    coordinates: Path | None
+    weights: str | None
+
+    @property
+    def title(self) -> str:
+        return " ".join(self.names)
+
+    @property
+    def built_in(self) -> str | None:
+        name = self.title.replace("_", "-")
+        return name if name in FINITE + CONTINUOUS else None
+
+    @property
+    def files(self) -> list[Path]:
+        return _paths([*self.names, self.policy, self.initial, self.coordinates])
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Policy files, configurations and saved results, as typed."""
+
+    policies: list[str]
+    configs: list[str]
+    saved: list[str]
+
+    @property
+    def files(self) -> list[Path]:
+        return _paths([*self.policies, *self.configs, *self.saved])
+
+
+@dataclass(frozen=True)
+class Search:
+    """How `improve` is to look for updates."""
+
+    bound: BoundName | None
+    lookahead: int | None
+    change: Side
+    max_updates: int | None
+    seed: int | None
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Where the results go."""
+
+    json: bool
+    plot: Path | None
+    policy: Path | None = None
+    problem: Path | None = None
+
+
+def refuse_options(options: Mapping[str, object], why: str) -> None:
+    """Raises for the first option that was given, since ignoring it would mislead."""
+    for flag, value in options.items():
+        if value is not None:
+            raise ValueError(f"{flag} cannot be used here: {why}.")
+
+
+def _paths(names: Iterable[str | Path | None]) -> list[Path]:
+    return [Path(name) for name in names if name is not None]

@@ -1,0 +1,64 @@
+"""Results go to stdout, and everything else to stderr. No text is ever read as markup."""
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+from rich import box
+from rich.console import Console
+from rich.status import Status
+from rich.table import Column, Table
+from rich.text import Text
+
+Justify = Literal["left", "right"]
+
+_OUT, _ERR = (
+    Console(stderr=stderr, markup=False, emoji=False, highlight=False) for stderr in (False, True)
+)
+
+
+def say(text: str = "") -> None:
+    _OUT.print(text, soft_wrap=True)
+
+
+def tell(text: str) -> None:
+    _ERR.print(text, soft_wrap=True)
+
+
+def working(text: str) -> Status:
+    """A spinner for the length of a `with` block, if stderr is a terminal."""
+    return _ERR.status(Text(text))
+
+
+def say_facts(facts: dict[str, str]) -> None:
+    width = max(map(len, facts))
+    for name, value in facts.items():
+        say(f"{name:<{width}}  {value}")
+
+
+def say_table(headings: dict[str, Justify], rows: Iterable[Sequence[str]]) -> None:
+    # Folded, never cut short: part of a number would be another number.
+    columns = [Column(name, justify=side, overflow="fold") for name, side in headings.items()]
+    table = Table(
+        *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
+    )
+    for row in rows:
+        table.add_row(*row)
+    say()
+    _OUT.print(table)
+
+
+def say_json(report: dict[str, Any]) -> None:
+    _OUT.out(json.dumps(_strict(report), indent=2, allow_nan=False))
+
+
+def _strict(value: Any) -> Any:
+    """Plain data, with None for the infinities that JSON lacks."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,92 @@
+"""`confbound tightness`: every bound against the true gain, along one step."""
+
+import math
+import warnings
+
+import equinox as eqx
+import jax
+
+from confbound import plot
+from confbound.bounds._terms import Bound
+from confbound.cli._bounds import BASES, chosen_bound
+from confbound.cli._candidates import read_candidates
+from confbound.cli._figures import figure
+from confbound.cli._loading import load
+from confbound.cli._numbers import down, nearest
+from confbound.cli._requests import BoundName, Candidates, Outputs, Source
+from confbound.cli._terminal import Justify, say, say_facts, say_json, say_table, working
+from confbound.model import Pair
+from confbound.optimize.update import safe_update
+from confbound.problems._problem import Problem
+from confbound.study.tightness import ALL_BOUNDS, Tightness, tightness
+from confbound.values import Evaluation, evaluate
+
+# The text shows one size for each power of ten. JSON and the picture have them all.
+_SIZES_PER_DECADE = 4
+
+
+def run(source: Source, candidates: Candidates, names: list[BoundName], outputs: Outputs) -> None:
+    with working("Finding the step"):
+        problem = load(source)
+        current = evaluate(problem.mdp, problem.pair)
+        goal, candidate = _step(candidates, problem)
+    with working("Compiling and running the bounds"):
+        bounds = {str(name): chosen_bound(name, None) for name in names}
+        bounds = bounds or _bounds_that_fit(current, candidate)
+        study = jax.block_until_ready(tightness(current, candidate, bounds=bounds))
+    if outputs.plot is not None:
+        with figure(outputs.plot, source.title, (9, 4.5)) as (ax,):
+            plot.tightness(study, ax=ax)
+    if outputs.json:
+        claims = {
+            name: {"basis": claim.basis, "lower": claim.lower, "upper": claim.upper}
+            for name, claim in study.certificates.items()
+        }
+        say_json({"sizes": study.sizes, "gain": study.improvement, "bounds": claims})
+    else:
+        say_facts({"Problem": source.title, "Step": goal})
+        _say(study)
+
+
+def _step(candidates: Candidates, problem: Problem) -> tuple[str, Pair]:
+    pairs = read_candidates(candidates, problem)
+    if len(pairs) > 1:
+        raise ValueError(f"tightness follows one step, but there are {len(pairs)} candidates.")
+    if pairs:
+        name, pair = pairs.popitem()
+        return f"to {name}", pair
+    params, certificate = safe_update(problem.mdp, problem.family, problem.params)
+    if not certificate.improves:
+        raise ValueError(
+            "No update improves this problem, so there is no step to follow. "
+            "Give one with --policy, --config or --saved."
+        )
+    return "the first update of improve", problem.family(params)
+
+
+def _bounds_that_fit(current: Evaluation, candidate: Pair) -> dict[str, Bound]:
+    """A bound refuses a model that is too large for it as soon as it is traced."""
+    fitting = {}
+    for python_name, bound in ALL_BOUNDS.items():
+        name = python_name.replace("_", "-")
+        try:
+            eqx.filter_eval_shape(bound, current, candidate)
+            fitting[name] = bound
+        except ValueError as refusal:
+            warnings.warn(f"{name} is left out. {refusal}", stacklevel=1)
+    return fitting
+
+
+def _say(study: Tightness) -> None:
+    shown = slice(None, None, _SIZES_PER_DECADE)
+    headings: dict[str, Justify] = {"Fraction of the step": "left"}
+    headings |= {f"{size:g}": "right" for size in study.sizes.tolist()[shown]}
+    rows = [["true gain", *map(nearest, study.improvement.tolist()[shown])]]
+    for name, claim in study.certificates.items():
+        lower = claim.lower.tolist()[shown]
+        rows.append([name, *(down(x) if math.isfinite(x) else "-" for x in lower)])
+    say_table(headings, rows)
+    say("\nEach row after the first is a lower bound. A dash means that it does not apply.")
+    for name, claim in study.certificates.items():
+        if claim.basis != "proved":
+            say(f"{name} is {BASES[claim.basis]}.")

@@ -1,0 +1,99 @@
+"""The run of updates behind `improve`, finite or continuous, and the account of it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from confbound import plot
+from confbound.cli._bounds import BASES
+from confbound.cli._figures import figure
+from confbound.cli._numbers import down, nearest, up
+from confbound.cli._requests import Outputs, Search, Side
+from confbound.cli._terminal import tell, working
+from confbound.optimize.improvement import Improvement
+
+# The last result that a callback saw is the outcome of an interrupted run.
+_REASONS = {"in progress": "interrupted"}
+_EXPLANATIONS = {
+    "converged": "converged: no further gain could be certified",
+    "reached max_updates": "reached the limit on updates, which --max-updates raises",
+    "interrupted": "interrupted: the updates certified so far are kept",
+}
+
+
+def make_updates(improve: Callable[..., Improvement], params: dict, search: Search) -> Improvement:
+    """Calls `improve` and shows its progress. Ctrl-C gives the result so far."""
+    options: dict[str, Any] = {"trainable": _trainable(params, search.change)}
+    if search.max_updates is not None:
+        options["max_updates"] = search.max_updates
+    latest = None
+
+    def follow(result: Improvement) -> None:
+        nonlocal latest
+        latest = result
+        tell(_progress(result))
+
+    try:
+        with working("Searching. The first update also compiles; Ctrl-C keeps what is certified."):
+            return improve(callback=follow, **options)
+    except KeyboardInterrupt:
+        if latest is None:
+            raise
+        return latest
+
+
+def _trainable(params: dict, change: Side) -> dict[str, bool]:
+    sides = {key: Side.config if key == "config" else Side.policy for key in params}
+    trainable = {key: change in (side, Side.both) for key, side in sides.items()}
+    if not any(trainable.values()):
+        hint = " Give several tables or environments to choose among." * (change is Side.config)
+        raise ValueError(f"--change {change}: this problem has no {change} to change.{hint}")
+    return trainable
+
+
+def _progress(result: Improvement) -> str:
+    reached = f"return {nearest(result.returns[-1])}"
+    if not len(result.certified):
+        return f"start: {reached}"
+    return f"update {len(result.certified)}: {reached}, certified gain {down(result.certified[-1])}"
+
+
+def account(result: Improvement) -> dict[str, Any]:
+    """The part of the JSON report that every run has."""
+    return {
+        "basis": result.basis,
+        "reason": _REASONS.get(result.reason, result.reason),
+        "returns": result.returns,
+        "certified": result.certified,
+        "certified_gain": math.fsum(result.certified),
+        "gain": result.returns[-1] - result.returns[0],
+        "policy_gap": result.policy_gap,
+    }
+
+
+def facts(result: Improvement) -> dict[str, str]:
+    report, sampled = account(result), result.pair is None
+    estimated = " (estimated)" if sampled else ""
+    lines = {
+        "Starting return": nearest(result.returns[0]) + estimated,
+        "Final return": nearest(result.returns[-1]) + estimated,
+        "Certified gain": f"{down(report['certified_gain'])} ({BASES[result.basis]})",
+        "Estimated gain" if sampled else "True gain": nearest(report["gain"]),
+        "Updates": str(len(result.certified)),
+        "Stopped": _EXPLANATIONS.get(report["reason"], report["reason"]),
+    }
+    if result.policy_gap is not None:
+        lines["Policy gap"] = f"no policy gains more than {up(result.policy_gap)} further"
+    return lines
+
+
+def draw(result: Improvement, title: str, outputs: Outputs) -> None:
+    if outputs.plot is not None:
+        with figure(outputs.plot, title, (7, 4)) as (ax,):
+            plot.returns(result, ax=ax)
+
+
+def pass_on_interrupt(result: Improvement) -> None:
+    """Lets Ctrl-C take its course, once the results are safe."""
+    if result.reason == "in progress":
+        raise KeyboardInterrupt

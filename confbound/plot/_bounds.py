@@ -1,0 +1,80 @@
+"""What was promised, beside what happened."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from confbound._certificate import Certificate
+from confbound.optimize.improvement import Improvement
+from confbound.plot._axes import given_or_new, label_ticks, side_legend, with_basis
+from confbound.study.tightness import Tightness
+
+
+def returns(result: Improvement, *, ax: Axes | None = None) -> Axes:
+    """The return after each update, over its floor: the start plus the gains certified so far."""
+    ax = given_or_new(ax)
+    updates = np.arange(len(result.returns))
+    floor = result.returns[0] + np.concatenate([[0], np.cumsum(result.certified)])
+    name = "estimated return" if result.pair is None else "return"
+    ax.plot(updates, result.returns, "o-", color="C0", markersize=4, label=name)
+    ax.plot(updates, floor, "--", color="C1", label=with_basis("certified floor", result.basis))
+    ax.fill_between(updates, result.returns[0], floor, color="C1", alpha=0.15, linewidth=0)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    ax.set(xlabel="update", ylabel="return")
+    ax.legend(loc="lower right")
+    return ax
+
+
+def tightness(study: Tightness, *, ax: Axes | None = None) -> Axes:
+    """Each lower bound, and the true gain, against the size of the step.
+
+    The size is on a logarithmic scale, and so is the gain on either side of zero. A line has a
+    gap where its bound does not apply.
+    """
+    sizes, truth = np.asarray(study.sizes), np.asarray(study.improvement)
+    if truth.ndim != 1:
+        raise ValueError(f"study must be of one problem, not of a batch {truth.shape[:-1]}.")
+    ax = given_or_new(ax)
+    order = [i for i in np.argsort(sizes) if sizes[i] > 0]
+    sizes, truth = sizes[order], truth[order]
+    ax.set(xscale="log", xlabel="fraction of the step", ylabel="gain in return")
+    ax.set_yscale("symlog", linthresh=_smallest_decade(truth))
+    ax.axhline(0, color="0.3", linewidth=0.8)
+    entries = [(ax.plot(sizes, truth, color="0.8", linewidth=7)[0], "true gain")]
+    for name, certificate in study.certificates.items():
+        lower = np.asarray(certificate.lower)[order]
+        style = ".-" if certificate.basis == "proved" else ".:"
+        (line,) = ax.plot(sizes, np.where(np.isfinite(lower), lower, np.nan), style)
+        entries.append((line, _described(name, certificate)))
+    side_legend(ax, entries)
+    return ax
+
+
+def intervals(certificates: Mapping[str, Certificate], *, ax: Axes | None = None) -> Axes:
+    """The interval of each alternative, as `compare` ranks them."""
+    ax = given_or_new(ax)
+    ax.axvline(0, color="0.3", linewidth=0.8)
+    for row, certificate in enumerate(certificates.values()):
+        lower, upper = float(certificate.lower), float(certificate.upper)
+        if np.isfinite(lower) and certificate.basis == "proved":
+            colour = "C2" if lower > 0 else "C3" if upper < 0 else "0.5"
+            ax.plot([lower, upper], [row, row], "o-", color=colour, linewidth=3)
+        else:
+            note = "no guarantee" if certificate.applies else "the bound does not apply"
+            ax.text(0.02, row, note, transform=ax.get_yaxis_transform(), va="center", color="0.4")
+    label_ticks(ax.yaxis, list(certificates), most=len(certificates))
+    ax.set(xlabel="certified net gain in return", ylim=(len(certificates) - 0.5, -0.5))
+    return ax
+
+
+def _described(name: str, certificate: Certificate) -> str:
+    if not np.any(certificate.applies):
+        return f"{name} (does not apply)"
+    return with_basis(name, certificate.basis)
+
+
+def _smallest_decade(values: np.ndarray) -> float:
+    sizes = np.abs(values[np.abs(values) > 0])
+    return 10.0 ** np.floor(np.log10(sizes.min())) if sizes.size else 1.0
