@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from confbound.io._labels import ordered
+from confbound.io._labels import ordered, positions
 from confbound.io._messages import listing, warn
 from confbound.io._source import ROW, Source, entry_table
 
@@ -44,8 +44,7 @@ def _union(labels: list[tuple[str, ...]]) -> tuple[str, ...]:
 
 
 def _renumbered(source: Source, states: tuple[str, ...], actions: tuple[str, ...]) -> pd.DataFrame:
-    state = pd.Index(states, dtype=object).get_indexer(pd.Index(source.states, dtype=object))
-    action = pd.Index(actions, dtype=object).get_indexer(pd.Index(source.actions, dtype=object))
+    state, action = positions(source.states, states), positions(source.actions, actions)
     old = source.entries
     transitions = state[old["state"]], action[old["action"]], state[old["next_state"]]
     return entry_table(*transitions, old["probability"].to_numpy(), old["reward"].to_numpy())

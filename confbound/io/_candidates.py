@@ -95,19 +95,9 @@ def _routed(source: Source, problem: Problem, original: np.ndarray) -> pd.DataFr
     """Sends each entry to the next state, or the copy of it, for which the problem pays right."""
     entries = source.entries
     routes = _routes(entries, problem, original)
-    stated = entries["reward"].notna().all()
-    if stated:
-        tolerance = max(1e-12, 2 * float(jnp.finfo(problem.mdp.initial.dtype).eps))
-        fits = np.isclose(routes["paid"], routes["reward"], rtol=tolerance, atol=0)
-    else:
-        fits = (routes["known"] | _pays_everywhere(problem.mdp)).to_numpy()
-        fits = (
-            fits
-            & (routes[fits].groupby("entry")["paid"].nunique() == 1)
-            .reindex(routes["entry"], fill_value=False)
-            .to_numpy()
-        )
-    chosen = routes[fits].sort_values("known", ascending=False, kind="stable")
+    stated = bool(entries["reward"].notna().all())
+    fitting = (_paying_as_stated if stated else _with_one_known_reward)(routes, problem.mdp)
+    chosen = fitting.sort_values("known", ascending=False, kind="stable")
     chosen = chosen.drop_duplicates("entry")
     if len(stranded := np.setdiff1d(entries.index, chosen["entry"])):
         first = int(stranded[0])
@@ -124,6 +114,16 @@ def _routes(entries: pd.DataFrame, problem: Problem, original: np.ndarray) -> pd
     routes = routes.merge(targets.drop_duplicates())
     routes = routes.merge(possible_transitions(problem), "left", TRANSITION, indicator=True)
     return routes.assign(known=routes["_merge"] == "both", paid=rewards_at(problem.mdp, routes))
+
+
+def _paying_as_stated(routes: pd.DataFrame, mdp: ConfMDP) -> pd.DataFrame:
+    tolerance = max(1e-12, 2 * float(jnp.finfo(mdp.initial.dtype).eps))
+    return routes[np.isclose(routes["paid"], routes["reward"], rtol=tolerance, atol=0)]
+
+
+def _with_one_known_reward(routes: pd.DataFrame, mdp: ConfMDP) -> pd.DataFrame:
+    known = routes[routes["known"] | _pays_everywhere(mdp)]
+    return known[known.groupby("entry")["paid"].transform("nunique") == 1]
 
 
 def _pays_everywhere(mdp: ConfMDP) -> bool:

@@ -8,7 +8,8 @@ import pandas as pd
 
 from confbound.io._build import build
 from confbound.io._files import FilePath, as_path
-from confbound.io._labels import gist, ordered
+from confbound.io._labels import composed, gist, ordered, positions
+from confbound.io._messages import warn
 from confbound.io._numbers import read_numbers
 from confbound.io._sheet import Sheet, read_sheet
 from confbound.io._source import Source, entry_table, named
@@ -45,12 +46,7 @@ def read_csv(
     sources = []
     for name, file in files.items():
         sheet = read_sheet(file, [*COLUMNS, "reward"], ["outcome"])
-        states = ordered([*sheet.cells["state"].unique(), *sheet.cells["next state"].unique()])
-        actions = ordered(sheet.cells["action"].unique())
-        _check_dead_ends(sheet)
-        labels = {"state": states, "action": actions, "next state": states}
-        indices = [pd.Index(labels[c], dtype=object).get_indexer(sheet.cells[c]) for c in labels]
-        sources += sources_in(sheet, indices, states, actions, name, qualify=len(files) > 1)
+        sources += sources_in(sheet, *_indexed(sheet), name, qualify=len(files) > 1)
     return build(
         sources, discount, policy=policy, initial=initial, coordinates=coordinates, weights=weights
     )
@@ -80,11 +76,21 @@ def sources_in(
     ]
 
 
-def _check_dead_ends(sheet: Sheet) -> None:
+def _indexed(sheet: Sheet) -> tuple[list[np.ndarray], tuple[str, ...], tuple[str, ...]]:
+    """The state, action and next state of each row as indices, and the labels that they index."""
+    state, action, following = (sheet.cells[column].map(composed) for column in COLUMNS[:3])
+    _check_dead_ends(sheet, state, following)
+    states, actions = ordered([*state.unique(), *following.unique()]), ordered(action.unique())
+    _warn_of_lookalikes(sheet, "states", states)
+    _warn_of_lookalikes(sheet, "actions", actions)
+    columns = [(state, states), (action, actions), (following, states)]
+    return [positions(cells, labels) for cells, labels in columns], states, actions
+
+
+def _check_dead_ends(sheet: Sheet, state: pd.Series, following: pd.Series) -> None:
     """A dead end named 1.0 beside a state named 1 is more likely a slip than a second state."""
-    sources, following = sheet.cells["state"].unique(), sheet.cells["next state"]
-    dead_ends = following[~following.isin(sources)].drop_duplicates()
-    alike = {gist(label): label for label in sources} if len(dead_ends) else {}
+    dead_ends = following[~following.isin(state)].drop_duplicates()
+    alike = {gist(label): label for label in state.unique()} if len(dead_ends) else {}
     for row, label in dead_ends.items():
         if gist(label) in alike:
             raise sheet.error(
@@ -92,3 +98,11 @@ def _check_dead_ends(sheet: Sheet) -> None:
                 f"no row leaves the next state {label!r}, which looks like {alike[gist(label)]!r}. "
                 "Spell them alike, or give it a row if it is a state of its own.",
             )
+
+
+def _warn_of_lookalikes(sheet: Sheet, kind: str, labels: Sequence[str]) -> None:
+    seen: dict[object, str] = {}
+    for label in labels:
+        if (twin := seen.setdefault(gist(label), label)) != label:
+            warn(f"{sheet.origin}: {twin!r} and {label!r} look alike, but are read as two {kind}.")
+            return

@@ -1,11 +1,13 @@
 """Ordering labels, writing them safely, and recognising them when they come back."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
 import numpy as np
+import pandas as pd
 
 from confbound.io._messages import listing
 from confbound.io._sheet import Sheet
@@ -23,9 +25,21 @@ def ordered(labels: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(distinct, key=gist)) if all(map(_NUMBER.fullmatch, distinct)) else distinct
 
 
+def positions(items: Iterable[str], labels: Sequence[str]) -> np.ndarray:
+    """The index of each item, all of which are among the labels."""
+    return pd.Index(labels, dtype=object).get_indexer(pd.Index(list(items), dtype=object))
+
+
 def gist(label: str) -> Decimal | str:
     """What is left of a label after a spreadsheet has retyped it: 0.50 as 0,5, or true as TRUE."""
-    return Decimal(label.replace(",", ".")) if _NUMBER.fullmatch(label) else label.casefold()
+    if _NUMBER.fullmatch(label):
+        return Decimal(label.replace(",", "."))
+    return " ".join(composed(label).casefold().split())
+
+
+def composed(label: str) -> str:
+    """An accent can be stored with its letter or after it, and nobody can see which."""
+    return unicodedata.normalize("NFC", label)
 
 
 def escaped(label: str) -> str:
@@ -47,7 +61,7 @@ def find_labels(sheet: Sheet, column: str, labels: Sequence[str]) -> np.ndarray:
         index |= {cell: alike[gist(cell)] for cell in strangers if gist(cell) in alike}
     found = cells.map(index)
     if (unknown := found.isna()).any():
-        row = unknown.idxmax()
-        cause = f"the {column} {cells[row]!r} is not in the problem, which has {listing(labels)}."
-        raise sheet.error(row, cause)
+        cell = cells[unknown].iloc[0]
+        cause = f"the {column} {cell!r} is not in the problem, which has {listing(labels)}."
+        raise sheet.error(unknown.idxmax(), cause)
     return found.to_numpy(int)

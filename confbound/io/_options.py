@@ -86,7 +86,7 @@ def state_metric(coordinates: Any, states: Sequence[str], own: int) -> metrics.M
     points[unplaced] = last
     points[unplaced, 0] += gap * np.arange(1, unplaced.sum() + 1)
     if (again := pd.DataFrame(points).duplicated().to_numpy()).any():
-        twins = np.flatnonzero((points == points[again.argmax()]).all(1))
+        twins = np.flatnonzero((points == points[again.argmax()]).all(1)).tolist()
         raise ValueError(f"{origin}: the states {listing(states[i] for i in twins)} coincide.")
     return metrics.line(points[:, 0]) if points.shape[1] == 1 else metrics.euclidean(points)
 
@@ -99,7 +99,7 @@ def _given_points(coordinates: Any, states: Sequence[str], own: int) -> np.ndarr
         )
     points = points.reshape(len(points), -1)
     if (bad := ~np.isfinite(points).all(1)).any():
-        raise ValueError(f"coordinates of the state {states[bad.argmax()]!r} are not finite.")
+        raise ValueError(f"coordinates of the state {states[int(bad.argmax())]!r} are not finite.")
     return np.pad(points, [(0, len(states) - len(points)), (0, 0)], constant_values=np.nan)
 
 
@@ -109,7 +109,7 @@ def _read_points(path: FilePath, states: Sequence[str], own: int) -> np.ndarray:
         raise ValueError(f"{path}: beside the state, there must be a column for each coordinate.")
     points = np.full((len(states), sheet.others.shape[1]), np.nan)
     points[_each_once(sheet, states)] = read_numbers(sheet, sheet.others)
-    if len(absent := np.flatnonzero(np.isnan(points[:own, 0]))):
+    if absent := np.flatnonzero(np.isnan(points[:own, 0])).tolist():
         raise ValueError(f"{path}: no row places the state {listing(states[i] for i in absent)}.")
     return points
 
@@ -131,6 +131,6 @@ def _read_initial(path: FilePath, states: Sequence[str]) -> np.ndarray:
 def _each_once(sheet: Sheet, states: Sequence[str]) -> np.ndarray:
     state = find_labels(sheet, "state", states)
     if (again := pd.Index(state).duplicated()).any():
-        cause = f"the state {states[state[again.argmax()]]!r} is listed twice."
-        raise sheet.error(sheet.cells.index[again.argmax()], cause)
+        repeats = sheet.cells["state"][again]
+        raise sheet.error(repeats.index[0], f"the state {repeats.iloc[0]!r} is listed twice.")
     return state

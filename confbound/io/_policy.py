@@ -111,4 +111,4 @@ def _completed(policy: np.ndarray, problem: Problem, origin: str) -> np.ndarray:
     if (undecided := ~listed & (choices > 1) & ~settled_states(problem)).any():
         labels = listing(problem.state_labels[state] for state in np.flatnonzero(undecided))
         raise ValueError(f"{origin}: no row gives an action for the state {labels}.")
-    return np.where(listed[:, None], policy, available / choices[:, None])
+    return np.where(policy.any(1, keepdims=True), policy, available / choices[:, None])

@@ -75,8 +75,7 @@ def read_sheet(path: FilePath, required: Sequence[str], optional: Sequence[str] 
     others = body[rest].set_axis([header.headings[i] for i in rest], axis=1)
     sheet = Sheet(origin, header.delimiter, cells, others)
     if (empty := cells == "").any(axis=None):
-        row = empty.any(axis=1).idxmax()
-        column = empty.idxmax(axis=1)[row]
+        row, column = next(iter(empty[empty.any(axis=1)].idxmax(axis=1).items()))
         raise sheet.error(row, f"the {column} is empty. Fill in every cell, or delete the row.")
     return sheet
 
@@ -133,7 +132,7 @@ def _find_header(origin: str, text: str, required: Sequence[str]) -> _Header:
 def _positions(origin: str, header: _Header, wanted: Sequence[str]) -> dict[str, int]:
     positions: dict[str, int] = {}
     for position, heading in enumerate(header.headings):
-        column = _meaning(heading)
+        column = _meaning(heading) or ""
         if column in wanted and positions.setdefault(column, position) != position:
             raise ValueError(
                 f"{origin}, row {header.row}: both {header.headings[positions[column]]!r} and "
@@ -148,7 +147,7 @@ def _body(origin: str, text: str, header: _Header) -> pd.DataFrame:
     body = _parse(origin, text, header)
     filled = body != ""
     comment = ~filled.iloc[:, 1:].any(axis=1)
-    comment[comment] = body.loc[comment, 0].str.startswith("#")
+    comment[comment] = body.loc[comment, 0].str.startswith(("#", "```"))
     repeat = (body.iloc[:, :width] == header.headings[:width]).all(axis=1)
     if (spilled := filled.iloc[:, width:].any(axis=1)).any():
         raise _too_many_cells(origin, spilled.idxmax(), header)
