@@ -34,17 +34,15 @@ def estimated_constants(
     before = jax.vmap(lambda state: _outcomes(old, critic, state, keys))(points)
     after = jax.vmap(lambda state: _outcomes(new, critic, state, keys))(points)
     shifts = magnitude(after[1] - before[1]).max((0, 1))
-    # An observed span is the weakest of these estimates, so it serves only where slopes cannot.
-    needs_span = old.discount * slopes[0] >= 1
     estimates = {
-        "reward_span": jnp.where(needs_span, reward_span, jnp.inf),
+        "reward_span": reward_span,
         "stretch": slopes[0],
         "reward_slope": slopes[1],
         "state_shift": jax.vmap(jax.vmap(old.distance))(before[0], after[0]).max(),
         "reward_shift": shifts[0],
     }
     if critic is not None:
-        bounded = needs_span & jnp.isfinite(reward_span)
+        bounded = jnp.isfinite(reward_span)
         estimates["residual_span"] = jnp.where(bounded, span(after[1][..., 1].mean(1)), jnp.inf)
         estimates["residual_slope"], estimates["advantage_limit"] = slopes[2], shifts[1]
     return estimates

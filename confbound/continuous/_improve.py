@@ -33,6 +33,9 @@ from confbound.optimize.improvement import Improvement, Reason
 _PATIENCE = 3
 # Climbing evaluates the bound many times, so it draws only a share of the samples.
 _CLIMBING_SHARE, _FEWEST_DRAWS = 16, 256
+# The ascent's steps suit logits. They would throw a controller into saturation, where no gradient
+# leads back, so it sees the params magnified. A power of two changes no digit.
+_ZOOM = 16.0
 
 
 def improve(
@@ -46,7 +49,8 @@ def improve(
     critic: Critic | None = None,
     optimizer: optax.GradientTransformation | None = None,
     max_updates: int = 30,
-    steps: int = 10,
+    tolerance: float = 1e-4,
+    steps: int = 20,
     trainable: PyTree | None = None,
     project: Callable[[PyTree], PyTree] | None = None,
     callback: Callable[[Improvement], object] | None = None,
@@ -61,6 +65,8 @@ def improve(
     """
     if max_updates != 0:
         positive_integer("max_updates", max_updates)
+    if not 0 <= tolerance < 1:
+        raise ValueError(f"tolerance must be in [0, 1), not {tolerance}.")
     sampling = checked_sampling(system, samples, horizon, critic)
     failure = failure_probability(confidence)
     check_params("params", params)
@@ -91,7 +97,7 @@ def improve(
         for _ in range(_PATIENCE):
             candidate, certificate = attempt()
             applied |= bool(certificate.applies)
-            if certificate.improves:
+            if certificate.lower > tolerance * sum(certified):
                 params = candidate
                 certified.append(float(certificate.lower))
                 break
@@ -112,10 +118,18 @@ def _propose(
     draws = min(sampling.samples, max(_FEWEST_DRAWS, sampling.samples // _CLIMBING_SHARE))
     forecast = dataclasses.replace(sampling, draws=draws)
 
-    def objective(candidate: PyTree) -> Certificate:
-        return sampled_bound(system, params, candidate, key, failure, forecast)
+    def scaled(params: PyTree, factor: float) -> PyTree:
+        free, fixed = ascent.partition(params)
+        return eqx.combine(optax.tree.scale(factor, free), fixed)
 
-    return ascend(objective, params, ascent)[0]
+    def objective(zoomed: PyTree) -> Certificate:
+        return sampled_bound(system, params, scaled(zoomed, 1 / _ZOOM), key, failure, forecast)
+
+    def project(zoomed: PyTree) -> PyTree:
+        return scaled(ascent.constrain(scaled(zoomed, 1 / _ZOOM), params), _ZOOM)
+
+    best, _ = ascend(objective, scaled(params, _ZOOM), dataclasses.replace(ascent, project=project))
+    return scaled(best, 1 / _ZOOM)
 
 
 @eqx.filter_jit

@@ -84,8 +84,7 @@ def _layer(name: str, linear: Any, activation: Any) -> _Layer:
             f"{name} must be a matrix, an equinox.nn.Linear or an equinox.nn.MLP, not "
             f"{type(linear).__name__}. For others, multiply the bounds of their layers."
         )
-    weight, bias = (linear.weight, linear.bias) if callable(linear) else (linear, None)
-    weight = as_array(name, weight)
+    weight, bias = as_array(name, getattr(linear, "weight", linear)), getattr(linear, "bias", None)
     if weight.ndim > 2 or weight.size == 0:
         raise ValueError(f"{name} must be a matrix, not an array {weight.shape}.")
     if (values := concrete(weight)) is not None and not (abs(values) < float("inf")).all():
