@@ -35,7 +35,8 @@ Arrays = dict[str, np.ndarray]
 def write_archive(file: BinaryIO, description: Mapping[str, Any], arrays: Arrays) -> None:
     text = np.frombuffer(json.dumps(description).encode(), np.uint8)
     members: dict[str, Any] = {"confbound_version": np.int64(VERSION), "description": text}
-    np.savez_compressed(file, **(members | arrays))
+    members |= arrays
+    np.savez_compressed(file, **members)
 
 
 def read_archive(file: BinaryIO, max_bytes: int) -> tuple[Any, Arrays]:

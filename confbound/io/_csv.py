@@ -78,19 +78,28 @@ def sources_in(
 
 def _indexed(sheet: Sheet) -> tuple[list[np.ndarray], tuple[str, ...], tuple[str, ...]]:
     """The state, action and next state of each row as indices, and the labels that they index."""
-    state, action, following = (sheet.cells[column].map(composed) for column in COLUMNS[:3])
+    state, action, following = (_distinct(sheet.cells[column]) for column in COLUMNS[:3])
     _check_dead_ends(sheet, state, following)
-    states, actions = ordered([*state.unique(), *following.unique()]), ordered(action.unique())
+    states, actions = ordered([*state, *following]), ordered(action)
     _warn_of_lookalikes(sheet, "states", states)
     _warn_of_lookalikes(sheet, "actions", actions)
-    columns = [(state, states), (action, actions), (following, states)]
-    return [positions(cells, labels) for cells, labels in columns], states, actions
+    columns = zip(COLUMNS, [state, action, following], [states, actions, states], strict=False)
+    indices = [
+        positions(distinct, labels)[pd.factorize(sheet.cells[column])[0]]
+        for column, distinct, labels in columns
+    ]
+    return indices, states, actions
+
+
+def _distinct(cells: pd.Series) -> pd.Series:
+    """Each label at the row where it first appears."""
+    return cells.drop_duplicates().map(composed).astype(object)
 
 
 def _check_dead_ends(sheet: Sheet, state: pd.Series, following: pd.Series) -> None:
     """A dead end named 1.0 beside a state named 1 is more likely a slip than a second state."""
-    dead_ends = following[~following.isin(state)].drop_duplicates()
-    alike = {gist(label): label for label in state.unique()} if len(dead_ends) else {}
+    dead_ends = following[~following.isin(state)]
+    alike = {gist(label): label for label in state} if len(dead_ends) else {}
     for row, label in dead_ends.items():
         if gist(label) in alike:
             raise sheet.error(

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
 import numpy as np
-import pandas as pd
 
 from confbound.io._messages import listing
 from confbound.io._sheet import Sheet
@@ -27,7 +26,8 @@ def ordered(labels: Iterable[str]) -> tuple[str, ...]:
 
 def positions(items: Iterable[str], labels: Sequence[str]) -> np.ndarray:
     """The index of each item, all of which are among the labels."""
-    return pd.Index(labels, dtype=object).get_indexer(pd.Index(list(items), dtype=object))
+    index = {label: i for i, label in enumerate(labels)}
+    return np.fromiter(map(index.__getitem__, items), np.int64)
 
 
 def gist(label: str) -> Decimal | str:

@@ -1,6 +1,7 @@
 """Numbers as people and spreadsheets write them, with one reading or none."""
 
 import contextlib
+import re
 
 import numpy as np
 import pandas as pd
@@ -45,10 +46,8 @@ def read_numbers(sheet: Sheet, columns: pd.DataFrame) -> np.ndarray:
 
 def _readings(cells: np.ndarray, delimiter: str) -> tuple[np.ndarray, np.ndarray]:
     """Each cell's value with a decimal point and with a decimal comma, or NaN."""
-    if delimiter == "," and "_" not in "".join(cells):
-        with contextlib.suppress(ValueError):
-            plain = _finite(cells.astype(float))
-            return plain, plain
+    if (plain := _plain(cells, delimiter)) is not None:
+        return plain, plain
     text = pd.Series(cells, dtype=object).str.replace(_CURRENCY, "", regex=True)
     text = text.str.replace(r"^[−–]", "-", regex=True)
     text = text.str.replace(r"^\((.*)\)$|^(.*)-$", r"-\1\2", regex=True)
@@ -60,6 +59,17 @@ def _readings(cells: np.ndarray, delimiter: str) -> tuple[np.ndarray, np.ndarray
         with np.errstate(all="ignore"):
             readings.append(_finite(above / below))
     return readings[0], readings[1]
+
+
+def _plain(cells: np.ndarray, delimiter: str) -> np.ndarray | None:
+    """The quick way, for bare numbers whose one mark cannot be a thousands separator."""
+    text = " ".join(cells)
+    mark = "," if "," in text else "."
+    settled = (delimiter, mark) == (",", ".") or re.search(rf"[{mark}](?![0-9]{{3}}\b)", text)
+    if settled and re.fullmatch(rf"[-+0-9eE {mark}]*", text):
+        with contextlib.suppress(ValueError):
+            return _finite(np.array([float(cell.replace(mark, ".")) for cell in cells]))
+    return None
 
 
 def _floats(text: pd.Series, decimal: str, grouping: str) -> np.ndarray:
