@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
 from confbound._arrays import finite_or_zero, positive_integer, select
@@ -19,6 +20,10 @@ _ADAM = optax.adam(1.0, b1=0.5, b2=0.9, eps=1e-30)
 # A step's size is the largest change of one parameter. Longer steps saturate a softmax.
 _LONGEST_STEP = 1.0
 _GROW, _SHRINK = 2.0, 0.25
+_FEW_PARTS = 6
+_FOLLOWING_PACE = 0.25
+_LEAP = 2
+GOOD_ENOUGH = 0.9
 
 
 class Ascent(eqx.Module):
@@ -54,65 +59,123 @@ class Ascent(eqx.Module):
         return eqx.combine(kept, fixed)
 
 
-class _State(NamedTuple):
+class _Point(NamedTuple):
     free: PyTree
     certificate: Certificate
+
+
+class _State(NamedTuple):
+    best: _Point
+    kept: _Point
     direction: PyTree
     optimizer_state: Any
     size: Array
     accepted: Array
 
 
-def ascend(objective: Objective, params: PyTree, ascent: Ascent) -> tuple[PyTree, Certificate]:
-    """The params with the highest lower bound that were found, and their certificate.
+def ascend(
+    objective: Objective, params: PyTree, ascent: Ascent, *, explore: bool = False
+) -> tuple[PyTree, Certificate]:
+    """Params whose lower bound is nearly the highest that was found, and their certificate.
 
-    The optimiser gives only directions. A trial that raises the bound is kept and doubles the
-    step; any other quarters it. So the learning rate does not matter, and the objective is
-    compiled once. The result need not improve: that is for the caller to check.
+    They need not improve: that is for the caller to check. To `explore` is to climb several
+    times, with each part of the params in turn setting the pace. Where a climb ends depends on
+    which part adapts first: a policy can settle on a poor configuration, or run into the edge of
+    the paper's hypothesis.
     """
     start, fixed = ascent.partition(params)
-    optimizer = optax.with_extra_args_support(ascent.optimizer or _ADAM)
-    fresh_state = optimizer.init(start)
-    scale = _largest(start)
-    longest = jnp.maximum(_LONGEST_STEP, scale / 16)
-    shortest = jnp.finfo(scale.dtype).eps * jnp.clip(scale, 1e-4, None)
 
+    @jax.jit
     def loss(free: PyTree) -> tuple[Array, Certificate]:
         certificate = objective(eqx.combine(free, fixed))
         return -certificate.lower, certificate
 
+    def constrain(free: PyTree) -> PyTree:
+        return ascent.partition(ascent.constrain(eqx.combine(free, fixed), params))[0]
+
+    parts, count = _parts(start) if explore else (optax.tree.zeros_like(start), 0)
+    blank = _Point(start, optax.tree.zeros_like(jax.eval_shape(loss, start)[1]))
+
+    def climb(leader: Array | int, best: _Point) -> _Point:
+        pace = jax.tree.map(lambda part: jnp.where(part == leader, 1, _FOLLOWING_PACE), parts)
+        found = _climb(
+            loss, constrain, blank, optax.tree.cast_like(pace, start), leader >= 0, ascent
+        )
+        return select(
+            (leader < 0) | (found.certificate.lower > best.certificate.lower), found, best
+        )
+
+    best = jax.lax.fori_loop(-1, count, climb, blank)
+    return eqx.combine(best.free, fixed), best.certificate
+
+
+def _parts(free: PyTree) -> tuple[PyTree, int]:
+    """Numbers the single parameters if they are few, or else the leaves if those are."""
+    flat, unflatten = ravel_pytree(free)
+    leaves, structure = jax.tree.flatten(free)
+    if 1 < len(flat) <= _FEW_PARTS:
+        return unflatten(jnp.arange(len(flat), dtype=flat.dtype)), len(flat)
+    numbers = jax.tree.unflatten(structure, range(len(leaves)))
+    return numbers, len(leaves) if 1 < len(leaves) <= _FEW_PARTS else 0
+
+
+def _climb(
+    loss: Callable[[PyTree], tuple[Array, Certificate]],
+    constrain: Callable[[PyTree], PyTree],
+    start: _Point,
+    pace: PyTree,
+    leap: Array | bool,
+    ascent: Ascent,
+) -> _Point:
+    """The optimiser gives only directions, so its learning rate does not matter.
+
+    A trial that raises the bound is accepted and doubles the step; any other quarters it. The
+    first trial is the start itself, so that the objective is compiled once. A climb that
+    starts with a `leap` takes its first step even downhill, to reach another hill.
+    """
+    optimizer = optax.with_extra_args_support(ascent.optimizer or _ADAM)
+    fresh_state = optimizer.init(start.free)
+    scale = _largest(start.free)
+    longest = jnp.maximum(_LONGEST_STEP, scale / 16)
+    shortest = jnp.finfo(scale.dtype).eps ** 0.75 * jnp.clip(scale, 1e-4, 1)
+
     def turn(free: PyTree, value: Array, gradient: PyTree, state: Any) -> tuple[PyTree, Any]:
         extras = {"value": value, "grad": gradient, "value_fn": lambda x: loss(x)[0]}
         update, state = optimizer.update(gradient, state, free, **extras)
-        update = jax.tree.map(finite_or_zero, update)
+        update = _unit(optax.tree.mul(pace, jax.tree.map(finite_or_zero, update)))
+        downhill = _unit(jax.tree.map(jnp.negative, gradient))
         # Momentum, or a warm-up at rate zero, can give a direction that does not climb.
-        climbs = optax.tree.vdot(_unit(update), _unit(gradient)) < 0
-        direction = _unit(select(climbs, update, jax.tree.map(jnp.negative, gradient)))
+        direction = select(optax.tree.vdot(update, downhill) > 0, update, downhill)
         return optax.tree.cast_like(direction, free), optax.tree.cast_like(state, fresh_state)
 
     def try_step(state: _State) -> _State:
         first = state.accepted < 0
-        moved = optax.apply_updates(state.free, optax.tree.scale(state.size, state.direction))
-        trial, _ = ascent.partition(ascent.constrain(eqx.combine(moved, fixed), params))
-        trial = select(first, state.free, trial)
-        (value, certificate), gradient = jax.value_and_grad(loss, has_aux=True)(trial)
+        moved = optax.apply_updates(state.best.free, optax.tree.scale(state.size, state.direction))
+        free = select(first, start.free, constrain(moved))
+        (value, certificate), gradient = jax.value_and_grad(loss, has_aux=True)(free)
 
-        def keep() -> _State:
+        forced = first | (leap & (state.accepted == 0) & certificate.applies)
+
+        def accept() -> _State:
+            trial = _Point(free, certificate)
             slope = jax.tree.map(finite_or_zero, gradient)
-            direction, optimizer_state = turn(trial, value, slope, state.optimizer_state)
-            size = jnp.where(_largest(slope) > 0, jnp.minimum(state.size * _GROW, longest), 0)
-            return _State(trial, certificate, direction, optimizer_state, size, state.accepted + 1)
+            size = jnp.minimum(state.size * _GROW, jnp.where(first & leap, _LEAP, 1) * longest)
+            size = jnp.where(_largest(slope) > 0, size, 0)
+            # The last tenth of the gain is left to the next update: it costs the most saturation.
+            worthwhile = forced | (GOOD_ENOUGH * certificate.lower > state.kept.certificate.lower)
+            kept = select(worthwhile, trial, state.kept)
+            turned = turn(free, value, slope, select(forced, fresh_state, state.optimizer_state))
+            return _State(trial, kept, *turned, size, state.accepted + 1)
 
-        better = first | (certificate.lower > state.certificate.lower)
-        return jax.lax.cond(better, keep, lambda: state._replace(size=state.size * _SHRINK))
+        better = forced | (certificate.lower > state.best.certificate.lower)
+        return jax.lax.cond(better, accept, lambda: state._replace(size=state.size * _SHRINK))
 
-    blank = optax.tree.zeros_like(jax.eval_shape(lambda free: loss(free)[1], start))
-    final = jax.lax.while_loop(
+    still = optax.tree.zeros_like(start.free)
+    return jax.lax.while_loop(
         lambda state: (state.accepted < ascent.steps) & (state.size > shortest),
         try_step,
-        _State(start, blank, optax.tree.zeros_like(start), fresh_state, longest, jnp.array(-1)),
-    )
-    return eqx.combine(final.free, fixed), final.certificate
+        _State(start, start, still, fresh_state, longest, jnp.array(-1)),
+    ).kept
 
 
 def _largest(tree: PyTree) -> Array:

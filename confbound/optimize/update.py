@@ -15,7 +15,7 @@ from confbound._rounding import growth
 from confbound.bounds._residual import certify
 from confbound.bounds._terms import Bound, as_pytree
 from confbound.model import ConfMDP, Pair
-from confbound.optimize.ascent import Ascent, Objective, ascend
+from confbound.optimize.ascent import GOOD_ENOUGH, Ascent, Objective, ascend
 from confbound.values import Change, Evaluation, evaluate
 
 FamilyFunction = Callable[[PyTree], Pair]
@@ -40,7 +40,6 @@ _NATURAL_SIZES = (
     1e6,
     1e12,
 )
-_GOOD_ENOUGH = 0.9
 _SCOUTING_STEPS = 200
 
 
@@ -95,10 +94,10 @@ def update(
         return certificate
 
     jitter = _jitter(current)
-    start = params
-    if hasattr(family, "natural_step"):
+    start, natural = params, hasattr(family, "natural_step")
+    if natural:
         start = _natural_start(current, family, params, objective, ascent, jitter + negligible)
-    best, certificate = ascend(objective, start, ascent)
+    best, certificate = ascend(objective, start, ascent, explore=not natural)
     certificate = widened(certificate, jitter)
     return select(certificate.improves, best, params), certificate
 
@@ -142,6 +141,6 @@ def _natural_start(
         return select(gain(far) > negligible, far, free)
 
     gains = jax.lax.map(lambda size: gain(step(free, current, size)), sizes)
-    shortest = sizes[jnp.argmax(gains >= _GOOD_ENOUGH * gains.max())]
+    shortest = sizes[jnp.argmax(gains >= GOOD_ENOUGH * gains.max())]
     start = jax.lax.cond(gains.max() > negligible, lambda: step(free, current, shortest), scout)
     return eqx.combine(start, fixed)
