@@ -27,18 +27,26 @@ from confbound.continuous._system import System
 _NAMES = "reward_span", "stretch", "reward_slope", "state_shift", "reward_shift"
 # The share of the failure probability that the mean distance gets. The advantage gets the rest.
 _DISTANCE_SHARE = 0.1
+_FORECAST_SHARE, _FEWEST_DRAWS = 16, 256
 
 
 class Sampling(eqx.Module):
     """How to sample: the options of `certify`, which documents them.
 
-    A certificate holds only if `draws` equals `samples`. With fewer, it is a cheap forecast of one.
+    A forecast is a cheap guess at a certificate, for climbing, and claims nothing. It draws fewer
+    samples. It also takes their range as it sees it: a declared range can cost a small step as
+    much as a large one, which would wall the ascent in at its start.
     """
 
     samples: int = eqx.field(static=True)
-    draws: int = eqx.field(static=True)
     horizon: int = eqx.field(static=True)
     critic: Critic | None
+    forecast: bool = eqx.field(static=True, default=False)
+
+    @property
+    def draws(self) -> int:
+        fewer = max(_FEWEST_DRAWS, self.samples // _FORECAST_SHARE)
+        return min(self.samples, fewer) if self.forecast else self.samples
 
 
 def sampled_bound(
@@ -52,59 +60,32 @@ def sampled_bound(
     """The certificate that is wrong with probability at most `failure`."""
     (params, old_valid), (new_params, new_valid) = _sanitised(params), _sanitised(new_params)
     old, new = chains(system, params, new_params)
-    discount, horizon, failure = old.discount, sampling.horizon, failure.astype(old.dtype)
+    valid = old_valid & new_valid & (failure > 0) & (failure < 1)
+    valid &= old.discount == system.discount.astype(old.dtype)
+    failure = jnp.where(valid, failure, 0.5).astype(old.dtype)
+
     sample_key, estimate_key = jax.random.split(key)
     seen = summarise(functools.partial(_draw, old, new, sampling), sample_key, sampling.draws)
-
     declared = declared_constants(system.constants, params, new_params, old.dtype)
     basis = basis_of(declared, sampling.critic)
-    statistical = basis == "statistical"
-    constants = dict.fromkeys(_NAMES, jnp.array(jnp.inf, old.dtype))
-    if not statistical:
-        constants = estimated_constants(old, new, sampling.critic, estimate_key, horizon)
-    constants |= declared
+    if basis == "statistical":
+        constants = dict.fromkeys(_NAMES, jnp.array(jnp.inf, old.dtype)) | declared
+    else:
+        estimates = estimated_constants(old, new, sampling.critic, estimate_key, sampling.horizon)
+        constants = estimates | declared
     if sampling.critic is None:
-        constants |= _rollout_critic_constants(constants, discount, horizon)
+        constants |= _rollout_critic_constants(constants, old.discount, sampling.horizon)
 
-    def margin(mean_square: Array, limit: Array, largest: Array, failure: Array) -> Array:
-        """Sampling error, and the bias from the times past the horizon, which count as 0."""
-        limit = jnp.maximum(limit, largest)
-        error = bernstein_margin(
-            mean_square, limit if statistical else largest, sampling.samples, failure
-        )
-        return error + _times(_unsampled_mass(discount, horizon), limit)
-
-    largest = jnp.maximum(magnitude(seen.highest.advantage), magnitude(seen.lowest.advantage))
-    each_side = (1 - _DISTANCE_SHARE) * failure / 2
-    advantage_margin = margin(
-        seen.mean_square.advantage, constants["advantage_limit"], largest, each_side
-    )
-    distance = seen.mean.distance + margin(
-        seen.mean_square.distance,
-        constants["state_shift"],
-        seen.highest.distance,
-        _DISTANCE_SHARE * failure,
-    )
-    drift = residual_series(
-        _times(discount, distance, constants["residual_slope"]),
-        _times(discount, constants["residual_span"]),
-        constants["stretch"],
-        discount,
-    )
-    penalty = advantage_margin + drift + _rounding(seen, largest, sampling)
-
-    valid = old_valid & new_valid & (discount >= 0) & (discount < 1) & jnp.isfinite(penalty)
-    valid &= _consistent(
-        seen, declared, largest, constants["advantage_limit"] if statistical else None
-    )
-    scale = 1 / jnp.where(valid, 1 - discount, 1)
-    details = {"advantage": seen.mean.advantage, "distance": seen.mean.distance, "drift": drift}
+    parts = _penalty_parts(seen, constants, basis, old.discount, failure, sampling)
+    estimate, penalty = seen.mean.advantage, sum(parts.values())
+    valid &= jnp.isfinite(estimate + penalty)
+    valid &= _consistent(seen, constants if basis == "statistical" else declared)
     return Certificate(
-        scale * finite_or_zero(seen.mean.advantage),
-        scale * finite_or_zero(penalty),
-        applies=valid & jnp.isfinite(seen.mean.advantage),
+        estimate / (1 - old.discount),
+        penalty / (1 - old.discount),
+        applies=valid,
         basis=basis,
-        details=constants | details,
+        details=constants | parts | {"distance": seen.mean.distance},
     )
 
 
@@ -134,32 +115,65 @@ def _rollout_critic_constants(
     }
 
 
-def _unsampled_mass(discount: Array, horizon: int) -> Array:
-    """The chance of a time past the horizon, and the error of drawing times from rounded powers."""
-    return discount**horizon + growth(8 * horizon, discount.dtype)
+def _penalty_parts(
+    seen: Summary[Sample],
+    constants: dict[str, Array],
+    basis: Basis,
+    discount: Array,
+    failure: Array,
+    sampling: Sampling,
+) -> dict[str, Array]:
+    """The terms of the penalty, per step: they are still to be divided by 1 - γ."""
+    # The second term is the error of drawing times against rounded powers of γ.
+    unsampled = discount**sampling.horizon + growth(8 * sampling.horizon, discount.dtype)
+
+    def errors(mean_square: Array, limit: Array, largest: Array, failure: Array) -> list[Array]:
+        """The sampling error of a mean, and its bias, since times past the horizon count as 0."""
+        limit = jnp.maximum(limit, largest)
+        sample_limit = limit if basis == "statistical" and not sampling.forecast else largest
+        margin = bernstein_margin(mean_square, sample_limit, sampling.samples, failure)
+        return [margin, _times(unsampled, limit)]
+
+    largest, each_side = _largest_advantage(seen), (1 - _DISTANCE_SHARE) * failure / 2
+    squares, shift = seen.mean_square, constants["state_shift"]
+    noise, truncation = errors(squares.advantage, constants["advantage_limit"], largest, each_side)
+    distance_errors = errors(
+        squares.distance, shift, seen.highest.distance, _DISTANCE_SHARE * failure
+    )
+    drift = residual_series(
+        _times(discount, seen.mean.distance + sum(distance_errors), constants["residual_slope"]),
+        _times(discount, constants["residual_span"]),
+        constants["stretch"],
+        discount,
+    )
+    rounding = _rounding(seen, sampling)
+    return {"noise": noise, "truncation": truncation, "drift": drift, "rounding": rounding}
 
 
-def _rounding(seen: Summary[Sample], largest: Array, sampling: Sampling) -> Array:
+def _largest_advantage(seen: Summary[Sample]) -> Array:
+    return jnp.maximum(magnitude(seen.highest.advantage), magnitude(seen.lowest.advantage))
+
+
+def _rounding(seen: Summary[Sample], sampling: Sampling) -> Array:
     """An allowance for rounding in the rewards, and in the sums over time and over samples."""
     sums = 2 * sampling.horizon + 2 * depth(sampling.draws)
     size = jax.lax.stop_gradient(seen.mean.value_size)
-    return growth(8, size.dtype) * size + growth(sums, size.dtype) * largest
+    return growth(8, size.dtype) * size + growth(sums, size.dtype) * _largest_advantage(seen)
 
 
-def _consistent(
-    seen: Summary[Sample], declared: dict[str, Array], largest: Array, limit: Array | None
-) -> Array:
-    """Whether no sample contradicts what was declared, by more than rounding can explain."""
-    highest, slack = seen.highest, jnp.finfo(largest.dtype).eps ** 0.5
-    reward_span = highest.highest_reward + highest.highest_cost
-    checks = [value >= 0 for value in declared.values()] + [seen.lowest.distance >= 0]
-    for observed, bound, size in (
-        (largest, limit, highest.value_size),
-        (reward_span, declared.get("reward_span"), highest.value_size),
-        (highest.distance, declared.get("state_shift"), highest.state_size),
-    ):
-        if bound is not None:
-            checks.append(observed <= bound + slack * (size + bound))
+def _consistent(seen: Summary[Sample], claimed: dict[str, Array]) -> Array:
+    """Whether no sample contradicts a claimed constant, by more than rounding can explain."""
+    highest = seen.highest
+    slack = jnp.finfo(highest.distance.dtype).eps ** 0.5
+    observed = {
+        "advantage_limit": (_largest_advantage(seen), highest.value_size),
+        "reward_span": (highest.highest_reward + highest.highest_cost, highest.value_size),
+        "state_shift": (highest.distance, highest.state_size),
+    }
+    checks = [seen.lowest.distance >= 0] + [value >= 0 for value in claimed.values()]
+    for name, (value, size) in observed.items():
+        if name in claimed:
+            checks.append(value <= claimed[name] + slack * (size + claimed[name]))
     return jnp.stack(checks).all()
 
 

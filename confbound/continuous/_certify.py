@@ -71,16 +71,15 @@ def checked_sampling(system: System, samples: int, horizon: int | None, critic: 
     samples = positive_integer("samples", samples)
     horizon = positive_integer("horizon", system.default_horizon if horizon is None else horizon)
     critic = None if critic is None else as_function("critic", critic)
-    return Sampling(samples, samples, horizon, critic)
+    return Sampling(samples, horizon, critic)
 
 
 def failure_probability(confidence: Any) -> jax.Array:
-    """1 - confidence. A traced confidence outside (0, 1) gives NaN, and so no certificate."""
     array = as_array("confidence", confidence)
     if array.ndim:
         raise ValueError(f"confidence must be one number, not an array {array.shape}.")
     if (value := concrete(confidence)) is None:
-        return jnp.where((array > 0) & (array < 1), 1 - array, jnp.nan)
+        return 1 - array
     if not 0 < value < 1:
         raise ValueError(f"confidence must be strictly between 0 and 1, not {value}.")
     return jnp.asarray(1 - float(value), float)
@@ -97,7 +96,7 @@ def checked_key(key: Any) -> PRNGKeyArray:
 
 def check_params(name: str, params: PyTree) -> None:
     for path, leaf in jax.tree.leaves_with_path(params):
-        value = concrete(leaf) if eqx.is_inexact_array_like(leaf) else None
+        value = concrete(leaf) if eqx.is_inexact_array(leaf) or isinstance(leaf, float) else None
         if value is not None and not np.isfinite(value).all():
             raise ValueError(f"{name}{jax.tree_util.keystr(path)} must be finite.")
 

@@ -23,7 +23,9 @@ class Chain(eqx.Module):
 
     @property
     def discount(self) -> Array:
-        return self.system.discount.astype(self.dtype)
+        """γ, or a harmless 0 in place of one outside [0, 1)."""
+        discount = self.system.discount.astype(self.dtype)
+        return jnp.where((discount >= 0) & (discount < 1), discount, 0)
 
     def frozen(self) -> "Chain":
         """The same chain, with no gradient through it."""

@@ -31,11 +31,11 @@ from confbound.optimize.improvement import Improvement, Reason
 
 # The run ends after this many refused candidates in a row.
 _PATIENCE = 3
-# Climbing evaluates the bound many times, so it draws only a share of the samples.
-_CLIMBING_SHARE, _FEWEST_DRAWS = 16, 256
 # The ascent's steps suit logits. They would throw a controller into saturation, where no gradient
 # leads back, so it sees the params magnified. A power of two changes no digit.
 _ZOOM = 16.0
+# Adam would keep pushing a parameter whose gradient is fading, into the same saturation.
+_GRADIENT = optax.sgd(1.0)
 
 
 def improve(
@@ -61,7 +61,8 @@ def improve(
     The run has converged when three candidates in a row are refused; more `samples` go further.
     `returns` are estimates, from rollouts that play no part in any decision.
 
-    `certify` documents the sampling options, and `confbound.improve` the others.
+    `certify` documents the sampling options, and `confbound.improve` the others. The default
+    optimiser here is the plain gradient.
     """
     if max_updates != 0:
         positive_integer("max_updates", max_updates)
@@ -70,10 +71,11 @@ def improve(
     sampling = checked_sampling(system, samples, horizon, critic)
     failure = failure_probability(confidence)
     check_params("params", params)
-    ascent = Ascent(optimizer, steps, trainable, project)
+    ascent = Ascent(optimizer or _GRADIENT, steps, trainable, project)
     params = eqx.combine(*ascent.partition(params))
     return_key, attempt_key = jax.random.split(checked_key(key))
-    basis = basis_of(declared_constants(system.constants, params, params, float), critic)
+    declared = eqx.filter_eval_shape(declared_constants, system.constants, params, params, float)
+    basis = basis_of(declared, critic)
     returns, certified = [], []
     attempts = itertools.count(1)
 
@@ -115,8 +117,7 @@ def _propose(
     ascent: Ascent,
 ) -> PyTree:
     """The candidate whose certificate promises to be best."""
-    draws = min(sampling.samples, max(_FEWEST_DRAWS, sampling.samples // _CLIMBING_SHARE))
-    forecast = dataclasses.replace(sampling, draws=draws)
+    forecast = dataclasses.replace(sampling, forecast=True)
 
     def scaled(params: PyTree, factor: float) -> PyTree:
         free, fixed = ascent.partition(params)
