@@ -1,0 +1,174 @@
+"""The figures of docs/continuous.md. Name coverage, thermostat or spring to run only those."""
+
+import dataclasses
+import functools
+import sys
+import time
+from collections.abc import Iterator
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+import confbound as cb
+from confbound.continuous import System
+
+SEEDS, TRIALS, HORIZON = 20, 200, 110
+
+
+def linear_return(params: PyTree) -> float:
+    """J of `problems.linear_system`. The mean state follows the noiseless dynamics."""
+    gain, offset, config = (np.tanh(np.float64(params[x])) for x in ("gain", "offset", "config"))
+    pump = np.array([0.5, 0])
+    loop = np.array([[0.5, 0], [0.2 + 0.1 * config, 0.6]]) + np.outer(pump, 0.3 * gain)
+    discounted_states = np.linalg.solve(np.eye(2) - 0.9 * loop, 0.5 + 9 * pump * offset)
+    return float((np.array([0, 1]) - 0.06 * gain) @ discounted_states - 2 * offset)
+
+
+def linear_trial(seed: int) -> tuple[PyTree, PyTree]:
+    """Random params of the linear system, and a step of length 0.01 in a random direction."""
+    random = np.random.default_rng(seed)
+    start, direction = 0.5 * random.normal(size=4), random.normal(size=4)
+    both = start, start + 0.01 * direction / np.linalg.norm(direction)
+    old, new = (jax.device_put({"gain": x[:2], "offset": x[2], "config": x[3]}) for x in both)
+    return old, new
+
+
+@eqx.filter_jit
+def simulate(system: System, params: PyTree, key: PRNGKeyArray, rollouts: int) -> Array:
+    """Discounted returns, by none of the library's sampling code."""
+
+    def advance(state: Array, keys: PRNGKeyArray) -> tuple[Array, Array]:
+        action = system.policy(params, state, keys[0])
+        following = system.step(params, state, action, keys[1])
+        return following, system.reward(state, action, following)
+
+    def rollout(keys: PRNGKeyArray) -> Array:
+        _, rewards = jax.lax.scan(advance, system.reset(keys[0, 0]), keys[1:])
+        return rewards @ system.discount ** jnp.arange(HORIZON)
+
+    return jax.vmap(rollout)(jax.random.split(key, (rollouts, HORIZON + 1, 2)))
+
+
+@dataclasses.dataclass
+class Run:
+    """A sequence of params, measured by one large simulation with shared noise."""
+
+    returns: np.ndarray
+    errors: np.ndarray
+
+    @classmethod
+    def measure(cls, system: System, path: list[PyTree], rollouts: int) -> "Run":
+        key = jax.random.key(10**6)
+        returns = np.array([simulate(system, params, key, rollouts) for params in path], float)
+        return cls(returns.mean(1), np.diff(returns, axis=0).std(1) / np.sqrt(rollouts))
+
+    @property
+    def gains(self) -> np.ndarray:
+        return np.diff(self.returns)
+
+    @property
+    def harmful(self) -> int:
+        """The updates that lower the return by more than three standard errors."""
+        return int((self.gains < -3 * self.errors).sum())
+
+
+def certified_path(system: System, params: PyTree, seed: int) -> tuple[list[PyTree], np.ndarray]:
+    path = []
+    result = cb.continuous.improve(
+        system, params, jax.random.key(seed), callback=lambda so_far: path.append(so_far.params)
+    )
+    return path, result.certified
+
+
+def plain_ascent(
+    system: System, params: PyTree, optimizer: optax.GradientTransformation, seed: int, count: int
+) -> Iterator[PyTree]:
+    """Unchecked steps along the gradient of 256 fresh rollouts each."""
+    state = optimizer.init(eqx.filter(params, eqx.is_inexact_array))
+    yield params
+    for key in jax.random.split(jax.random.key(seed), count):
+        params, state = _plain_step(system, params, optimizer, state, key)
+        yield params
+
+
+@eqx.filter_jit
+def _plain_step(
+    system: System, params: PyTree, optimizer: PyTree, state: PyTree, key: PRNGKeyArray
+) -> tuple[PyTree, PyTree]:
+    gradient = eqx.filter_grad(lambda params: -simulate(system, params, key, 256).mean())(params)
+    update, state = optimizer.update(gradient, state)
+    return eqx.apply_updates(params, update), state
+
+
+def both_bases(system: System) -> dict[str, System]:
+    return {"statistical": system, "estimated": dataclasses.replace(system, constants=None)}
+
+
+def coverage() -> None:
+    trials = [linear_trial(seed) for seed in range(TRIALS)]
+    truth = np.array([linear_return(new) - linear_return(old) for old, new in trials])
+    for basis, system in both_bases(cb.problems.linear_system().system).items():
+        certify = functools.partial(cb.continuous.certify, system)
+        found = [certify(*trial, jax.random.key(seed)) for seed, trial in enumerate(trials)]
+        lower, upper = np.array([(x.lower, x.upper) for x in found]).T
+        print(
+            f"linear system, {basis}: lower bound too high in {(lower > truth).sum()} of {TRIALS}, "
+            f"upper too low in {(upper < truth).sum()}; certified {(lower > 0).sum()} of "
+            f"{(truth > 0).sum()} improving steps, "
+            f"a median {np.median((lower / truth)[truth > 0]):.0%} of the gain"
+        )
+
+
+def thermostat() -> None:
+    problem = cb.problems.continuous_thermostat()
+    *_, best = plain_ascent(problem.system, problem.params, optax.sgd(0.02), 0, 3000)
+    start, top = Run.measure(problem.system, [problem.params, best], 50_000).returns
+    print(f"thermostat: 3,000 plain gradient steps go from {start:.3f} to {top:.3f}")
+    for basis, system in both_bases(problem.system).items():
+        paths = [certified_path(system, problem.params, seed) for seed in range(5)]
+        runs = [Run.measure(problem.system, path, 50_000) for path, _ in paths]
+        shares = [(run.returns[-1] - start) / (top - start) for run in runs]
+        gains = np.concatenate([run.gains for run in runs])
+        certified = np.concatenate([certified for _, certified in paths])
+        counts = [len(run.gains) for run in runs]
+        print(
+            f"thermostat, {basis}, 5 seeds: {min(shares):.1%} to {max(shares):.1%} of that gain in "
+            f"{min(counts)} to {max(counts)} updates; {(gains < 0).sum()} of {len(gains)} lower "
+            f"the return; a median {np.median(certified / gains):.0%} of each gain is certified"
+        )
+
+
+def spring() -> None:
+    problems = [cb.problems.mass_spring(seed) for seed in range(SEEDS)]
+    paths, seconds = {"certified": []}, []
+    for seed, problem in enumerate(problems):
+        started = time.process_time()
+        paths["certified"].append(certified_path(problem.system, problem.params, seed)[0])
+        seconds.append(time.process_time() - started)
+    print(f"mass-spring: {seconds[0]:.0f} CPU s with compilation, then {np.median(seconds):.1f}")
+    for rate in (0.01, 0.1):
+        adam = optax.adam(rate)
+        paths[f"Adam({rate})"] = [
+            list(plain_ascent(problem.system, problem.params, adam, seed, 30))
+            for seed, problem in enumerate(problems)
+        ]
+    for name, of_method in paths.items():
+        runs = [Run.measure(problems[0].system, path, 4096) for path in of_method]
+        start, end = np.mean([run.returns[[0, -1]] for run in runs], axis=0)
+        print(
+            f"mass-spring, {name}, {SEEDS} seeds: {sum(run.harmful for run in runs)} harmful of "
+            f"{sum(len(run.gains) for run in runs)} updates, worst change "
+            f"{np.concatenate([run.gains for run in runs]).min():+.3f}; "
+            f"mean return {start:.2f} to {end:.2f}, "
+            f"least gain in a run {min(run.gains.sum() for run in runs):.2f}"
+        )
+
+
+if __name__ == "__main__":
+    sections = {section.__name__: section for section in (coverage, thermostat, spring)}
+    for name in sys.argv[1:] or sections:
+        sections[name]()

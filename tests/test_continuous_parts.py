@@ -1,0 +1,175 @@
+"""The samplers, the inequality and the constants behind a continuous certificate."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.stats
+
+import confbound as cb
+from confbound.continuous import System, lipschitz_bound, shift_bound
+from confbound.continuous._chain import chains, norm
+from confbound.continuous._rollouts import occupancy_state
+from confbound.continuous._slopes import steepest_slopes
+from confbound.continuous._statistics import bernstein_margin, summarise
+
+KEY = jax.random.key(0)
+
+
+def chain_of(step, size=1):
+    system = System(
+        lambda key: jnp.zeros(size), lambda *_: None, lambda _, s, *__: step(s), lambda *_: 0.0, 0.5
+    )
+    return chains(system, None)[0]
+
+
+def test_occupancy_times_are_geometric_from_zero():
+    clock = chain_of(lambda state: state + 1)
+    draw = jax.jit(jax.vmap(lambda key: occupancy_state(clock, key, 4)))
+    times, in_time = map(np.asarray, draw(jax.random.split(KEY, 40_000)))
+    shares = np.bincount(times[in_time, 0].astype(int)) / 40_000
+    np.testing.assert_allclose(shares, [1 / 2, 1 / 4, 1 / 8, 1 / 16], atol=0.007)
+
+
+def test_a_summary_counts_each_draw_once():
+    draws = np.asarray(
+        jax.vmap(lambda i: jax.random.uniform(jax.random.fold_in(KEY, i)))(np.arange(1031))
+    )
+    expected = draws.mean(), (draws**2).mean(), draws.max(), draws.min()
+    np.testing.assert_allclose(
+        jax.jit(lambda: summarise(jax.random.uniform, KEY, 1031))(), expected
+    )
+
+
+def test_memory_does_not_grow_with_the_samples_under_grad():
+    def mean(x):
+        return summarise(lambda key: jnp.sin(x * jax.random.uniform(key)), KEY, 2**22).mean
+
+    memory = jax.jit(jax.grad(mean)).lower(1.0).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 2**22 / 4
+
+
+@pytest.mark.parametrize("count", [1, 10, 1000])
+def test_the_margin_fails_no_more_often_than_it_says(count):
+    """Exact failure probabilities, for samples that are mostly `usual` and sometimes -1."""
+    margins = jax.jit(
+        lambda square: jax.vmap(bernstein_margin, (0, None, None, None))(square, 1.0, count, 0.05)
+    )
+    lows = np.arange(count + 1)
+    for usual in (0.0, 0.01, 0.3, 1.0):
+        means = usual - (usual + 1) * lows / count
+        lower = means - np.asarray(margins(usual**2 + (1 - usual**2) * lows / count))
+        for chance in np.geomspace(1e-4, 0.99, 60):
+            wrong = lower > usual - (usual + 1) * chance
+            assert scipy.stats.binom.pmf(lows[wrong], count, chance).sum() <= 0.05
+
+
+def test_local_ascent_finds_the_steepest_place_and_direction():
+    """The slope peaks at the origin, at the operator norm, and no sample point is near it."""
+    matrix = np.random.default_rng(0).normal(size=(4, 4))
+    chain = chain_of(lambda state: matrix @ jnp.tanh(state), 4)
+    points = np.random.default_rng(1).choice([-1.0, 1.0], (32, 4))
+
+    def rises(chain, state, other):
+        return norm(chain.step(state, KEY)[0] - chain.step(other, KEY)[0])[None]
+
+    (slope,) = eqx.filter_jit(steepest_slopes)(rises, chain, points, KEY)
+    assert 0.97 <= slope / np.linalg.norm(matrix, 2) <= 1
+
+
+def test_a_linear_map_has_its_operator_norm():
+    linear = eqx.nn.Linear(3, 5, key=KEY)
+    exact = np.linalg.norm(np.asarray(linear.weight), 2)
+    assert exact <= lipschitz_bound(linear) == lipschitz_bound(linear.weight) <= exact + 1e-10
+    assert shift_bound(0 * linear.weight, linear.weight, 2.0) == pytest.approx(2 * exact)
+
+
+@pytest.mark.parametrize(
+    "name",
+    "relu relu6 leaky_relu elu softplus tanh hard_tanh sigmoid silu gelu".split(),  # noqa: SIM905
+)
+def test_the_slope_of_each_activation_is_sharp(name):
+    activation = getattr(jax.nn, name)
+    network = eqx.nn.MLP(1, 1, 1, 0, final_activation=activation, key=KEY)
+    values = np.asarray(jax.jit(activation)(np.linspace(-8, 8, 16_001)))
+    steepest = np.abs(np.diff(values)).max() * 1000 * abs(float(network.layers[0].weight[0, 0]))
+    assert steepest * (1 - 1e-9) <= lipschitz_bound(network) <= 1.01 * steepest
+
+
+@pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.sigmoid])
+def test_mlp_bounds_hold_at_sample_points(activation):
+    old, new = (eqx.nn.MLP(3, 2, 4, 2, activation, key=key) for key in jax.random.split(KEY))
+    points = np.random.default_rng(0).normal(size=(500, 3))
+    points *= 2 / np.linalg.norm(points, axis=1, keepdims=True)
+
+    @eqx.filter_jit
+    def measure(old, new):
+        bounds = lipschitz_bound(old), shift_bound(old, new, 2.0), shift_bound(old, old, 2.0)
+        return (
+            bounds,
+            jax.vmap(jax.jacobian(old))(points),
+            jax.vmap(lambda x: new(x) - old(x))(points),
+        )
+
+    (slope, shift, no_shift), jacobians, shifts = measure(old, new)
+    assert np.linalg.norm(np.asarray(jacobians), 2, axis=(1, 2)).max() <= slope
+    assert np.linalg.norm(np.asarray(shifts), axis=1).max() <= shift
+    assert no_shift == 0
+
+
+def test_traced_weights_that_are_not_finite_have_no_bound():
+    bounds = jax.jit(lambda x: (lipschitz_bound(x), shift_bound(x, jnp.eye(2), 0.0)))
+    assert bounds(np.full((2, 2), np.nan)) == (np.inf, np.inf)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: lipschitz_bound(jnp.sin), "network must be a matrix, an equinox"),
+        (lambda: lipschitz_bound(np.ones((2, 2, 2))), "network must be a matrix, not"),
+        (lambda: lipschitz_bound(np.array([[np.nan]])), "finite weights"),
+        (lambda: lipschitz_bound(eqx.nn.MLP(1, 1, 1, 1, jnp.exp, key=KEY)), "is not known"),
+        (lambda: shift_bound(np.eye(2), np.eye(3), 1), "shapes and activations"),
+        (lambda: shift_bound(np.eye(2), np.eye(2), -1), "radius must be"),
+    ],
+)
+def test_bad_networks_are_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+@pytest.mark.parametrize("name", ["continuous_thermostat", "linear_system", "mass_spring"])
+def test_the_problems_declare_true_constants(name):
+    problem = getattr(cb.problems, name)()
+    system, random = problem.system, np.random.default_rng(0)
+
+    def moved(params, size):
+        def move(x):
+            return np.asarray(x) + size * random.normal(size=x.shape) if eqx.is_array(x) else x
+
+        return jax.tree.map(move, params)
+
+    @eqx.filter_jit
+    def observe(params, new_params, starts):
+        old, new = chains(system, params, new_params)
+
+        def advance(states, _):
+            before, after = (jax.vmap(x.step, (0, None))(states, KEY) for x in (old, new))
+            return before[0], (states, before, after)
+
+        return system.constants(params, new_params), jax.lax.scan(advance, starts, length=8)[1]
+
+    def gaps(states):
+        return np.linalg.norm(np.diff(states, axis=1), axis=-1)
+
+    starts = jax.jit(jax.vmap(system.reset))(jax.random.split(KEY, 200))
+    for size in np.geomspace(1e-3, 3, 30):
+        params = moved(problem.params, 1.0)
+        declared, seen = jax.device_get(observe(params, moved(params, size), starts))
+        states, before, after = seen
+        assert np.linalg.norm(after[0] - before[0], axis=-1).max() <= declared.state_shift + 1e-12
+        assert np.abs(after[1] - before[1]).max() <= declared.reward_shift + 1e-12
+        assert (gaps(after[0]) <= declared.stretch * gaps(states) + 1e-12).all()
+        assert (np.abs(np.diff(after[1])) <= declared.reward_slope * gaps(states) + 1e-12).all()
+        assert np.ptp([before[1], after[1]]) <= (declared.reward_span or np.inf)
