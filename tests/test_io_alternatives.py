@@ -62,10 +62,10 @@ def test_bad_weights(tmp_path, weights, cause):
         read(tmp_path, MACHINE, STURDY, weights=weights)
 
 
-def test_improve_moves_to_the_better_table(tmp_path, disputed):
-    best = max(best_return(read(tmp_path, text)) for text in (MACHINE, DEARER))
-    returns = cb.improve(disputed.mdp, disputed.family, disputed.params).returns
-    assert returns[-1] - returns[0] >= 0.99 * (best - returns[0])
+def test_copies_leave_the_best_return_of_each_table_as_it_was(tmp_path, disputed):
+    for index, text in enumerate([MACHINE, DEARER]):
+        best = best_return(disputed, disputed.family.config.vertex(index))
+        assert best == pytest.approx(best_return(read(tmp_path, text)))
 
 
 def test_a_copy_of_a_state_starts_like_its_original(disputed):
