@@ -17,6 +17,6 @@ def figure(
     """Axes side by side, which are written to `path` once they are drawn."""
     page = Figure(figsize=size, layout="constrained")
     page.suptitle(title, parse_math=False)
-    yield list(page.subplots(1, panels, squeeze=False)[0])
+    yield list(page.subplots(1, panels, squeeze=False, gridspec_kw={"wspace": 0.08})[0])
     page.savefig(path, dpi=120)
     tell(f"Wrote {path}")

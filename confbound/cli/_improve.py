@@ -58,10 +58,17 @@ def _write(problem: Problem, outputs: Outputs, *, config_changed: bool) -> None:
         io.write_policy(outputs.policy, problem, problem.pair.policy)
         tell(f"Wrote {outputs.policy}")
         if config_changed:
-            tell(
-                f"Warning: the configuration changed, so {outputs.policy} alone does not reproduce "
-                "the gain. --save FILE.npz keeps the whole result, for certify --saved FILE.npz."
-            )
+            tell(_half_a_result(outputs))
+
+
+def _half_a_result(outputs: Outputs) -> str:
+    remedy = f"To certify the whole result, use certify --saved {outputs.problem}."
+    if outputs.problem is None:
+        remedy = "--save FILE.npz keeps the whole result, for certify --saved FILE.npz."
+    return (
+        f"Warning: the configuration changed, so {outputs.policy} alone does not reproduce the "
+        f"gain. {remedy}"
+    )
 
 
 def _as_tables(problem: Problem) -> Problem:

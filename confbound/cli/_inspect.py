@@ -16,6 +16,8 @@ from confbound.values import Evaluation, evaluate
 from confbound.values.limits import policy_gap
 
 _SYMBOLS = {"reward": "L_r", "policy": "L_pi", "config": "L_p", "kernel": "ell"}
+# The library would go on for hours before it refuses, which is no use for a first look.
+_MOST_SLOPES = 2**25
 
 
 def run(source: Source, outputs: Outputs) -> None:
@@ -43,12 +45,18 @@ def run(source: Source, outputs: Outputs) -> None:
 
 def _constant(name: str, current: Evaluation) -> Any:
     """None if it is refused: the pair has been checked, so only its size can be the cause."""
+    slopes = current.mdp.state_metric.pair_count * current.q.shape[1]
+    if name != "reward" and slopes > _MOST_SLOPES:
+        return _left_out(name, f"It compares {slopes:.1e} pairs; see confbound.lipschitz.{name}.")
     try:
         with working(f"Computing the Lipschitz constant of the {name}"):
             return getattr(lipschitz, name)(current.mdp, current.pair).block_until_ready()
     except ValueError as refusal:
-        warnings.warn(f"{_SYMBOLS[name]} is left out. {refusal}", stacklevel=1)
-        return None
+        return _left_out(name, str(refusal))
+
+
+def _left_out(name: str, why: str) -> None:
+    warnings.warn(f"{_SYMBOLS[name]} is left out. {why}", stacklevel=1)
 
 
 def _hypothesis(current: Evaluation, policy: Any, config: Any) -> dict[str, Any]:

@@ -19,7 +19,7 @@ def _option(
 Problem = Annotated[
     list[str],
     typer.Argument(
-        metavar="PROBLEM...",
+        metavar="PROBLEM",
         help=f"A built-in name ({', '.join(FINITE)}), gym:ID, a .csv table or a saved .npz. "
         "Several tables or environments become alternative configurations. "
         f"improve also takes {', '.join(CONTINUOUS)}.",
@@ -88,7 +88,7 @@ Lookahead = Annotated[
         "STEPS",
         "How far the default bound looks ahead. By default, until it is tight.",
         min=0,
-        max=2**31 - 1,
+        max=10**6,
     ),
 ]
 Change = Annotated[Side, _option("--change", None, "What may change.")]

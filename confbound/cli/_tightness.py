@@ -16,7 +16,7 @@ from confbound.cli._numbers import down, nearest
 from confbound.cli._requests import BoundName, Candidates, Outputs, Source
 from confbound.cli._terminal import Justify, say, say_facts, say_json, say_table, working
 from confbound.model import Pair
-from confbound.optimize.update import safe_update
+from confbound.optimize.loop import improve
 from confbound.problems._problem import Problem
 from confbound.study.tightness import ALL_BOUNDS, Tightness, tightness
 from confbound.values import Evaluation, evaluate
@@ -55,13 +55,13 @@ def _step(candidates: Candidates, problem: Problem) -> tuple[str, Pair]:
     if pairs:
         name, pair = pairs.popitem()
         return f"to {name}", pair
-    params, certificate = safe_update(problem.mdp, problem.family, problem.params)
-    if not certificate.improves:
+    result = improve(problem.mdp, problem.family, problem.params, max_updates=1)
+    if not len(result.certified):
         raise ValueError(
             "No update improves this problem, so there is no step to follow. "
             "Give one with --policy, --config or --saved."
         )
-    return "the first update of improve", problem.family(params)
+    return "the first update of improve", problem.family(result.params)
 
 
 def _bounds_that_fit(current: Evaluation, candidate: Pair) -> dict[str, Bound]:

@@ -42,9 +42,11 @@ def make_updates(improve: Callable[..., Improvement], params: dict, search: Sear
         return latest
 
 
-def _trainable(params: dict, change: Side) -> dict[str, bool]:
-    sides = {key: Side.config if key == "config" else Side.policy for key in params}
-    trainable = {key: change in (side, Side.both) for key, side in sides.items()}
+def _trainable(params: dict, change: Side) -> dict[str, bool] | None:
+    if change is Side.both:
+        return None
+    # Whatever is not the configuration belongs to the policy.
+    trainable = {key: (key == "config") == (change is Side.config) for key in params}
     if not any(trainable.values()):
         hint = " Give several tables or environments to choose among." * (change is Side.config)
         raise ValueError(f"--change {change}: this problem has no {change} to change.{hint}")
@@ -83,7 +85,9 @@ def facts(result: Improvement) -> dict[str, str]:
         "Stopped": _EXPLANATIONS.get(report["reason"], report["reason"]),
     }
     if result.policy_gap is not None:
-        lines["Policy gap"] = f"no policy gains more than {up(result.policy_gap)} further"
+        lines["Policy gap"] = (
+            f"no policy gains more than {up(result.policy_gap)} in this configuration"
+        )
     return lines
 
 

@@ -43,10 +43,13 @@ def tightness(study: Tightness, *, ax: Axes | None = None) -> Axes:
     ax.set_yscale("symlog", linthresh=_smallest_decade(truth))
     ax.axhline(0, color="0.3", linewidth=0.8)
     entries = [(ax.plot(sizes, truth, color="0.8", linewidth=7)[0], "true gain")]
-    for name, certificate in study.certificates.items():
+    # Each ring is smaller than the last, so that bounds that agree do not hide each other.
+    rings = np.linspace(10, 3, len(study.certificates))
+    for (name, certificate), ring in zip(study.certificates.items(), rings, strict=True):
         lower = np.asarray(certificate.lower)[order]
-        style = ".-" if certificate.basis == "proved" else ".:"
-        (line,) = ax.plot(sizes, np.where(np.isfinite(lower), lower, np.nan), style)
+        lower = np.where(np.isfinite(lower), lower, np.nan)
+        style = "o-" if certificate.basis == "proved" else "o:"
+        (line,) = ax.plot(sizes, lower, style, markersize=ring, fillstyle="none", linewidth=1.2)
         entries.append((line, _described(name, certificate)))
     side_legend(ax, entries)
     return ax
@@ -55,12 +58,14 @@ def tightness(study: Tightness, *, ax: Axes | None = None) -> Axes:
 def intervals(certificates: Mapping[str, Certificate], *, ax: Axes | None = None) -> Axes:
     """The interval of each alternative, as `compare` ranks them."""
     ax = given_or_new(ax)
+    ax.use_sticky_edges = False
     ax.axvline(0, color="0.3", linewidth=0.8)
     for row, certificate in enumerate(certificates.values()):
         lower, upper = float(certificate.lower), float(certificate.upper)
         if np.isfinite(lower) and certificate.basis == "proved":
             colour = "C2" if lower > 0 else "C3" if upper < 0 else "0.5"
-            ax.plot([lower, upper], [row, row], "o-", color=colour, linewidth=3)
+            ax.barh(row, np.clip(0, lower, upper), height=0.5, color=colour, alpha=0.25)
+            ax.plot([lower, upper], [row, row], "|-", color=colour, markersize=14, linewidth=3)
         else:
             note = "no guarantee" if certificate.applies else "the bound does not apply"
             ax.text(0.02, row, note, transform=ax.get_yaxis_transform(), va="center", color="0.4")

@@ -1,0 +1,90 @@
+"""Every script in examples/ runs, and its output says what it set out to show."""
+
+import re
+import runpy
+from pathlib import Path
+
+import jax
+import pytest
+from matplotlib import pyplot
+
+from tests.test_cli_support import is_png
+
+EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+
+
+def numbers_after(words, text):
+    return [float(number) for number in re.findall(rf"{words}:? (-?[\d.]+)", text)]
+
+
+def certified_gains_are_true(out):
+    certified, true = numbers_after("certified gain", out), numbers_after("true gain", out)
+    assert certified
+    assert all(0 < claim <= gain for claim, gain in zip(certified, true, strict=True))
+
+
+def batch_evaluation(out):
+    assert numbers_after("inside the interval", out) == [1000]
+    assert numbers_after("certified better", out) == numbers_after("truly better", out) > [100]
+
+
+def continuous_cart(out):
+    better, worse = re.findall(r"\[(\S+), (\S+)\], statistical", out)
+    assert float(better[0]) > 0 > float(worse[1])
+
+
+def continuous_thermostat(out):
+    returns = numbers_after("return", out)
+    assert min(numbers_after("gains at least", out)) > 0
+    assert returns == sorted(returns)
+    assert "statistical" in out
+
+
+def maintenance(out):
+    assert "When worn: service" in out
+    assert re.search(
+        r"and filter: .* certified better\n.* certified better\nbearings: .* not ", out
+    )
+    assert "noisy,service" in Path("new-rule.csv").read_text()
+
+
+def own_bound(out):
+    certified_gains_are_true(out)
+    assert "basis: estimated" in out
+    assert is_png("own_bound.png")
+
+
+def tightness_study(out):
+    assert numbers_after("above the truth in", out) == [0] * 4
+    assert min(numbers_after("applies in", out)) > 4500
+    assert is_png("tightness_study.png")
+
+
+CHECKS = {
+    "batch_evaluation": batch_evaluation,
+    "continuous_cart": continuous_cart,
+    "continuous_thermostat": continuous_thermostat,
+    "maintenance": maintenance,
+    "own_bound": own_bound,
+    "safe_updates": certified_gains_are_true,
+    "tightness_study": tightness_study,
+}
+
+
+@pytest.fixture
+def fresh_session(tmp_path, monkeypatch):
+    """An empty directory and JAX's default precision, as a user has. All is put back afterwards."""
+    monkeypatch.chdir(tmp_path)
+    settings = dict(jax.config.values)
+    jax.config.update("jax_enable_x64", False)
+    yield
+    pyplot.close("all")
+    for name, value in settings.items():
+        if jax.config.values[name] != value:
+            jax.config.update(name, value)
+
+
+@pytest.mark.parametrize("script", EXAMPLES, ids=lambda script: script.stem)
+def test_example(script, fresh_session, capsys):
+    runpy.run_path(str(script), run_name="__main__")
+    CHECKS[script.stem](capsys.readouterr().out)
