@@ -1,0 +1,134 @@
+"""`continuous.improve` against independent simulations and closed forms."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import scipy.optimize
+import scipy.special
+
+import confbound as cb
+from benchmarks.continuous import Run, certified_path
+from confbound.continuous import Constants, System, _improve, improve
+
+KEY = jax.random.key(0)
+
+
+def thermostat_return(offset, gain, config, rooms=20_000):
+    random = np.random.default_rng(0)
+    temperature, total = np.clip(random.normal(0.2, 0.05, rooms), 0, 1), 0.0
+    for time in range(100):
+        heating = np.clip(offset + gain * (temperature - 0.5), 0, 1)
+        total -= 0.9**time * np.mean(np.abs(temperature - 0.7) + 0.1 * heating)
+        kept = (0.4 + 0.3 * scipy.special.expit(config)) * temperature
+        temperature = np.clip(kept + 0.25 * heating + random.normal(0.03, 0.02, rooms), 0, 1)
+    return total
+
+
+def test_the_thermostat_gets_most_of_the_gain_and_never_loses():
+    problem = cb.problems.continuous_thermostat()
+    path, certified = certified_path(problem.system, problem.params, 0)
+    returns = np.array([thermostat_return(*x["policy"].tolist(), float(x["config"])) for x in path])
+    best = scipy.optimize.minimize(lambda x: -thermostat_return(*x, rooms=200), [0.8, -1.0, 1.0])
+    assert len(certified) <= 30
+    assert (np.diff(returns) >= certified).all() and (certified > 0).all()
+    assert returns[-1] - returns[0] >= 0.9 * (thermostat_return(*best.x) - returns[0])
+
+
+def test_the_mlp_problem_improves_in_float32():
+    with jax.enable_x64(False):
+        problem = cb.problems.mass_spring()
+        result = improve(problem.system, problem.params, KEY, max_updates=1)
+        run = Run.measure(problem.system, [problem.params, result.params], 4096)
+    assert (result.basis, result.reason) == ("statistical", "reached max_updates")
+    assert result.params["config"].dtype == jnp.float32
+    assert run.gains[0] >= result.certified[0] > 1
+    np.testing.assert_allclose(result.returns, run.returns, atol=0.1)
+
+
+def bowl(params, state, key):
+    return jnp.stack([params["x"], params["y"]])
+
+
+def cap_x(params):
+    return params | {"x": jnp.minimum(params["x"], 0.5)}
+
+
+# J = 2 exp(-(x - 1)² - (y - 1)²), whatever the state.
+BOWL = System(
+    lambda key: jnp.zeros(1),
+    bowl,
+    lambda params, state, action, key: state,
+    lambda state, action, following: jnp.exp(-jnp.sum((action - 1) ** 2)),
+    0.5,
+    constants=Constants(reward_span=jnp.array(1.0)),
+)
+START = {"x": jnp.array(0.0), "y": jnp.array(0.5), "name": "bowl"}
+OPTIONS = {
+    "optimizer": optax.sgd(1.0),
+    "trainable": {"x": True, "y": False, "name": False},
+    "project": cap_x,
+    "samples": 512,
+    "steps": 4,
+}
+
+
+def test_options_and_callback():
+    seen = []
+    result = improve(BOWL, START, KEY, callback=seen.append, **OPTIONS)
+    assert result.params == {"x": 0.5, "y": 0.5, "name": "bowl"}
+    assert (result.reason, result.pair, result.policy_gap) == ("converged", None, None)
+    np.testing.assert_allclose(result.returns[[0, -1]], 2 * np.exp([-1.25, -0.5]), rtol=1e-3)
+    assert (np.diff(result.returns) >= result.certified).all()
+    assert [len(x.certified) for x in seen] == list(range(len(result.returns)))
+    assert {x.reason for x in seen} == {"in progress"}
+
+
+def test_attempts_share_the_failure_probability_and_no_key(monkeypatch):
+    calls = []
+
+    def recording(function):
+        def record(*arguments):
+            key, failure = (x for x in arguments if isinstance(x, jax.Array))
+            calls.append((tuple(jax.random.key_data(key).tolist()), float(failure)))
+            return function(*arguments)
+
+        return record
+
+    for name in ("_propose", "compiled_bound"):
+        monkeypatch.setattr(_improve, name, recording(getattr(_improve, name)))
+    result = improve(BOWL, START, KEY, confidence=0.9, **OPTIONS)
+    keys, failures = zip(*calls, strict=True)
+    assert len(set(keys)) == len(keys) >= 2 * (len(result.certified) + 3)
+    assert sum(failures[1::2]) < 0.1
+
+
+def test_it_tells_when_the_bound_does_not_apply():
+    system = dataclasses.replace(BOWL, constants=Constants(reward_span=jnp.array(np.inf)))
+    result = improve(system, START, KEY, **OPTIONS)
+    assert (result.reason, len(result.certified)) == ("the bound does not apply", 0)
+    assert result.params == START
+
+
+def test_no_updates():
+    result = improve(BOWL, START, KEY, max_updates=0, **OPTIONS)
+    assert (result.reason, len(result.returns)) == ("reached max_updates", 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_updates": -1}, "max_updates"),
+        ({"tolerance": 1.0}, "tolerance"),
+        ({"steps": 0}, "steps"),
+        ({"confidence": 1.0}, "confidence"),
+        ({"params": {"x": 0.0, "y": 0.0}}, "nothing to train"),
+        ({"params": START | {"x": jnp.array(np.nan)}}, r"params\['x'\] must be finite"),
+    ],
+)
+def test_bad_input_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        improve(**{"system": BOWL, "params": START, "key": KEY} | options)
