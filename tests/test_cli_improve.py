@@ -1,12 +1,12 @@
 """`improve`, and reading its results back."""
 
-import signal
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import confbound as cb
-from confbound.cli import _updates
+from confbound.cli import _improve, _updates, main
 from tests.test_cli_support import PUMP, confbound, is_png
 
 
@@ -59,7 +59,7 @@ def test_a_change_of_configuration_needs_the_saved_result():
 def test_ctrl_c_keeps_the_updates_certified_so_far(monkeypatch):
     def interrupt_after_one_update(line):
         if line.startswith("update 1"):
-            signal.default_int_handler(signal.SIGINT, None)
+            raise KeyboardInterrupt
 
     monkeypatch.setattr(_updates, "tell", interrupt_after_one_update)
     command = "improve", *PUMP, "--output", "kept.csv", "--save", "kept.npz", "--json"
@@ -68,6 +68,17 @@ def test_ctrl_c_keeps_the_updates_certified_so_far(monkeypatch):
     assert Path("kept.csv").read_text().startswith("state,action,probability")
     kept = certified_gains(*PUMP, "--saved", "kept.npz")["kept.npz"]
     assert kept == pytest.approx(report["gain"])
+
+
+def test_ctrl_c_ends_the_process_without_tearing_down_the_compiler(monkeypatch, capsys):
+    exits = []
+    monkeypatch.setattr(_improve, "load", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr("os._exit", exits.append)
+    monkeypatch.setattr("sys.argv", ["confbound", "improve", "thermostat"])
+    with pytest.raises(SystemExit):
+        main()
+    assert exits == [130]
+    assert capsys.readouterr() == ("", "Interrupted.\n")
 
 
 def test_a_bound_that_does_not_apply_stops_with_its_constants():

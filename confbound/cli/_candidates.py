@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import equinox as eqx
+import jax.numpy as jnp
 
 from confbound import io
 from confbound.cli._loading import mixture_of
@@ -24,7 +25,7 @@ def read_candidates(candidates: Candidates, problem: Problem) -> dict[str, Pair]
 def _named_pairs(candidates: Candidates, problem: Problem) -> Iterator[tuple[str, Pair]]:
     current = problem.pair
     for path in candidates.policies:
-        yield path, Pair(io.read_policy(path, problem), current.config)
+        yield path, Pair(jnp.asarray(io.read_policy(path, problem)), current.config)
     for typed in candidates.configs:
         for name, config in _configs(typed, problem).items():
             yield name, Pair(current.policy, config)

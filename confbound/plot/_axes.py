@@ -13,8 +13,8 @@ from confbound._certificate import Basis
 _LONGEST_LABEL = 32
 
 
-def given_or_new(ax: Axes | None) -> Axes:
-    return pyplot.subplots(layout="constrained")[1] if ax is None else ax
+def given_or_new(ax: Axes | None, size: tuple[float, float] | None = None) -> Axes:
+    return pyplot.subplots(figsize=size, layout="constrained")[1] if ax is None else ax
 
 
 def label_ticks(axis: Axis, labels: Sequence[str], *, most: int, **style: Any) -> None:

@@ -36,7 +36,7 @@ def tightness(study: Tightness, *, ax: Axes | None = None) -> Axes:
     sizes, truth = np.asarray(study.sizes), np.asarray(study.improvement)
     if truth.ndim != 1:
         raise ValueError(f"study must be of one problem, not of a batch {truth.shape[:-1]}.")
-    ax = given_or_new(ax)
+    ax = given_or_new(ax, (9, 4.5))
     order = [i for i in np.argsort(sizes) if sizes[i] > 0]
     sizes, truth = sizes[order], truth[order]
     ax.set(xscale="log", xlabel="fraction of the step", ylabel="gain in return")
