@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-CHUNK_ELEMENTS = 2**22
 MAX_ELEMENTS = 2**29
 MAX_OPERATIONS = 2**38
 # A batch size so large that only arrays with a batch axis can be the largest. Nothing is allocated.
@@ -27,6 +26,11 @@ def refuse_large(what: str, alternative: str, *, elements: int = 0, operations: 
             )
 
 
+def chunk_elements() -> int:
+    """A CPU wants its arrays in the cache. An accelerator wants enough work for each launch."""
+    return 2**20 if jax.default_backend() == "cpu" else 2**26
+
+
 def pad_rows(tree: Any, multiple: int) -> Any:
     """Repeats the last row of every leaf until the row count is a multiple of `multiple`."""
     return jax.tree.map(
@@ -34,12 +38,17 @@ def pad_rows(tree: Any, multiple: int) -> Any:
     )
 
 
-def map_chunks(function: Callable[[Any], Any], rows: Any, elements_per_row: int) -> Any:
+def map_chunks(
+    function: Callable[[Any], Any], rows: Any, elements_per_row: int, at_least: int = 0
+) -> Any:
     """Applies a batched function to equal chunks of rows, compiling it once."""
     count = len(jax.tree.leaves(rows)[0])
-    chunks = -(-count // max(1, CHUNK_ELEMENTS // max(1, elements_per_row)))
-    if chunks <= 1:
+    budget = max(chunk_elements(), at_least)
+    fewest = -(-count // max(1, budget // max(1, elements_per_row)))
+    if fewest <= 1:
         return function(rows)
+    # Padding copies the rows, so a count that needs none is preferred.
+    chunks = min(range(fewest, min(2 * fewest, fewest + 64)), key=lambda n: count % n != 0)
     stacked = jax.tree.map(
         lambda x: x.reshape(chunks, -1, *x.shape[1:]), pad_rows(rows, multiple=chunks)
     )

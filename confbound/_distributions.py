@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from confbound._arrays import concrete
-from confbound._rounding import total
+from confbound._rounding import total, totals
 
 SUM_TOLERANCE = 1e-5
 # Arithmetic such as p + t(q - p) leaves weights a rounding error below zero. They count as zero.
@@ -44,7 +44,7 @@ def check_rows(name: str, rows: Rows, axes: Sequence[str]) -> None:
 
 def are_distributions(rows: Rows) -> Bool[Array, "*rows"]:
     """The test of `check_rows`, for traced rows."""
-    return jnp.abs(total(jnp.where(rows >= _least(rows), rows, 2)) - 1) <= SUM_TOLERANCE
+    return jnp.abs(total(_marked(rows)) - 1) <= SUM_TOLERANCE
 
 
 def clean(rows: Rows) -> Rows:
@@ -54,7 +54,7 @@ def clean(rows: Rows) -> Rows:
 
 def normalise(rows: Rows) -> Rows:
     rows = clean(rows)
-    return rows / _mass(rows)
+    return rows / jnp.maximum(total(rows), 0.5)[..., None]
 
 
 class Difference(NamedTuple):
@@ -64,24 +64,32 @@ class Difference(NamedTuple):
         rows: The signed weights.
         reach: A bound on each row's L1 norm. With n non-zero weights in play, the row's L1 error
             is at most `growth(2n + 12) * reach`.
+        new: The first of the two rows, normalised.
+        valid: Whether it was a distribution.
     """
 
     rows: Rows
     reach: Float[Array, "*rows"]
+    new: Rows
+    valid: Bool[Array, "*rows"]
 
 
 def difference(new: Rows, old: Rows) -> Difference:
     """`normalise(new) - normalise(old)`, with an error that shrinks with the difference."""
-    new, old = clean(new), clean(old)
-    raw = new - old
-    excess = total(raw)
-    reach = total(jnp.abs(raw)) + jnp.abs(excess)
-    rows = (raw - excess[..., None] * (old / _mass(old))) / _mass(new)
-    return Difference(rows, jax.lax.stop_gradient(reach))
+    raw = clean(new) - clean(old)
+    excess, size, mass, marked = totals(raw, jnp.abs(raw), clean(new), _marked(new))
+    mass = jnp.maximum(mass, 0.5)[..., None]
+    return Difference(
+        rows=(raw - excess[..., None] * normalise(old)) / mass,
+        reach=jax.lax.stop_gradient(size + jnp.abs(excess)),
+        new=clean(new) / mass,
+        valid=jnp.abs(marked - 1) <= SUM_TOLERANCE,
+    )
 
 
-def _mass(rows: Rows) -> Float[Array, "*rows 1"]:
-    return jnp.maximum(total(rows), 0.5)[..., None]
+def _marked(rows: Rows) -> Rows:
+    """Puts a 2 in place of each NaN and negative weight, so that the row's sum gives it away."""
+    return jnp.where(rows >= _least(rows), rows, 2)
 
 
 def _least(rows: Rows) -> float:

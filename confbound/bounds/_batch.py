@@ -15,6 +15,7 @@ from confbound.bounds._terms import Bound, as_pytree
 from confbound.model import Pair
 from confbound.model.pair import as_arrays, check_values
 from confbound.values import Evaluation
+from confbound.values.change import shares_config
 
 _AXIS = "candidates"
 
@@ -44,6 +45,9 @@ def certify_batch(
             "candidates must have one leading axis, not empty, on the policy [N, S, A], the "
             f"configuration [N, S, A, S] or both; the shapes are {shapes}."
         )
+    if shares_config(current, candidates):
+        # Arguments lose their identity on the way into `jit`, so it is put back there.
+        batched, shared = Pair(batched.policy, None), Pair(None, None)  # pyright: ignore[reportArgumentType]
     arguments = as_pytree(certify if bound is None else bound), current, batched, shared
     mesh = Mesh(np.array(jax.devices()), (_AXIS,)) if jax.device_count() > 1 else None
     if mesh is not None and jax.process_count() == 1:
@@ -62,8 +66,16 @@ def _certify_batch(
 
     def on_one_device(arrays: Any, batched: Pair) -> Certificate:
         bound, current, shared = eqx.combine(arrays, static)
+        if shared.config is None and batched.config is None:
+            shared = Pair(shared.policy, current.pair.config)
         judge = jax.vmap(lambda part: bound(current, eqx.combine(part, shared)))
-        return map_chunks(judge, batched, elements_per_row(judge, batched))
+        # Work on a shared configuration that is new is repeated for each chunk.
+        repeated = (
+            0
+            if shared.config is current.pair.config
+            else sum(x.size for x in jax.tree.leaves(shared.config))
+        )
+        return map_chunks(judge, batched, elements_per_row(judge, batched), at_least=4 * repeated)
 
     if mesh is None:
         return on_one_device(arrays, batched)

@@ -16,7 +16,7 @@ from confbound.lipschitz._value_bounds import contraction_margin
 from confbound.metrics import Metric
 from confbound.metrics._rows import row_distances
 from confbound.model import Chain, Pair
-from confbound.model.config import align, average, support, weights, with_weights
+from confbound.model.config import average, on_support, support, weights
 from confbound.model.mdp import action_metric, safe_initial
 from confbound.values import Change, Evaluation
 
@@ -60,7 +60,7 @@ def mean_roundings(change: Change) -> int:
 
 def policy_distance(change: Change) -> Float[Array, ""]:
     """D_π = Σ μ(s) W(π'(s), π(s))."""
-    rows, reach = change.policy_step
+    rows, reach, *_ = change.policy_step
     metric = action_metric(change.mdp, rows.shape[1])
     distances = row_distances(metric, None, rows, change.precision * reach)
     return round_up(change.mean(distances), mean_roundings(change))
@@ -68,19 +68,21 @@ def policy_distance(change: Change) -> Float[Array, ""]:
 
 def config_distance(change: Change) -> Float[Array, ""]:
     """D_p = Σ μ(s) π(a|s) W(p'(s,a), p(s,a))."""
-    step, error = change.config_step, change.precision * change.config_reach
-    distances = row_distances(change.mdp.state_metric, support(step), weights(step), error)
+    rows, reach, *_ = change.config_step
+    distances = row_distances(
+        change.mdp.state_metric, change.support, rows, change.precision * reach
+    )
     roundings = mean_roundings(change) + 2 * distances.shape[1] + 5
     return round_up(change.mean((change.old.policy * distances).sum(-1)), roundings)
 
 
 def kernel_distance(change: Change, metric: Metric) -> Float[Array, ""]:
     """D = Σ μ(s) W(P'(s), P(s)), from P' - P = (π' - π)p' + π(p' - p)."""
-    new, _ = align(change.new.config, change.old.config)
-    terms = change.policy_step.rows[..., None] * weights(new) + change.old.policy[
-        ..., None
-    ] * weights(change.config_step)
-    step = average(with_weights(new, terms), jnp.ones_like(change.old.policy))
+    terms = (
+        change.policy_step.rows[..., None] * change.config_step.new
+        + change.old.policy[..., None] * change.config_step.rows
+    )
+    step = average(on_support(change.support, terms), jnp.ones_like(change.old.policy))
     error = change.precision * change.moved[:, None]
     distances = row_distances(metric, support(step), weights(step), error)[:, 0]
     return round_up(change.mean(distances), mean_roundings(change))

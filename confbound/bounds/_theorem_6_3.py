@@ -46,7 +46,7 @@ def _theorem(change: Change, basis: Basis) -> Certificate:
     if basis == "proved":
         policy = _constants.policy_constant(mdp, change.old)
         roughness = (1 + _constants.config_constant(mdp, change.old)) * (1 + policy)
-    u = _constants.u_constant(mdp, change.old, change.critic)
+    u = _constants.u_constant(mdp, change.old, change.baseline.critic)
     factor = (roughness + new_roughness) * u
     penalty = factor * (
         change.discount * distances["D_config"]
@@ -60,7 +60,7 @@ def _measured(change: Change) -> Certificate:
     new = _terms.hypothesis(change)
     shift, distances = decoupled_shift(change, new)
     slope = change.mdp.state_metric.seminorm(change.advantage[:, None])
-    error = jax.lax.stop_gradient(change.precision * change.config_reach.max() * change.scale)
+    error = jax.lax.stop_gradient(change.precision * change.config_step.reach.max() * change.scale)
     actions = action_metric(change.mdp, change.config_advantage.shape[1])
     action_slope = actions.seminorm(change.config_advantage.T, error)
     details = distances | {"L_advantage": slope, "C": action_slope}

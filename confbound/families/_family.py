@@ -28,9 +28,9 @@ class Family(eqx.Module):
 
         `improve` tries this first, for sizes from tiny to huge, on any family that has it.
         """
-        moved, mdp, critic = dict(params), current.mdp, current._critic
+        moved, mdp, critic = dict(params), current.mdp, current._baseline.critic
         if isinstance(self.policy, Tabular):
-            q = critic.q(mdp, current.pair.config)
+            q = current._baseline.q
             moved["policy"] = natural_step(params["policy"], self.policy.allowed, q, size)
         if isinstance(self.config, Fixed):
             return moved

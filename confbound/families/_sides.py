@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from confbound._rounding import FULL
-from confbound.model import Config, Sparse
+from confbound.model import Config
+from confbound.model.config import on_support
 
 # A logit this far below its row's largest stands for probability 0, exactly.
 FLOOR = -40.0
@@ -58,7 +59,7 @@ class Tabular(eqx.Module):
     next_state: Int[Array, "S A K"] | None = None
 
     def __call__(self, logits: Float[Array, "S ..."]) -> Array | Config:
-        return _on_support(self.next_state, softmax(logits, self.allowed))
+        return on_support(self.next_state, softmax(logits, self.allowed))
 
 
 class Mixture(eqx.Module):
@@ -69,12 +70,8 @@ class Mixture(eqx.Module):
 
     def __call__(self, logits: Float[Array, " vertices"]) -> Config:
         mixed = jnp.tensordot(softmax(logits, True), self.vertices, 1, precision=FULL)
-        return _on_support(self.next_state, mixed)
+        return on_support(self.next_state, mixed)
 
     def vertex(self, index: int) -> Config:
         """One of the configurations that are mixed."""
-        return _on_support(self.next_state, self.vertices[index])
-
-
-def _on_support(next_state: Array | None, weights: Array) -> Config:
-    return weights if next_state is None else Sparse(next_state, weights)
+        return on_support(self.next_state, self.vertices[index])

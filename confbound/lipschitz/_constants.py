@@ -11,7 +11,8 @@ from confbound.metrics._steepest import steepest
 from confbound.model import Chain, Config, ConfMDP
 from confbound.model.config import support, weights
 from confbound.model.mdp import action_metric, safe_discount
-from confbound.values.evaluation import Critic, all_rewards
+from confbound.values.baseline import Critic
+from confbound.values.evaluation import all_rewards
 
 
 def product_seminorm(values: Array, metrics: list[Metric | None], error: ArrayLike = 0) -> Array:

@@ -80,7 +80,7 @@ def _explain(valid: Array, p: Array, q: Array) -> None:
 def _wasserstein(p: Array, q: Array, metric: Metric) -> tuple[Interval, Array]:
     p, q = jax.lax.optimization_barrier((p, q))
     valid = are_distributions(p) & are_distributions(q) & metric.is_valid()
-    signed, reach = difference(p, q)
+    signed, reach, *_ = difference(p, q)
     lower, upper = metric.transport(signed, growth(2 * depth(metric.size) + 12, p.dtype) * reach)
     return Interval(jnp.where(valid, lower, 0), jnp.where(valid, upper, jnp.inf)), valid
 

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from confbound._chunks import CHUNK_ELEMENTS, refuse_large
+from confbound._chunks import MAX_OPERATIONS, chunk_elements, refuse_large
 from confbound._rounding import round_up
 
 if TYPE_CHECKING:
     from confbound.metrics._base import Metric
 
 _REFINED_TOGETHER = 32
-_MAX_SLOPES = 2**31 - 1 - CHUNK_ELEMENTS
+_MAX_SLOPES = 2**30
 
 
 class Slopes(eqx.Module):
@@ -60,7 +60,7 @@ def steepest(slopes: Slopes) -> Array:
         "Use a line, grid or graph metric, where only neighbours count, or use `certify` with "
         "kernel_lipschitz=None, which needs no constant.",
         # Slopes are numbered in int32, so the limit is met no later than that runs out.
-        operations=slopes.count * max(slopes.shape[1], 2**38 // _MAX_SLOPES + 1),
+        operations=slopes.count * max(slopes.shape[1], MAX_OPERATIONS // _MAX_SLOPES),
     )
     return round_up(_maximum(slopes), slopes.domain.roundings(slopes.dtype) + 6)
 
@@ -79,7 +79,7 @@ def _maximum_jvp(primals: tuple[Slopes], tangents: tuple[Slopes]) -> tuple[Array
 
 def _search(slopes: Slopes) -> tuple[Array, Array]:
     """The largest slope and its number."""
-    chunks = -(-slopes.count // max(1, CHUNK_ELEMENTS // 4 // slopes.shape[1]))
+    chunks = -(-slopes.count // max(1, chunk_elements() // slopes.shape[1]))
     size = -(-slopes.count // chunks)
 
     def visit(chunk: Array | int, best: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -5,27 +5,39 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from confbound._distributions import normalise
-from confbound._rounding import depth
+from confbound._rounding import depth, total
 from confbound.model import config as configs
 from confbound.model.config import Config
 from confbound.model.pair import Pair
 
 
 class Chain(eqx.Module):
-    """The state kernel P as two operators. Its rows are normalised and its indices in range."""
+    """The state kernel P as two operators. Its rows are normalised and its indices in range.
+
+    The two counts are the most non-zero terms in a sum of `backup` and of `push`.
+    """
 
     policy: Float[Array, "S A"]
     config: Config
+    row_terms: Float[Array, ""]
+    column_terms: Float[Array, ""]
 
     @staticmethod
     def of(pair: Pair) -> "Chain":
         """The chain of a pair that has been through `contained`."""
         weights = normalise(configs.weights(pair.config))
-        return Chain(normalise(pair.policy), configs.with_weights(pair.config, weights))
+        config = configs.with_weights(pair.config, weights)
+        counts = configs.row_terms(config), configs.column_terms(config)
+        return Chain(
+            normalise(pair.policy), config, *(jnp.asarray(n, weights.dtype) for n in counts)
+        )
+
+    def with_policy(self, normalised: Float[Array, "S A"]) -> "Chain":
+        return Chain(normalised, self.config, self.row_terms, self.column_terms)
 
     def backup(self, values: Float[Array, " S"]) -> Float[Array, " S"]:
         """P f."""
-        return (self.policy * configs.backup(self.config, values)).sum(-1)
+        return total(self.policy * configs.backup(self.config, values))
 
     def push(self, measure: Float[Array, " S"]) -> Float[Array, " S"]:
         """m P."""
@@ -36,17 +48,21 @@ class Chain(eqx.Module):
         return configs.average(self.config, self.policy)
 
     def collapsed(self) -> "Chain":
-        """The same chain with the actions averaged out: cheaper to apply, but S×S if dense."""
-        return Chain(jnp.ones_like(self.policy[:, :1]), self.kernel())
+        """The same chain with the actions averaged out: cheaper to apply, but S×S if dense.
+
+        Its rounding is not accounted for, so it serves only computations that are checked after.
+        """
+        unknown = jnp.full_like(self.row_terms, jnp.inf)
+        return Chain(jnp.ones_like(self.policy[:, :1]), self.kernel(), unknown, unknown)
 
     def entry_roundings(self) -> Array:
         """The roundings in one product π(a|s) p(s'|s,a), normalisation included."""
         width = configs.weights(self.config).shape[-1]
-        row = jnp.minimum(configs.row_terms(self.config), depth(width))
+        row = jnp.minimum(self.row_terms, depth(width))
         return row + depth(self.policy.shape[-1]) + 9
 
     def backup_roundings(self) -> Array:
-        return self.entry_roundings() + configs.row_terms(self.config) + self.policy.shape[-1]
+        return self.entry_roundings() + self.row_terms + self.policy.shape[-1]
 
     def push_roundings(self) -> Array:
-        return self.entry_roundings() + configs.column_terms(self.config)
+        return self.entry_roundings() + self.column_terms

@@ -1,6 +1,9 @@
 """Dense and sparse configurations. Every operator here also takes signed weights."""
 
+from collections.abc import Callable
+
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -9,6 +12,7 @@ from confbound._rounding import FULL
 
 # On a CPU, one fused pass for each slot beats a gather followed by a reduction, up to a point.
 _MAX_UNROLLED_SLOTS = 32
+_SCATTER_BLOCK = 2**16
 _IN_BOUNDS = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -31,7 +35,11 @@ def weights(config: Config) -> Float[Array, "S A K"]:
 
 
 def with_weights(config: Config, new: Float[Array, "S A K"]) -> Config:
-    return Sparse(config.next_state, new) if isinstance(config, Sparse) else new
+    return on_support(support(config), new)
+
+
+def on_support(next_state: Int[Array, "S A K"] | None, weights: Float[Array, "S A K"]) -> Config:
+    return weights if next_state is None else Sparse(next_state, weights)
 
 
 def support(config: Config) -> Int[Array, "S A K"] | None:
@@ -63,8 +71,35 @@ def push(config: Config, mass: Float[Array, "S A"]) -> Float[Array, " S"]:
     """Σ_{s,a} m(s,a) p(s'|s,a). A batch of measures makes this one matrix product."""
     if not isinstance(config, Sparse):
         return jnp.matmul(mass.ravel(), config.reshape(mass.size, -1), precision=FULL)
-    arriving = mass[..., None] * config.probability
-    return jnp.zeros(len(mass), arriving.dtype).at[config.next_state].add(arriving, **_IN_BOUNDS)
+    return _scatter(config, mass, lambda probability, mass: probability * mass)
+
+
+def _scatter(config: Sparse, mass: Array, amount: Callable[[Array, Array], Array]) -> Array:
+    """Adds up `amount(probability, mass)` by successor."""
+    slots, count = config.next_state.shape[-1], mass.size
+    rows = (
+        config.next_state.reshape(count, slots),
+        config.probability.reshape(count, slots),
+        mass.reshape(count, 1),
+    )
+
+    def add(totals: Array, rows: tuple[Array, Array, Array]) -> Array:
+        return totals.at[rows[0]].add(amount(*rows[1:]), **_IN_BOUNDS)
+
+    def in_blocks(totals: Array, rows: tuple[Array, Array, Array]) -> Array:
+        """On a CPU a scatter first copies its operands: blocks keep the copies in the cache."""
+        whole = count - count % size
+        blocks = jax.tree.map(lambda x: x[:whole].reshape(-1, size, x.shape[-1]), rows)
+        totals, _ = jax.lax.scan(lambda totals, block: (add(totals, block), None), totals, blocks)
+        return add(totals, jax.tree.map(lambda x: x[whole:], rows))
+
+    totals = jnp.zeros(len(mass), mass.dtype)
+    largest = max(1, _SCATTER_BLOCK // slots)
+    if count < 8 * largest:
+        return add(totals, rows)
+    # A block size that divides the rows spares copying them.
+    size = min(range(-(-largest // 2), largest + 1), key=lambda size: count % size)
+    return jax.lax.platform_dependent(totals, rows, cpu=in_blocks, default=add)
 
 
 def average(config: Config, policy: Float[Array, "S A"]) -> Config:
@@ -109,13 +144,17 @@ def row_terms(config: Config) -> Array | int:
     """The most non-zero terms in one sum of `backup`. Adding zeros is exact."""
     if isinstance(config, Sparse):
         return config.next_state.shape[-1]
-    return (config != 0).sum(-1, dtype=config.dtype).max()
+    return _indicator(config).sum(-1).max()
 
 
 def column_terms(config: Config) -> Array:
     """The most non-zero terms in one sum of `push`."""
     if isinstance(config, Sparse):
-        counts = jnp.zeros(len(config.next_state), "int32")
-        used = (config.probability != 0).astype("int32")
-        return counts.at[config.next_state].add(used, **_IN_BOUNDS).max()
-    return push((config != 0).astype(config.dtype), jnp.ones(config.shape[:2], config.dtype)).max()
+        ones = jnp.ones(config.next_state.shape[:2], "int32")
+        return _scatter(config, ones, lambda probability, one: (probability != 0) * one).max()
+    return _indicator(config).sum((0, 1)).max()
+
+
+def _indicator(config: Array) -> Array:
+    """1 for each non-zero weight. Counting in floats is exact here, and faster on a CPU."""
+    return jnp.sign(jnp.abs(jax.lax.stop_gradient(config)))

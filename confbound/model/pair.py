@@ -84,25 +84,39 @@ def _widened(mdp: ConfMDP, dtype: np.dtype) -> ConfMDP:
 def contained(pair: Pair) -> Pair:
     """The pair with its indices forced into range, so that gathers may skip their checks."""
     # The barrier makes every use see the same rounded values, and spares XLA folding constants.
-    pair = jax.lax.optimization_barrier(pair)
-    if not isinstance(pair.config, Sparse):
-        return pair
-    next_state = jnp.clip(pair.config.next_state.astype("int32"), 0, len(pair.policy) - 1)
-    return Pair(pair.policy, Sparse(next_state, pair.config.probability))
+    policy, config = jax.lax.optimization_barrier((pair.policy, pair.config))
+    return Pair(policy, _in_range(config))
+
+
+def _in_range(config: Config) -> Config:
+    if not isinstance(config, Sparse):
+        return config
+    next_state = jnp.clip(config.next_state.astype("int32"), 0, len(config.next_state) - 1)
+    return Sparse(next_state, config.probability)
 
 
 def is_valid(mdp: ConfMDP, pair: Pair) -> Bool[Array, ""]:
     """Whether both the problem and the pair pass `check_values`, for traced input."""
-    pair = jax.lax.optimization_barrier(pair)
-    valid = mdps.is_valid(mdp) & are_distributions(weights(pair.config)).all()
-    if isinstance(pair.config, Sparse):
-        next_state = pair.config.next_state
-        valid &= (next_state.min() >= 0) & (next_state.max().astype(int) < len(pair.policy))
+    policy = jax.lax.optimization_barrier(pair.policy)
+    valid = are_distributions(policy).all() & respects_available(mdp, policy)
+    return valid & mdps.is_valid(mdp) & config_is_valid(mdp, pair.config)
+
+
+def config_is_valid(mdp: ConfMDP, config: Config) -> Bool[Array, ""]:
+    config = jax.lax.optimization_barrier(config)
+    valid = are_distributions(weights(config)).all()
+    if isinstance(config, Sparse):
+        lowest, highest = config.next_state.min(), config.next_state.max()
+        valid &= (
+            (lowest >= 0) & (highest.astype(int) < len(mdp.initial)) & (highest.astype(int) >= 0)
+        )
     if callable(mdp.reward):
-        valid &= jnp.isfinite(mdps.raw_rewards(mdp, contained(pair).config)).all()
-    if mdp.available is not None:
-        valid &= (mdp.available | (pair.policy <= 0)).all()
-    return valid & are_distributions(pair.policy).all()
+        valid &= jnp.isfinite(mdps.raw_rewards(mdp, _in_range(config))).all()
+    return valid
+
+
+def respects_available(mdp: ConfMDP, policy: Float[Array, "S A"]) -> Bool[Array, ""]:
+    return jnp.array(True) if mdp.available is None else (mdp.available | (policy <= 0)).all()
 
 
 def check_values(mdp: ConfMDP, pair: Pair, name: str = "pair") -> None:

@@ -15,7 +15,7 @@ from confbound.optimize.ascent import Ascent
 from confbound.optimize.improvement import Improvement, Reason
 from confbound.optimize.update import DEFAULT_STEPS, FamilyFunction, update
 from confbound.values import evaluate
-from confbound.values.limits import policy_gap, return_error
+from confbound.values.limits import greedy_gap, policy_gap, return_error
 
 
 def improve(
@@ -59,7 +59,7 @@ def improve(
     returns, certified = [float(current.expected_return)], []
 
     def report(reason: Reason) -> Improvement:
-        gap = float(policy_gap(current))
+        gap = float(greedy_gap(current)) if reason == "in progress" else policy_gap(current)
         history = np.array(returns), np.array(certified)
         return Improvement(params, current.pair, *history, reason, basis, gap)
 

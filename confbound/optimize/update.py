@@ -16,7 +16,7 @@ from confbound.bounds._residual import certify
 from confbound.bounds._terms import Bound, as_pytree
 from confbound.model import ConfMDP, Pair
 from confbound.optimize.ascent import GOOD_ENOUGH, Ascent, Objective, ascend
-from confbound.values import Change, Evaluation, evaluate
+from confbound.values import Evaluation, evaluate
 
 FamilyFunction = Callable[[PyTree], Pair]
 
@@ -104,7 +104,7 @@ def update(
 
 def _jitter(current: Evaluation) -> Array:
     """How far J can move when a family is compiled anew and rounds its pair differently."""
-    scale = Change(current, current.pair).scale
+    scale = current._baseline.scale
     return growth(16, scale.dtype) * scale / (1 - current.mdp.discount)
 
 

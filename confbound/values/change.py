@@ -12,16 +12,23 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from confbound._arrays import cast_floats, known_true, span
+from confbound._arrays import cast_floats, known_true
 from confbound._distributions import Difference, difference, normalise
-from confbound._rounding import growth, total, underflow
+from confbound._rounding import growth, total, totals, underflow
 from confbound.model import Chain, Config, ConfMDP, Pair
-from confbound.model.config import align, backup, weights, with_weights
+from confbound.model.config import align, backup, support, weights, with_weights
 from confbound.model.mdp import safe_discount
-from confbound.model.pair import check_values, conform, contained, is_valid
-from confbound.values.evaluation import Critic, Evaluation
+from confbound.model.pair import (
+    check_values,
+    config_is_valid,
+    conform,
+    contained,
+    respects_available,
+)
+from confbound.values.baseline import Baseline
+from confbound.values.evaluation import Evaluation
 
 Result = TypeVar("Result")
 
@@ -30,88 +37,93 @@ class Change(eqx.Module):
     """What the bounds need to know about a step. Under `jit`, unused parts cost nothing.
 
     Attributes:
-        old, new: The two chains.
+        new: The candidate's chain.
         occupancy: The current pair's, as evaluated. It may be inexact.
         policy_step: π' - π.
-        config_step, config_reach: p' - p, and the reach of that `Difference`.
-        policy_advantage: Σ_a (π' - π) q.
+        config_step: p' - p, on `support` if that is not None.
         config_advantage: Σ_s' (p' - p) u.
         advantage: A.
-        scale: At least the size of any centred reward plus any centred value.
         moved: A bound on ‖P'(s) - P(s)‖₁.
+        scale: At least the size of any centred reward plus any centred value.
         precision: The relative error in a step's rows, and in their products with such numbers.
-        advantage_error: The rounding error in A, at any state.
-        critic_error: A bound on the span of the critic's Bellman residual under the current pair.
-        slack: The most by which Δ differs from μ'·A/(1 - γ).
     """
 
     mdp: ConfMDP
-    critic: Critic
+    baseline: Baseline
     discount: Float[Array, ""]
     valid: Bool[Array, ""]
-    old: Chain
     new: Chain
     occupancy: Float[Array, " S"]
     policy_step: Difference
-    config_step: Config
-    config_reach: Float[Array, "S A"]
-    policy_advantage: Float[Array, " S"]
+    config_step: Difference
+    support: Int[Array, "S A K"] | None
     config_advantage: Float[Array, "S A"]
     advantage: Float[Array, " S"]
-    scale: Float[Array, ""]
     moved: Float[Array, " S"]
+    scale: Float[Array, ""]
     precision: Float[Array, ""]
-    advantage_error: Float[Array, ""]
-    critic_error: Float[Array, ""]
-    slack: Float[Array, ""]
 
-    def __init__(self, current: Evaluation, candidate: Pair) -> None:
-        mdp, critic, dtype = current.mdp, current._critic, candidate.policy.dtype
-        self.mdp, self.critic, self.discount = mdp, critic, safe_discount(mdp)
-        self.valid = current.valid & is_valid(mdp, candidate)
-        self.occupancy = normalise(current.occupancy)
-        old, new = contained(current.pair), contained(candidate)
-        self.old, self.new = Chain.of(old), Chain.of(new)
-
+    def __init__(self, current: Evaluation, policy: Array, config: Config | None) -> None:
+        """A configuration of None stands for the current one."""
+        self.mdp, self.baseline = mdp, baseline = current.mdp, current._baseline
+        self.discount, self.occupancy = safe_discount(mdp), normalise(current.occupancy)
+        old, new = contained(current.pair), contained(Pair(policy, config))
+        critic, chain, q = baseline.critic, baseline.chain, baseline.q
         self.policy_step = difference(new.policy, old.policy)
-        new_config, old_config = align(new.config, old.config)
-        step, self.config_reach = difference(weights(new_config), weights(old_config))
-        self.config_step = with_weights(new_config, step)
+        valid = current.valid & self.policy_step.valid.all() & respects_available(mdp, new.policy)
 
-        rewards = critic.rewards(mdp, self.config_step)
-        self.config_advantage = self.discount * backup(self.config_step, critic.values)
-        if rewards.shape[-1] > 1:
-            self.config_advantage += (step * rewards).sum(-1)
-        q = critic.q(mdp, self.old.config)
-        self.policy_advantage = (self.policy_step.rows * q).sum(-1)
-        self.advantage = (
-            self.policy_step.rows * critic.q(mdp, self.new.config)
-            + self.old.policy * self.config_advantage
-        ).sum(-1)
+        if config is None:
+            rows, self.support = weights(chain.config), support(chain.config)
+            self.config_step = Difference(jnp.zeros_like(rows), jnp.zeros_like(q), rows, valid)
+            self.config_advantage, self.scale, terms = jnp.zeros_like(q), baseline.scale, 0
+        else:
+            valid &= config_is_valid(mdp, config)
+            new_config, old_config = align(new.config, old.config)
+            self.config_step = difference(weights(new_config), weights(old_config))
+            self.support, step = support(new_config), self.config_step.rows
+            rewards = critic.rewards(mdp, new_config)
+            future = self.discount * backup(with_weights(new_config, step), critic.values)
+            self.config_advantage = future + (total(step * rewards) if rewards.shape[-1] > 1 else 0)
+            chain = Chain.of(new)
+            q, terms = critic.q(mdp, chain.config), chain.row_terms
+            self.scale = jnp.maximum(baseline.scale, critic.scale(mdp, chain.config))
 
-        possible = (weights(new_config) > 0) | (weights(old_config) > 0)
-        terms = possible.sum(-1, dtype=dtype).max()
-        self.scale = jax.lax.stop_gradient(_scale(mdp, critic, rewards, possible))
-        self.precision = growth(3 * terms + 3 * q.shape[1] + 24, dtype)
-        self.moved = jax.lax.stop_gradient(
-            self.policy_step.reach + (self.old.policy * self.config_reach).sum(-1)
+        self.valid, self.new = valid, chain.with_policy(self.policy_step.new)
+        self.advantage, config_reach = totals(
+            self.policy_step.rows * q + self.old.policy * self.config_advantage,
+            self.old.policy * self.config_step.reach,
         )
-        self.advantage_error = self.precision * self.moved.max() * self.scale
+        self.moved = jax.lax.stop_gradient(self.policy_step.reach + config_reach)
+        terms = jnp.minimum(terms + self.old.row_terms, self.config_step.rows.shape[-1])
+        self.precision = growth(3 * terms + 3 * q.shape[1] + 24, q.dtype)
 
-        residual = span((self.old.policy * q).sum(-1) - critic.values)
-        rounding = 2 * growth(self.old.backup_roundings() + 6, dtype) * self.scale
-        self.critic_error = jax.lax.stop_gradient(residual + rounding)
+    @property
+    def old(self) -> Chain:
+        return self.baseline.chain
+
+    @property
+    def policy_advantage(self) -> Float[Array, " S"]:
+        """Σ_a (π' - π) q."""
+        return total(self.policy_step.rows * self.baseline.q)
+
+    @property
+    def advantage_error(self) -> Float[Array, ""]:
+        """The rounding error in A, at any state."""
+        return self.precision * self.moved.max() * self.scale
+
+    @property
+    def slack(self) -> Float[Array, ""]:
+        """The most by which Δ differs from μ'·A/(1 - γ)."""
+        discount, dtype = jax.lax.stop_gradient(self.discount), self.scale.dtype
+        horizon = 1 / (1 - discount)
         # The critic's error matters only as far as the occupancy moves.
-        horizon = 1 / (1 - self.discount)
-        shift = jnp.minimum(1, self.discount * horizon * self.moved.max() / 2) * (
-            1 + self.precision + 1e-4
-        )
+        shift = jnp.minimum(1, discount * horizon * self.moved.max() / 2 * (1.001 + self.precision))
         flushed = underflow(dtype) * (1 + self.scale) * horizon
         # XLA may recompute a candidate that is built under the same jit, an ulp apart on each side.
         recomputed = growth(4, dtype) * self.scale
-        self.slack = jax.lax.stop_gradient(
-            (self.advantage_error + shift * self.critic_error + flushed + recomputed) * horizon
-        )
+        return (
+            self.advantage_error + shift * self.baseline.critic_error + flushed + recomputed
+        ) * horizon
 
     def mean(self, values: Float[Array, " S"]) -> Float[Array, ""]:
         """The mean under the current occupancy."""
@@ -126,13 +138,10 @@ class Change(eqx.Module):
         return self.mean((self.old.policy * self.config_advantage).sum(-1))
 
 
-def _scale(mdp: ConfMDP, critic: Critic, rewards: Array, possible: Array) -> Float[Array, ""]:
-    """Rewards that can never be collected meet only zero weights, and so cause no rounding."""
-    sizes = jnp.abs(rewards)
-    sizes = (jnp.where(possible, sizes, 0) if sizes.shape[-1] > 1 else sizes).max(-1)
-    if mdp.available is not None:
-        sizes = jnp.where(mdp.available, sizes, 0)
-    return sizes.max() + jnp.abs(critic.values).max()
+def shares_config(current: Evaluation, candidate: Pair) -> bool:
+    """Whether the two configurations are the very same arrays, which spares comparing them."""
+    new, old = jax.tree.leaves(candidate.config), jax.tree.leaves(current.pair.config)
+    return len(new) == len(old) and all(a is b for a, b in zip(new, old, strict=True))
 
 
 def conform_step(current: Evaluation, candidate: Pair, name: str) -> tuple[Evaluation, Pair]:
@@ -148,7 +157,10 @@ def conform_step(current: Evaluation, candidate: Pair, name: str) -> tuple[Evalu
             f"{current.q.shape}."
         )
     if mdp is not current.mdp:
-        current = eqx.tree_at(lambda x: x.mdp, cast_floats(current, mdp.initial.dtype), mdp)
+        # The baseline's error bounds count roundings in its own dtype.
+        current = cast_floats(current, mdp.initial.dtype)
+        baseline = Baseline(mdp, Chain.of(contained(current.pair)), current._baseline.critic)
+        current = eqx.tree_at(lambda x: (x.mdp, x._baseline), current, (mdp, baseline))
     return current, candidate
 
 
@@ -157,7 +169,9 @@ def on_change(
 ) -> Result:
     """Checks a step, and runs the compiled `formula(change, *options)` on it."""
     current, candidate = conform_step(current, candidate, "candidate")
-    result, valid = _compiled(formula)(current, candidate, *options)
+    # Arguments lose their identity on the way into `jit`.
+    config = None if shares_config(current, candidate) else candidate.config
+    result, valid = _compiled(formula)(current, candidate.policy, config, *options)
     if not known_true(valid):
         check_values(current.mdp, candidate, "candidate")
     return result
@@ -165,8 +179,8 @@ def on_change(
 
 @functools.cache
 def _compiled(formula: Callable[..., Result]) -> Callable[..., tuple[Result, Array]]:
-    def run(current: Evaluation, candidate: Pair, *options: Any) -> tuple[Result, Array]:
-        change = Change(current, candidate)
+    def run(current: Evaluation, policy: Array, config: Config | None, *options: Any) -> Any:
+        change = Change(current, policy, config)
         return formula(change, *options), change.valid
 
     return eqx.filter_jit(run)

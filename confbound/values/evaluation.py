@@ -8,30 +8,11 @@ from jaxtyping import Array, Bool, Float
 from confbound._arrays import finite_or_zero, known_true, positive_integer
 from confbound._chunks import refuse_large
 from confbound._rounding import total
-from confbound.model import Chain, Config, ConfMDP, Pair
-from confbound.model.config import backup, weights
+from confbound.model import Chain, ConfMDP, Pair
 from confbound.model.mdp import rewards, safe_discount, safe_initial
 from confbound.model.pair import check_values, conform, contained, is_valid
+from confbound.values.baseline import Baseline, Critic, mean_reward
 from confbound.values.solve import solvers
-
-
-class Critic(eqx.Module):
-    """The values up to a constant, computed from rewards less an offset.
-
-    Advantages ignore both constants, and rounding is then relative to the spread of the rewards
-    and values, not to their level.
-    """
-
-    offset: Float[Array, ""]
-    values: Float[Array, " S"]
-
-    def rewards(self, mdp: ConfMDP, config: Config) -> Float[Array, "S #A #K"]:
-        return rewards(mdp, config) - self.offset
-
-    def q(self, mdp: ConfMDP, config: Config) -> Float[Array, "S A"]:
-        """Σ_s' p(s'|s,a) (r + γw), for a normalised configuration."""
-        immediate = _mean_reward(config, self.rewards(mdp, config))
-        return immediate + safe_discount(mdp) * backup(config, self.values)
 
 
 class Evaluation(eqx.Module):
@@ -54,7 +35,7 @@ class Evaluation(eqx.Module):
     occupancy: Float[Array, " S"]
     expected_return: Float[Array, ""]
     valid: Bool[Array, ""]
-    _critic: Critic
+    _baseline: Baseline
 
     @property
     def u(self) -> Float[Array, "S A S"]:
@@ -98,38 +79,35 @@ def evaluate(mdp: ConfMDP, pair: Pair, *, max_iterations: int | None = None) -> 
     if max_iterations is not None:
         max_iterations = positive_integer("max_iterations", max_iterations)
     mdp, pair = conform(mdp, pair)
-    v, q, occupancy, expected_return, valid, critic = _evaluate(mdp, pair, max_iterations)
+    v, q, occupancy, expected_return, valid, baseline = _evaluate(mdp, pair, max_iterations)
     if not known_true(valid):
         check_values(mdp, pair)
-    return Evaluation(mdp, pair, v, q, occupancy, expected_return, valid, critic)
+    return Evaluation(mdp, pair, v, q, occupancy, expected_return, valid, baseline)
 
 
 @eqx.filter_jit
 def _evaluate(
     mdp: ConfMDP, pair: Pair, max_iterations: int | None
-) -> tuple[Array, Array, Array, Array, Array, Critic]:
+) -> tuple[Array, Array, Array, Array, Array, Baseline]:
     chain, discount, initial = Chain.of(contained(pair)), safe_discount(mdp), safe_initial(mdp)
     solve = solvers(chain, discount, max_iterations)
     occupancy = _distribution(solve.forward((1 - discount) * initial), otherwise=initial)
 
-    def mean_reward(offset: Array | float) -> Float[Array, " S"]:
+    def state_reward(offset: Array | float) -> Float[Array, " S"]:
         shifted = rewards(mdp, chain.config) - offset
-        return (chain.policy * _mean_reward(chain.config, shifted)).sum(-1)
+        return total(chain.policy * mean_reward(chain.config, shifted))
 
     # Centred twice, since the first mean is only as accurate as the rewards are small.
-    offset = jax.lax.stop_gradient(total(occupancy * mean_reward(0.0)))
-    state_rewards = mean_reward(offset)
+    offset = jax.lax.stop_gradient(total(occupancy * state_reward(0.0)))
+    state_rewards = state_reward(offset)
     remainder = jax.lax.stop_gradient(total(occupancy * state_rewards))
     critic = Critic(offset, solve.backward(state_rewards - remainder))
 
     level = (offset + remainder) / (1 - discount)
-    q = critic.q(mdp, chain.config) + (offset + discount * level)
+    baseline = Baseline(mdp, chain, critic)
+    q = baseline.q + (offset + discount * level)
     expected_return = total(initial * critic.values) + level
-    return critic.values + level, q, occupancy, expected_return, is_valid(mdp, pair), critic
-
-
-def _mean_reward(config: Config, rewards: Float[Array, "S #A #K"]) -> Float[Array, "S #A"]:
-    return rewards[..., 0] if rewards.shape[-1] == 1 else (weights(config) * rewards).sum(-1)
+    return critic.values + level, q, occupancy, expected_return, is_valid(mdp, pair), baseline
 
 
 def _distribution(solution: Float[Array, " S"], otherwise: Array) -> Float[Array, " S"]:

@@ -41,7 +41,10 @@ def solvers(chain: Chain, discount: Array, max_iterations: int | None) -> Solver
 
         def solve(b: Array, transposed: bool) -> Array:
             step = frozen.push if transposed else frozen.backup
-            return _iterate(lambda x: x - rate * step(x), b, 1 if transposed else jnp.inf, limit)
+            # Starting with the right total mass removes the slowest mode of a push.
+            start = b + rate / (1 - rate) * b.mean() if transposed else jnp.zeros_like(b)
+            order = 1 if transposed else jnp.inf
+            return _iterate(lambda x: x - rate * step(x), b, start, order, limit)
 
     else:
         refuse_large(
@@ -72,7 +75,7 @@ class _Progress(NamedTuple):
     stalled: Array
 
 
-def _iterate(matrix: Operator, b: Array, order: float, limit: int) -> Array:
+def _iterate(matrix: Operator, b: Array, start: Array, order: float, limit: int) -> Array:
     """Restarted BiCGSTAB, until the residual is down to rounding in the norm of this order.
 
     BiCGSTAB can break down, on deterministic cycles for one. Value iteration then takes over for
@@ -110,5 +113,5 @@ def _iterate(matrix: Operator, b: Array, order: float, limit: int) -> Array:
         )
         return _Progress(solution, residual, state.iterations + per_round, ~(norm(residual) < size))
 
-    start = _Progress(jnp.zeros_like(b), b, jnp.array(0), jnp.array(False))
-    return jax.lax.while_loop(unfinished, restart, start).solution
+    first = _Progress(start, b - matrix(start), jnp.array(0), jnp.array(False))
+    return jax.lax.while_loop(unfinished, restart, first).solution
