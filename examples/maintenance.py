@@ -3,6 +3,7 @@
 The tables in pump/ are made up. A step is a week, and the rewards are its profit.
 """
 
+import math
 from pathlib import Path
 
 import jax
@@ -39,4 +40,5 @@ alternatives = [
 ]
 for name, certificate in cb.compare(current, alternatives).items():
     verdict = "certified better" if certificate.improves else "not certified"
-    print(f"{name}: net gain {certificate.estimate:.2f} ± {certificate.penalty:.0e}, {verdict}")
+    lower, upper = math.floor(certificate.lower), math.ceil(certificate.upper)
+    print(f"{name}: net gain between {lower} and {upper}, {verdict}")

@@ -33,7 +33,7 @@ mdp = cb.ConfMDP(
     initial=jnp.eye(10)[0],
     state_metric=cb.metrics.line(JOBS),
 )
-params = {"threshold": jnp.array(-1.0), "speed": jnp.array(-2.0)}
+params = {"threshold": jnp.array(-1.0, float), "speed": jnp.array(-2.0, float)}
 
 # The optimiser gives only directions: the step size is searched for. `cb.improve` is this loop.
 optimizer = optax.adam(0.1)
