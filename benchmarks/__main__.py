@@ -1,0 +1,16 @@
+"""Runs every benchmark, or those named, each in a process of its own."""
+
+import os
+import subprocess
+import sys
+
+NAMES = ("transport", "batch", "coupled", "sparse", "gradients", "scaling", "updates", "continuous")
+
+if __name__ == "__main__":
+    # These pin OpenBLAS to an old kernel, which would slow the NumPy peers.
+    slowing = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+    environment = {name: value for name, value in os.environ.items() if name not in slowing}
+    describe = "import jax; print('jax', jax.__version__, 'on', jax.devices()[0].device_kind)"
+    subprocess.run([sys.executable, "-c", describe], check=True)
+    for name in sys.argv[1:] or NAMES:
+        subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], env=environment, check=True)

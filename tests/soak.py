@@ -1,0 +1,252 @@
+"""`make soak`: float32 certificates against float64 truth, with no tolerance.
+
+It also checks float64 certificates in exact rational arithmetic, and points `falsify` at every
+proved bound. test_soak.py runs a slice.
+"""
+
+import argparse
+import sys
+from collections import Counter
+from fractions import Fraction
+from functools import cache, partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from scipy.special import softmax
+
+import confbound as cb
+from tests import oracle
+
+BOUNDS = {
+    "certify": cb.certify,
+    "certify, lookahead 0": partial(cb.certify, lookahead=0, kernel_lipschitz="compute"),
+    "certify, lookahead 3": partial(cb.certify, lookahead=3, kernel_lipschitz=None),
+    **{name: getattr(cb.bounds, name) for name in cb.bounds.__all__ if "printed" not in name},
+}
+
+
+class Shape(NamedTuple):
+    """What is static. `slots` makes it sparse; `cut` stops both iterative solvers after one step."""
+
+    metric: str
+    states: int
+    actions: int
+    reward_axes: int
+    slots: int | None = None
+    cut: bool = False
+
+
+SHAPES = [
+    Shape("line", 4, 2, 3),
+    Shape("line", 1, 3, 2),
+    Shape("line", 3, 1, 1, slots=2, cut=True),
+    Shape("line", 40, 3, 2, slots=2),
+    Shape("discrete", 2, 2, 3),
+    Shape("discrete", 70, 2, 2),
+    Shape("discrete", 5, 3, 3, slots=3, cut=True),
+    Shape("grid", 6, 2, 1),
+    Shape("euclidean", 4, 2, 3, cut=True),
+    Shape("euclidean", 9, 1, 2, slots=2),
+    Shape("graph", 4, 2, 2, slots=3),
+    Shape("matrix", 3, 2, 3, cut=True),
+]
+
+
+def sample(shape, count, seed, dtype):
+    """Arrays for `count` steps, whose every scale varies over orders of magnitude."""
+    random = np.random.default_rng(seed)
+    states, actions = shape.states, shape.actions
+
+    def each(options, axes):
+        return random.choice(options, count).reshape(-1, *(1,) * axes)
+
+    def rows(*tail):
+        """From nearly equal rows to deterministic ones, with exact zeros."""
+        sharpness = each([0.3, 1, 5, 1e4], len(tail))
+        shared, own = (
+            softmax(sharpness * random.normal(size=(count, *size)), -1)
+            for size in ((1,) * (len(tail) - 1) + tail[-1:], tail)
+        )
+        roughness = each([0, 1e-4, 1e-2, 0.1, 1, 1], len(tail))
+        return (1 - roughness) * shared + roughness * own
+
+    def moved(start):
+        size = 10 ** random.uniform(-8, 1, count).clip(None, 0) * each([0, 1, 1, 1, 1], 0)
+        return start + size.reshape(-1, *(1,) * (start.ndim - 1)) * (rows(*start.shape[1:]) - start)
+
+    def stored(rows):
+        drift = each([0, 0, 8e-6], rows.ndim - 1) * random.uniform(-1, 1, (*rows.shape[:-1], 1))
+        return (oracle.normalised(rows.clip(0)) * (1 + drift)).astype(dtype)
+
+    def gaps(n):
+        return (
+            10 ** (random.uniform(-3, 3, (count, 1)) + random.uniform(-1.5, 1.5, (count, n)))
+        ).astype(dtype)
+
+    axes = shape.reward_axes
+    reward = random.normal(size=(count, states, actions, states)[: axes + 1])
+    reward = reward * each([1e-6, 1, 1, 1e3, 1e6], axes) + each([0, 0, 1, -1e3, 1e6], axes)
+    policy, weights = rows(states, actions), rows(states, actions, shape.slots or states)
+    configs = [stored(weights), stored(moved(weights))]
+    if shape.slots:
+        # Few destinations leave states unreachable, and make the paper's hypothesis hold.
+        support = random.integers(0, states, weights.shape)
+        support = np.where(each([True, False], 3), support[:, :1, :1], support)
+        rewired = random.random(weights.shape) < each([0, 0, 0.1], 3)
+        supports = support, np.where(rewired, random.integers(0, states, weights.shape), support)
+        configs = [cb.Sparse(*parts) for parts in zip(supports, configs, strict=True)]
+    return {
+        "reward": reward.astype(dtype),
+        "discount": each([0, 0.01, 0.3, 0.5, 0.9, 0.99, 0.999, 0.9999], 0).astype(dtype),
+        "initial": stored(rows(states)),
+        "gaps": (gaps(states), gaps(actions)),
+        "pair": cb.Pair(stored(policy), configs[0]),
+        "candidate": cb.Pair(stored(moved(policy)), configs[1]),
+    }
+
+
+def metric(kind, gaps, iterations):
+    n, positions = len(gaps), gaps.cumsum()
+    match kind:
+        case "line":
+            return cb.metrics.line(positions[::-1])
+        case "grid":
+            return cb.metrics.grid((2, n // 2), gaps[:2], iterations=iterations)
+        case "euclidean":
+            return cb.metrics.euclidean(
+                jax.numpy.stack([positions, gaps], 1), iterations=iterations
+            )
+        case "graph":
+            return cb.metrics.graph(
+                n, [(i, (i + 1) % n) for i in range(n)], gaps, iterations=iterations
+            )
+        case "matrix":
+            return cb.metrics.matrix(
+                abs(positions[:, None] - positions) ** 0.5, iterations=iterations
+            )
+    return cb.metrics.discrete(n)
+
+
+@cache
+def judge(shape, names):
+    iterations = 1 if shape.cut else None
+
+    def certificates(step):
+        states = metric(shape.metric, step["gaps"][0], iterations)
+        actions = metric(
+            "discrete" if shape.metric == "discrete" else "line", step["gaps"][1], None
+        )
+        mdp = cb.ConfMDP(step["reward"], step["discount"], step["initial"], states, actions)
+        current = cb.evaluate(mdp, step["pair"], max_iterations=iterations)
+        results = {name: BOUNDS[name](current, step["candidate"]) for name in names}
+        return {name: (result.lower, result.upper) for name, result in results.items()}
+
+    return jax.jit(jax.vmap(certificates))
+
+
+def truth(steps):
+    """Δ in float64. The rewards are centred first, or their level would swamp it."""
+    reward, discount = np.float64(steps["reward"]), np.float64(steps["discount"])[:, None, None]
+    reward = reward.reshape(reward.shape + (1,) * (4 - reward.ndim))
+    reward = reward - reward[:, :1, :1, :1]
+
+    def expected_return(pair):
+        flow = oracle.normalised(pair.policy)[..., None] * oracle.normalised(
+            oracle.table(pair.config)
+        )
+        system = np.eye(flow.shape[1]) - discount * flow.sum(2)
+        v = np.linalg.solve(system, (flow * reward).sum((2, 3))[..., None])[..., 0]
+        return (oracle.normalised(steps["initial"]) * v).sum(1)
+
+    return expected_return(steps["candidate"]) - expected_return(steps["pair"])
+
+
+def exact_truth(step):
+    """Δ as a fraction, by Gaussian elimination."""
+    rational = np.vectorize(lambda x: Fraction(float(x)), [object])
+
+    def distributions(rows):
+        return rows / rows.sum(-1, keepdims=True)
+
+    def expected_return(pair):
+        config, states = pair.config, len(pair.policy)
+        if isinstance(config, cb.Sparse):
+            arrives = (config.next_state[..., None] == np.arange(states)).astype(object)
+            config = (rational(config.probability)[..., None] * arrives).sum(-2)
+        else:
+            config = rational(config)
+        flow = distributions(rational(pair.policy))[..., None] * distributions(config)
+        reward = rational(
+            step["reward"].reshape(step["reward"].shape + (1,) * (3 - step["reward"].ndim))
+        )
+        matrix = np.eye(states, dtype=int) - Fraction(float(step["discount"])) * flow.sum(1)
+        system = np.column_stack([matrix, (flow * reward).sum((1, 2))])
+        for pivot in range(states):
+            row = system[pivot] / system[pivot, pivot]
+            system = system - system[:, pivot, None] * row
+            system[pivot] = row
+        return distributions(rational(step["initial"])) @ system[:, -1]
+
+    return expected_return(step["candidate"]) - expected_return(step["pair"])
+
+
+def soak(shape, count, seed, *, exact=False, names=tuple(BOUNDS)):
+    """Counts certificates by bound and outcome."""
+    steps = sample(shape, count, seed, np.float64 if exact else np.float32)
+    with jax.enable_x64(exact):
+        results = jax.tree.map(np.asarray, judge(shape, names)(steps))
+    if exact:
+        truths = np.array(
+            [exact_truth(jax.tree.map(lambda x, i=i: x[i], steps)) for i in range(count)]
+        )
+    else:
+        truths = truth(steps)
+    tally = Counter()
+    for name, ends in results.items():
+        # Python compares a float with a fraction exactly.
+        lower, upper = (end.astype(truths.dtype) for end in ends)
+        tally[name, "made"] += count
+        tally[name, "finite"] += np.isfinite(ends[0]).sum()
+        tally[name, "positive"] += (lower > 0).sum()
+        tally[name, "missed"] += (~((lower <= truths) & (truths <= upper))).sum()
+    return tally
+
+
+def report(title, tally):
+    outcomes = "made", "finite", "positive", "missed"
+    print(f"\n{title:<32}", *(f"{outcome:>10}" for outcome in outcomes))
+    for name in BOUNDS:
+        print(f"{name:<32}", *(f"{tally[name, outcome]:>10,}" for outcome in outcomes))
+    sums = [sum(tally[name, outcome] for name in BOUNDS) for outcome in outcomes]
+    print(f"{'all':<32}", *(f"{count:>10,}" for count in sums), flush=True)
+    return sums[-1]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=20, help="of 1,000 steps for each shape")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", choices=["float32", "exact", "falsify"])
+    options = parser.parse_args()
+    jax.config.update("jax_enable_x64", True)
+    failures = 0
+    if options.only in (None, "float32"):
+        seeds = [(options.seed, round) for round in range(options.rounds)]
+        tallies = (soak(shape, 1000, seed) for shape in SHAPES for seed in seeds)
+        failures += report("float32 against float64", sum(tallies, Counter()))
+    if options.only in (None, "exact"):
+        tallies = (
+            soak(shape, 300, options.seed, exact=True) for shape in SHAPES if shape.states <= 5
+        )
+        failures += report("float64 against fractions", sum(tallies, Counter()))
+    if options.only in (None, "falsify"):
+        for name, bound in BOUNDS.items():
+            found = cb.falsify(bound, jax.random.key(options.seed), states=3, starts=1024)
+            print(f"falsify, {name}: {found or 'nothing found'}", flush=True)
+            failures += found is not None
+    sys.exit(bool(failures))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import confbound as cb
+from confbound import _chunks
+from tests import oracle
+from tests.spread import BOUND, batch
+
+
+@pytest.mark.parametrize("side", ["policy", "config", "both"])
+def test_a_batch_equals_its_candidates_one_by_one(side):
+    current, candidates = batch(7)
+    policy = candidates.policy if side != "config" else current.pair.policy
+    config = candidates.config if side != "policy" else current.pair.config
+    certificates = cb.certify_batch(current, cb.Pair(policy, config), bound=BOUND)
+    for i in range(7):
+        one = cb.Pair(
+            policy[i] if policy.ndim == 3 else policy, config[i] if config.ndim == 4 else config
+        )
+        assert certificates.lower[i] == pytest.approx(BOUND(current, one).lower)
+
+
+def test_chunks_of_any_size_and_ones_own_bound_compile_once(monkeypatch):
+    current, candidates = batch(11)
+    monkeypatch.setattr(_chunks, "chunk_elements", lambda: 200)
+    chex.clear_trace_counter()
+
+    # One trace sizes the chunks, and one is compiled.
+    @chex.assert_max_traces(2)
+    def own(current, candidate, *, penalty):
+        return cb.Certificate(cb.advantages(current, candidate).coupled, penalty)
+
+    for _ in range(2):
+        certificates = cb.certify_batch(current, candidates, bound=partial(own, penalty=0.5))
+    exact = oracle.solve(current.mdp, current.pair)
+    gains = np.einsum("nsa,nsat,sat->ns", candidates.policy, candidates.config, exact.u) - exact.v
+    np.testing.assert_allclose(certificates.lower, gains @ exact.occupancy - 0.5)
+
+
+def test_one_bad_candidate_raises_if_concrete_and_spoils_only_itself_if_traced():
+    current, good = batch(7)
+    bad = cb.Pair(good.policy.copy(), good.config)
+    bad.policy[3, 1, 2] = np.nan
+    with pytest.raises(ValueError, match="batch index 3, state 1, action 2"):
+        cb.certify_batch(current, bad, bound=BOUND)
+    judge = jax.jit(partial(cb.certify_batch, bound=BOUND))
+    spoiled, whole = judge(current, bad), judge(current, good)
+    assert spoiled.applies.tolist() == [i != 3 for i in range(7)] and spoiled.lower[3] == -np.inf
+    np.testing.assert_array_equal(np.delete(spoiled.lower, 3), np.delete(whole.lower, 3))
+
+
+def spread(processes, devices):
+    """The lower bounds that each of several CPU processes reports."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    runs = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.spread", *map(str, (port, processes, rank, devices))],
+            cwd=Path(__file__).parents[1],
+            env=os.environ | {"JAX_PLATFORMS": "cpu"},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(processes)
+    ]
+    try:
+        return [json.loads(run.communicate(timeout=240)[0].splitlines()[-1]) for run in runs]
+    finally:
+        for run in runs:
+            run.kill()
+
+
+@pytest.mark.parametrize(("processes", "devices"), [(1, 3), (2, 2)])
+def test_several_devices_and_processes_match_one_device(processes, devices):
+    expected = cb.certify_batch(*batch(7), bound=BOUND).lower
+    for report in spread(processes, devices):
+        assert report["devices"] == processes * devices
+        np.testing.assert_allclose(report["lower"], expected, rtol=1e-12)

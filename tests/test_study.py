@@ -1,0 +1,73 @@
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+import confbound as cb
+from tests import oracle
+
+
+def test_tightness_over_a_batch_of_random_problems_in_one_call():
+    sizes, bounds = (
+        np.array([0.01, 1.0]),
+        {"z": partial(cb.certify, lookahead=0), "a": cb.bounds.total_variation},
+    )
+
+    @jax.jit
+    @jax.vmap
+    def study(key, discount):
+        problem, other = (
+            cb.problems.random_mdp(k, 4, 2, discount=discount) for k in jax.random.split(key)
+        )
+        result = cb.tightness(
+            cb.evaluate(problem.mdp, problem.pair), other.pair, bounds=bounds, sizes=sizes
+        )
+        return (problem.mdp, problem.pair, other.pair), result
+
+    steps, result = study(jax.random.split(jax.random.key(0), 6), np.linspace(0, 0.99, 6))
+    assert list(result.certificates) == ["z", "a"]
+    for i in range(6):
+        mdp, pair, end = jax.tree.map(lambda x, i=i: x[i], steps)
+        near = jax.tree.map(lambda a, b: 0.99 * a + 0.01 * b, pair, end)
+        np.testing.assert_allclose(
+            result.improvement[i],
+            [oracle.improvement(mdp, pair, x) for x in (near, end)],
+            rtol=1e-8,
+        )
+    assert (result.certificates["a"].lower <= result.certificates["z"].lower + 1e-12).all()
+    assert (result.certificates["z"].lower <= result.improvement).all()
+
+
+def test_compare_ranks_by_gain_net_of_costs():
+    mdp, pair, candidate = oracle.random_step(0)
+    gain = oracle.improvement(mdp, pair, candidate)
+    ranking = cb.compare(
+        cb.evaluate(mdp, pair),
+        [
+            cb.Alternative("lease", candidate, per_step_cost=0.3),
+            cb.Alternative("buy", candidate, one_off_cost=2.0),
+            cb.Alternative("grant", pair, one_off_cost=-9.0),
+        ],
+    )
+    assert list(ranking) == ["grant", "buy", "lease"]
+    for certificate, net in zip(ranking.values(), (9, gain - 2, gain - 3), strict=True):
+        assert net - 1e-9 < certificate.lower <= net <= certificate.upper
+
+
+def halved(current, candidate):
+    certificate = cb.bounds.coupled(current, candidate)
+    return cb.Certificate(certificate.estimate, certificate.penalty / 2)
+
+
+@pytest.mark.parametrize("bound", [cb.bounds.decoupled_as_printed, halved])
+def test_falsify_breaks_false_bounds(bound):
+    found = cb.falsify(bound)
+    truth = oracle.improvement(found.mdp, found.pair, found.candidate)
+    assert found.improvement == pytest.approx(truth, rel=1e-6, abs=1e-6)
+    assert bound(cb.evaluate(found.mdp, found.pair), found.candidate).lower > truth
+
+
+def test_falsify_finds_nothing_against_the_residual_bound():
+    """`make soak` points it at every proved bound."""
+    assert cb.falsify(partial(cb.certify, lookahead=0)) is None

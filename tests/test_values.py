@@ -1,0 +1,69 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import confbound as cb
+from tests import oracle
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3, "function"])
+def test_every_form_of_reward_gives_numpys_values(axes):
+    mdp, pair, _ = oracle.random_step(0, roughness=1)
+    table = mdp.reward[(slice(None),) * 3 if axes == "function" else (..., *(0,) * (3 - axes))]
+    reward = (lambda s, a, s_next: table[s, a, s_next]) if axes == "function" else table
+    current = jax.jit(cb.evaluate)(cb.ConfMDP(reward, 0.9, mdp.initial), pair)
+    exact = oracle.solve(cb.ConfMDP(table, 0.9, mdp.initial), pair)
+    for name in ("v", "q", "u", "occupancy"):
+        np.testing.assert_allclose(getattr(current, name), getattr(exact, name), atol=1e-12)
+    assert current.valid and current.expected_return == pytest.approx(exact.J)
+
+
+@pytest.mark.parametrize("max_iterations", [None, 1000])
+def test_implicit_derivatives_match_finite_differences(max_iterations):
+    mdp, pair, _ = oracle.random_step(1, roughness=1)
+    probe = np.arange(oracle.STATES)
+
+    def summary(solve, point):
+        pair, reward, discount = point
+        result = solve(cb.ConfMDP(reward, discount, mdp.initial), pair)
+        return probe @ result.occupancy + probe @ result.v + result.q[0, 1]
+
+    def ours(point):
+        return summary(lambda *x: cb.evaluate(*x, max_iterations=max_iterations), point)
+
+    point = pair, mdp.reward, mdp.discount
+    direction = oracle.tangent_to(pair), jnp.cos(mdp.reward), jnp.array(0.1, float)
+    expected = oracle.central_difference(lambda x: summary(oracle.solve, x), point, direction)
+    gradient, (_, slope) = jax.jit(
+        lambda x: (jax.grad(ours)(x), jax.jvp(ours, (x,), (direction,)))
+    )(point)
+    assert oracle.inner(gradient, direction) == pytest.approx(expected, rel=1e-6)
+    assert slope == pytest.approx(expected, rel=1e-6)
+
+
+def test_rows_within_the_tolerance_stand_for_their_normalised_selves():
+    mdp, pair, candidate = oracle.random_step(2, discount=0.9999)
+    heavy = jax.tree.map(lambda x: x * (1 + 9e-6), pair)
+    current = cb.evaluate(mdp, heavy)
+    assert current.expected_return == pytest.approx(oracle.solve(mdp, pair).J, rel=1e-9)
+    certificate = cb.certify(current, jax.tree.map(lambda x: x * (1 - 9e-6), candidate))
+    assert certificate.estimate == pytest.approx(oracle.improvement(mdp, pair, candidate), rel=1e-7)
+
+
+def test_results_follow_the_input_dtype_and_a_wider_candidate_widens_them():
+    mdp, pair, candidate = oracle.random_step(3)
+    narrow_pair = jax.tree.map(np.float32, pair)
+    narrow = cb.ConfMDP(np.float32(mdp.reward), 0.9, np.float32(mdp.initial), mdp.state_metric)
+    current = cb.evaluate(narrow, narrow_pair)
+    assert current.v.dtype == cb.certify(current, narrow_pair).lower.dtype == np.float32
+    wide = cb.certify(current, candidate)
+    assert wide.lower.dtype == np.float64
+    assert wide.lower <= oracle.improvement(narrow, narrow_pair, candidate) <= wide.upper
+
+
+def test_narrowing_float64_warns_only_at_a_discount_where_it_matters():
+    with jax.enable_x64(False):
+        assert cb.ConfMDP(np.ones(1), 0.9, np.ones(1)).reward.dtype == np.float32
+        with pytest.warns(UserWarning, match="jax_enable_x64"):
+            cb.ConfMDP(np.ones(1), 0.9999, np.ones(1))
