@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 MAX_ELEMENTS = 2**29
-MAX_OPERATIONS = 2**38
+MAX_OPERATIONS = 2**36
 # A batch size so large that only arrays with a batch axis can be the largest. Nothing is allocated.
 _PROBE = 2**20
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from confbound._arrays import concrete
-from confbound._rounding import total, totals
+from confbound._rounding import totals
 
 SUM_TOLERANCE = 1e-5
 # Arithmetic such as p + t(q - p) leaves weights a rounding error below zero. They count as zero.
@@ -44,7 +44,7 @@ def check_rows(name: str, rows: Rows, axes: Sequence[str]) -> None:
 
 def are_distributions(rows: Rows) -> Bool[Array, "*rows"]:
     """The test of `check_rows`, for traced rows."""
-    return jnp.abs(total(_marked(rows)) - 1) <= SUM_TOLERANCE
+    return jnp.abs(_sums(rows)[1] - 1) <= SUM_TOLERANCE
 
 
 def clean(rows: Rows) -> Rows:
@@ -53,8 +53,7 @@ def clean(rows: Rows) -> Rows:
 
 
 def normalise(rows: Rows) -> Rows:
-    rows = clean(rows)
-    return rows / jnp.maximum(total(rows), 0.5)[..., None]
+    return clean(rows) / jnp.maximum(_sums(rows)[0], 0.5)[..., None]
 
 
 class Difference(NamedTuple):
@@ -85,6 +84,11 @@ def difference(new: Rows, old: Rows) -> Difference:
         new=clean(new) / mass,
         valid=jnp.abs(marked - 1) <= SUM_TOLERANCE,
     )
+
+
+def _sums(rows: Rows) -> tuple[Array, ...]:
+    """One pass, which XLA shares between `normalise` and `are_distributions`."""
+    return totals(clean(rows), _marked(rows))
 
 
 def _marked(rows: Rows) -> Rows:

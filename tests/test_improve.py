@@ -1,6 +1,5 @@
 from functools import partial
 
-import chex
 import equinox as eqx
 import gymnasium
 import jax

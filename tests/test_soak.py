@@ -1,7 +1,12 @@
-"""A seeded slice of `make soak`."""
+"""A seeded slice of `make soak`, and corners of floating point that random problems miss."""
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
+import confbound as cb
+from tests import oracle
 from tests.soak import BOUNDS, Shape, soak
 
 RESIDUAL = "certify", "certify, lookahead 0"
@@ -24,3 +29,56 @@ def test_no_certificate_misses(shape, names, exact):
         assert tally[name, "missed"] == 0
         assert tally[name, "finite"] >= (count if name in RESIDUAL else count / 3)
     assert tally[names[0], "positive"] > count / 100
+
+
+def two_states(reward, metric=None):
+    """A float32 problem, and pairs that go to state 1 with a given chance."""
+    mdp = cb.ConfMDP(reward, 0.9, np.float32([1, 0]), metric)
+
+    def pair(*chances):
+        return cb.Pair(np.ones((2, 1), "f"), np.float32([[[1 - x, x]] for x in chances]))
+
+    return mdp, pair
+
+
+def assert_encloses(certificate, truth):
+    assert float(certificate.lower) <= truth <= float(certificate.upper)
+
+
+def test_many_repeats_of_a_successor_against_a_dense_configuration():
+    mdp, pair = two_states(np.float32([0, 1]))
+    slots = np.broadcast_to(np.arange(1000) < 700, (2, 1, 1000)).astype(int)
+    sampled = cb.Pair(np.ones((2, 1), "f"), cb.Sparse(slots, np.full(slots.shape, 1e-3, "f")))
+    current = cb.evaluate(mdp, sampled)
+    for chance in 0.7 + 1e-7 * np.arange(-20, 20):
+        candidate = pair(chance, chance)
+        certificate = cb.certify(current, candidate, lookahead=0, kernel_lipschitz=None)
+        assert_encloses(certificate, oracle.improvement(mdp, sampled, candidate))
+
+
+@pytest.mark.parametrize(
+    ("reward", "distance"), [(1e-10, 1e30), (1, 3e38), (1, 2e-38), (1e-30, 1e13)]
+)
+def test_distances_and_slopes_that_underflow(reward, distance):
+    metric = cb.metrics.line(np.float32([0, distance]))
+    mdp, pair = two_states(np.float32([0, reward]), metric)
+    old, new = pair(0.1, 0.5), pair(0.5, 0.6)
+    assert_encloses(
+        cb.certify(cb.evaluate(mdp, old), new, lookahead=0), oracle.improvement(mdp, old, new)
+    )
+    assert float(cb.lipschitz.seminorm(mdp.reward, metric)) >= 0.999 * reward / distance
+    assert (
+        float(cb.wasserstein(old.config[0, 0], new.config[0, 0], metric).upper) >= 0.399 * distance
+    )
+
+
+def test_wider_rewards_and_candidates_are_not_narrowed():
+    rewards = jnp.array([1e6, 1e6 + 0.02])
+    mdp, pair = two_states(lambda s, a, s_next: rewards[s])
+    old, new = pair(0, 0), pair(1, 1)
+    assert cb.certify(cb.evaluate(mdp, old), new).lower == pytest.approx(0.18)
+
+    narrow, _ = two_states(np.float32([0, 1]))
+    wide = cb.Alternative("wide", jax.tree.map(np.float64, new), per_step_cost=0.17)
+    truth = oracle.improvement(narrow, old, new) - 0.17 / (1 - float(narrow.discount))
+    assert_encloses(cb.compare(cb.evaluate(narrow, old), [wide])["wide"], truth)

@@ -90,7 +90,8 @@ def _layer(name: str, linear: Any, activation: Any) -> _Layer:
     if (values := concrete(weight)) is not None and not (abs(values) < float("inf")).all():
         raise ValueError(f"{name} must have finite weights.")
     weight = jnp.atleast_2d(weight).astype(float_dtype(weight))
-    return _Layer(weight, jnp.zeros_like(weight[:, 0]) if bias is None else bias, activation)
+    bias = jnp.zeros_like(weight[:, 0]) if bias is None else bias.astype(float_dtype(weight, bias))
+    return _Layer(weight, bias, activation)
 
 
 def _architecture(layers: list[_Layer]) -> list[tuple[Any, ...]]:

@@ -14,7 +14,7 @@ from confbound.lipschitz import _constants
 from confbound.metrics import Metric
 from confbound.metrics._distances import require_metric
 from confbound.model import Chain, ConfMDP, Pair
-from confbound.model.pair import check_values, conform, contained, is_valid
+from confbound.model.pair import check_values, conform, is_valid, pinned
 
 _Formula = Callable[[ConfMDP, Chain], Array]
 
@@ -75,4 +75,4 @@ def _checked(formula: _Formula, mdp: ConfMDP, pair: Pair) -> Array:
 @eqx.filter_jit
 def _compiled(formula: _Formula, mdp: ConfMDP, pair: Pair) -> tuple[Array, Array]:
     valid = is_valid(mdp, pair)
-    return jnp.where(valid, formula(mdp, Chain.of(contained(pair))), jnp.inf), valid
+    return jnp.where(valid, formula(mdp, Chain.of(pinned(pair))), jnp.inf), valid

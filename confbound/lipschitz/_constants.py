@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
+from confbound._arrays import finite_or_zero
 from confbound._rounding import depth, growth
 from confbound.metrics import Metric
 from confbound.metrics._rows import RowSlopes
@@ -31,14 +32,14 @@ def _transition_metrics(mdp: ConfMDP, chain: Chain) -> list[Metric | None]:
 
 def reward_constant(mdp: ConfMDP, chain: Chain) -> Float[Array, ""]:
     """L_r."""
-    return product_seminorm(
-        all_rewards(mdp, chain.policy.shape[1]), _transition_metrics(mdp, chain)
-    )
+    rewards = all_rewards(mdp, chain.policy.shape[1])
+    constant = product_seminorm(finite_or_zero(rewards), _transition_metrics(mdp, chain))
+    return jnp.where(jnp.isfinite(rewards).all(), constant, jnp.inf)
 
 
 def u_constant(mdp: ConfMDP, chain: Chain, critic: Critic) -> Float[Array, ""]:
     """‖u‖ for u = r + γw. Only the next-state axis sees w, so a small reward stays small."""
-    rewards = all_rewards(mdp, chain.policy.shape[1])
+    rewards = finite_or_zero(all_rewards(mdp, chain.policy.shape[1]))
     *sources, arrivals = _transition_metrics(mdp, chain)
     future = safe_discount(mdp) * critic.values
     centred = (

@@ -88,9 +88,13 @@ class Metric(eqx.Module):
         lower, upper = (end.reshape(signed.shape[:-1]) for end in raw)
         mass = total(jnp.abs(signed))
         inexact = growth(self.bracket_roundings() + self.roundings(dtype), dtype)
-        relative = error + inexact * mass + jnp.where(mass > 0, underflow(dtype), 0)
-        slack = jax.lax.stop_gradient(relative * self.diameter().astype(dtype))
-        return Interval(jnp.where(lower > slack, lower - slack, 0), upper + slack)
+        diameter, flushed = self.diameter().astype(dtype), jnp.where(mass > 0, underflow(dtype), 0)
+        slack = jax.lax.stop_gradient((error + inexact * mass + flushed) * diameter + flushed)
+        overflowed = ~jnp.isfinite(upper + slack)
+        return Interval(
+            jnp.where((lower > slack) & ~overflowed, lower - slack, 0),
+            jnp.where(overflowed, jnp.inf, upper + slack),
+        )
 
 
 class _ValueSlopes(Slopes):

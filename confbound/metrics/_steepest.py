@@ -48,7 +48,11 @@ class Slopes(eqx.Module):
     def __call__(self, numbers: Array, *, quick: bool) -> Array:
         first, second, distance = self.domain.pair(numbers // self.shape[0])
         rise = self.rise(first, second, numbers % self.shape[0], quick=quick)
-        return rise / distance.astype(self.dtype)
+        info, distance = jnp.finfo(self.dtype), distance.astype(self.dtype)
+        # Beyond this range, products with a distance could underflow unaccounted for.
+        usable = (distance > info.eps**2) & (distance < info.eps**-2)
+        slope = rise / jnp.where(usable, distance, 1) + jnp.where(rise > 0, info.tiny, 0)
+        return jnp.where(usable, slope, jnp.inf)
 
 
 def steepest(slopes: Slopes) -> Array:

@@ -12,7 +12,7 @@ from confbound.model.pair import Pair
 
 
 class Chain(eqx.Module):
-    """The state kernel P as two operators. Its rows are normalised and its indices in range.
+    """The state kernel P as two operators. Its rows are normalised.
 
     The two counts are the most non-zero terms in a sum of `backup` and of `push`.
     """
@@ -24,7 +24,6 @@ class Chain(eqx.Module):
 
     @staticmethod
     def of(pair: Pair) -> "Chain":
-        """The chain of a pair that has been through `contained`."""
         weights = normalise(configs.weights(pair.config))
         config = configs.with_weights(pair.config, weights)
         counts = configs.row_terms(config), configs.column_terms(config)

@@ -1,6 +1,7 @@
 """Dense and sparse configurations. Every operator here also takes signed weights."""
 
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,7 +14,8 @@ from confbound._rounding import FULL
 # On a CPU, one fused pass for each slot beats a gather followed by a reduction, up to a point.
 _MAX_UNROLLED_SLOTS = 32
 _SCATTER_BLOCK = 2**16
-_IN_BOUNDS = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+# A bad index has made the result invalid already, and only has to be harmless.
+_CLIP = {"mode": "clip", "wrap_negative_indices": False}
 
 
 class Sparse(eqx.Module):
@@ -59,9 +61,9 @@ def backup(config: Config, values: Float[Array, " S"]) -> Float[Array, "S A"]:
         return jnp.matmul(config, values, precision=FULL)
     slots = config.next_state.shape[-1]
     if slots > _MAX_UNROLLED_SLOTS:
-        return (config.probability * values.at[config.next_state].get(**_IN_BOUNDS)).sum(-1)
+        return (config.probability * values.at[config.next_state].get(**_CLIP)).sum(-1)
     terms = [
-        config.probability[..., k] * values.at[config.next_state[..., k]].get(**_IN_BOUNDS)
+        config.probability[..., k] * values.at[config.next_state[..., k]].get(**_CLIP)
         for k in range(slots)
     ]
     return sum(terms[1:], terms[0])
@@ -84,21 +86,28 @@ def _scatter(config: Sparse, mass: Array, amount: Callable[[Array, Array], Array
     )
 
     def add(totals: Array, rows: tuple[Array, Array, Array]) -> Array:
-        return totals.at[rows[0]].add(amount(*rows[1:]), **_IN_BOUNDS)
+        return totals.at[rows[0]].add(amount(*rows[1:]), **_CLIP)
 
     def in_blocks(totals: Array, rows: tuple[Array, Array, Array]) -> Array:
         """On a CPU a scatter first copies its operands: blocks keep the copies in the cache."""
-        whole = count - count % size
-        blocks = jax.tree.map(lambda x: x[:whole].reshape(-1, size, x.shape[-1]), rows)
-        totals, _ = jax.lax.scan(lambda totals, block: (add(totals, block), None), totals, blocks)
-        return add(totals, jax.tree.map(lambda x: x[whole:], rows))
+        whole = count - count % (2 * size)
+        blocks = jax.tree.map(lambda x: x[:whole].reshape(-1, 2, size, x.shape[-1]), rows)
+
+        # A scatter runs on one core, but two that are independent run side by side.
+        def lane(side: int) -> Array:
+            def step(totals: Array, block: Any) -> tuple[Array, None]:
+                return add(totals, jax.tree.map(lambda x: x[side], block)), None
+
+            return jax.lax.scan(step, totals, blocks)[0]
+
+        return add(lane(0) + lane(1), jax.tree.map(lambda x: x[whole:], rows))
 
     totals = jnp.zeros(len(mass), mass.dtype)
     largest = max(1, _SCATTER_BLOCK // slots)
     if count < 8 * largest:
         return add(totals, rows)
     # A block size that divides the rows spares copying them.
-    size = min(range(-(-largest // 2), largest + 1), key=lambda size: count % size)
+    size = min(range(-(-largest // 2), largest + 1), key=lambda size: count % (2 * size))
     return jax.lax.platform_dependent(totals, rows, cpu=in_blocks, default=add)
 
 
@@ -116,7 +125,7 @@ def dense(config: Config) -> Float[Array, "S A S"]:
     states, actions, _ = config.next_state.shape
     refuse_large(
         "A dense copy of this configuration",
-        "Give the current and the candidate configuration both as Sparse.",
+        "Give every configuration as Sparse.",
         elements=states * actions * states,
     )
     where = jnp.arange(states)[:, None, None], jnp.arange(actions)[:, None], config.next_state
@@ -126,8 +135,12 @@ def dense(config: Config) -> Float[Array, "S A S"]:
 
 def align(new: Config, old: Config) -> tuple[Config, Config]:
     """Both configurations on one support, so that their weights can be subtracted."""
-    if not (isinstance(new, Sparse) and isinstance(old, Sparse)):
-        return dense(new), dense(old)
+    if not (isinstance(new, Sparse) or isinstance(old, Sparse)):
+        return new, old
+    # Making the sparse one dense would round the sums of repeated successors.
+    new, old = (
+        Sparse(jnp.broadcast_to(successors(x), weights(x).shape), weights(x)) for x in (new, old)
+    )
     # Slots that name the same successor cancel, which keeps the error as small as the change.
     shared, own = jnp.zeros_like(new.probability), old.probability
     if new.next_state.shape == old.next_state.shape:

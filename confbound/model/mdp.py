@@ -57,19 +57,27 @@ class ConfMDP(eqx.Module):
         if not callable(reward):
             given["reward"] = reward
         arrays = {name: as_array(name, value) for name, value in given.items()}
-        dtype = float_dtype(*arrays.values())
+        if arrays["initial"].ndim != 1 or arrays["initial"].size == 0:
+            raise ValueError(f"initial must have shape [S], not {arrays['initial'].shape}.")
+        dtype = float_dtype(*arrays.values(), *_sample_reward(reward))
         arrays = {name: as_array(name, value, dtype) for name, value in arrays.items()}
         self.discount, self.initial = arrays["discount"], arrays["initial"]
         self.reward = _as_pytree(reward) if callable(reward) else arrays["reward"]
         self.available = None if available is None else _mask(available)
-        if self.initial.ndim != 1 or self.initial.size == 0:
-            raise ValueError(f"initial must have shape [S], not {self.initial.shape}.")
         self.state_metric = discrete(len(self.initial)) if state_metric is None else state_metric
         self.action_metric = action_metric
         if (actions := check_shapes(self)) and action_metric is None:
             self.action_metric = discrete(actions)
         check_values(self)
         _warn_if_narrowed(self, given)
+
+
+def _sample_reward(reward: Any) -> list[Any]:
+    """A reward function's abstract result, whose dtype counts like that of an array."""
+    index = jax.ShapeDtypeStruct((1, 1, 1), "int32")
+    if not callable(reward):
+        return []
+    return [jax.eval_shape(lambda *indices: jnp.asarray(reward(*indices)), index, index, index)]
 
 
 def _as_pytree(function: RewardFunction) -> RewardFunction:
@@ -86,14 +94,19 @@ def _mask(available: Any) -> Array:
 
 
 def _warn_if_narrowed(mdp: ConfMDP, given: dict[str, Any]) -> None:
-    wide = any(getattr(value, "dtype", None) == np.float64 for value in given.values())
+    # Python's own floats, alone or in lists, are float64 too.
+    wide = any(getattr(value, "dtype", np.float64) == np.float64 for value in given.values())
     discount = concrete(mdp.discount)
-    narrowed = wide and discount is not None and discount.dtype == np.float32
-    if narrowed and discount is not None and discount > _FLOAT32_DISCOUNT:
+    if (
+        wide
+        and discount is not None
+        and discount.dtype == np.float32
+        and discount > _FLOAT32_DISCOUNT
+    ):
         warnings.warn(
             f"float64 input is stored as float32, which matters at discount {discount:g}: "
             "certificates will be about the rounded model. To keep float64, first call "
-            'jax.config.update("jax_enable_x64", True).',
+            'jax.config.update("jax_enable_x64", True), and pass float64 arrays.',
             stacklevel=4,
         )
 
@@ -187,7 +200,7 @@ def raw_rewards(mdp: ConfMDP, config: Config) -> Float[Array, "S #A #K"]:
         rewards = jax.lax.optimization_barrier(rewards.astype(mdp.initial.dtype))
         return jnp.broadcast_to(rewards, jnp.broadcast_shapes(rewards.shape, (states, 1, 1)))
     if mdp.reward.ndim == 3 and isinstance(config, Sparse):
-        return jnp.take_along_axis(mdp.reward, config.next_state, axis=-1)
+        return jnp.take_along_axis(mdp.reward, config.next_state, axis=-1, mode="clip")
     return mdp.reward.reshape(mdp.reward.shape + (1,) * (3 - mdp.reward.ndim))
 
 

@@ -81,18 +81,9 @@ def _widened(mdp: ConfMDP, dtype: np.dtype) -> ConfMDP:
     return eqx.tree_at(arrays, mdp, cast_floats(arrays(mdp), dtype))
 
 
-def contained(pair: Pair) -> Pair:
-    """The pair with its indices forced into range, so that gathers may skip their checks."""
-    # The barrier makes every use see the same rounded values, and spares XLA folding constants.
-    policy, config = jax.lax.optimization_barrier((pair.policy, pair.config))
-    return Pair(policy, _in_range(config))
-
-
-def _in_range(config: Config) -> Config:
-    if not isinstance(config, Sparse):
-        return config
-    next_state = jnp.clip(config.next_state.astype("int32"), 0, len(config.next_state) - 1)
-    return Sparse(next_state, config.probability)
+def pinned(pair: Pair) -> Pair:
+    """Asks XLA to compute the pair once, and not to fold it at compile time if it is constant."""
+    return jax.lax.optimization_barrier(pair)
 
 
 def is_valid(mdp: ConfMDP, pair: Pair) -> Bool[Array, ""]:
@@ -111,7 +102,7 @@ def config_is_valid(mdp: ConfMDP, config: Config) -> Bool[Array, ""]:
             (lowest >= 0) & (highest.astype(int) < len(mdp.initial)) & (highest.astype(int) >= 0)
         )
     if callable(mdp.reward):
-        valid &= jnp.isfinite(mdps.raw_rewards(mdp, _in_range(config))).all()
+        valid &= jnp.isfinite(mdps.raw_rewards(mdp, config)).all()
     return valid
 
 

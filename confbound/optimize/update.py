@@ -72,6 +72,7 @@ def safe_update(
         project: Maps params into the allowed set. It is applied to every trial.
     """
     ascent = Ascent(optimizer, steps, trainable, project)
+    params = eqx.combine(*ascent.partition(params))
     current = evaluate(mdp, family(params))
     return update(current, family, params, as_pytree(certify if bound is None else bound), ascent)
 
@@ -105,7 +106,7 @@ def update(
 def _jitter(current: Evaluation) -> Array:
     """How far J can move when a family is compiled anew and rounds its pair differently."""
     scale = current._baseline.scale
-    return growth(16, scale.dtype) * scale / (1 - current.mdp.discount)
+    return growth(32, scale.dtype) * scale / (1 - current.mdp.discount)
 
 
 def _natural_start(

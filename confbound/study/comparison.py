@@ -59,7 +59,7 @@ def compare(
 
 
 def _net(gross: Certificate, current: Evaluation, one_off: float, per_step: float) -> Certificate:
-    running = per_step / (1 - current.mdp.discount)
+    running = per_step / (1 - current.mdp.discount.astype(gross.estimate.dtype))
     sizes = jnp.abs(gross.estimate) + gross.penalty + abs(one_off) + jnp.abs(running)
     return Certificate(
         gross.estimate - one_off - running,

@@ -24,7 +24,7 @@ from confbound.model.pair import (
     check_values,
     config_is_valid,
     conform,
-    contained,
+    pinned,
     respects_available,
 )
 from confbound.values.baseline import Baseline
@@ -67,7 +67,7 @@ class Change(eqx.Module):
         """A configuration of None stands for the current one."""
         self.mdp, self.baseline = mdp, baseline = current.mdp, current._baseline
         self.discount, self.occupancy = safe_discount(mdp), normalise(current.occupancy)
-        old, new = contained(current.pair), contained(Pair(policy, config))
+        old, new = pinned(current.pair), pinned(Pair(policy, config))
         critic, chain, q = baseline.critic, baseline.chain, baseline.q
         self.policy_step = difference(new.policy, old.policy)
         valid = current.valid & self.policy_step.valid.all() & respects_available(mdp, new.policy)
@@ -159,7 +159,7 @@ def conform_step(current: Evaluation, candidate: Pair, name: str) -> tuple[Evalu
     if mdp is not current.mdp:
         # The baseline's error bounds count roundings in its own dtype.
         current = cast_floats(current, mdp.initial.dtype)
-        baseline = Baseline(mdp, Chain.of(contained(current.pair)), current._baseline.critic)
+        baseline = Baseline(mdp, Chain.of(pinned(current.pair)), current._baseline.critic)
         current = eqx.tree_at(lambda x: (x.mdp, x._baseline), current, (mdp, baseline))
     return current, candidate
 

@@ -5,12 +5,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from confbound._arrays import finite_or_zero, known_true, positive_integer
+from confbound._arrays import known_true, positive_integer
 from confbound._chunks import refuse_large
 from confbound._rounding import total
 from confbound.model import Chain, ConfMDP, Pair
-from confbound.model.mdp import rewards, safe_discount, safe_initial
-from confbound.model.pair import check_values, conform, contained, is_valid
+from confbound.model.mdp import raw_rewards, rewards, safe_discount, safe_initial
+from confbound.model.pair import check_values, conform, is_valid, pinned
 from confbound.values.baseline import Baseline, Critic, mean_reward
 from confbound.values.solve import solvers
 
@@ -50,8 +50,8 @@ class Evaluation(eqx.Module):
 def all_rewards(mdp: ConfMDP, actions: int) -> Float[Array, "S #A #S"]:
     """The reward of every transition, possible or not. Axes that it ignores have length 1."""
     if callable(mdp.reward):
-        return rewards(mdp, jnp.broadcast_to(0.0, _all_transitions(len(mdp.initial), actions)))
-    return finite_or_zero(jnp.expand_dims(mdp.reward, range(mdp.reward.ndim, 3)))
+        return raw_rewards(mdp, jnp.broadcast_to(0.0, _all_transitions(len(mdp.initial), actions)))
+    return jnp.expand_dims(mdp.reward, range(mdp.reward.ndim, 3))
 
 
 def _all_transitions(states: int, actions: int) -> tuple[int, int, int]:
@@ -89,7 +89,7 @@ def evaluate(mdp: ConfMDP, pair: Pair, *, max_iterations: int | None = None) -> 
 def _evaluate(
     mdp: ConfMDP, pair: Pair, max_iterations: int | None
 ) -> tuple[Array, Array, Array, Array, Array, Baseline]:
-    chain, discount, initial = Chain.of(contained(pair)), safe_discount(mdp), safe_initial(mdp)
+    chain, discount, initial = Chain.of(pinned(pair)), safe_discount(mdp), safe_initial(mdp)
     solve = solvers(chain, discount, max_iterations)
     occupancy = _distribution(solve.forward((1 - discount) * initial), otherwise=initial)
 

@@ -23,6 +23,7 @@ _MAX_FACTORED_SPARSE_STATES = 512
 _MAX_ITERATIONS = 100_000
 _ITERATIONS_PER_RESTART = 100
 _RESIDUAL_EPSILONS = 16
+_FAST_MIXING = 0.65
 
 
 class Solvers(NamedTuple):
@@ -76,10 +77,11 @@ class _Progress(NamedTuple):
 
 
 def _iterate(matrix: Operator, b: Array, start: Array, order: float, limit: int) -> Array:
-    """Restarted BiCGSTAB, until the residual is down to rounding in the norm of this order.
+    """Iterates until the residual is down to rounding, in the norm of this order.
 
-    BiCGSTAB can break down, on deterministic cycles for one. Value iteration then takes over for
-    a round: it contracts that norm, so if it gains nothing either, only rounding is left.
+    Value iteration goes first, since nothing beats it on a chain that mixes fast. Restarted
+    BiCGSTAB follows. When that breaks down, as on a deterministic cycle, value iteration takes
+    over for a round: it contracts the norm, so if it gains nothing either, only rounding is left.
     """
     tolerance = _RESIDUAL_EPSILONS * jnp.finfo(b.dtype).eps
     per_round = min(limit, _ITERATIONS_PER_RESTART)
@@ -91,27 +93,27 @@ def _iterate(matrix: Operator, b: Array, start: Array, order: float, limit: int)
         inexact = norm(state.residual) > tolerance * norm(state.solution)
         return inexact & ~state.stalled & (state.iterations < limit)
 
-    def value_iteration(residual: Array) -> Array:
-        def sweep(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            return state[0] + state[1], state[1] - matrix(state[1])
+    def at(solution: Array, iterations: Array) -> _Progress:
+        return _Progress(solution, b - matrix(solution), iterations, jnp.array(False))
 
-        return jax.lax.fori_loop(0, per_round, sweep, (jnp.zeros_like(residual), residual))[0]
+    def sweep(state: _Progress) -> _Progress:
+        new = at(state.solution + state.residual, state.iterations + 1)
+        fast = jnp.abs(new.residual).sum() < _FAST_MIXING * jnp.abs(state.residual).sum()
+        return new._replace(stalled=~fast)
 
     def restart(state: _Progress) -> _Progress:
         size = norm(state.residual)
         wanted = tolerance * jnp.maximum(norm(state.solution), size) / size
-        step, _ = bicgstab(matrix, state.residual / size, tol=wanted / 4, maxiter=per_round)
-
-        def after(step: Array) -> tuple[Array, Array]:
-            return state.solution + step, b - matrix(state.solution + step)
-
-        solution, residual = after(size * step)
-        solution, residual = jax.lax.cond(
-            norm(residual) < size,
-            lambda: (solution, residual),
-            lambda: after(value_iteration(state.residual)),
+        step, _ = bicgstab(matrix, state.residual / size, tol=wanted / 2, maxiter=per_round)
+        new = at(state.solution + size * step, state.iterations + per_round)
+        new = jax.lax.cond(
+            norm(new.residual) < size,
+            lambda: new,
+            lambda: jax.lax.fori_loop(0, per_round, lambda _, state: sweep(state), state),
         )
-        return _Progress(solution, residual, state.iterations + per_round, ~(norm(residual) < size))
+        return new._replace(stalled=~(norm(new.residual) < size))
 
-    first = _Progress(start, b - matrix(start), jnp.array(0), jnp.array(False))
-    return jax.lax.while_loop(unfinished, restart, first).solution
+    swept = jax.lax.while_loop(unfinished, sweep, at(start, jnp.array(0)))
+    return jax.lax.while_loop(
+        unfinished, restart, swept._replace(stalled=jnp.array(False))
+    ).solution
