@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
@@ -14,7 +15,7 @@ Tree = TypeVar("Tree")
 
 def concrete(value: Any) -> np.ndarray | None:
     """The value as a NumPy array, or None while it is traced."""
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    traced = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value))
     return None if traced else np.asarray(value)
 
 
@@ -55,6 +56,11 @@ def float_dtype(*values: Any) -> np.dtype:
 
 def cast_floats(tree: Tree, dtype: DTypeLike) -> Tree:
     return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, tree)
+
+
+def pinned(tree: Tree) -> Tree:
+    """Asks XLA to compute the arrays once, and not to fold them at compile time if constant."""
+    return jax.lax.optimization_barrier(tree)
 
 
 def select(condition: Array, chosen: Tree, otherwise: Tree) -> Tree:

@@ -18,7 +18,7 @@ _NEGATIVE_EPSILONS = 4
 Rows = Float[Array, "*rows n"]
 
 
-def locate(where: np.ndarray, axes: Sequence[str]) -> tuple[tuple[int, ...], str]:
+def locate(where: np.ndarray | np.bool, axes: Sequence[str]) -> tuple[tuple[int, ...], str]:
     """The first true index, and words for it such as " at state 3, action 1"."""
     index = tuple(int(i) for i in np.unravel_index(where.argmax(), where.shape))
     names = ["batch index"] * (len(index) - len(axes)) + list(axes)
@@ -35,7 +35,7 @@ def check_rows(name: str, rows: Rows, axes: Sequence[str]) -> None:
         raise ValueError(f"{name} is {values[index]:g}{place}, which is not a probability.")
     sums = values.sum(-1, dtype=np.float64)
     if (bad := np.abs(sums - 1) > SUM_TOLERANCE).any():
-        index, place = locate(np.asarray(bad), axes[:-1])
+        index, place = locate(bad, axes[:-1])
         raise ValueError(
             f"{name} sums to {sums[index]:.8g}{place}, not to 1. Its last axis must hold a "
             f"distribution over each {axes[-1]}."

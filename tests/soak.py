@@ -27,7 +27,7 @@ BOUNDS = {
 
 
 class Shape(NamedTuple):
-    """What is static. `slots` makes it sparse; `cut` stops both iterative solvers after one step."""
+    """What is static. `slots` makes it sparse, and `cut` stops both solvers after one step."""
 
     metric: str
     states: int

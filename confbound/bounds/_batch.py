@@ -1,11 +1,10 @@
 """Many candidates at once: vectorised, in chunks, and spread over every device."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
 
 from confbound._arrays import known_true
 from confbound._certificate import Certificate
@@ -15,9 +14,11 @@ from confbound.bounds._terms import Bound, as_pytree
 from confbound.model import Pair
 from confbound.model.pair import as_arrays, check_values
 from confbound.values import Evaluation
-from confbound.values.change import shares_config
+from confbound.values.change import require_evaluation, shares_config
 
 _AXIS = "candidates"
+# The bound, the current pair, and the parts of the candidates that have no batch axis.
+_Common = tuple[Bound, Evaluation, PyTree]
 
 
 def certify_batch(
@@ -35,9 +36,11 @@ def certify_batch(
         bound: `certify` by default.
     """
     candidates = as_arrays(candidates, "candidates")
-    is_batched = jax.tree.map(lambda x: x.ndim == 4, candidates)
-    is_batched = Pair(candidates.policy.ndim == 3, is_batched.config)
-    batched, shared = eqx.partition(candidates, is_batched)
+    require_evaluation(current)
+    # Arguments lose their identity on the way into `jit`, so None stands for the current one.
+    config = None if shares_config(current, candidates) else candidates.config
+    has_batch_axis = lambda x: x.ndim == 3, lambda x: x.ndim == 4
+    batched, shared = eqx.partition((candidates.policy, config), has_batch_axis)
     sizes = {len(leaf) for leaf in jax.tree.leaves(batched)}
     if len(sizes) != 1 or 0 in sizes:
         shapes = [leaf.shape for leaf in jax.tree.leaves(candidates)]
@@ -45,46 +48,45 @@ def certify_batch(
             "candidates must have one leading axis, not empty, on the policy [N, S, A], the "
             f"configuration [N, S, A, S] or both; the shapes are {shapes}."
         )
-    if shares_config(current, candidates):
-        # Arguments lose their identity on the way into `jit`, so it is put back there.
-        batched, shared = Pair(batched.policy, None), Pair(None, None)  # pyright: ignore[reportArgumentType]
-    arguments = as_pytree(certify if bound is None else bound), current, batched, shared
+    common = as_pytree(certify if bound is None else bound), current, shared
     mesh = Mesh(np.array(jax.devices()), (_AXIS,)) if jax.device_count() > 1 else None
     if mesh is not None and jax.process_count() == 1:
-        arguments = eqx.filter_shard(arguments, NamedSharding(mesh, PartitionSpec()))
-    certificates = _certify_batch(*arguments, mesh)
+        # Input that is committed to one device would be refused.
+        common, batched = eqx.filter_shard((common, batched), NamedSharding(mesh, PartitionSpec()))
+    certificates = _spread(common, batched, mesh)
     if not known_true(certificates.applies):
         check_values(current.mdp, candidates, "candidates")
     return certificates
 
 
 @eqx.filter_jit
-def _certify_batch(
-    bound: Bound, current: Evaluation, batched: Pair, shared: Pair, mesh: Mesh | None
-) -> Certificate:
-    arrays, static = eqx.partition((bound, current, shared), eqx.is_array)
-
-    def on_one_device(arrays: Any, batched: Pair) -> Certificate:
-        bound, current, shared = eqx.combine(arrays, static)
-        if shared.config is None and batched.config is None:
-            shared = Pair(shared.policy, current.pair.config)
-        judge = jax.vmap(lambda part: bound(current, eqx.combine(part, shared)))
-        # Work on a shared configuration that is new is repeated for each chunk.
-        repeated = (
-            0
-            if shared.config is current.pair.config
-            else sum(x.size for x in jax.tree.leaves(shared.config))
-        )
-        return map_chunks(judge, batched, elements_per_row(judge, batched), at_least=4 * repeated)
-
+def _spread(common: _Common, batched: PyTree, mesh: Mesh | None) -> Certificate:
     if mesh is None:
-        return on_one_device(arrays, batched)
-    spread = jax.shard_map(
-        lambda *parts: jax.lax.all_gather(on_one_device(*parts), _AXIS, tiled=True),
+        return _on_one_device(common, batched)
+    arrays, static = eqx.partition(common, eqx.is_array)
+
+    @jax.shard_map(
         mesh=mesh,
         in_specs=(PartitionSpec(), PartitionSpec(_AXIS)),
         out_specs=PartitionSpec(),
         check_vma=False,
     )
+    def gathered(arrays: PyTree, share: PyTree) -> Certificate:
+        certificates = _on_one_device(eqx.combine(arrays, static), share)
+        return jax.lax.all_gather(certificates, _AXIS, tiled=True)
+
     count = len(jax.tree.leaves(batched)[0])
-    return jax.tree.map(lambda x: x[:count], spread(arrays, pad_rows(batched, mesh.size)))
+    return jax.tree.map(lambda x: x[:count], gathered(arrays, pad_rows(batched, mesh.size)))
+
+
+def _on_one_device(common: _Common, batched: PyTree) -> Certificate:
+    bound, current, shared = common
+
+    @jax.vmap
+    def judge(own: PyTree) -> Certificate:
+        policy, config = eqx.combine(own, shared)
+        return bound(current, Pair(policy, current.pair.config if config is None else config))
+
+    # Work on the shared arrays is repeated for each chunk, so a chunk should outweigh them.
+    repeated = sum(leaf.size for leaf in jax.tree.leaves(shared))
+    return map_chunks(judge, batched, elements_per_row(judge, batched), at_least=4 * repeated)

@@ -27,7 +27,7 @@ def as_pytree(bound: Bound) -> Bound:
     """Exposes a `functools.partial`'s options to JAX, so that equal ones share a compilation."""
     if not callable(bound):
         raise ValueError(f"bound must be a function (current, candidate), not {bound!r}.")
-    if type(bound) is functools.partial:
+    if isinstance(bound, functools.partial) and not isinstance(bound, jax.tree_util.Partial):
         return jax.tree_util.Partial(bound.func, *bound.args, **bound.keywords)
     return bound
 

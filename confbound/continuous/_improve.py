@@ -10,7 +10,6 @@ import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from confbound._arrays import positive_integer
 from confbound._certificate import Certificate
 from confbound.continuous._bound import Sampling, basis_of, sampled_bound
 from confbound.continuous._certify import (
@@ -27,13 +26,12 @@ from confbound.continuous._rollouts import Critic, truncated_return
 from confbound.continuous._statistics import summarise
 from confbound.continuous._system import System
 from confbound.optimize.ascent import Ascent, ascend
-from confbound.optimize.improvement import Improvement, Reason
+from confbound.optimize.improvement import Improvement, Reason, check_stopping_rule
 
 # The run ends after this many refused candidates in a row.
 _PATIENCE = 3
-# The ascent's steps suit logits. They would throw a controller into saturation, where no gradient
-# leads back, so it sees the params magnified. A power of two changes no digit.
-_ZOOM = 16.0
+# Steps that suit logits would throw a controller into saturation, where no gradient leads back.
+_LONGEST_STEP = 1 / 16
 # Adam would keep pushing a parameter whose gradient is fading, into the same saturation.
 _GRADIENT = optax.sgd(1.0)
 
@@ -64,14 +62,11 @@ def improve(
     `certify` documents the sampling options, and `confbound.improve` the others. The default
     optimiser here is the plain gradient.
     """
-    if max_updates != 0:
-        positive_integer("max_updates", max_updates)
-    if not 0 <= tolerance < 1:
-        raise ValueError(f"tolerance must be in [0, 1), not {tolerance}.")
+    check_stopping_rule(max_updates, tolerance)
     sampling = checked_sampling(system, samples, horizon, critic)
     failure = failure_probability(confidence)
     check_params("params", params)
-    ascent = Ascent(optimizer or _GRADIENT, steps, trainable, project)
+    ascent = Ascent(optimizer or _GRADIENT, steps, trainable, project, _LONGEST_STEP)
     params = eqx.combine(*ascent.partition(params))
     return_key, attempt_key = jax.random.split(checked_key(key))
     declared = eqx.filter_eval_shape(declared_constants, system.constants, params, params, float)
@@ -119,18 +114,10 @@ def _propose(
     """The candidate whose certificate promises to be best."""
     forecast = dataclasses.replace(sampling, forecast=True)
 
-    def scaled(params: PyTree, factor: float) -> PyTree:
-        free, fixed = ascent.partition(params)
-        return eqx.combine(optax.tree.scale(factor, free), fixed)
+    def objective(candidate: PyTree) -> Certificate:
+        return sampled_bound(system, params, candidate, key, failure, forecast)
 
-    def objective(zoomed: PyTree) -> Certificate:
-        return sampled_bound(system, params, scaled(zoomed, 1 / _ZOOM), key, failure, forecast)
-
-    def project(zoomed: PyTree) -> PyTree:
-        return scaled(ascent.constrain(scaled(zoomed, 1 / _ZOOM), params), _ZOOM)
-
-    best, _ = ascend(objective, scaled(params, _ZOOM), dataclasses.replace(ascent, project=project))
-    return scaled(best, 1 / _ZOOM)
+    return ascend(objective, params, ascent)[0]
 
 
 @eqx.filter_jit

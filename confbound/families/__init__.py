@@ -1,4 +1,4 @@
-"""Ready-made maps from parameters to pairs. They offer their natural direction, and can be saved."""
+"""Ready-made maps from parameters to pairs. They know their natural step, and can be saved."""
 
 from confbound.families._build import mixture, tabular
 from confbound.families._family import Family

@@ -48,7 +48,7 @@ def tabular(
 def mixture(
     mdp: ConfMDP,
     policy: Any,
-    configs: Sequence[Config],
+    configs: Sequence[Any],
     weights: Any = None,
     *,
     change: Side = "both",

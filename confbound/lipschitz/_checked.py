@@ -8,13 +8,13 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from confbound._arrays import as_array, concrete, finite_or_zero, float_dtype, known_true
+from confbound._arrays import as_array, concrete, finite_or_zero, float_dtype, known_true, pinned
 from confbound._distributions import locate
 from confbound.lipschitz import _constants
 from confbound.metrics import Metric
 from confbound.metrics._distances import require_metric
 from confbound.model import Chain, ConfMDP, Pair
-from confbound.model.pair import check_values, conform, is_valid, pinned
+from confbound.model.pair import check_values, conform, is_valid
 
 _Formula = Callable[[ConfMDP, Chain], Array]
 
@@ -26,11 +26,11 @@ def seminorm(values: ArrayLike, metric: Metric | Sequence[Metric]) -> Float[Arra
     >>> round(float(cb.lipschitz.seminorm([0.0, 1.0, 7.0], cb.metrics.line([0, 1, 3]))), 4)
     3.0
     """
-    metrics = list(metric) if isinstance(metric, list | tuple) else [metric]
+    metrics = list(metric) if isinstance(metric, Sequence) else [metric]
     for one in metrics:
         require_metric("metric", one)
     values = as_array("values", values)
-    if values.shape != (sizes := tuple(one.size for one in metrics)):  # pyright: ignore
+    if values.shape != (sizes := tuple(one.size for one in metrics)):
         raise ValueError(f"values has shape {values.shape}, but the metric calls for {sizes}.")
     if (known := concrete(values)) is not None and (bad := ~np.isfinite(known)).any():
         raise ValueError(f"values is not finite{locate(bad, ['point'] * known.ndim)[1]}.")
@@ -58,8 +58,8 @@ def kernel(mdp: ConfMDP, pair: Pair) -> Float[Array, ""]:
 
 
 @eqx.filter_jit
-def _seminorm(values: Array, metrics: list[Metric | None]) -> Array:
-    valid = jnp.stack([jnp.isfinite(values).all(), *(one.is_valid() for one in metrics if one)])
+def _seminorm(values: Array, metrics: list[Metric]) -> Array:
+    valid = jnp.stack([jnp.isfinite(values).all(), *(one.is_valid() for one in metrics)])
     constant = _constants.product_seminorm(finite_or_zero(values), metrics)
     return jnp.where(valid.all(), constant, jnp.inf)
 

@@ -1,5 +1,7 @@
 """The constants of input that has been checked. On a product, the steepest axis decides."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
@@ -16,7 +18,9 @@ from confbound.values.baseline import Critic
 from confbound.values.evaluation import all_rewards
 
 
-def product_seminorm(values: Array, metrics: list[Metric | None], error: ArrayLike = 0) -> Array:
+def product_seminorm(
+    values: Array, metrics: Sequence[Metric | None], error: ArrayLike = 0
+) -> Array:
     """Under the sum of one metric for each axis. Axes of length 1, or with None, are skipped."""
     constants = [
         metric.seminorm(jnp.moveaxis(values, axis, 0).reshape(metric.size, -1), error)

@@ -44,8 +44,11 @@ def value_bounds(
     constants = jnp.stack(jnp.broadcast_arrays(*arrays.values()))
     constants = constants.astype(float_dtype(*arrays.values()))
     valid = (jnp.isfinite(constants) & (constants >= 0)).all(0) & (constants[0] < 1)
-    discount, reward, policy, config = jnp.where(valid, constants, 0)
+    return _closed_forms(valid, jnp.where(valid, constants, 0))
 
+
+def _closed_forms(valid: Array, constants: Array) -> ValueBounds:
+    discount, reward, policy, config = constants
     margin = contraction_margin(discount, policy, config)
     holds = valid & (margin > 0)
     margin = jnp.where(holds, margin, 1)

@@ -21,7 +21,10 @@ class Metric(eqx.Module):
     Only `size` is public.
     """
 
-    size: eqx.AbstractVar[int]
+    @property
+    @abc.abstractmethod
+    def size(self) -> int:
+        """The number of points."""
 
     @abc.abstractmethod
     def distance(self, i: Int[Array, "..."], j: Int[Array, "..."]) -> Float[Array, "..."]:

@@ -24,7 +24,11 @@ class _ClosedForm(Metric):
 class Discrete(_ClosedForm):
     """All points at distance 1. W₁ is the total variation."""
 
-    size: int = eqx.field(static=True)
+    n: int = eqx.field(static=True)
+
+    @property
+    def size(self) -> int:
+        return self.n
 
     def distance(self, i: Array, j: Array) -> Array:
         return jnp.where(i == j, 0.0, 1.0)
@@ -52,7 +56,7 @@ class Line(_ClosedForm):
     valid: Bool[Array, ""]
 
     @property
-    def size(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def size(self) -> int:
         return self.points.shape[-1]
 
     def distance(self, i: Array, j: Array) -> Array:

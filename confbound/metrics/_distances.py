@@ -99,7 +99,9 @@ def _sinkhorn_divergence(
         for x in (p, q)
     ]
     divergence = map_chunks(
-        jax.vmap(lambda pq: transport.divergence(*pq, cost, jnp.where(usable, epsilon, 1))),
+        jax.vmap(
+            lambda pq: transport.divergence(pq[0], pq[1], cost, jnp.where(usable, epsilon, 1))
+        ),
         rows,
         elements_per_row=cost.size,
     )

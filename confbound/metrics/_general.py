@@ -22,7 +22,7 @@ def refuse_large_table(size: int) -> None:
         raise ValueError(
             f"Transport among {size:,} points is too large: it needs a table of {size**2:.3g} "
             f"distances, and the limit is {MAX_TABLE_POINTS:,} points. Use a line, grid or "
-            "discrete metric, or use `certify` with kernel_lipschitz=None, which needs no transport."
+            "discrete metric, or `certify` with kernel_lipschitz=None, which needs no transport."
         )
 
 
@@ -57,7 +57,7 @@ class Table(_General):
     inexact: float = eqx.field(static=True)
 
     @property
-    def size(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def size(self) -> int:
         return self.distances.shape[-1]
 
     def distance(self, i: Array, j: Array) -> Array:
@@ -74,7 +74,7 @@ class Euclidean(_General):
     points: Float[Array, "n dimension"]
 
     @property
-    def size(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def size(self) -> int:
         return self.points.shape[-2]
 
     def distance(self, i: Array, j: Array) -> Array:
@@ -100,10 +100,14 @@ def _norm(vectors: Array) -> Array:
 class Graph(_General):
     """Shortest paths. A graph too large for a table still has Lipschitz seminorms."""
 
-    size: int = eqx.field(static=True)
+    n: int = eqx.field(static=True)
     edges: Int[Array, "edges 2"]
     lengths: Float[Array, " edges"]
     table: Table | None
+
+    @property
+    def size(self) -> int:
+        return self.n
 
     def distance(self, i: Array, j: Array) -> Array:
         refuse_large_table(self.size)
@@ -131,7 +135,7 @@ class Grid(_General):
     spacing: Float[Array, " axes"]
 
     @property
-    def size(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def size(self) -> int:
         return math.prod(self.shape)
 
     def distance(self, i: Array, j: Array) -> Array:

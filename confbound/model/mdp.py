@@ -80,7 +80,7 @@ def _sample_reward(reward: Any) -> list[Any]:
     return [jax.eval_shape(lambda *indices: jnp.asarray(reward(*indices)), index, index, index)]
 
 
-def _as_pytree(function: RewardFunction) -> RewardFunction:
+def _as_pytree(function: Callable[..., Any]) -> RewardFunction:
     """A bare function is no valid leaf under `jit`."""
     leaves = jax.tree.leaves(function)
     return jax.tree_util.Partial(function) if leaves and leaves[0] is function else function

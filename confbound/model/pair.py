@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from confbound._arrays import as_array, cast_floats, concrete, float_dtype
+from confbound._arrays import as_array, cast_floats, concrete, float_dtype, pinned
 from confbound._distributions import are_distributions, check_rows, locate
 from confbound.model import mdp as mdps
 from confbound.model.config import Config, Sparse, weights, with_weights
@@ -81,20 +81,15 @@ def _widened(mdp: ConfMDP, dtype: np.dtype) -> ConfMDP:
     return eqx.tree_at(arrays, mdp, cast_floats(arrays(mdp), dtype))
 
 
-def pinned(pair: Pair) -> Pair:
-    """Asks XLA to compute the pair once, and not to fold it at compile time if it is constant."""
-    return jax.lax.optimization_barrier(pair)
-
-
 def is_valid(mdp: ConfMDP, pair: Pair) -> Bool[Array, ""]:
     """Whether both the problem and the pair pass `check_values`, for traced input."""
-    policy = jax.lax.optimization_barrier(pair.policy)
+    policy = pinned(pair.policy)
     valid = are_distributions(policy).all() & respects_available(mdp, policy)
     return valid & mdps.is_valid(mdp) & config_is_valid(mdp, pair.config)
 
 
 def config_is_valid(mdp: ConfMDP, config: Config) -> Bool[Array, ""]:
-    config = jax.lax.optimization_barrier(config)
+    config = pinned(config)
     valid = are_distributions(weights(config)).all()
     if isinstance(config, Sparse):
         lowest, highest = config.next_state.min(), config.next_state.max()

@@ -17,8 +17,6 @@ Objective = Callable[[PyTree], Certificate]
 
 # The tiny eps lets rarely visited states move as fast as the others.
 _ADAM = optax.adam(1.0, b1=0.5, b2=0.9, eps=1e-30)
-# A step's size is the largest change of one parameter. Longer steps saturate a softmax.
-_LONGEST_STEP = 1.0
 _GROW, _SHRINK = 2.0, 0.25
 _FEW_PARTS = 6
 _FOLLOWING_PACE = 0.25
@@ -27,12 +25,17 @@ GOOD_ENOUGH = 0.9
 
 
 class Ascent(eqx.Module):
-    """How to climb: the options of `safe_update`, which documents them."""
+    """How to climb: the options of `safe_update`, which documents them.
+
+    `longest_step` caps the change of any one parameter in a step, unless the params are large.
+    Much more than the default saturates a softmax.
+    """
 
     optimizer: optax.GradientTransformation | None
     steps: int
     trainable: PyTree | None = None
     project: Callable[[PyTree], PyTree] | None = None
+    longest_step: float = 1.0
 
     def __check_init__(self) -> None:
         positive_integer("steps", self.steps)
@@ -136,7 +139,7 @@ def _climb(
     optimizer = optax.with_extra_args_support(ascent.optimizer or _ADAM)
     fresh_state = optimizer.init(start.free)
     scale = _largest(start.free)
-    longest = jnp.maximum(_LONGEST_STEP, scale / 16)
+    longest = jnp.maximum(ascent.longest_step, scale / 16)
     shortest = jnp.finfo(scale.dtype).eps ** 0.75 * jnp.clip(scale, 1e-4, 1)
 
     def turn(free: PyTree, value: Array, gradient: PyTree, state: Any) -> tuple[PyTree, Any]:
@@ -145,7 +148,7 @@ def _climb(
         update = _unit(optax.tree.mul(pace, jax.tree.map(finite_or_zero, update)))
         downhill = _unit(jax.tree.map(jnp.negative, gradient))
         # Momentum, or a warm-up at rate zero, can give a direction that does not climb.
-        direction = select(optax.tree.vdot(update, downhill) > 0, update, downhill)
+        direction = select(jnp.greater(optax.tree.vdot(update, downhill), 0), update, downhill)
         return optax.tree.cast_like(direction, free), optax.tree.cast_like(state, fresh_state)
 
     def try_step(state: _State) -> _State:

@@ -6,6 +6,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float, PyTree
 
+from confbound._arrays import positive_integer
 from confbound._certificate import Basis
 from confbound.model import Pair
 
@@ -40,3 +41,10 @@ class Improvement(eqx.Module):
     reason: Reason = eqx.field(static=True)
     basis: Basis = eqx.field(static=True)
     policy_gap: float | None = None
+
+
+def check_stopping_rule(max_updates: int, tolerance: float) -> None:
+    if max_updates != 0:
+        positive_integer("max_updates", max_updates)
+    if not 0 <= tolerance < 1:
+        raise ValueError(f"tolerance must be in [0, 1), not {tolerance}.")

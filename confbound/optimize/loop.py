@@ -3,16 +3,16 @@
 from collections.abc import Callable
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import PyTree
 
-from confbound._arrays import positive_integer
 from confbound.bounds._residual import certify
 from confbound.bounds._terms import Bound, as_pytree
 from confbound.model import ConfMDP
 from confbound.optimize.ascent import Ascent
-from confbound.optimize.improvement import Improvement, Reason
+from confbound.optimize.improvement import Improvement, Reason, check_stopping_rule
 from confbound.optimize.update import DEFAULT_STEPS, FamilyFunction, update
 from confbound.values import evaluate
 from confbound.values.limits import greedy_gap, policy_gap, return_error
@@ -47,10 +47,7 @@ def improve(
     >>> round(float(result.returns[-1]), 1), result.reason
     (99.8, 'converged')
     """
-    if max_updates != 0:
-        positive_integer("max_updates", max_updates)
-    if not 0 <= tolerance < 1:
-        raise ValueError(f"tolerance must be in [0, 1), not {tolerance}.")
+    check_stopping_rule(max_updates, tolerance)
     bound = as_pytree(certify if bound is None else bound)
     ascent = Ascent(optimizer, steps, trainable, project)
     params = eqx.combine(*ascent.partition(params))
@@ -68,7 +65,7 @@ def improve(
             callback(report("in progress"))
         if len(certified) == max_updates:
             return report("reached max_updates")
-        negligible = np.asarray(tolerance * (returns[-1] - returns[0]), current.v.dtype)
+        negligible = jnp.asarray(tolerance * (returns[-1] - returns[0]), current.v.dtype)
         new_params, certificate = update(current, family, params, bound, ascent, negligible)
         if not certificate.applies:
             return report("the bound does not apply")

@@ -19,7 +19,8 @@ def frozen_lake() -> Problem:
     """
     states = _SIDE**2
     cells = np.stack(np.divmod(np.arange(states), _SIDE), -1)
-    landing = np.clip(cells[:, None] + np.array(list(_MOVES.values())), 0, _SIDE - 1) @ (_SIDE, 1)
+    moved = np.clip(cells[:, None] + np.array(list(_MOVES.values())), 0, _SIDE - 1)
+    landing = moved[..., 0] * _SIDE + moved[..., 1]
     ends = np.array([*_HOLES, _GOAL])
     landing[ends] = ends[:, None]
     firm = np.eye(states)[landing]

@@ -79,8 +79,12 @@ def _solve(signed: Array, cost: Array, iterations: int | None) -> tuple[Interval
     )
     unit_cost = cost / jnp.where(cost.max() > 0, cost.max(), 1)
     if len(cost) <= _FEW_POINTS or iterations is not None:
-        solve = jax.vmap(lambda ends: _solve_alone(*ends, unit_cost, _FINE_GAP, iterations))
-        solution = map_chunks(solve, (source, target), elements_per_row=cost.size)
+        solve = jax.vmap(
+            partial(_solve_alone, cost=unit_cost, gap=_FINE_GAP, iterations=iterations)
+        )
+        solution = map_chunks(
+            lambda ends: solve(*ends), (source, target), elements_per_row=cost.size
+        )
     else:
         solution = _solve_together(source, target, unit_cost)
     potential = solution.potential - solution.potential.mean(-1, keepdims=True)

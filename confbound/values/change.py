@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from confbound._arrays import cast_floats, known_true
+from confbound._arrays import cast_floats, known_true, pinned
 from confbound._distributions import Difference, difference, normalise
 from confbound._rounding import growth, total, totals, underflow
 from confbound.model import Chain, Config, ConfMDP, Pair
@@ -24,7 +24,6 @@ from confbound.model.pair import (
     check_values,
     config_is_valid,
     conform,
-    pinned,
     respects_available,
 )
 from confbound.values.baseline import Baseline
@@ -67,10 +66,10 @@ class Change(eqx.Module):
         """A configuration of None stands for the current one."""
         self.mdp, self.baseline = mdp, baseline = current.mdp, current._baseline
         self.discount, self.occupancy = safe_discount(mdp), normalise(current.occupancy)
-        old, new = pinned(current.pair), pinned(Pair(policy, config))
+        old, policy, config = pinned((current.pair, policy, config))
         critic, chain, q = baseline.critic, baseline.chain, baseline.q
-        self.policy_step = difference(new.policy, old.policy)
-        valid = current.valid & self.policy_step.valid.all() & respects_available(mdp, new.policy)
+        self.policy_step = difference(policy, old.policy)
+        valid = current.valid & self.policy_step.valid.all() & respects_available(mdp, policy)
 
         if config is None:
             rows, self.support = weights(chain.config), support(chain.config)
@@ -78,13 +77,13 @@ class Change(eqx.Module):
             self.config_advantage, self.scale, terms = jnp.zeros_like(q), baseline.scale, 0
         else:
             valid &= config_is_valid(mdp, config)
-            new_config, old_config = align(new.config, old.config)
+            new_config, old_config = align(config, old.config)
             self.config_step = difference(weights(new_config), weights(old_config))
             self.support, step = support(new_config), self.config_step.rows
             rewards = critic.rewards(mdp, new_config)
             future = self.discount * backup(with_weights(new_config, step), critic.values)
             self.config_advantage = future + (total(step * rewards) if rewards.shape[-1] > 1 else 0)
-            chain = Chain.of(new)
+            chain = Chain.of(Pair(policy, config))
             q, terms = critic.q(mdp, chain.config), chain.row_terms
             self.scale = jnp.maximum(baseline.scale, critic.scale(mdp, chain.config))
 
@@ -144,12 +143,16 @@ def shares_config(current: Evaluation, candidate: Pair) -> bool:
     return len(new) == len(old) and all(a is b for a, b in zip(new, old, strict=True))
 
 
-def conform_step(current: Evaluation, candidate: Pair, name: str) -> tuple[Evaluation, Pair]:
-    """Checks the shapes, and brings both to the wider of their dtypes."""
+def require_evaluation(current: Evaluation) -> None:
     if not isinstance(current, Evaluation):
         raise ValueError(
             f"current must be the result of evaluate(mdp, pair), not {type(current).__name__}."
         )
+
+
+def conform_step(current: Evaluation, candidate: Pair, name: str) -> tuple[Evaluation, Pair]:
+    """Checks the shapes, and brings both to the wider of their dtypes."""
+    require_evaluation(current)
     mdp, candidate = conform(current.mdp, candidate, name)
     if candidate.policy.shape != current.q.shape:
         raise ValueError(

@@ -5,12 +5,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from confbound._arrays import known_true, positive_integer
+from confbound._arrays import known_true, pinned, positive_integer
 from confbound._chunks import refuse_large
 from confbound._rounding import total
 from confbound.model import Chain, ConfMDP, Pair
 from confbound.model.mdp import raw_rewards, rewards, safe_discount, safe_initial
-from confbound.model.pair import check_values, conform, is_valid, pinned
+from confbound.model.pair import check_values, conform, is_valid
 from confbound.values.baseline import Baseline, Critic, mean_reward
 from confbound.values.solve import solvers
 

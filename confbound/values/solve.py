@@ -104,7 +104,7 @@ def _iterate(matrix: Operator, b: Array, start: Array, order: float, limit: int)
     def restart(state: _Progress) -> _Progress:
         size = norm(state.residual)
         wanted = tolerance * jnp.maximum(norm(state.solution), size) / size
-        step, _ = bicgstab(matrix, state.residual / size, tol=wanted / 2, maxiter=per_round)
+        step, _ = bicgstab(matrix, state.residual / size, tol=wanted / 2, maxiter=per_round)  # pyright: ignore[reportArgumentType]
         new = at(state.solution + size * step, state.iterations + per_round)
         new = jax.lax.cond(
             norm(new.residual) < size,
