@@ -26,7 +26,7 @@ def row(problem: str, step: workloads.Step, name: str, bound: Callable) -> list:
 
     arguments = step[2], cb.evaluate(*step[:2])
     value = compiled(lower, *arguments, repeats=15)
-    gradient = compiled(eqx.filter_value_and_grad(lower), *arguments, repeats=15)
+    gradient = compiled(partial(eqx.filter_value_and_grad(lower)), *arguments, repeats=15)
     ratio = f"{gradient.seconds / value.seconds:.1f}x"
     return [problem, name, duration(value.seconds), duration(gradient.seconds), ratio]
 

@@ -73,6 +73,14 @@ class Certificate(eqx.Module):
         """Whether the candidate is certified to be strictly better."""
         return self.lower > 0
 
+    def __bool__(self) -> bool:
+        raise TypeError("A Certificate is neither true nor false. Use its `.improves`.")
+
+    def __repr__(self) -> str:
+        if not eqx.is_array(self.estimate):
+            return super().__repr__()
+        return f"Certificate(lower={self.lower}, upper={self.upper}, basis={self.basis!r})"
+
 
 def widened(certificate: Certificate, margin: ArrayLike, applies: ArrayLike = True) -> Certificate:
     """The same claim, weakened by a margin and a further condition."""

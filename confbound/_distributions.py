@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from confbound._arrays import concrete
+from confbound._arrays import concrete, float_dtype
 from confbound._rounding import totals
 
 SUM_TOLERANCE = 1e-5
@@ -97,4 +97,4 @@ def _marked(rows: Rows) -> Rows:
 
 
 def _least(rows: Rows) -> float:
-    return -_NEGATIVE_EPSILONS * float(jnp.finfo(rows.dtype).eps)
+    return -_NEGATIVE_EPSILONS * float(jnp.finfo(float_dtype(rows)).eps)

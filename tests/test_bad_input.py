@@ -181,6 +181,14 @@ THIRDS, LINE = GOOD["initial"], MDP.state_metric
             "costs of 'x'",
         ),
         (lambda: cb.improve(MDP, lambda _: PAIR, {"rate": 0.5}), "nothing to train"),
+        (lambda: cb.improve(MDP, lambda _: PAIR, THIRDS, trainable="policy"), "booleans"),
+        (lambda: cb.improve(MDP, lambda _: PAIR, THIRDS, optimizer=len), "optax optimiser"),
+        (
+            lambda: cb.certify_batch(
+                cb.evaluate(MDP, PAIR), cb.Pair(np.ones((2, 3, 2), int), DENSE)
+            ),
+            "sums to 2 at batch index 0",
+        ),
         (lambda: cb.falsify(cb.certify, states=0), "states must be a positive integer"),
         (lambda: cb.ConfMDP(GOOD["reward"].T, 0.5, THIRDS), "reward must have shape"),
         (lambda: cb.ConfMDP(THIRDS, [0.5, 0.6], THIRDS), "one problem"),

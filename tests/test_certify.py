@@ -107,3 +107,10 @@ def test_a_certificate_is_never_nan():
     assert certificate.applies.tolist() == certificate.improves.tolist() == [True] + [False] * 4
     assert certificate.lower.tolist() == [0.75] + [-np.inf] * 4
     assert certificate.upper.tolist() == [1.25] + [np.inf] * 4
+
+
+def test_a_certificate_prints_its_interval_and_has_no_truth_value():
+    certificate = cb.Certificate(estimate=-1.0, penalty=0.5)
+    assert repr(certificate) == "Certificate(lower=-1.5, upper=-0.5, basis='estimated')"
+    with pytest.raises(TypeError, match="improves"):
+        bool(certificate)

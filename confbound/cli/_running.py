@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import typer
+from rich.text import Text
 
 from confbound.cli._requests import Outputs
 from confbound.cli._terminal import tell
@@ -19,7 +20,7 @@ def running(inputs: list[Path], outputs: Outputs) -> Iterator[None]:
     try:
         _check_outputs(inputs, outputs)
         with warnings.catch_warnings(action="default", category=UserWarning):
-            warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: _show_warning(message)
             import jax
 
             jax.config.update("jax_enable_x64", True)
@@ -30,6 +31,11 @@ def running(inputs: list[Path], outputs: Outputs) -> Iterator[None]:
     except KeyboardInterrupt:
         tell("Interrupted.")
         raise typer.Exit(INTERRUPTED) from None
+
+
+def _show_warning(message: Warning | str) -> None:
+    # Gymnasium colours its warnings.
+    tell(f"Warning: {Text.from_ansi(str(message)).plain}")
 
 
 def _message(error: Exception) -> str:

@@ -39,6 +39,13 @@ class Ascent(eqx.Module):
 
     def __check_init__(self) -> None:
         positive_integer("steps", self.steps)
+        if self.optimizer is not None and not hasattr(self.optimizer, "update"):
+            raise ValueError("optimizer must be an optax optimiser, such as optax.adam(0.1).")
+        if not all(isinstance(x, bool) or callable(x) for x in jax.tree.leaves(self.trainable)):
+            raise ValueError(
+                "trainable must be booleans in the shape of params, such as "
+                '{"policy": True, "config": False}, or a predicate on leaves.'
+            )
 
     def partition(self, params: PyTree) -> tuple[PyTree, PyTree]:
         """The floating arrays that may move, and everything else."""

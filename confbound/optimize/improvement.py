@@ -42,6 +42,9 @@ class Improvement(eqx.Module):
     basis: Basis = eqx.field(static=True)
     policy_gap: float | None = None
 
+    def __repr__(self) -> str:
+        return f"Improvement(returns={self.returns}, reason={self.reason!r}, basis={self.basis!r})"
+
 
 def check_stopping_rule(max_updates: int, tolerance: float) -> None:
     if max_updates != 0:

@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from confbound import metrics
-from confbound._arrays import positive_integer
+from confbound._arrays import pinned, positive_integer
 from confbound.families._family import Family
 from confbound.families._sides import Tabular
 from confbound.model import ConfMDP
@@ -34,10 +34,11 @@ def random_mdp(
         shared, own = jax.random.split(key)
         return jax.random.normal(shared, shape[-1:]) + roughness * jax.random.normal(own, shape)
 
+    # Pinned, or XLA may copy the random generator into everything that reads the problem.
     mdp = ConfMDP(
-        jax.random.uniform(reward_key, (states, actions)),
+        pinned(jax.random.uniform(reward_key, (states, actions))),
         discount,
-        jax.nn.softmax(jax.random.normal(start_key, (states,))),
+        jax.nn.softmax(pinned(jax.random.normal(start_key, (states,)))),
         metrics.line(jnp.linspace(0, 1, states)),
         metrics.line(jnp.linspace(0, 1, actions)),
     )
@@ -46,4 +47,4 @@ def random_mdp(
         "config": logits(config_key, (states, actions, states)),
     }
     sides = (Tabular(jnp.ones(params[side].shape, bool)) for side in ("policy", "config"))
-    return Problem(mdp, Family(*sides), params)
+    return Problem(mdp, Family(*sides), pinned(params))

@@ -37,6 +37,9 @@ class Evaluation(eqx.Module):
     valid: Bool[Array, ""]
     _baseline: Baseline
 
+    def __repr__(self) -> str:
+        return f"Evaluation(expected_return={self.expected_return}, valid={self.valid})"
+
     @property
     def u(self) -> Float[Array, "S A S"]:
         """r(s, a, s') + γ v(s'), built when asked for."""
