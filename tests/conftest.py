@@ -4,8 +4,16 @@ import jax
 import matplotlib
 import pytest
 
+from tests import ROOT
+
 jax.config.update("jax_enable_x64", True)
 matplotlib.use("Agg")
+# Workers share what they compile, and so do later runs.
+cache = os.environ.get("CONFBOUND_TEST_CACHE", ROOT / "build" / "compiled")
+jax.config.update("jax_compilation_cache_dir", str(cache))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+# On a CPU, XLA logs each load from that cache as an error.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Test workers and the commands that they start share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Compiling is nearly all of the tests' time, and this halves it. Later versions lack the flag.
@@ -32,3 +40,9 @@ def fresh_caches():
     """Thousands of compiled programs would slow the tests that follow."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def in_32_bits():
+    with jax.enable_x64(False):
+        yield

@@ -14,11 +14,16 @@ import jax
 import pytest
 
 import confbound as cb
-from tests import conftest  # noqa: F401
+from tests import (
+    ROOT,
+    conftest,  # noqa: F401
+)
 
-ROOT = Path(__file__).parents[1]
-TOPICS = "allowance", "margins", "sampled_margins", "robust_margins"
-TESTS = [str(ROOT / "tests" / f"test_{topic}.py") for topic in TOPICS]
+TESTS = [
+    str(path)
+    for name in ("test_allowance.py", "test_margins.py")
+    for path in sorted((ROOT / "tests").rglob(name))
+]
 WITHOUT = {
     "growth": lambda margin, *_: 0 * margin,
     "round_up": lambda _, value, *__: value,

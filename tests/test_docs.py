@@ -2,13 +2,11 @@
 
 import doctest
 import re
-from pathlib import Path
 
 import pytest
 
+from tests import ROOT
 from tests.test_interface import public_names
-
-ROOT = Path(__file__).parents[1]
 
 
 def run_page(page, directory, monkeypatch):

@@ -9,10 +9,9 @@ import pytest
 from matplotlib import pyplot
 
 import confbound as cb
-from tests import oracle
-from tests.test_cli_support import is_png
+from tests import ROOT, oracle
+from tests.cli.support import is_png
 
-ROOT = Path(__file__).parents[1]
 # test_promises.py sees to it that an example which has changed is also kept as it was released.
 EXAMPLES = sorted([*ROOT.glob("examples/*.py"), *ROOT.glob("tests/released/examples/*.py")])
 

@@ -6,14 +6,13 @@ import inspect
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import typer.main
 
 import confbound as cb
 from confbound.cli._app import app
+from tests import ROOT
 
-ROOT = Path(__file__).parents[1]
 # A package may import only from those before it.
 LAYERS = """
     numerics statistics transport metrics model values lipschitz bounds occupancy_shift robust

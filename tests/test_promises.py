@@ -6,15 +6,14 @@ released/ records each release: its interface, and the checksums of its examples
 import ast
 import hashlib
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import confbound as cb
+from tests import ROOT
 from tests.test_interface import interface
 
-ROOT = Path(__file__).parents[1]
 RELEASED = ROOT / "tests" / "released"
 FIXTURES = ROOT / "tests" / "fixtures"
 

@@ -78,6 +78,7 @@ def sampled_bounds(
         *experiment.interval(draws),
         applies=valid & ~jnp.array(list(violated.values())).any(0),
         basis="statistical" if guaranteed else "estimated",
+        about="simulator",
         details=details,
     )
 

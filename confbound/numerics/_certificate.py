@@ -16,6 +16,7 @@ from confbound.numerics._inputs import as_array
 from confbound.numerics._rounding import growth
 
 Basis = Literal["proved", "statistical", "estimated", "as printed"]
+Subject = Literal["model", "worlds", "simulator", "log"]
 
 
 class Interval(NamedTuple):
@@ -38,6 +39,8 @@ class Certificate(eqx.Module):
         penalty: Its half-width.
         applies: Whether the input was valid and the bound's hypothesis held.
         basis: What the claim rests on. A bound of your own is "estimated" until you say more.
+        about: Whose return it brackets: the "model" that was given, all the "worlds" in a set
+            around it, a "simulator", or whatever produced a "log" of steps or returns.
         details: The constants that were used, by name. Not a stable interface.
     """
 
@@ -45,6 +48,7 @@ class Certificate(eqx.Module):
     penalty: Float[Array, "*batch"]
     applies: Bool[Array, "*batch"]
     basis: Basis = eqx.field(static=True)
+    about: Subject = eqx.field(static=True)
     details: dict[str, Any]
 
     def __init__(
@@ -54,10 +58,13 @@ class Certificate(eqx.Module):
         *,
         applies: ArrayLike = True,
         basis: Basis = "estimated",
+        about: Subject = "model",
         details: dict[str, Any] | None = None,
     ) -> None:
         if basis not in get_args(Basis):
             raise ValueError(f"basis must be one of {get_args(Basis)}, not {basis!r}.")
+        if about not in get_args(Subject):
+            raise ValueError(f"about must be one of {get_args(Subject)}, not {about!r}.")
         dtype = float_dtype(as_array("estimate", estimate), as_array("penalty", penalty))
         estimate = as_array("estimate", estimate, dtype)
         penalty = as_array("penalty", penalty, dtype)
@@ -65,6 +72,7 @@ class Certificate(eqx.Module):
         self.estimate = jnp.where(self.applies, estimate, 0)
         self.penalty = jnp.where(self.applies, penalty, jnp.inf)
         self.basis = basis
+        self.about = about
         self.details = dict(details or {})
 
     @property
@@ -128,12 +136,18 @@ def violated_names(certificate: Certificate) -> list[str]:
 
 
 def between_ends(
-    lower: Array, upper: Array, *, applies: ArrayLike, basis: Basis, details: dict[str, Any]
+    lower: Array,
+    upper: Array,
+    *,
+    applies: ArrayLike,
+    basis: Basis,
+    details: dict[str, Any],
+    about: Subject = "model",
 ) -> Certificate:
     """The claim that the gain lies between two ends. Rounding or chance can leave them crossed."""
     width = jnp.where(upper >= lower, upper - lower, lower - upper)
     return Certificate(
-        (lower + upper) / 2, width / 2, applies=applies, basis=basis, details=details
+        (lower + upper) / 2, width / 2, applies=applies, basis=basis, about=about, details=details
     )
 
 
@@ -142,7 +156,9 @@ def between_floats(lower: float, upper: float, basis: Basis) -> Certificate:
     dtype = canonicalize_dtype(float)
     rounding = float(growth(8, dtype)) * max(abs(lower), abs(upper))
     penalty = abs(upper - lower) / 2 + rounding
-    return Certificate(np.float64((lower + upper) / 2), np.float64(penalty), basis=basis)
+    return Certificate(
+        np.float64((lower + upper) / 2), np.float64(penalty), basis=basis, about="log"
+    )
 
 
 def _without_narrowing(array: Array) -> Any:
@@ -163,5 +179,6 @@ def widened(
         certificate.penalty + margin,
         applies=certificate.applies & applies,
         basis=certificate.basis,
+        about=certificate.about,
         details=certificate.details | (details or {}),
     )

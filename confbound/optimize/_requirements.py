@@ -110,6 +110,7 @@ class Requirements(eqx.Module):
             gross.penalty + jax.lax.stop_gradient(rounding),
             applies=gross.applies,
             basis=gross.basis,
+            about=gross.about,
             details=gross.details,
         )
 

@@ -75,7 +75,7 @@ def certify(
 
 def is_robust(certificate: Certificate) -> bool:
     """Whether it is about a set of worlds, which need not even hold the model."""
-    return "worst_action_values" in certificate.details
+    return certificate.about == "worlds"
 
 
 def outlives(certificate: Certificate, start: Config, config: Config) -> bool:
@@ -133,7 +133,9 @@ def _certify(change: Change, uncertainty: Uncertainty, iterations: int) -> Certi
     if is_anchored(uncertainty):
         details["anchored"] = jnp.array(True)
     applies = change.valid & valid & timed & ~uncovered
-    exact = between_ends(lower, -negated, applies=applies, basis=uncertainty.basis, details=details)
+    exact = between_ends(
+        lower, -negated, applies=applies, basis=uncertainty.basis, about="worlds", details=details
+    )
     scale = change.scale + jnp.abs(jnp.stack([old.v, new.v])).max()
     return robust_allowance(change, gains, scale, clocks[1].longest).widen(exact)
 

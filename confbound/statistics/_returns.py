@@ -126,4 +126,6 @@ def _certify(
     lower = gain.lower - rounding
     upper = gain.upper + rounding
     details = {"mean": candidate.mean() - current.mean()}
-    return between_ends(lower, upper, applies=valid, basis="statistical", details=details)
+    return between_ends(
+        lower, upper, applies=valid, basis="statistical", about="log", details=details
+    )

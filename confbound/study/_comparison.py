@@ -77,5 +77,6 @@ def _net(gross: Certificate, clock: Clock, one_off: float, per_step: float) -> C
         gross.penalty + uncertain + growth(16, sizes.dtype) * sizes,
         applies=gross.applies & (clock.valid | (per_step == 0)),
         basis=gross.basis,
+        about=gross.about,
         details=gross.details | {"cost": one_off + running},
     )
