@@ -6,6 +6,7 @@ from functools import partial
 
 import jax
 import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 
 import confbound as cb
 from tests import oracle
@@ -19,10 +20,32 @@ def batch(count):
     return cb.evaluate(mdp, pair), jax.tree.map(lambda *x: np.stack(x), *candidates)
 
 
-def simulated():
+def placed(devices):
+    """For candidates that the user has put somewhere: the lower bounds, and their devices' ids."""
+    current, candidates = batch(7)
+
+    def lower(candidates):
+        return cb.certify_batch(current, candidates, bound=BOUND).lower
+
+    def under_grad(candidates):
+        return jax.vjp(lower, candidates)[0]
+
+    def as_constants(beside):
+        return lower(candidates) + 0 * beside.policy[:, 0, 0]
+
+    last = jax.device_put(candidates, jax.devices()[-1])
+    found = [way(last) for way in (lower, jax.jit(lower), under_grad, jax.jit(as_constants))]
+    found.append(jax.jit(simulated)(jax.device_put(np.linspace(-1, 1, 5), jax.devices()[-1])).lower)
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        mesh = jax.make_mesh((devices - 1,), ("x",), axis_types=(kind,))
+        found.append(jax.jit(lower)(jax.device_put(candidates, NamedSharding(mesh, P()))))
+    return [(np.asarray(x).tolist(), sorted(each.id for each in x.devices())) for x in found]
+
+
+def simulated(configs=(-1.0, -0.5, 0.0, 0.5, 1.0)):
     """With a horizon given, each candidate's episodes do not depend on those beside it."""
     room = cb.problems.continuous_thermostat()
-    candidates = room.params | {"config": np.linspace(-1, 1, 5)}
+    candidates = room.params | {"config": jax.numpy.asarray(configs)}
     options = {"samples": 64, "horizon": 30}
     return cb.continuous.certify_batch(
         room.system, room.params, candidates, jax.random.key(0), **options
@@ -48,7 +71,8 @@ if __name__ == "__main__":
     lowers = [certificates.lower]
     if processes == 1:
         report["simulated"] = np.asarray(simulated().lower).tolist()
-        for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
+        for kind in (AxisType.Auto, AxisType.Explicit):
             with jax.set_mesh(jax.make_mesh((devices, 1), ("x", "y"), axis_types=(kind, kind))):
                 lowers.append(cb.certify_batch(*batch(7), bound=BOUND).lower)
+        report["placed"] = placed(devices)
     print(json.dumps(report | {"lowers": [np.asarray(x).tolist() for x in lowers]}))

@@ -31,9 +31,10 @@ def certify_batch(
     """A `Certificate` of arrays, one entry for each candidate.
 
     The policy, the configuration or both have a leading axis; a part without one is shared.
-    The work is split over the mesh of `jax.set_mesh`, or else over all devices. That includes
-    other processes' under `jax.distributed`, where each passes the same input and gets the whole
-    result.
+    The work is split over the mesh of `jax.set_mesh`, or else over the devices that the input has
+    been put on. Outside `jit`, `vmap` and `grad`, input that has been put nowhere is split over all
+    devices. That includes other processes' under `jax.distributed`, where each passes the same
+    input and gets the whole result.
 
     Args:
         current: The result of `evaluate`.

@@ -9,28 +9,33 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
+from confbound.numerics._arrays import is_traced, pinned
 from confbound.numerics._chunks import pad_rows
 
 
 def over_devices(function: Callable[[PyTree, PyTree], Any], common: PyTree, rows: PyTree) -> Any:
     """The compiled `function(common, rows)`, with each device taking its share of the rows.
 
-    The devices are those of `jax.set_mesh`, or else all of them, in this process and others.
+    The devices are those of `jax.set_mesh`, or else those that the input has been put on. Input
+    that is known to be free goes to all of them, in this process and others.
     """
-    mesh = _mesh()
-    if isinstance(mesh, Mesh) and jax.process_count() == 1:
-        # Input that is committed to one device would be refused.
-        common, rows = eqx.filter_shard((common, rows), NamedSharding(mesh, PartitionSpec()))
-    return _spread(function, common, rows, mesh)
+    return _spread(function, common, rows, _mesh((rows, common)))
 
 
-def _mesh() -> Mesh | AbstractMesh | None:
-    """The user's mesh if one is set, since JAX allows no other then. None for one device."""
-    chosen = jax.sharding.get_abstract_mesh()
-    if not chosen.empty:
-        # Inside the user's own `shard_map`, the work has been split already.
-        return None if chosen.manual_axes else chosen
-    return Mesh(np.array(jax.devices()), ("rows",)) if jax.device_count() > 1 else None
+def _mesh(inputs: PyTree) -> Mesh | AbstractMesh | None:
+    """None leaves the work where it is. JAX allows one set of devices for each computation."""
+    arrays = [leaf for leaf in jax.tree.leaves(inputs) if isinstance(leaf, jax.Array)]
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+    for mesh in meshes:
+        if not mesh.empty:
+            # Inside the user's own `shard_map`, the work has been split already.
+            return None if mesh.manual_axes else mesh
+    if jax.device_count() == 1:
+        return None
+    # Tracers hide where their arrays are, and inside `jit` even a constant's result is traced.
+    if is_traced((arrays, pinned(0))) or any(x.committed for x in arrays):
+        return None
+    return Mesh(np.array(jax.devices()), ("rows",))
 
 
 @eqx.filter_jit
@@ -55,5 +60,5 @@ def _spread(
 
     count = len(jax.tree.leaves(rows)[0])
     if mesh.explicit_axes:
-        arrays, rows = jax.sharding.reshard((arrays, rows), whole)
+        arrays, rows = jax.sharding.reshard((arrays, rows), NamedSharding(mesh, whole))
     return jax.tree.map(lambda x: x[:count], gathered(arrays, rows))

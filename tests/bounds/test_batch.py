@@ -7,6 +7,7 @@ from functools import partial
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -26,7 +27,11 @@ def test_a_batch_equals_its_candidates_one_by_one(side):
         one = cb.Pair(
             policy[i] if policy.ndim == 3 else policy, config[i] if config.ndim == 4 else config
         )
-        assert certificates.lower[i] == pytest.approx(BOUND(current, one).lower)
+        alone, truth = BOUND(current, one), oracle.improvement(current.mdp, current.pair, one)
+        assert -np.inf < certificates.lower[i] <= truth <= certificates.upper[i] < np.inf
+        assert float(certificates.lower[i]) == pytest.approx(float(alone.lower), rel=1e-9)
+        assert float(certificates.upper[i]) == pytest.approx(float(alone.upper), rel=1e-9)
+    assert len(np.unique(certificates.lower)) == 7
 
 
 def test_a_copy_of_the_configuration_costs_no_rounding_and_keeps_its_gradient():
@@ -56,15 +61,22 @@ def test_many_policies_on_a_large_dense_model_share_its_products_and_stay_tight(
     policies = random.dirichlet(np.ones(2), (4, states))
     current = cb.evaluate(mdp, cb.Pair(policies[0], config))
 
-    def judge(policies):
-        return cb.certify_batch(current, cb.Pair(policies, current.pair.config))
+    def judge(policies, bound=None):
+        return cb.certify_batch(current, cb.Pair(policies, current.pair.config), bound=bound)
+
+    def largest_array(bound):
+        return max(_chunks._sizes(jax.make_jaxpr(partial(judge, bound=bound))(policies[1:])))
+
+    def with_kernels(current, candidate):
+        kernel = jnp.einsum("sa,sat->st", candidate.policy, candidate.config)
+        return cb.Certificate(0.0, kernel.max())
 
     found = judge(policies[1:])
     returns = np.array([oracle.solve(mdp, cb.Pair(x, config)).v[0] for x in policies])
     gains = returns[1:] - returns[0]
     assert ((found.lower <= gains) & (gains <= found.upper)).all()
     np.testing.assert_allclose(found.lower, gains, rtol=1e-5)
-    assert f"[3,{states},1,{states}]" not in str(jax.make_jaxpr(judge)(policies[1:]))
+    assert largest_array(None) < 3 * states**2 <= largest_array(with_kernels)
 
 
 def test_chunks_of_any_size_and_ones_own_bound_compile_once(monkeypatch):
@@ -124,6 +136,11 @@ def test_several_devices_processes_and_the_users_mesh_match_one_device(processes
     for report in spread(processes, devices):
         assert report["devices"] == processes * devices
         if processes == 1:
-            np.testing.assert_allclose(report["simulated"], simulated().lower, rtol=1e-5)
+            sampled = simulated().lower
+            np.testing.assert_allclose(report["simulated"], sampled, rtol=1e-5)
+            lowers, places = zip(*report["placed"], strict=True)
+            assert list(places) == [[2]] * 5 + [[0, 1]] * 2
+            np.testing.assert_allclose(lowers[4], sampled, rtol=1e-5, atol=1e-12)
+            np.testing.assert_allclose(lowers[:4] + lowers[5:], [expected] * 6, rtol=1e-12)
         for lower in report["lowers"]:
             np.testing.assert_allclose(lower, expected, rtol=1e-12)

@@ -2,11 +2,12 @@ from functools import partial
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import confbound as cb
-from confbound.numerics._chunks import elements_per_row
+from confbound.numerics._chunks import _sizes, elements_per_row
 from tests import oracle
 
 SECOND_ORDER = {
@@ -80,11 +81,20 @@ def test_a_given_kernel_constant_is_used_and_any_is_finite():
 def test_sharing_the_configuration_changes_nothing_but_the_work():
     mdp, pair, candidate = oracle.random_step(4)
     current = cb.evaluate(mdp, pair)
+    truth = oracle.improvement(mdp, pair, cb.Pair(candidate.policy, pair.config))
     for bound in (cb.certify, cb.bounds.coupled):
-        shared = bound(current, cb.Pair(candidate.policy, current.pair.config))
-        assert shared.lower == pytest.approx(
-            bound(current, cb.Pair(candidate.policy, pair.config)).lower
+        shared, copied = (
+            bound(current, cb.Pair(candidate.policy, config))
+            for config in (current.pair.config, np.array(pair.config))
         )
+        assert -np.inf < shared.lower <= truth <= shared.upper < np.inf
+        assert float(shared.lower) == pytest.approx(float(copied.lower), rel=1e-9)
+
+    def work(config):
+        program = jax.make_jaxpr(lambda policy: cb.certify(current, cb.Pair(policy, config)))
+        return sum(_sizes(program(candidate.policy)))
+
+    assert work(current.pair.config) < work(jnp.array(pair.config))
 
 
 @pytest.mark.parametrize("lookahead", [0, 8, None])
