@@ -64,6 +64,7 @@ def with_horizon(problem: Problem, steps: int) -> Problem:
         labels,
         problem.action_labels,
         problem.config_labels,
+        problem.costs,
     )
 
 

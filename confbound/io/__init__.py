@@ -7,11 +7,24 @@ from confbound.io.assembly import (
     read_allowed as read_allowed,
     read_policy,
     read_reward as read_reward,
+    start_distribution as start_distribution,
     write_policy,
 )
 from confbound.io.libraries import from_gymnasium, from_mdpax, from_mdptoolbox, from_quantecon
-from confbound.io.logs import read_log
-from confbound.io.tables import read_config, read_csv, read_uncertain
+from confbound.io.logs import (
+    NOT_INDICES as NOT_INDICES,
+    is_log as is_log,
+    read_log,
+    with_labels_of as with_labels_of,
+)
+from confbound.io.sheets import TABLE_ENDINGS as TABLE_ENDINGS, ending as ending
+from confbound.io.tables import (
+    guessed_rewards as guessed_rewards,
+    read_config,
+    read_csv,
+    read_uncertain,
+    uncertain_columns as uncertain_columns,
+)
 
 __all__ = [
     "from_gymnasium",

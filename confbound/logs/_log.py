@@ -36,6 +36,7 @@ class Log:
         config: The index of the configuration in force, if the log covers several.
         state_labels, action_labels, config_labels: One text for each. By default, its index.
         row_numbers: What messages call each row, such as its line in a file. By default its index.
+        costs: Whether to report returns as costs. `reward` is minus those costs.
 
     Attributes:
         episode: Numbered from 0, in the order of their starts.
@@ -60,6 +61,7 @@ class Log:
     state_labels: tuple[str, ...]
     action_labels: tuple[str, ...]
     config_labels: tuple[str, ...]
+    costs: bool
 
     def __init__(
         self,
@@ -77,6 +79,7 @@ class Log:
         action_labels: Iterable[object] | None = None,
         config_labels: Iterable[object] | None = None,
         row_numbers: Any = None,
+        costs: bool = False,
     ) -> None:
         states = positive_integer("states", states)
         actions = positive_integer("actions", actions)
@@ -114,6 +117,7 @@ class Log:
             states=states,
             actions=actions,
             configs=configs,
+            costs=bool(costs),
             state_labels=as_labels("state_labels", state_labels, states),
             action_labels=as_labels("action_labels", action_labels, actions),
             config_labels=as_labels("config_labels", config_labels or None, configs),

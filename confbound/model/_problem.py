@@ -20,6 +20,7 @@ class Problem(eqx.Module):
         state_labels: One text for each state. By default "0", "1" and so on.
         action_labels: The same for the actions.
         config_labels: The names of the configurations that a mixture family mixes, or empty.
+        costs: Whether to report returns as costs. The MDP's rewards are minus those costs.
     """
 
     mdp: ConfMDP
@@ -28,6 +29,7 @@ class Problem(eqx.Module):
     state_labels: tuple[str, ...] = eqx.field(static=True)
     action_labels: tuple[str, ...] = eqx.field(static=True)
     config_labels: tuple[str, ...] = eqx.field(static=True)
+    costs: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -37,12 +39,14 @@ class Problem(eqx.Module):
         state_labels: Iterable[object] | None = None,
         action_labels: Iterable[object] | None = None,
         config_labels: Iterable[object] = (),
+        costs: bool = False,
     ) -> None:
         self.mdp, self.family, self.params = mdp, family, params
         states, actions = eqx.filter_eval_shape(_policy, family, params).shape
         self.state_labels = as_labels("state_labels", state_labels, states)
         self.action_labels = as_labels("action_labels", action_labels, actions)
         self.config_labels = tuple(map(str, config_labels))
+        self.costs = bool(costs)
 
     @property
     def pair(self) -> Pair:

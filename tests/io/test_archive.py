@@ -149,7 +149,7 @@ def altered(folder, original, changes):
 @pytest.mark.parametrize(
     "original, changes, cause",
     [
-        (DENSE, {"confbound_version": 3}, "format version 3.*Upgrade"),
+        (DENSE, {"confbound_version": 4}, "format version 4.*Upgrade"),
         (DENSE, {"confbound_version": None}, "not written by confbound"),
         (DENSE, {"description": np.uint8([123])}, "damaged"),
         (DENSE, {"initial": None}, "initial is missing"),

@@ -60,7 +60,7 @@ REFUSED = [
     ("", "holds no table"),
     (HEADER, "row 1: the header has no rows"),
     (BODY, "row 1: no column for 'state'"),
-    (MACHINE.replace("reward", "cost"), "no column for 'reward'.*negative numbers"),
+    (MACHINE.replace("reward", "price"), "no column for 'reward' among"),
     (MACHINE.replace("reward", "reward,r"), "both 'reward' and 'r'"),
     (MACHINE.replace("0.6", "often"), "row 4: the probability 'often' is not a finite number"),
     (

@@ -13,9 +13,9 @@ from numpy.lib import format as npy
 
 from confbound.io._messages import shown
 
-VERSIONS = (1, 2)
-# The arrays that version 2 adds. A file without them is written as version 1.
-_SINCE_VERSION_2 = {"terminal", "reward.period", "config.reward", "policy.ceiling"}
+VERSIONS = (1, 2, 3)
+# The arrays that each version adds. A file is written in the earliest version that holds it.
+_SINCE = {"terminal": 2, "reward.period": 2, "config.reward": 2, "policy.ceiling": 2, "costs": 3}
 MAX_BYTES = 2**31
 _MAX_MEMBERS = 64
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
@@ -38,7 +38,7 @@ Arrays = dict[str, np.ndarray]
 
 def write_archive(file: BinaryIO, description: Mapping[str, Any], arrays: Arrays) -> None:
     text = np.frombuffer(json.dumps(description).encode(), np.uint8)
-    version = 2 if _SINCE_VERSION_2 & arrays.keys() else 1
+    version = max(_SINCE.get(name, 1) for name in arrays)
     members: dict[str, Any] = {"confbound_version": np.int64(version), "description": text}
     members |= arrays
     np.savez_compressed(file, **members)

@@ -116,13 +116,14 @@ def rebuild(description: Any, arrays: Arrays) -> Problem:
     )
     shape = (*rows, contents.states) if support is None else support.shape
     family = Family(policy, _side(contents, "config", shape, support, params))
+    costs = "costs" in arrays and bool(contents.take("costs", "booleans", ()))
     if contents.unread:
         raise ValueError(
             f"the array {shown(next(iter(contents.unread)))} is not part of the format."
         )
     labels = [contents.labels(f"{name}_labels") for name in ("state", "action", "config")]
     _check_family(mdp, family, params, labels[2])
-    return Problem(mdp, family, params, *labels)
+    return Problem(mdp, family, params, *labels, costs=costs)
 
 
 def _reward(contents: _Contents) -> np.ndarray | TransitionReward | RepeatedReward:

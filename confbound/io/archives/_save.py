@@ -57,7 +57,7 @@ def _describe(problem: Problem) -> tuple[dict[str, Any], Arrays]:
         if (metric := getattr(mdp, name)) is not None:
             parts[name] = _metric(name, metric)
     arrays = {"discount": mdp.discount, "initial": mdp.initial, "available": mdp.available}
-    arrays["terminal"] = mdp.terminal
+    arrays |= {"terminal": mdp.terminal, "costs": problem.costs or None}
     for name, (_, fields) in parts.items():
         arrays |= {f"{name}.{field}": value for field, value in fields.items()}
     labels = ("state_labels", "action_labels", "config_labels")

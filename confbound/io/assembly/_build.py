@@ -28,6 +28,7 @@ def build(
     weights: Any = None,
     own: int | None = None,
     episodic: bool = False,
+    costs: bool = False,
 ) -> Problem:
     """The problem whose alternative configurations are the sources.
 
@@ -61,7 +62,7 @@ def build(
         terminal=terminal,
     )
     labels = model.states, model.actions
-    return problem_of(mdp, configs, labels, model.names, policy, weights, own)
+    return problem_of(mdp, configs, labels, model.names, policy, weights, own, costs)
 
 
 def problem_of(
@@ -72,15 +73,18 @@ def problem_of(
     policy: Any,
     weights: Any,
     own: int,
+    costs: bool = False,
 ) -> Problem:
     """A tabular policy over the available actions, with a mixture if there is a choice."""
     weights = _options.starting_weights(weights, names)
 
     def starting_from(policy: Any) -> Problem:
         if len(configs) > 1:
-            return Problem(mdp, *families.mixture(mdp, policy, configs, weights), *labels, names)
+            return Problem(
+                mdp, *families.mixture(mdp, policy, configs, weights), *labels, names, costs
+            )
         family, params = families.tabular(mdp, Pair(policy, configs[0]), change="policy")
-        return Problem(mdp, family, params, *labels)
+        return Problem(mdp, family, params, *labels, costs=costs)
 
     available = np.asarray(allowed_actions(mdp))
     uniform = starting_from(available / available.sum(1, keepdims=True))

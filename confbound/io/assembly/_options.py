@@ -20,6 +20,7 @@ from confbound.io.assembly._policy import checked_policy, read_policy
 from confbound.io.assembly._source import distributions, real_array
 from confbound.io.sheets import (
     Sheet,
+    Wanted,
     find_labels,
     read_labelled_sheet,
     read_numbers,
@@ -108,7 +109,7 @@ def _given_points(coordinates: Any, states: Sequence[str], own: int) -> np.ndarr
 
 
 def _read_points(path: FilePath, states: Sequence[str], own: int) -> np.ndarray:
-    sheet = read_labelled_sheet(path, states, ["state"])
+    sheet = read_labelled_sheet(path, states, Wanted(["state"]))
     if sheet.others.empty:
         raise ValueError(
             f"{sheet.origin}: beside the state, there must be a column for each coordinate."
@@ -124,7 +125,7 @@ def _read_points(path: FilePath, states: Sequence[str], own: int) -> np.ndarray:
 
 
 def _read_initial(path: FilePath, states: Sequence[str]) -> np.ndarray:
-    sheet = read_labelled_sheet(path, states, ["state"], ["probability"])
+    sheet = read_labelled_sheet(path, states, Wanted(["state"], ["probability"]))
     state = _each_once(sheet, states)
     if "probability" in sheet.cells:
         values = read_numbers(sheet, sheet.cells[["probability"]])[:, 0]

@@ -8,6 +8,7 @@ from confbound.io.assembly._copies import originals
 from confbound.io.assembly._policy import labels_in, timeless_labels
 from confbound.io.sheets import (
     Sheet,
+    Wanted,
     find_labels,
     read_labelled_sheet,
     read_numbers,
@@ -35,7 +36,7 @@ def read_allowed(path: FilePath, problem: Problem) -> np.ndarray:
 
 def _read(path: FilePath, problem: Problem, required: list[str], optional: list[str]) -> Sheet:
     known = {*problem.state_labels, *timeless_labels(problem)}
-    return read_labelled_sheet(path, list(known), required, optional)
+    return read_labelled_sheet(path, list(known), Wanted(required, optional))
 
 
 def _spread(sheet: Sheet, values: np.ndarray, problem: Problem) -> np.ndarray:

@@ -9,6 +9,7 @@ from confbound.io._files import FilePath
 from confbound.io.assembly._source import distributions
 from confbound.io.sheets import (
     Sheet,
+    Wanted,
     escaped,
     read_labelled_sheet,
     read_numbers,
@@ -18,7 +19,7 @@ from confbound.io.sheets import (
 
 
 def read_rows(path: FilePath, states: Sequence[str]) -> Sheet:
-    sheet = read_labelled_sheet(path, states, ["state", "action"], ["probability"])
+    sheet = read_labelled_sheet(path, states, Wanted(["state", "action"], ["probability"]))
     warn_of_unused_columns(sheet)
     return sheet
 

@@ -6,8 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from confbound.io.logs._columns import SHARED_CLOCKS, SHARED_COUNTERS
-from confbound.io.sheets import Sheet, bare, read_numbers
+from confbound.io.sheets import SHARED_CLOCKS, SHARED_COUNTERS, Sheet, read_numbers
 
 _LIKE_A_DATE = re.compile(r"\d[-/:]\d|\d\.\d+\.\d|\dT\d|[A-Za-z]{3}")
 
@@ -36,7 +35,7 @@ def _read_clock(sheet: Sheet, column: str) -> Clock:
     if isinstance(first, str) and _LIKE_A_DATE.search(first):
         return Clock(heading, _read_dates(sheet, column), "date")
     values = read_numbers(sheet, sheet.cells[[column]])[:, 0]
-    if bare(heading) in f"{SHARED_CLOCKS} {SHARED_COUNTERS}".split():
+    if sheet.words[column] in f"{SHARED_CLOCKS} {SHARED_COUNTERS}".split():
         return Clock(heading, values, "shared")
     counts_steps = column == "step" and (values == np.floor(values)).all()
     return Clock(heading, values, "step" if counts_steps else "time")

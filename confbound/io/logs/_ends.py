@@ -8,8 +8,7 @@ import pandas as pd
 
 from confbound.io._messages import listing
 from confbound.io.logs._columns import without_column
-from confbound.io.logs._labels import MISSING
-from confbound.io.sheets import Sheet, read_flags
+from confbound.io.sheets import MISSING, Sheet, read_flags
 
 _CLEAR = ("terminated", "truncated")
 _UNCLEAR = ("terminal", "done")

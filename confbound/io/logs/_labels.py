@@ -9,16 +9,19 @@ import numpy as np
 import pandas as pd
 
 from confbound.io._messages import listing, warn
-from confbound.io.sheets import Sheet, composed, numbered, ordered, warn_of_lookalikes
+from confbound.io.sheets import (
+    MISSING,
+    WHOLE,
+    Sheet,
+    composed,
+    numbered,
+    ordered,
+    warn_of_lookalikes,
+)
 from confbound.numerics import positive_integer
 
 NOT_INDICES = "are not their own indices"
-# What R, pandas, Python and SQL write for a missing value.
-MISSING = ("", "NA", "NaN", "nan", "<NA>", "None", "NULL", "null")
 Labels = int | Iterable[object] | None
-
-# pandas writes a column of integers with decimals once one of its cells is empty.
-_WHOLE = re.compile(r"(-?[0-9]+)([.,]0{1,2})?")
 
 
 def indexed(
@@ -64,7 +67,7 @@ def _refuse_missing_numbers(sheet: Sheet, kind: str, cells: pd.Series, labels: l
     """Among words NA may be a label, but not among numbers."""
     missing = [label for label in labels if label and label in MISSING]
     others = [label for label in labels if label not in MISSING]
-    if missing and others and all(map(_WHOLE.fullmatch, others)):
+    if missing and others and all(map(WHOLE.fullmatch, others)):
         raise sheet.error(
             (cells == missing[0]).idxmax(),
             f"{missing[0]!r} marks a missing value, since the other {kind} are numbers. Fill it "
@@ -73,8 +76,8 @@ def _refuse_missing_numbers(sheet: Sheet, kind: str, cells: pd.Series, labels: l
 
 
 def _normalised(labels: Sequence[str]) -> list[str]:
-    if all(_WHOLE.fullmatch(label) for label in labels if label):
-        return [_WHOLE.sub(r"\1", label) for label in labels]
+    if all(WHOLE.fullmatch(label) for label in labels if label):
+        return [WHOLE.sub(r"\1", label) for label in labels]
     return [composed(label) for label in labels]
 
 

@@ -11,13 +11,16 @@ from confbound.io._messages import warn
 from confbound.io.logs._labels import Labels
 from confbound.io.logs._minari import from_minari, is_minari
 from confbound.io.logs._table import from_table
+from confbound.io.sheets import Names
 from confbound.logs import Log
 
 # The chance below which starts that continue the episode before them are no coincidence.
 _COINCIDENCE = 1e-6
 
 
-def read_log(source: Any, *, states: Labels = None, actions: Labels = None) -> Log:
+def read_log(
+    source: Any, *, states: Labels = None, actions: Labels = None, columns: Names = None
+) -> Log:
     """A labelled log from a table with a row for each step, or from a Minari dataset.
 
     The columns are state, action and reward, and optionally next state, terminated, truncated,
@@ -30,6 +33,8 @@ def read_log(source: Any, *, states: Labels = None, actions: Labels = None) -> L
         states, actions: All the labels in the order that arrays will follow, including any that
             the table never shows. A number n stands for the labels 0 to n − 1. By default they
             are the table's own, sorted by value if all are numbers, and otherwise as text.
+        columns: The heading for each role that has one of its own, such as `{"episode": "bus",
+            "cost": "spent"}`. A label that is made of several columns takes a list of headings.
 
     Example:
         >>> import pandas as pd
@@ -40,14 +45,16 @@ def read_log(source: Any, *, states: Labels = None, actions: Labels = None) -> L
         (('treat', 'wait'), [1, 0])
     """
     if isinstance(source, str | os.PathLike | pd.DataFrame):
-        log = from_table(source, states, actions)
+        log = from_table(source, states, actions, columns)
     elif not is_minari(source):
         raise ValueError(
             "source must be the name of a file, a pandas DataFrame or a Minari dataset, not a "
             f"{type(source).__name__}."
         )
-    elif states is not None or actions is not None:
-        raise ValueError("states and actions are for tables. A Minari dataset has its own spaces.")
+    elif states is not None or actions is not None or columns is not None:
+        raise ValueError(
+            "columns, states and actions are for tables. A Minari dataset has its own spaces."
+        )
     else:
         log = from_minari(source)
     _warn_if_resumed(log)

@@ -11,14 +11,16 @@ from confbound.io.logs._columns import read_columns, warn_of_unused
 from confbound.io.logs._ends import Ends, take_ends
 from confbound.io.logs._labels import Labels, indexed, without_placeholders
 from confbound.io.logs._order import episodes_and_order
-from confbound.io.sheets import Sheet, read_numbers
+from confbound.io.sheets import Names, Sheet, read_numbers
 from confbound.logs import Log
 
 _UNKNOWN = -1
 
 
-def from_table(source: FilePath | pd.DataFrame, states: Labels, actions: Labels) -> Log:
-    sheet, ends = take_ends(read_columns(source))
+def from_table(
+    source: FilePath | pd.DataFrame, states: Labels, actions: Labels, names: Names
+) -> Log:
+    sheet, ends = take_ends(read_columns(source, names))
     episode, order = episodes_and_order(sheet, ends)
     following = _following(episode, order)
     _check_ends(sheet, ends, following)
@@ -53,6 +55,7 @@ def from_table(source: FilePath | pd.DataFrame, states: Labels, actions: Labels)
             action_labels=action_labels,
             config_labels=config_labels,
             row_numbers=steps.cells.index.to_numpy(),
+            costs=sheet.costs,
         )
     except ValueError as error:
         raise ValueError(f"{sheet.origin}: {error}{_without_episodes(sheet)}") from None

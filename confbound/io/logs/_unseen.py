@@ -6,7 +6,7 @@ import numpy as np
 
 from confbound.io._files import FilePath
 from confbound.io._messages import listing, warn
-from confbound.io.sheets import Sheet, read_labelled_sheet, unseen_labels
+from confbound.io.sheets import Sheet, Wanted, read_labelled_sheet, unseen_labels
 from confbound.logs import Log
 
 
@@ -15,9 +15,9 @@ def with_labels_of(log: Log, policies: Sequence[FilePath], initial: FilePath | N
     states = log.state_labels
     actions = log.action_labels
     if initial is not None:
-        states += _unseen(read_labelled_sheet(initial, states, ["state"]), "state", states)
+        states += _unseen(read_labelled_sheet(initial, states, Wanted(["state"])), "state", states)
     for path in policies:
-        sheet = read_labelled_sheet(path, states, ["state", "action"], ["probability"])
+        sheet = read_labelled_sheet(path, states, Wanted(["state", "action"], ["probability"]))
         actions += _unseen(sheet, "action", actions)
     if (states, actions) == (log.state_labels, log.action_labels):
         return log
@@ -35,6 +35,7 @@ def with_labels_of(log: Log, policies: Sequence[FilePath], initial: FilePath | N
         action_labels=actions,
         config_labels=log.config_labels,
         row_numbers=log.row_numbers,
+        costs=log.costs,
     )
 
 

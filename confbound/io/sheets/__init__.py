@@ -1,8 +1,16 @@
 """The cells, numbers and labels of a table, as people save them."""
 
+from confbound.io.sheets._cells import MISSING, WHOLE
 from confbound.io.sheets._flags import read_flags, take_terminated
 from confbound.io.sheets._formats import TABLE_ENDINGS, ending, table_name, write_table
-from confbound.io.sheets._headings import TABLE_HEADINGS, Vocabulary, bare, by_spelling
+from confbound.io.sheets._headings import (
+    SHARED_CLOCKS,
+    SHARED_COUNTERS,
+    Names,
+    Wanted,
+    bare,
+    spellings,
+)
 from confbound.io.sheets._labels import (
     comparable_form,
     composed,
@@ -17,19 +25,22 @@ from confbound.io.sheets._labels import (
     warn_of_lookalikes,
 )
 from confbound.io.sheets._numbers import read_numbers
-from confbound.io.sheets._sheet import Sheet, columns_named, read_sheet
+from confbound.io.sheets._sheet import Sheet, columns_in, read_sheet
 from confbound.io.sheets._unused import warn_of_unused_columns
 from confbound.io.sheets._wildcards import check_wildcards
 
 __all__ = [
+    "MISSING",
+    "SHARED_CLOCKS",
+    "SHARED_COUNTERS",
     "TABLE_ENDINGS",
-    "TABLE_HEADINGS",
+    "WHOLE",
+    "Names",
     "Sheet",
-    "Vocabulary",
+    "Wanted",
     "bare",
-    "by_spelling",
     "check_wildcards",
-    "columns_named",
+    "columns_in",
     "comparable_form",
     "composed",
     "ending",
@@ -43,6 +54,7 @@ __all__ = [
     "read_labelled_sheet",
     "read_numbers",
     "read_sheet",
+    "spellings",
     "table_name",
     "take_terminated",
     "unseen_labels",

@@ -8,6 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+# What R, pandas, Python and SQL write for a missing value.
+MISSING = ("", "NA", "NaN", "nan", "<NA>", "None", "NULL", "null")
+# pandas writes a column of integers with decimals once one of its cells is empty.
+WHOLE = re.compile(r"(-?[0-9]+)([.,]0{1,2})?")
+
 
 def tidy_column(column: pd.Series) -> pd.Series:
     """The cells of a column from a file that has types. Numeric columns are not touched."""

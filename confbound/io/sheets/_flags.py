@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from confbound.io.sheets._cells import as_text
-from confbound.io.sheets._headings import bare
+from confbound.io.sheets._headings import bare, spellings
 from confbound.io.sheets._sheet import Sheet
 
 # Spreadsheets translate TRUE and FALSE when they save text.
@@ -16,10 +16,7 @@ _FALSE = "false f no n falsch nein faux non falso não onwaar nee"
 _WORDS: dict[str, bool] = {word: word in _TRUE.split() for word in f"{_TRUE} {_FALSE}".split()}
 
 # Of several such columns the first counts: Gymnasium's `done` is true of truncation as well.
-_TERMINATED = (
-    "terminated isterminated terminates termination terminations terminal isterminal terminals "
-    "done isdone dones episodedone episodeend endsepisode"
-)
+_TERMINATED = spellings("terminated", "terminal", "done")
 
 
 def flag(text: str) -> bool | None:
@@ -31,8 +28,11 @@ def flag(text: str) -> bool | None:
 
 def take_terminated(sheet: Sheet) -> tuple[Sheet, np.ndarray | None]:
     """The sheet without its `terminated` column, and whether each row ends the episode."""
+    if "terminated" in sheet.cells:
+        column = sheet.cells["terminated"].rename(sheet.headings["terminated"])
+        return sheet, read_flags(sheet, column, certain=True)
     words = [bare(str(heading)) for heading in sheet.others]
-    for spelling in filter(words.__contains__, _TERMINATED.split()):
+    for spelling in filter(words.__contains__, _TERMINATED):
         position = words.index(spelling)
         column = sheet.others.iloc[:, position]
         if (ends := read_flags(sheet, column, certain=spelling == "terminated")) is not None:
@@ -63,4 +63,4 @@ def read_flags(sheet: Sheet, column: pd.Series, *, certain: bool) -> np.ndarray 
 
 
 def is_terminated_heading(heading: str) -> bool:
-    return bare(heading) in _TERMINATED.split()
+    return bare(heading) in _TERMINATED

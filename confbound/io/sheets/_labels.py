@@ -10,6 +10,7 @@ import numpy as np
 
 from confbound.io._files import FilePath
 from confbound.io._messages import listing, warn
+from confbound.io.sheets._headings import Wanted
 from confbound.io.sheets._sheet import Sheet, read_sheet
 from confbound.io.sheets._wildcards import no_wildcard
 
@@ -60,12 +61,10 @@ def _unescaped(cell: str) -> str:
     return next((label for label in (cell[1:-1], cell[1:]) if escaped(label) == cell), cell)
 
 
-def read_labelled_sheet(
-    path: FilePath, states: Sequence[str], required: Sequence[str], optional: Sequence[str] = ()
-) -> Sheet:
+def read_labelled_sheet(path: FilePath, states: Sequence[str], wanted: Wanted) -> Sheet:
     """A table about states that are already known."""
     known = {comparable_form(form) for label in states for form in (label, escaped(label))}
-    return read_sheet(path, required, optional, lambda cell: comparable_form(cell) in known)
+    return read_sheet(path, wanted, lambda cell: comparable_form(cell) in known)
 
 
 def match_labels(sheet: Sheet, column: str, labels: Sequence[str]) -> np.ndarray:

@@ -15,7 +15,11 @@ _EXPONENT = r"(?:[eE][-+]?[0-9]+)?"
 
 
 def read_numbers(sheet: Sheet, columns: pd.DataFrame) -> np.ndarray:
-    """The cells as finite floats `[rows, columns]`. Together they settle the decimal mark."""
+    """The cells as finite floats `[rows, columns]`. Together they settle the decimal mark.
+
+    A column `reward` that holds costs changes its sign.
+    """
+    columns = columns.rename(columns={"reward": "cost"}) if sheet.costs else columns
     point, comma = _both_readings(columns, sheet.delimiter)
     # No probability runs into the thousands, so 1.000 there is one.
     shares = np.array([name in ("probability", "lower", "upper") for name in columns])
@@ -41,7 +45,8 @@ def read_numbers(sheet: Sheet, columns: pd.DataFrame) -> np.ndarray:
             "separator, or with a fourth decimal.",
         )
     preferred, other = (comma, point) if uses_comma else (point, comma)
-    return np.where(np.isnan(preferred), other, preferred)
+    numbers = np.where(np.isnan(preferred), other, preferred)
+    return np.where(sheet.costs & (columns.columns == "cost"), 0 - numbers, numbers)
 
 
 def _both_readings(columns: pd.DataFrame, delimiter: str) -> tuple[np.ndarray, np.ndarray]:

@@ -1,26 +1,18 @@
 """The cells of a table, found under their headings wherever a person left them."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from confbound.io._files import FilePath
-from confbound.io._messages import shown
+from confbound.io._messages import listing, shown
 from confbound.io.sheets import _delimited, _formats
-from confbound.io.sheets._cells import as_text, cell_text, tidy_column
+from confbound.io.sheets._cells import MISSING, WHOLE, as_text, cell_text, tidy_column
 from confbound.io.sheets._comments import comment_rows
-from confbound.io.sheets._headings import (
-    HEADER_WITHIN,
-    TABLE_HEADINGS,
-    Header,
-    Vocabulary,
-    find_columns,
-    find_header,
-    likeliest_header,
-)
+from confbound.io.sheets._headings import COSTS, HEADER_WITHIN, Header, Wanted, bare
 
 # The rows that may hold the headings, and a way to get the cells below one of them.
 _Opened = tuple[list[Header], Callable[[Header], pd.DataFrame]]
@@ -34,6 +26,7 @@ class Sheet:
         delimiter: Empty unless the file is text.
         cells: The columns that were asked for, under their standard names.
         headings: The file's own heading for each of them.
+        words: The bare heading that each was recognised by, or the role that the user gave it.
         others: The remaining columns that have a heading.
         unnamed: Columns that have none, by their number, less the row names on the left.
     """
@@ -42,8 +35,14 @@ class Sheet:
     delimiter: str
     cells: pd.DataFrame
     headings: dict[str, str]
+    words: dict[str, str]
     others: pd.DataFrame
     unnamed: pd.DataFrame
+
+    @property
+    def costs(self) -> bool:
+        """Whether the column of rewards holds costs."""
+        return self.words.get("reward") in COSTS.split()
 
     def labels(self, column: str) -> pd.Series:
         return as_text(self.cells[column])
@@ -54,50 +53,73 @@ class Sheet:
 
 def read_sheet(
     source: FilePath | pd.DataFrame,
-    required: Sequence[str],
-    optional: Sequence[str] = (),
+    wanted: Wanted,
     is_state: Callable[[str], bool] | None = None,
-    *,
-    vocabulary: Vocabulary = TABLE_HEADINGS,
-    may_be_empty: Collection[str] = (),
+    may_be_empty: Collection[str] = ("terminated",),
 ) -> Sheet:
     """`is_state` knows the labels of the states, which keeps their rows from being comments."""
     origin = _origin(source)
-    header, body = _header_and_body(source, required, vocabulary)
-    positions = find_columns(origin, header, [*required, *optional], vocabulary)
-    body = body.drop(comment_rows(origin, body, positions, is_state))
+    rows, below = _opened(source)
+    header = wanted.likeliest_header(origin, rows)
+    positions = wanted.positions(origin, header)
+    body = below(header)
+    first = {column: parts[0] for column, parts in positions.items()}
+    body = body.drop(comment_rows(origin, body, first, is_state))
     body = _data_rows(origin, header, body)
-    _check_filled(origin, body, positions, may_be_empty)
+    parts = {
+        column: body[at].set_axis([header.headings[i] for i in at], axis=1)
+        for column, at in positions.items()
+    }
+    cells = pd.DataFrame({column: _joined(origin, part) for column, part in parts.items()})
+    _check_filled(origin, body, cells, may_be_empty)
+    headings = {column: ", ".join(part.columns) for column, part in parts.items()}
+    roles = {column: role for column, (role, _) in wanted.named.items()}
     named = [i for i, heading in enumerate(header.headings) if heading]
-    rest = [i for i in named if i not in positions.values()]
+    rest = [i for i in named if not any(i in at for at in positions.values())]
     unnamed = [i for i in range(named[0], named[-1]) if i not in named]
     return Sheet(
         origin,
         header.delimiter,
-        cells=body[list(positions.values())].set_axis(list(positions), axis=1),
-        headings={column: header.headings[i] for column, i in positions.items()},
+        cells,
+        headings,
+        words={column: bare(heading) for column, heading in (headings | roles).items()},
         others=body[rest].set_axis([header.headings[i] for i in rest], axis=1),
         unnamed=body[unnamed].set_axis([i + 1 for i in unnamed], axis=1),
     )
 
 
-def columns_named(path: FilePath, sought: Sequence[str], vocabulary: Vocabulary) -> set[str]:
-    """The known columns in the row that names the most of those sought."""
+def columns_in(path: FilePath, wanted: Wanted) -> set[str]:
+    """The wanted columns in the row that names the most of the required ones."""
     rows, _ = _opened(path)
-    header = likeliest_header(_origin(path), rows, sought, vocabulary)
-    return set(vocabulary.meanings(header.headings)) - {""}
+    return set(wanted.matches(wanted.likeliest_header(_origin(path), rows).headings))
+
+
+def _joined(origin: str, parts: pd.DataFrame) -> pd.Series:
+    """One label, such as `(3, worn)`, from several columns. It is empty if they all are."""
+    if parts.shape[1] == 1:
+        return parts.iloc[:, 0]
+    texts = parts.apply(_as_part)
+    empty = texts == ""
+    if (partly := empty.any(axis=1) & ~empty.all(axis=1)).any():
+        raise ValueError(
+            f"{origin}, row {partly.idxmax()}: of the columns {listing(parts)}, which make one "
+            "label, only some have a value. Fill in the others."
+        )
+    first, *rest = (column for _, column in texts.items())
+    return ("(" + first.str.cat(rest, sep=", ") + ")").mask(empty.all(axis=1), "").astype(object)
+
+
+def _as_part(column: pd.Series) -> pd.Series:
+    """Among whole numbers 3.0 is 3, and NA is empty. Quotation marks keep the parts apart."""
+    cells = as_text(column.fillna(""))
+    distinct = set(cells.unique())
+    if all(map(WHOLE.fullmatch, numbers := distinct - set(MISSING))) and numbers:
+        return cells.map({x: WHOLE.sub(r"\1", x) if x in numbers else "" for x in distinct})
+    return cells.map({x: repr(x) if set(x) & set(",'\"") else x for x in distinct})
 
 
 def _origin(source: FilePath | pd.DataFrame) -> str:
     return "The DataFrame" if isinstance(source, pd.DataFrame) else shown(source)
-
-
-def _header_and_body(
-    source: FilePath | pd.DataFrame, required: Sequence[str], vocabulary: Vocabulary
-) -> tuple[Header, pd.DataFrame]:
-    rows, below = _opened(source)
-    header = find_header(_origin(source), rows, required, vocabulary)
-    return header, below(header)
 
 
 def _opened(source: FilePath | pd.DataFrame) -> _Opened:
@@ -149,10 +171,9 @@ def _data_rows(origin: str, header: Header, body: pd.DataFrame) -> pd.DataFrame:
 
 
 def _check_filled(
-    origin: str, body: pd.DataFrame, positions: dict[str, int], may_be_empty: Collection[str]
+    origin: str, body: pd.DataFrame, cells: pd.DataFrame, may_be_empty: Collection[str]
 ) -> None:
-    cells = body[list(positions.values())].set_axis(list(positions), axis=1)
-    needed = cells[[column for column in positions if column not in may_be_empty]]
+    needed = cells[[column for column in cells if column not in may_be_empty]]
     for faulty, fault in [
         (needed == "", "is empty. Fill in every cell, or delete the row."),
         (cells.isna(), "is a spreadsheet's error, such as #N/A."),

@@ -12,7 +12,7 @@ from confbound.io.sheets._sheet import Sheet
 
 # Matched against bare headings, with what to do instead.
 _REMEDIES = {
-    r"(is|timelimit)?(truncat(ed|ions?)|timeouts?)": "A discounted model has no time limit.",
+    r"(is|timelimit)?(truncat(eds?|ions?)|timeouts?)": "A discounted model has no time limit.",
     r"discount(factor|rate)?|gamma|γ|beta|β": "One discount holds for the whole problem.",
     r"t|time|timestep|step|(decision)?epoch|stage|period|horizon|year|season|month|day": (
         "If it matters, make it part of the state."

@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 
 from confbound.io._messages import warn
-from confbound.io.sheets._headings import R_HEADINGS, bare
 from confbound.io.sheets._sheet import Sheet
 
 
@@ -20,7 +19,7 @@ def check_wildcards(sheet: Sheet, probability: np.ndarray, *, may_start: bool) -
         may_start: Whether the user gave a start, which may lie in a state that no row enters.
     """
     rows = pd.DataFrame({name: sheet.labels(name) for name in ("state", "action", "next state")})
-    from_r = bare(sheet.headings["state"]) in R_HEADINGS
+    from_r = sheet.words["state"] == "startstate"
     for wildcard in ["*", "NA"] if from_r else ["*"]:
         marked = rows == wildcard
         if not marked.any(axis=None):
@@ -65,7 +64,7 @@ def _check_next_state(
     sheet: Sheet, rows: pd.DataFrame, marked: pd.DataFrame, wildcard: str
 ) -> None:
     """A probability that is meant for every next state leaves its row short of 1."""
-    outcome = [sheet.labels("outcome")] if "outcome" in sheet.cells else []
+    outcome = [sheet.labels("config")] if "config" in sheet.cells else []
     sums = rows.groupby(["state", "action", *outcome])["probability"].transform("sum")
     if (short := marked["next state"] & (sums < 0.98)).any():
         raise sheet.error(

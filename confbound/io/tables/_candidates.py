@@ -23,7 +23,7 @@ from confbound.io.assembly import (
     tidied,
     with_copied_rows,
 )
-from confbound.io.sheets import find_labels, read_labelled_sheet, table_name
+from confbound.io.sheets import Names, Wanted, find_labels, read_labelled_sheet, table_name
 from confbound.io.tables._candidate_ends import with_ends_in
 from confbound.io.tables._csv import COLUMNS, entries_in, sources_in
 from confbound.model import (
@@ -41,7 +41,7 @@ from confbound.numerics import cast_floats
 _LOAD_BOTH = "To compare models that pay differently, load them together as alternatives."
 
 
-def read_config(path: FilePath, problem: Problem) -> dict[str, Config]:
+def read_config(path: FilePath, problem: Problem, *, columns: Names = None) -> dict[str, Config]:
     """Candidate configurations from a transition table, in the problem's order of labels.
 
     They are named after the values of the `idoutcome` column, or else after the file. The reward
@@ -54,7 +54,8 @@ def read_config(path: FilePath, problem: Problem) -> dict[str, Config]:
             "The problem has rewards on outcomes, which a table read as a candidate would lose. "
             "Give the candidate as a Sparse with its rewards, or as a saved problem."
         )
-    sheet = read_labelled_sheet(path, problem.state_labels, COLUMNS, ["reward", "outcome"])
+    wanted = Wanted(COLUMNS, ["reward", "config"], costs=problem.costs)
+    sheet = read_labelled_sheet(path, problem.state_labels, wanted.naming(columns, ["terminated"]))
     states, actions = problem.state_labels, problem.action_labels
     labels = {"state": states, "action": actions, "next state": states}
     indices = [find_labels(sheet, column, labels[column]) for column in labels]
@@ -119,7 +120,7 @@ def _routed(source: Source, problem: Problem, original: np.ndarray) -> pd.DataFr
     chosen = chosen.drop_duplicates("entry")
     if len(stranded := np.setdiff1d(entries.index, chosen["entry"])):
         first = int(stranded[0])
-        cause = _cause(routes[routes["entry"] == first], source, stated)
+        cause = _cause(routes[routes["entry"] == first], source, stated, problem.costs)
         raise ValueError(f"{source.place(first)}: {cause}")
     return chosen[entries.columns]
 
@@ -154,13 +155,15 @@ def _pays_everywhere(mdp: ConfMDP) -> bool:
     return reward.ndim < 3
 
 
-def _cause(routes: pd.DataFrame, source: Source, stated: bool) -> str:
+def _cause(routes: pd.DataFrame, source: Source, stated: bool, costs: bool) -> str:
     going = f"going to {source.states[routes['named'].iloc[0]]!r}"
-    paid = " or ".join(f"{reward:.15g}" for reward in routes.loc[routes["known"], "paid"].unique())
+    word = "cost" if costs else "reward"
+    amounts = 0 - routes[["reward", "paid"]] if costs else routes
+    paid = " or ".join(f"{amount:.15g}" for amount in amounts.loc[routes["known"], "paid"].unique())
     if not stated:
-        ambiguity = f"pays {paid}" if paid else "has no reward"
-        return f"the problem {ambiguity} for {going}. Add a reward column."
-    given = f"the reward for {going} is {routes['reward'].iloc[0]:.15g}"
+        ambiguity = f"pays {paid}" if paid else f"has no {word}"
+        return f"the problem {ambiguity} for {going}. Add a {word} column."
+    given = f"the {word} for {going} is {amounts['reward'].iloc[0]:.15g}"
     if paid:
         return f"{given}, but in the problem it is {paid}. {_LOAD_BOTH}"
-    return f"{given}, but the problem would pay {routes['paid'].iloc[0]:.15g}. {_LOAD_BOTH}"
+    return f"{given}, but the problem would pay {amounts['paid'].iloc[0]:.15g}. {_LOAD_BOTH}"

@@ -18,7 +18,9 @@ from confbound.io.assembly import (
     with_episode_ends,
 )
 from confbound.io.sheets import (
+    Names,
     Sheet,
+    Wanted,
     check_wildcards,
     comparable_form,
     composed,
@@ -44,6 +46,7 @@ def read_csv(
     initial: Any = None,
     coordinates: Any = None,
     weights: Any = None,
+    columns: Names = None,
 ) -> Problem:
     """A problem from a table with columns state, action, next state, probability and reward.
 
@@ -63,11 +66,14 @@ def read_csv(
             with a state column and a column for each coordinate. By default the metric is discrete.
         weights: The current mixture of the alternatives, as a list or by name. By default all
             weight is on the first.
+        columns: The heading for each role that has one of its own, as for `read_log`.
     """
     files = named("path", path, table_name)
-    sources = []
+    wanted = Wanted([*COLUMNS, "reward"], ["config"], costs=True).naming(columns, ["terminated"])
+    sources, costs = [], True
     for name, file in files.items():
-        sheet = read_sheet(file, [*COLUMNS, "reward"], ["outcome"])
+        sheet = read_sheet(file, wanted)
+        costs &= sheet.costs
         transitions, states, actions = indexed(sheet)
         entries = entries_in(sheet, transitions)
         check_wildcards(sheet, entries["probability"].to_numpy(), may_start=initial is not None)
@@ -85,6 +91,7 @@ def read_csv(
         coordinates=coordinates,
         weights=weights,
         own=own,
+        costs=costs,
     )
 
 
@@ -114,9 +121,9 @@ def sources_in(
     qualify: bool = False,
 ) -> list[Source]:
     """One source for each outcome."""
-    if "outcome" not in sheet.cells:
+    if "config" not in sheet.cells:
         return [Source(name, sheet.origin, states, actions, entries)]
-    groups = dict(iter(entries.groupby(sheet.labels("outcome").to_numpy(), sort=False)))
+    groups = dict(iter(entries.groupby(sheet.labels("config").to_numpy(), sort=False)))
     prefix = f"{name}/" if qualify else ""
     return [
         Source(prefix + key, f"{sheet.origin}, outcome {key!r}", states, actions, groups[key])

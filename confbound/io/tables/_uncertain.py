@@ -9,6 +9,7 @@ import numpy as np
 
 from confbound.io._files import FilePath
 from confbound.io.assembly import TRANSITION, Source, build
+from confbound.io.sheets import Names
 from confbound.io.tables._uncertain_source import uncertain_source
 from confbound.io.tables._unlisted import Unlisted, check_unlisted, paying_for_unlisted
 from confbound.model import Config, ConfMDP, Problem, Sparse, successors, weights, with_weights
@@ -24,6 +25,7 @@ def read_uncertain(
     policy: Any = None,
     initial: Any = None,
     coordinates: Any = None,
+    columns: Names = None,
 ) -> tuple[Problem, Uncertainty]:
     """A problem and its uncertainty, from a table with a column `count`, or `lower` and `upper`.
 
@@ -33,13 +35,16 @@ def read_uncertain(
 
     Args:
         path: A table as for `read_csv`, with these columns in place of probability.
-        discount, policy, initial, coordinates: As for `read_csv`.
+        discount, policy, initial, coordinates, columns: As for `read_csv`.
         unlisted: Counts need this unless the table lists every transition. Those that it leaves
             out are "impossible", or else may happen. They then pay this number, or with
-            "same-reward" what the other transitions of their state and action all pay.
+            "same-reward" what the other transitions of their state and action all pay. In a table
+            of costs, the number is a cost.
         confidence: For counts, the chance that all of the limits hold. 0.95 by default.
     """
-    source, own, terminal = uncertain_source(path, discount, has_start=initial is not None)
+    source, own, terminal, costs = uncertain_source(
+        path, discount, columns, has_start=initial is not None
+    )
     is_counted = "count" in source.entries
     if not is_counted and (unlisted is not None or confidence is not None):
         raise ValueError(f"{source.origin} has limits, but unlisted and confidence are for counts.")
@@ -53,10 +58,13 @@ def read_uncertain(
         coordinates=coordinates,
         own=own,
         episodic=bool(terminal.any()),
+        costs=costs,
     )
     table = _Table(source, problem.mdp, problem.pair.config)
     if is_counted:
         config, limits = table.fitted(unlisted, 0.95 if confidence is None else confidence)
+        if costs and not isinstance(unlisted, str | None):
+            unlisted = 0 - float(unlisted)
         mdp = paying_for_unlisted(problem.mdp, unlisted, table.listed)
     else:
         config, mdp = table.layout, problem.mdp

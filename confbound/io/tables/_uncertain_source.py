@@ -18,10 +18,11 @@ from confbound.io.assembly import (
 )
 from confbound.io.logs import is_log
 from confbound.io.sheets import (
-    TABLE_HEADINGS,
+    Names,
     Sheet,
+    Wanted,
     check_wildcards,
-    columns_named,
+    columns_in,
     read_numbers,
     read_sheet,
     table_name,
@@ -45,17 +46,24 @@ class Loaded(NamedTuple):
     source: Source
     own: int
     terminal: np.ndarray
+    costs: bool
 
 
-def uncertain_columns(path: FilePath) -> list[str]:
+def uncertain_columns(path: FilePath, names: Names = None) -> list[str]:
     """The columns that a transition table has in place of probabilities, if any."""
-    columns = columns_named(path, _REQUIRED, TABLE_HEADINGS)
+    columns = columns_in(
+        path,
+        Wanted(_REQUIRED, ["probability", *_AMOUNTS], costs=True).naming(
+            names, ["config", "terminated"]
+        ),
+    )
     amounts = [name for name in _AMOUNTS if name in columns and "probability" not in columns]
-    return amounts if amounts and not is_log(path) else []
+    return amounts if amounts and not is_log(path, names) else []
 
 
-def uncertain_source(path: FilePath, discount: Any, *, has_start: bool) -> Loaded:
-    sheet = read_sheet(path, _REQUIRED, [*_AMOUNTS, "outcome"])
+def uncertain_source(path: FilePath, discount: Any, names: Names, *, has_start: bool) -> Loaded:
+    wanted = Wanted(_REQUIRED, [*_AMOUNTS, "config"], costs=True).naming(names, ["terminated"])
+    sheet = read_sheet(path, wanted)
     amounts = _amounts(sheet)
     transitions, states, actions = indexed(sheet)
     sheet, ends = take_terminated(sheet)
@@ -81,7 +89,7 @@ def uncertain_source(path: FilePath, discount: Any, *, has_start: bool) -> Loade
     entries = source.entries.assign(added=added).fillna(dict.fromkeys(amounts, 1.0))
     source = dataclasses.replace(source, entries=entries)
     _check_one_reward(source)
-    return Loaded(source, len(states), terminal)
+    return Loaded(source, len(states), terminal, sheet.costs)
 
 
 def _amounts(sheet: Sheet) -> list[str]:
@@ -91,9 +99,9 @@ def _amounts(sheet: Sheet) -> list[str]:
             f"{sheet.origin}: there must be either a column 'count', or both 'lower' and 'upper', "
             f"among {listing([*sheet.headings.values(), *sheet.others])}."
         )
-    if "outcome" in sheet.cells:
+    if "config" in sheet.cells:
         raise ValueError(
-            f"{sheet.origin}: the column {sheet.headings['outcome']!r} names alternatives, but "
+            f"{sheet.origin}: the column {sheet.headings['config']!r} names alternatives, but "
             "counts and limits describe one configuration. Give each a table of its own."
         )
     return amounts

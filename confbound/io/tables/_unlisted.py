@@ -16,7 +16,7 @@ Unlisted = Literal["impossible", "same-reward"] | float
 _CHOICES = (
     '"impossible" if the table lists all that can happen, with a count of 0 where it has not; '
     '"same-reward" if they pay what the other rows of their state and action pay; or the reward '
-    "that they all pay"
+    "that they all pay (their cost, in a table of costs)"
 )
 
 

@@ -1,0 +1,108 @@
+"""Costs in place of rewards, and columns with names of their own."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import confbound as cb
+from tests.io.support import MACHINE, same_problem, tables, write
+
+COSTS = MACHINE.replace("reward", "Cost (EUR)")
+COUNTS = "state,action,next state,count,cost\na,go,a,3,2\na,go,b,1,2\nb,go,a,4,5\n"
+BUSES = "bus,mileage,worn,replaced,spent,sold\n7,1,no,0,2,0\n7,2,yes,1,9,1\n8,1,yes,0,3,1\n"
+ROLES = {"episode": "bus", "state": ["mileage", "worn"], "action": "Replaced", "cost": "spent"}
+ROLES |= {"terminated": "sold"}
+
+
+def test_a_cost_is_minus_the_reward(tmp_path):
+    rewarded = cb.io.read_csv(write(tmp_path, MACHINE), 0.9)
+    problem = cb.io.read_csv(write(tmp_path, COSTS), 0.9)
+    assert (rewarded.costs, problem.costs) == (False, True)
+    np.testing.assert_array_equal(tables(problem)[1], -tables(rewarded)[1])
+    assert cb.with_horizon(problem, 2).costs
+
+
+def test_beside_a_reward_a_cost_is_not_used(tmp_path):
+    path = write(tmp_path, "state,action,next state,probability,cost,reward\na,go,a,1,5,2\n")
+    with pytest.warns(UserWarning, match="'cost' are not used"):
+        problem = cb.io.read_csv(path, 0.9)
+    assert (problem.costs, tables(problem)[1].item()) == (False, 2)
+    with pytest.warns(UserWarning, match="'reward' are not used"):
+        problem = cb.io.read_csv(path, 0.9, columns={"cost": "cost"})
+    assert (problem.costs, tables(problem)[1].item()) == (True, -5)
+
+
+@pytest.mark.parametrize(("table", "version"), [(MACHINE, 1), (COSTS, 3)])
+def test_only_costs_need_version_3(table, version, tmp_path):
+    problem = cb.io.read_csv(write(tmp_path, table), 0.9)
+    cb.io.save(tmp_path / "saved.npz", problem)
+    with np.load(tmp_path / "saved.npz") as saved:
+        assert (saved["confbound_version"], "costs" in saved) == (version, version == 3)
+    assert same_problem(cb.io.load(tmp_path / "saved.npz"), problem)
+
+
+def test_a_candidate_must_cost_what_the_problem_does(tmp_path):
+    path = write(tmp_path, COSTS)
+    problem = cb.io.read_csv(path, 0.9)
+    np.testing.assert_array_equal(cb.io.read_config(path, problem)["table"], problem.pair.config)
+    with pytest.raises(ValueError, match=r"the cost for going to 'worn' is 700, .* it is 800"):
+        cb.io.read_config(write(tmp_path, COSTS.replace("800", "700")), problem)
+
+
+def test_unlisted_transitions_of_a_table_of_costs_cost_the_number(tmp_path):
+    problem, _ = cb.io.read_uncertain(write(tmp_path, COUNTS), 0.9, unlisted=7)
+    assert problem.costs
+    assert problem.mdp.reward[:, 0].tolist() == [[-2, -2], [-5, -7]]
+
+
+def test_a_log_with_names_of_its_own(tmp_path):
+    path = write(tmp_path, BUSES)
+    assert cb.io.is_log(path, ROLES)
+    log = cb.io.read_log(path, columns=ROLES)
+    assert [log.state_labels[s] for s in log.state] == ["(1, no)", "(2, yes)", "(1, yes)"]
+    assert (log.costs, log.reward.tolist()) == (True, [-2, -9, -3])
+    assert (log.episode.tolist(), log.action.tolist()) == ([0, 0, 1], [0, 1, 0])
+    assert log.terminated.tolist() == [False, True, True]
+
+
+def test_parts_of_a_label_stay_apart_and_match_those_of_the_next_state():
+    steps = {"x": ["a, b", "a"], "y": ["c", "b, c"], "z": ["1", "2"], "action": 0, "reward": 0}
+    steps |= {"x2": ["a", ""], "y2": ["b, c", ""], "z2": ["2.0", "NA"]}
+    columns = {"state": ["x", "y", "z"], "next_state": ["x2", "y2", "z2"]}
+    log = cb.io.read_log(pd.DataFrame(steps), columns=columns)
+    assert log.state_labels == ("('a, b', c, 1)", "(a, 'b, c', 2)")
+    assert log.next_state.tolist() == [1, -1]
+
+
+def test_tables_with_names_of_their_own(tmp_path):
+    table = "was,did,now,share,paid,over\na,go,a,0.5,1,no\na,go,b,0.5,2,yes\n"
+    roles = {"state": "was", "action": "did", "next state": "now", "reward": "paid"}
+    roles |= {"terminated": "over"}
+    usual = table.replace("was,did,now,share,paid,over", "s,a,to,p,r,terminated")
+    problem = cb.io.read_csv(write(tmp_path, table), 1.0, columns=roles | {"probability": "share"})
+    assert same_problem(problem, cb.io.read_csv(write(tmp_path, usual), 1.0))
+    counts = write(tmp_path, table.replace("0.5", "4"))
+    assert cb.io.uncertain_columns(counts, roles | {"count": "share"}) == ["count"]
+    counted, _ = cb.io.read_uncertain(counts, 1.0, columns=roles | {"count": "share"})
+    np.testing.assert_array_equal(counted.pair.config, problem.pair.config)
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        (None, "no column for 'state', 'action', 'reward'.*`columns`"),
+        (["bus"], "must be a dict from role to heading"),
+        (ROLES | {"driver": "bus"}, "the role 'driver', which is not one of state, action"),
+        (ROLES | {"reward": "spent"}, "both 'cost' and 'reward'"),
+        (ROLES | {"cost": ["spent", "sold"]}, "one heading for 'cost'"),
+        (ROLES | {"episode": "coach"}, "gives 'coach' for the episode, but the headings are 'bus'"),
+    ],
+)
+def test_columns_that_do_not_fit(columns, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        cb.io.read_log(write(tmp_path, BUSES), columns=columns)
+
+
+def test_a_label_with_a_part_missing(tmp_path):
+    with pytest.raises(ValueError, match=r"row 3: of the columns 'mileage', 'worn'.* only some"):
+        cb.io.read_log(write(tmp_path, BUSES.replace("7,2,", "7,NA,")), columns=ROLES)
