@@ -125,6 +125,9 @@ class Log:
         _check_chain(self, following)
         warn_if_sorted(self.episode, self.reward)
 
+    # Of "states" and "actions", those that a reader found and sorted, since none were given.
+    inferred = ()
+
     def __len__(self) -> int:
         return len(self.state)
 

@@ -9,6 +9,7 @@ from confbound.metrics._distances import (
     wasserstein as wasserstein,
 )
 from confbound.metrics._general import (
+    MAX_TABLE_POINTS as MAX_TABLE_POINTS,
     Euclidean as Euclidean,
     Graph as Graph,
     Grid as Grid,

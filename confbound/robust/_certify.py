@@ -20,17 +20,17 @@ from confbound.numerics import (
 )
 from confbound.robust import _mixing
 from confbound.robust._fixed_point import lower_solution
+from confbound.robust._region import has_worlds
 from confbound.robust._rules import Rule, Values, coupled, naive
 from confbound.robust._sets import (
     UNCHANGED_EPSILONS,
     is_anchored,
     rewards_are_known,
     sets_of,
-    used_rows,
 )
-from confbound.robust._uncertainty import Uncertainty, check_limits, check_shapes, is_valid
+from confbound.robust._uncertainty import Uncertainty, check_shapes, is_valid, used_rows
 from confbound.robust._worlds import Worlds, visited_states
-from confbound.values import Change, Evaluation, on_change, robust_allowance, up_to_date
+from confbound.values import Change, Evaluation, conform_step, on_change, robust_allowance
 
 _MAX_ITERATIONS = 4096
 
@@ -62,13 +62,13 @@ def certify(
     >>> bool(cb.robust.certify(current, cb.Pair([1, 0], moves), uncertainty=error).improves)
     True
     """
-    current = up_to_date(current)
+    current, candidate = conform_step(current, candidate, "candidate")
     check_shapes(uncertainty, weights(current.pair.config).shape)
     refuse_narrowing("uncertainty", uncertainty)
     iterations = as_limit("max_iterations", max_iterations or _MAX_ITERATIONS)
-    certificate = on_change(_certify, current, candidate, uncertainty, iterations)
+    inhabited = has_worlds(current.mdp, current.pair.config, candidate.config, uncertainty)
+    certificate = on_change(_certify, current, candidate, uncertainty, inhabited, iterations)
     if not known_true(certificate.applies):
-        check_limits(uncertainty, used_rows(current.mdp))
         _check_rewards(certificate)
     return certificate
 
@@ -98,11 +98,13 @@ def _check_rewards(certificate: Certificate) -> None:
         )
 
 
-def _certify(change: Change, uncertainty: Uncertainty, iterations: int) -> Certificate:
+def _certify(
+    change: Change, uncertainty: Uncertainty, inhabited: Array, iterations: int
+) -> Certificate:
     uncertainty = cast_floats(uncertainty, change.scale.dtype)
     states, actions = change.old.policy.shape
     paid = rewards_are_known(change.mdp, uncertainty, actions)
-    valid = paid & is_valid(uncertainty, used_rows(change.mdp))
+    valid = inhabited & paid & is_valid(uncertainty, used_rows(change.mdp))
     uncertainty = jax.tree.map(lambda x: jnp.maximum(finite_or_zero(x), 0), uncertainty)
     sets = sets_of(change, uncertainty)
     visited = visited_states(change, sets.old, sets.new)

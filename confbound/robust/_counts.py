@@ -31,7 +31,8 @@ def from_counts(
             rewards are not read. Do not pass a loader's, which fills in what a table leaves out.
         counts: How often each transition was seen: `[S, A, S]`, a `Sparse` with counts in place of
             probabilities, or a `logs.Log` of one configuration. A step that terminates leads to its
-            next state if that is terminal, and otherwise to the one terminal state of `mdp`.
+            next state if that is terminal, and otherwise to the one terminal state of `mdp`. The
+            log's states and actions must be in the model's order, so give `read_log` both.
         possible: Booleans in the shape of the counts, or `[S, A, S]` for a log, that mark all that
             can happen. They must come from knowledge of the system, and not from the counts. By
             default any row may lead to any state.

@@ -11,6 +11,7 @@ from jaxtyping import Array
 from confbound.model import Pair, absorbing, weights
 from confbound.numerics import is_traced, normalise
 from confbound.robust._certify import certify
+from confbound.robust._region import has_worlds
 from confbound.robust._uncertainty import Uncertainty, check_shapes
 from confbound.values import Evaluation, conform_step
 
@@ -40,6 +41,7 @@ def largest_error(
     check_shapes(uncertainty, weights(current.pair.config).shape)
     if is_traced((current, candidate, uncertainty, cost)):
         raise ValueError("largest_error searches in Python, so it cannot run under jit or vmap.")
+    has_worlds(current.mdp, current.pair.config, candidate.config, uncertainty)
     if np.ndim(cost) or not math.isfinite(cost):
         raise ValueError(f"cost must be one finite number, not {cost}.")
 

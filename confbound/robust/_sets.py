@@ -21,7 +21,7 @@ from confbound.model import (
 )
 from confbound.numerics import Interval, finite_or_zero, growth, largest, refuse_large
 from confbound.robust._errors import Ball, Box, Errors
-from confbound.robust._uncertainty import Uncertainty
+from confbound.robust._uncertainty import Uncertainty, used_rows
 from confbound.values import Change
 
 # A row counts as unchanged if no probability moves by more than so many epsilons of itself.
@@ -63,18 +63,13 @@ def rewards_are_known(mdp: ConfMDP, uncertainty: Uncertainty, actions: int) -> B
     return (jnp.isfinite(_possible_rewards(mdp, actions)).all(-1) | ~used_rows(mdp)).all()
 
 
-def used_rows(mdp: ConfMDP) -> Bool[Array, "S #A"]:
-    return live_states(mdp)[:, None] & (True if mdp.available is None else mdp.available)
-
-
 def sets_of(change: Change, uncertainty: Uncertainty) -> Sets:
     old, new = change.old.config, change.new.config
     shape = change.old.policy.shape
     step = change.config_step
     same_error = uncertainty.shared | is_rounding(step.rows, step.new, step.rows.dtype)
-    same_slots = _same_slots(old, new)
     by_slot = uncertainty.relative is not None or uncertainty.lower is not None
-    kept = same_error & same_slots if by_slot else same_error
+    kept = same_error & same_slots(old, new) if by_slot else same_error
     needs_limits = is_anchored(uncertainty)
     covered = kept if needs_limits else jnp.ones(shape, bool)
 
@@ -82,7 +77,7 @@ def sets_of(change: Change, uncertainty: Uncertainty) -> Sets:
         return _around(change, uncertainty, config, origin)
 
     origin = weights(new)
-    if _same_layout(old, new):
+    if same_layout(old, new):
         origin = jnp.where(kept[..., None], weights(old), origin)
     elif needs_limits:
         raise ValueError(
@@ -141,13 +136,13 @@ def _holding_a_distribution(uncertainty: Uncertainty) -> Interval:
     )
 
 
-def _same_layout(old: Config, new: Config) -> bool:
+def same_layout(old: Config, new: Config) -> bool:
     alike = isinstance(old, Sparse) == isinstance(new, Sparse)
     return alike and weights(old).shape == weights(new).shape
 
 
-def _same_slots(old: Config, new: Config) -> Bool[Array, "#S #A"]:
-    if not _same_layout(old, new):
+def same_slots(old: Config, new: Config) -> Bool[Array, "#S #A"]:
+    if not same_layout(old, new):
         return jnp.array(False)
     if isinstance(old, Sparse) and isinstance(new, Sparse):
         return (old.next_state == new.next_state).all(-1)
@@ -158,10 +153,10 @@ def _same_rewards(old: Config, new: Config) -> Bool[Array, "#S #A"]:
     before, after = outcome_rewards(old), outcome_rewards(new)
     if before is None and after is None:
         return jnp.array(True)
-    if not _same_layout(old, new):
+    if not same_layout(old, new):
         return jnp.array(False)
     unchanged = (0 if before is None else before) == (0 if after is None else after)
-    return _same_slots(old, new) & jnp.all(unchanged, -1)
+    return same_slots(old, new) & jnp.all(unchanged, -1)
 
 
 def _reward_table(mdp: ConfMDP, actions: int) -> Array:

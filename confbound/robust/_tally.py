@@ -1,5 +1,6 @@
 """How often each transition was seen, from an array of counts or from the steps of a log."""
 
+import warnings
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -25,6 +26,12 @@ class Steps(Protocol):
     def terminated(self) -> np.ndarray: ...
     @property
     def counts(self) -> np.ndarray: ...
+    @property
+    def state_labels(self) -> tuple[str, ...]: ...
+    @property
+    def action_labels(self) -> tuple[str, ...]: ...
+    @property
+    def inferred(self) -> tuple[str, ...]: ...
 
 
 class Tally(NamedTuple):
@@ -79,6 +86,7 @@ def tally_of_steps(mdp: ConfMDP, log: Steps, *, dense: bool) -> Tally:
             "The log covers several configurations, and a model is of one. Make a Log of the "
             "episodes in one of them."
         )
+    _check_order(mdp, log)
     following = _successors(mdp, log)
     known = following >= 0
     row = log.state.astype(np.int64) * actions + log.action
@@ -96,6 +104,32 @@ def tally_of_steps(mdp: ConfMDP, log: Steps, *, dense: bool) -> Tally:
     next_state = np.zeros(shape, "int32")
     next_state[where] = successor
     return Tally(counts, next_state, unknown)
+
+
+def _check_order(mdp: ConfMDP, log: Steps) -> None:
+    """A model has no labels, so an order that only the reader chose may not be the model's."""
+    for kind, labels in (("states", log.state_labels), ("actions", log.action_labels)):
+        if kind not in log.inferred or labels == tuple(map(str, range(len(labels)))):
+            continue
+        shown = ", ".join(map(repr, labels[:5])) + ", ..." * (len(labels) > 5)
+        remedy = f"Give read_log `{kind}`: all of the model's labels in its order, or their number."
+        if kind == "states" and _may_skip_states(mdp, labels):
+            raise ValueError(
+                f"The log shows the states {shown}, and nothing says which of the "
+                f"{len(mdp.initial)} in mdp they are. {remedy}"
+            )
+        warnings.warn(
+            f"The log's {kind} {shown} are taken to be the model's 0, 1 and so on, in that order. "
+            + remedy,
+            stacklevel=4,
+        )
+
+
+def _may_skip_states(mdp: ConfMDP, labels: tuple[str, ...]) -> bool:
+    """A model may add terminal states after the log's own, unless those read as its indices."""
+    live = np.asarray(live_states(mdp))
+    are_indices = set(labels) <= set(map(str, range(len(live))))
+    return are_indices or live[len(labels) :].any()
 
 
 def _successors(mdp: ConfMDP, log: Steps) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
+from confbound.model import ConfMDP, live_states
 from confbound.numerics import SUM_TOLERANCE, as_array, concrete, float_dtype, locate
 
 _AXES = ("state", "action", "successor")
@@ -18,7 +19,8 @@ class Uncertainty(eqx.Module):
     """How far each row p(s, a) of the world may be from the model's. The rewards are known.
 
     Each row errs on its own, and the rows of terminal states do not err. A radius is one number or
-    `[S, A]`. Given several kinds of set, the world is in all of them.
+    `[S, A]`. Given several kinds of set, the world is in all of them, and it is an error if
+    they have no distribution in common.
 
     Args:
         relative: Each probability is within this share of the model's. The world reaches no
@@ -84,10 +86,12 @@ def check_shapes(uncertainty: Any, shape: tuple[int, ...]) -> None:
             raise ValueError(f"{name} must have shape {shape[: array.ndim]}, not {array.shape}.")
 
 
-def check_limits(uncertainty: Uncertainty, used: Bool[Array, "S #A"]) -> None:
+def check_limits(uncertainty: Uncertainty, mdp: ConfMDP) -> None:
     """Raises if the limits are concrete, and leave some row without a distribution."""
+    if uncertainty.lower is None:
+        return
     with jax.ensure_compile_time_eval():
-        empty = concrete(_empty_rows(uncertainty, used))
+        empty = concrete(_empty_rows(uncertainty, used_rows(mdp)))
     if empty is not None and empty.any():
         raise ValueError(
             f"No distribution lies between lower and upper{locate(empty, _AXES[:2])[1]}. Each "
@@ -99,6 +103,10 @@ def is_valid(uncertainty: Uncertainty, used: Bool[Array, "S #A"]) -> Bool[Array,
     """The same checks, for traced input."""
     sizes = [((x >= 0) & (x < jnp.inf)).all() for x in jax.tree.leaves(uncertainty)]
     return jnp.array(sizes).all() & ~_empty_rows(uncertainty, used).any()
+
+
+def used_rows(mdp: ConfMDP) -> Bool[Array, "S #A"]:
+    return live_states(mdp)[:, None] & (True if mdp.available is None else mdp.available)
 
 
 def _empty_rows(uncertainty: Uncertainty, used: Bool[Array, "S #A"]) -> Bool[Array, "#S #A"]:

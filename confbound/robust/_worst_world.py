@@ -21,7 +21,6 @@ from confbound.numerics import as_limit, is_traced
 from confbound.robust._cheapest import Rows
 from confbound.robust._outcome import Outcome, Task
 from confbound.robust._search_space import SearchSpace, Table, search_space
-from confbound.robust._sets import used_rows
 from confbound.robust._uncertainty import Uncertainty, check_limits, check_shapes
 from confbound.values import Evaluation, conform_step
 
@@ -145,7 +144,7 @@ def _checked_pairs(
         )
     check_pair(mdp, candidate, "candidate")
     check_shapes(uncertainty, weights(current.pair.config).shape)
-    check_limits(uncertainty, used_rows(mdp))
+    check_limits(uncertainty, mdp)
     old = absorbing(mdp, current.pair)
     new = absorbing(mdp, candidate)
     if outcome_rewards(old.config) is None and outcome_rewards(new.config) is None:

@@ -4,6 +4,7 @@ import math
 from fractions import Fraction
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import confbound as cb
@@ -113,6 +114,38 @@ def test_a_log_gives_the_frequencies_of_its_steps():
     config, _ = from_counts(MDP, log)
     assert config.next_state[0, 0].tolist() == [0, 1, 2]
     assert config.probability[0, 0].tolist() == [0.25, 0.5, 0.25]
+
+
+def logged(states, actions=(0, 1), /, **labels):
+    """The second action keeps the first state 19 times in 20."""
+    first, second = states
+    rows = [(first, actions[1], first)] * 19 + [(first, actions[1], second)]
+    rows += [(second, actions[0], first)]
+    table = pd.DataFrame(rows, columns=["state", "action", "next_state"])
+    return cb.io.read_log(table.assign(reward=0.0, terminated=False), **labels)
+
+
+ENDING = cb.ConfMDP(np.zeros(3), 0.9, [1, 0, 0], terminal=[False, False, True])
+
+
+@pytest.mark.parametrize(("mdp", "states"), [(MDP, (1, 2)), (ENDING, (1, 2)), (MDP, "ba")])
+def test_labels_that_may_skip_some_of_the_models_states_are_not_positions(mdp, states):
+    with pytest.raises(ValueError, match="nothing says which of the 3.*Give read_log `states`"):
+        from_counts(mdp, logged(states))
+
+
+@pytest.mark.parametrize(("seen", "states"), [((1, 2), 3), ("ba", ["c", "b", "a"])])
+def test_labels_in_the_models_order_give_its_rows(seen, states):
+    log = logged(seen, ("wait", "go"), states=states, actions=["wait", "go"])
+    config, _ = from_counts(MDP, log, possible=np.ones((3, 2, 3), bool))
+    assert config[1, 1].tolist() == [0, 0.95, 0.05]
+
+
+def test_an_order_that_the_reader_chose_is_pointed_out():
+    with pytest.warns(UserWarning, match="states 'a', 'b' are taken to be the model's 0, 1"):
+        from_counts(ENDING, logged("ba"))
+    with pytest.warns(UserWarning, match="actions '1', '2' are taken to be the model's 0, 1"):
+        from_counts(MDP, logged((0, 1), (1, 2)))
 
 
 ONES = np.ones((3, 2, 3))

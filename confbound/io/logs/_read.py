@@ -46,6 +46,8 @@ def read_log(
     """
     if isinstance(source, str | os.PathLike | pd.DataFrame):
         log = from_table(source, states, actions, columns)
+        given = {"states": states, "actions": actions}
+        vars(log)["inferred"] = tuple(kind for kind in given if given[kind] is None)
     elif not is_minari(source):
         raise ValueError(
             "source must be the name of a file, a pandas DataFrame or a Minari dataset, not a "
