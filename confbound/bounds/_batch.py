@@ -18,6 +18,8 @@ from confbound.numerics import (
     map_chunks,
     over_devices,
     same_values,
+    with_limits,
+    without_limits,
 )
 from confbound.values import Evaluation, shares_config, up_to_date
 
@@ -60,7 +62,7 @@ def certify_batch(
     certificates = over_devices(_on_one_device, common, batched)
     if not known_true(certificates.applies):
         check_pair(current.mdp, candidates, "candidates")
-    return certificates
+    return with_limits(certificates, common[0], current)
 
 
 def _keeps_config(current: Evaluation, candidates: Pair) -> bool:
@@ -85,7 +87,8 @@ def _on_one_device(common: _Common, batched: PyTree) -> Certificate:
     @jax.vmap
     def judge(own: PyTree) -> Certificate:
         policy, config = eqx.combine(own, shared)
-        return bound(current, Pair(policy, current.pair.config if config is None else config))
+        candidate = Pair(policy, current.pair.config if config is None else config)
+        return without_limits(bound(current, candidate))
 
     # Work on the shared arrays is repeated for each chunk, so a chunk should outweigh them.
     repeated = sum(leaf.size for leaf in jax.tree.leaves(shared))

@@ -23,10 +23,13 @@ from confbound.numerics._certificate import (
     Basis,
     Certificate,
     Interval,
+    WorldSet,
     between_ends,
     between_floats,
     violated_names,
     widened,
+    with_limits,
+    without_limits,
 )
 from confbound.numerics._chunks import (
     MAX_OPERATIONS,
@@ -74,6 +77,7 @@ __all__ = [
     "Certificate",
     "Difference",
     "Interval",
+    "WorldSet",
     "are_distributions",
     "as_array",
     "as_count",
@@ -123,5 +127,7 @@ __all__ = [
     "underflow",
     "violated_names",
     "widened",
+    "with_limits",
     "with_slope_of",
+    "without_limits",
 ]

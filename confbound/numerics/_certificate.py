@@ -1,6 +1,7 @@
 """The result types that every bound shares."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, get_args
 
 import equinox as eqx
@@ -26,6 +27,20 @@ class Interval(NamedTuple):
     upper: Float[Array, "*batch"]
 
 
+class WorldSet(eqx.Module):
+    """The worlds in all of which a robust certificate holds.
+
+    Attributes:
+        uncertainty: The `robust.Uncertainty` that declares them.
+        worst_action_values: At most the candidate's q in any of them, less one constant.
+        is_common: Whether a batch holds one `uncertainty` for all, without the batch's axes.
+    """
+
+    uncertainty: Any
+    worst_action_values: Float[Array, "*batch S A"]
+    is_common: bool = eqx.field(static=True, default=False)
+
+
 class Certificate(eqx.Module):
     """The claim that `lower <= J(candidate) - J(current) <= upper`.
 
@@ -42,6 +57,8 @@ class Certificate(eqx.Module):
         about: Whose return it brackets: the "model" that was given, all the "worlds" in a set
             around it, a "simulator", or whatever produced a "log" of steps or returns.
         details: The constants that were used, by name. Not a stable interface.
+        worlds: For a robust certificate, its `.uncertainty` and the `.worst_action_values` of the
+            candidate. Otherwise None.
     """
 
     estimate: Float[Array, "*batch"]
@@ -50,6 +67,7 @@ class Certificate(eqx.Module):
     basis: Basis = eqx.field(static=True)
     about: Subject = eqx.field(static=True)
     details: dict[str, Any]
+    worlds: WorldSet | None
 
     def __init__(
         self,
@@ -60,11 +78,14 @@ class Certificate(eqx.Module):
         basis: Basis = "estimated",
         about: Subject = "model",
         details: dict[str, Any] | None = None,
+        worlds: WorldSet | None = None,
     ) -> None:
         if basis not in get_args(Basis):
             raise ValueError(f"basis must be one of {get_args(Basis)}, not {basis!r}.")
         if about not in get_args(Subject):
             raise ValueError(f"about must be one of {get_args(Subject)}, not {about!r}.")
+        if worlds is not None and not (isinstance(worlds, WorldSet) and about == "worlds"):
+            raise ValueError('worlds must come from a robust certificate, with about="worlds".')
         dtype = float_dtype(as_array("estimate", estimate), as_array("penalty", penalty))
         estimate = as_array("estimate", estimate, dtype)
         penalty = as_array("penalty", penalty, dtype)
@@ -74,6 +95,7 @@ class Certificate(eqx.Module):
         self.basis = basis
         self.about = about
         self.details = dict(details or {})
+        self.worlds = worlds
 
     @property
     def lower(self) -> Float[Array, "*batch"]:
@@ -110,7 +132,8 @@ class Certificate(eqx.Module):
                 return leaf
             return jnp.asarray(leaf).reshape(-1, *leaf.shape[len(shape) :])[chosen]
 
-        picked = jax.tree.map(pick, self)
+        common = self.worlds.uncertainty if self.worlds and self.worlds.is_common else None
+        picked = jax.tree.map(pick, self, is_leaf=lambda node: node is common)
         return picked if not is_traced(index) else widened(picked, 0, applies=chosen >= 0)
 
     def __iter__(self) -> Iterator["Certificate"]:
@@ -143,12 +166,12 @@ def between_ends(
     basis: Basis,
     details: dict[str, Any],
     about: Subject = "model",
+    worlds: WorldSet | None = None,
 ) -> Certificate:
     """The claim that the gain lies between two ends. Rounding or chance can leave them crossed."""
     width = jnp.where(upper >= lower, upper - lower, lower - upper)
-    return Certificate(
-        (lower + upper) / 2, width / 2, applies=applies, basis=basis, about=about, details=details
-    )
+    fields = {"basis": basis, "about": about, "details": details, "worlds": worlds}
+    return Certificate((lower + upper) / 2, width / 2, applies=applies, **fields)
 
 
 def between_floats(lower: float, upper: float, basis: Basis) -> Certificate:
@@ -174,11 +197,32 @@ def widened(
     details: dict[str, Any] | None = None,
 ) -> Certificate:
     """The same claim, weakened by a margin and a further condition."""
-    return Certificate(
-        certificate.estimate,
-        certificate.penalty + margin,
+    return dataclasses.replace(
+        certificate,
+        penalty=certificate.penalty + margin,
         applies=certificate.applies & applies,
-        basis=certificate.basis,
-        about=certificate.about,
         details=certificate.details | (details or {}),
     )
+
+
+def without_limits(certificate: Certificate) -> Certificate:
+    """For one of a batch. Limits are as large as a configuration, and `vmap` would copy them."""
+    worlds = certificate.worlds
+    if worlds is None or worlds.uncertainty.lower is None:
+        return certificate
+    stripped = WorldSet(None, worlds.worst_action_values, is_common=True)
+    return eqx.tree_at(lambda x: x.worlds, certificate, stripped)
+
+
+def with_limits(batch: Certificate, bound: Callable[..., Certificate], current: Any) -> Certificate:
+    """Puts back one copy. Limits describe the current pair, so the candidates share them."""
+    if batch.worlds is None or not batch.worlds.is_common:
+        return batch
+    worlds = dataclasses.replace(batch.worlds, uncertainty=_declared(bound, current))
+    return eqx.tree_at(lambda x: x.worlds, batch, worlds)
+
+
+@eqx.filter_jit
+def _declared(bound: Callable[..., Any], current: Any) -> Any:
+    """Compiled, so that the rest of the certificate is never computed."""
+    return bound(current, current.pair).worlds.uncertainty

@@ -112,6 +112,7 @@ class Requirements(eqx.Module):
             basis=gross.basis,
             about=gross.about,
             details=gross.details,
+            worlds=gross.worlds,
         )
 
     def evaluations(self, pair: Pair) -> list[Evaluation]:

@@ -15,8 +15,7 @@ from confbound.optimize._limits import is_trained
 from confbound.optimize._planner import Planner
 from confbound.optimize._steps import Iterate, Judge, Step
 from confbound.optimize._update import keeps_config, update
-from confbound.robust import is_robust, outlives
-from confbound.values import Evaluation
+from confbound.values import Evaluation, reconfigured
 
 
 class Search:
@@ -26,8 +25,7 @@ class Search:
         evaluation = start.evaluation
         outline = _outline(judge.bound, evaluation)
         self.basis: Basis = outline.basis
-        self.is_robust = is_robust(outline)
-        self._outline = outline
+        self.is_robust = outline.about == "worlds"
         self._start = start
         self._judge = judge
         self._ascent = ascent
@@ -44,9 +42,8 @@ class Search:
 
     def step(self, current: Iterate, negligible: float) -> Step | Reason:
         """A step that the bound certifies and the judge admits, or else why there is none."""
-        configs = (iterate.evaluation.pair.config for iterate in (self._start, current))
-        if not outlives(self._outline, *configs):
-            return "the bound does not apply"
+        start_config = self._start.evaluation.pair.config
+        current = current._replace(evaluation=reconfigured(current.evaluation, start_config))
         if self._planner is None:
             return self._by_gradients(current, negligible)
         if step := self._planner.step(current, negligible):

@@ -74,7 +74,8 @@ def selective_policy(
         (value, certificate), slope = jax.value_and_grad(gain, has_aux=True)(moved(_PROBE))
         chosen = jnp.take_along_axis(slope, best_action, -1) > slope
         best = select(value > search.best_gain, (moved(0), value), search[-2:])
-        return _Search(worth, certificate.details["worst_action_values"], chosen, *best), None
+        assert certificate.worlds is not None
+        return _Search(worth, certificate.worlds.worst_action_values, chosen, *best), None
 
     start = _Search(q, q, jnp.zeros(q.shape, bool), policy, jnp.zeros((), policy.dtype))
     trials = jax.tree.map(lambda *column: jnp.array(column), *_TRIALS)

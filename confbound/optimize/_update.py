@@ -17,7 +17,6 @@ from confbound.optimize._constrained_ascent import Margins, ascend_within
 from confbound.optimize._policy_iteration import Visit, known_values, policy_iteration
 from confbound.optimize._requirements import Constraint, Cost, Requirements
 from confbound.optimize._selective import selective_policy
-from confbound.robust import is_robust
 from confbound.values import (
     Evaluation,
     baseline_of,
@@ -160,7 +159,7 @@ def update(
 
     natural = hasattr(family, "natural_step")
     start = params
-    if is_robust(jax.eval_shape(lambda: objective(params))):
+    if jax.eval_shape(lambda: objective(params)).worlds is not None:
         start = _selective_start(current, family, params, bound, ascent)
         natural &= config_is_fixed
     elif natural:

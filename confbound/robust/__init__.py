@@ -1,6 +1,6 @@
 """Certificates that survive a wrong model."""
 
-from confbound.robust._certify import certify, is_robust as is_robust, outlives as outlives
+from confbound.robust._certify import certify, least_return as least_return
 from confbound.robust._counts import from_counts
 from confbound.robust._largest_error import largest_error, scaled as scaled
 from confbound.robust._uncertainty import Uncertainty

@@ -1,18 +1,21 @@
 """The certificate that holds in every world: the best of three rules, state by state."""
 
-import equinox as eqx
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float
 
-from confbound.model import Config, Pair, safe_initial, weights
+from confbound.model import Pair, safe_initial, weights
 from confbound.numerics import (
     Certificate,
+    WorldSet,
     as_limit,
     between_ends,
-    cast_floats,
-    finite_or_zero,
+    growth,
+    is_traced,
     known_true,
     refuse_narrowing,
     select,
@@ -22,15 +25,17 @@ from confbound.robust import _mixing
 from confbound.robust._fixed_point import lower_solution
 from confbound.robust._region import has_worlds
 from confbound.robust._rules import Rule, Values, coupled, naive
-from confbound.robust._sets import (
-    UNCHANGED_EPSILONS,
-    is_anchored,
-    rewards_are_known,
-    sets_of,
-)
-from confbound.robust._uncertainty import Uncertainty, check_shapes, is_valid, used_rows
+from confbound.robust._sets import Sets, is_anchored, sets_of
+from confbound.robust._uncertainty import Uncertainty, check_shapes
 from confbound.robust._worlds import Worlds, visited_states
-from confbound.values import Change, Evaluation, conform_step, on_change, robust_allowance
+from confbound.values import (
+    Change,
+    Evaluation,
+    conform_step,
+    is_reconfigured,
+    on_change,
+    robust_allowance,
+)
 
 _MAX_ITERATIONS = 4096
 
@@ -62,84 +67,104 @@ def certify(
     >>> bool(cb.robust.certify(current, cb.Pair([1, 0], moves), uncertainty=error).improves)
     True
     """
-    current, candidate = conform_step(current, candidate, "candidate")
-    check_shapes(uncertainty, weights(current.pair.config).shape)
-    refuse_narrowing("uncertainty", uncertainty)
-    iterations = as_limit("max_iterations", max_iterations or _MAX_ITERATIONS)
-    inhabited = has_worlds(current.mdp, current.pair.config, candidate.config, uncertainty)
-    certificate = on_change(_certify, current, candidate, uncertainty, inhabited, iterations)
-    if not known_true(certificate.applies):
-        _check_rewards(certificate)
-    return certificate
-
-
-def is_robust(certificate: Certificate) -> bool:
-    """Whether it is about a set of worlds, which need not even hold the model."""
-    return certificate.about == "worlds"
-
-
-def outlives(certificate: Certificate, start: Config, config: Config) -> bool:
-    """Whether a bound that gives such certificates at `start` means the same worlds at `config`."""
-    if "anchored" not in certificate.details:
-        return True
-    tolerance = UNCHANGED_EPSILONS * jnp.finfo(weights(start).dtype).eps
-    leaves = zip(jax.tree.leaves(start), jax.tree.leaves(config), strict=True)
-    return all(
-        np.allclose(old, new, rtol=tolerance * eqx.is_inexact_array(old), atol=0)
-        for old, new in leaves
-    )
-
-
-def _check_rewards(certificate: Certificate) -> None:
-    if known_true(~certificate.details["knows_rewards"]):
+    certificate, paid = _on_worlds(_certify, current, candidate, uncertainty, max_iterations)
+    if not (is_traced(paid) or paid):
         raise ValueError(
             "reward must be finite for every next state, since this error lets the world reach "
             "states that the model rules out. To keep it from them, use a relative error or limits."
         )
+    return certificate
+
+
+def least_return(
+    current: Evaluation, candidate: Pair, uncertainty: Uncertainty
+) -> Float[Array, ""]:
+    """At most the candidate's return in every world, or -inf. Pure and differentiable.
+
+    The worlds are those of `certify(current, candidate, uncertainty=uncertainty)`.
+    """
+    return _on_worlds(_least_return, current, candidate, uncertainty, None)
+
+
+def _on_worlds(
+    formula: Callable[..., Any],
+    current: Evaluation,
+    candidate: Pair,
+    uncertainty: Uncertainty,
+    max_iterations: int | None,
+) -> Any:
+    """Checks the input, and runs the compiled formula on it."""
+    current, candidate = conform_step(current, candidate, "candidate")
+    check_shapes(uncertainty, weights(current.pair.config).shape)
+    refuse_narrowing("uncertainty", uncertainty)
+    iterations = as_limit("max_iterations", max_iterations or _MAX_ITERATIONS)
+    stale = is_reconfigured(current) if is_anchored(uncertainty) else np.False_
+    # Limits that were given for another configuration may well exclude this one.
+    configs = current.pair.config, candidate.config
+    usable = ~stale
+    if not known_true(stale):
+        usable &= has_worlds(current.mdp, *configs, uncertainty)
+    return on_change(formula, current, candidate, uncertainty, usable, iterations)
 
 
 def _certify(
-    change: Change, uncertainty: Uncertainty, inhabited: Array, iterations: int
-) -> Certificate:
-    uncertainty = cast_floats(uncertainty, change.scale.dtype)
-    states, actions = change.old.policy.shape
-    paid = rewards_are_known(change.mdp, uncertainty, actions)
-    valid = inhabited & paid & is_valid(uncertainty, used_rows(change.mdp))
-    uncertainty = jax.tree.map(lambda x: jnp.maximum(finite_or_zero(x), 0), uncertainty)
+    change: Change, uncertainty: Uncertainty, usable: Array, iterations: int
+) -> tuple[Certificate, Bool[Array, ""]]:
+    """And whether the rewards are known."""
     sets = sets_of(change, uncertainty)
-    visited = visited_states(change, sets.old, sets.new)
+    visited = visited_states(change, (change.old, sets.old), (change.new, sets.new))
     before = Worlds(change, change.old, sets.old, visited, iterations)
     after = Worlds(change, change.new, sets.new, visited, iterations)
     old = Values(*before.values())
     new = Values(*after.values())
 
     rules = [naive(old, new), coupled(change, old, new, sets.kept, before.precision)]
-    if states <= _mixing.MOST_STATES:
+    if len(visited) <= _mixing.MOST_STATES:
         taken = change.old.policy + change.new.policy > 0
-        usable = (sets.kept | ~taken).all(-1)
+        keeps_errors = (sets.kept | ~taken).all(-1)
         mixing = _mixing.mixing_aware(before, old)
-        source = select(usable, mixing.source, rules[0].source)
-        rules.append(Rule(source, jnp.where(usable[:, None], mixing.shares, 0)))
+        source = select(keeps_errors, mixing.source, rules[0].source)
+        rules.append(Rule(source, jnp.where(keeps_errors[:, None], mixing.shares, 0)))
     gains = _gains(after, rules)
     lower, negated = total(safe_initial(change.mdp) * gains)
 
     clocks = [worlds.ticks(worlds.chain.policy[None]) for worlds in (before, after)]
     timed = clocks[0].valid & clocks[1].valid
-    uncovered = (visited[:, None] & (change.new.policy > 0) & ~sets.covered).any()
-    details = {
-        "has_clock": timed,
-        "changes_limited_rows": uncovered,
-        "knows_rewards": paid,
-        "worst_action_values": new.q[0],
-    }
-    if is_anchored(uncertainty):
-        details["anchored"] = jnp.array(True)
-    applies = change.valid & valid & timed & ~uncovered
+    uncovered = _is_uncovered(after, sets)
     exact = between_ends(
-        lower, -negated, applies=applies, basis=uncertainty.basis, about="worlds", details=details
+        lower,
+        -negated,
+        applies=usable & sets.valid & timed & ~uncovered,
+        basis=uncertainty.basis,
+        about="worlds",
+        details={"has_clock": timed, "changes_limited_rows": uncovered},
+        worlds=WorldSet(uncertainty, new.q[0]),
     )
     scale = change.scale + jnp.abs(jnp.stack([old.v, new.v])).max()
-    return robust_allowance(change, gains, scale, clocks[1].longest).widen(exact)
+    return robust_allowance(change, gains, scale, clocks[1].longest).widen(exact), sets.paid
+
+
+def _least_return(
+    change: Change, uncertainty: Uncertainty, usable: Array, iterations: int
+) -> Float[Array, ""]:
+    sets = sets_of(change, uncertainty)
+    visited = visited_states(change, (change.new, sets.new))
+    after = Worlds(change, change.new, sets.new, visited, iterations)
+    values = after.least_values(jnp.ones_like(change.scale))
+    clock = after.ticks(change.new.policy[None])
+    scale = change.scale + jnp.abs(values).max()
+    allowance = robust_allowance(change, values[None], scale, clock.longest).total()
+    # Rewards are centred only if no episode ends, so the offset is paid alike in every world.
+    level = change.baseline.critic.offset * change.baseline.clock.steps
+    rounding = growth(8, level.dtype) * jax.lax.stop_gradient(jnp.abs(level))
+    least = total(safe_initial(change.mdp) * values) - allowance + (level - rounding)
+    applies = usable & sets.valid & clock.valid & ~_is_uncovered(after, sets)
+    return jnp.where(applies & jnp.isfinite(least), least, -jnp.inf)
+
+
+def _is_uncovered(after: Worlds, sets: Sets) -> Bool[Array, ""]:
+    """Whether the candidate uses a row of which the sets say nothing."""
+    return (after.visited[:, None] & (after.chain.policy > 0) & ~sets.covered).any()
 
 
 def _gains(worlds: Worlds, rules: list[Rule]) -> Array:

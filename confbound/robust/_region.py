@@ -132,7 +132,7 @@ def slot_distances(metric: Metric, config: Config) -> Distances:
 
 def has_worlds(
     mdp: ConfMDP, config: Config, new_config: Config, uncertainty: Uncertainty
-) -> Bool[Array, ""] | np.ndarray:
+) -> Bool[Array, ""] | np.bool:
     """Whether each row has a distribution in all of its sets. If it is known not to, raises.
 
     Every radius holds the model, so only limits can leave a row with none.
@@ -141,7 +141,7 @@ def has_worlds(
     radii = uncertainty.relative, uncertainty.total_variation, uncertainty.wasserstein
     shares = uncertainty.shared and same_layout(config, new_config)
     if uncertainty.lower is None or not (shares or any(size is not None for size in radii)):
-        return np.array(True)
+        return np.True_
     given = mdp, config, new_config if shares else config, uncertainty
     if is_traced(given):
         return ~_doubtful_rows(*given)[0].any()
@@ -157,7 +157,7 @@ def has_worlds(
                     "world to certify. Widen the limits or the radii."
                 )
             doubtful[row] = False
-    return np.array(True)
+    return np.True_
 
 
 @eqx.filter_jit

@@ -19,13 +19,10 @@ from confbound.model import (
     rewards,
     weights,
 )
-from confbound.numerics import Interval, finite_or_zero, growth, largest, refuse_large
+from confbound.numerics import Interval, cast_floats, finite_or_zero, growth, largest, refuse_large
 from confbound.robust._errors import Ball, Box, Errors
-from confbound.robust._uncertainty import Uncertainty, used_rows
-from confbound.values import Change
-
-# A row counts as unchanged if no probability moves by more than so many epsilons of itself.
-UNCHANGED_EPSILONS = 64
+from confbound.robust._uncertainty import Uncertainty, is_valid, used_rows
+from confbound.values import UNCHANGED_EPSILONS, Change
 
 
 class Sets(NamedTuple):
@@ -34,12 +31,16 @@ class Sets(NamedTuple):
     Attributes:
         kept: The rows that have the same error and the same rewards on both sides.
         covered: Whether the sets say anything of each of the candidate's rows.
+        paid: Whether the rewards are finite wherever a world may go.
+        valid: Whether that is so, and the step and the uncertainty are good input.
     """
 
     old: list[Errors]
     new: list[Errors]
     kept: Bool[Array, "S A"]
     covered: Bool[Array, "S A"]
+    paid: Bool[Array, ""]
+    valid: Bool[Array, ""]
 
 
 def is_rounding(step: Any, rows: Any, dtype: DTypeLike) -> Any:
@@ -55,7 +56,7 @@ def is_anchored(uncertainty: Uncertainty) -> bool:
     )
 
 
-def rewards_are_known(mdp: ConfMDP, uncertainty: Uncertainty, actions: int) -> Bool[Array, ""]:
+def _rewards_are_known(mdp: ConfMDP, uncertainty: Uncertainty, actions: int) -> Bool[Array, ""]:
     """Whether they are finite wherever a world may go. The model's own outcomes were checked."""
     anywhere = uncertainty.total_variation, uncertainty.wasserstein, uncertainty.elsewhere
     if all(size is None for size in anywhere) or not callable(mdp.reward):
@@ -66,6 +67,10 @@ def rewards_are_known(mdp: ConfMDP, uncertainty: Uncertainty, actions: int) -> B
 def sets_of(change: Change, uncertainty: Uncertainty) -> Sets:
     old, new = change.old.config, change.new.config
     shape = change.old.policy.shape
+    uncertainty = cast_floats(uncertainty, change.scale.dtype)
+    paid = _rewards_are_known(change.mdp, uncertainty, shape[1])
+    valid = change.valid & paid & is_valid(uncertainty, used_rows(change.mdp))
+    uncertainty = jax.tree.map(lambda x: jnp.maximum(finite_or_zero(x), 0), uncertainty)
     step = change.config_step
     same_error = uncertainty.shared | is_rounding(step.rows, step.new, step.rows.dtype)
     by_slot = uncertainty.relative is not None or uncertainty.lower is not None
@@ -85,7 +90,7 @@ def sets_of(change: Change, uncertainty: Uncertainty) -> Sets:
             "form as the current one: both dense, or both Sparse with as many slots."
         )
     kept &= _same_rewards(old, new)
-    return Sets(around(old, weights(old)), around(new, origin), kept, covered)
+    return Sets(around(old, weights(old)), around(new, origin), kept, covered, paid, valid)
 
 
 def _around(

@@ -102,20 +102,21 @@ class Worlds:
         tick = Interval(jnp.where(ticking, shortest, 1), jnp.where(ticking, longest, 1))
         return Ticks(remaining, tick, self.visited, (ticking == self.visited).all())
 
+    def least_values(self, sign: Array) -> Float[Array, " S"]:
+        """At most sign·v in every world."""
+        policy = self.chain.policy[None]
+
+        def rule(values: Array) -> Array:
+            return self.mixed(policy, self.least(values, sign))
+
+        start = sign * self.change.baseline.critic.values
+        return lower_solution(rule, start, self.ticks(policy), self.iterations)
+
     def values(self) -> tuple[Float[Array, "2 S"], Float[Array, "2 S A"]]:
         """The ends of v and q."""
-        policy = self.chain.policy
-        ticks = self.ticks(policy[None])
-
-        def solve(sign: Array, start: Array) -> Array:
-            def rule(values: Array) -> Array:
-                return self.mixed(policy[None], self.least(values, sign))
-
-            return lower_solution(rule, sign * start, ticks, self.iterations)
-
-        critic = self.change.baseline.critic.values
-        values = both_ends(solve, jnp.stack([critic, critic]))
-        return values, both_ends(lambda sign, values: self.least(values, sign), values)
+        signs = jnp.array([1, -1], self.precision.dtype)
+        values = jax.vmap(self.least_values)(signs)
+        return values, jax.vmap(self.least)(values, signs)
 
     def _discounting(self) -> _Clock:
         discount = jax.lax.stop_gradient(self.change.discount)
@@ -143,12 +144,12 @@ class Worlds:
         return _Clock(remaining, Interval(jnp.maximum(least, 0), -negated))
 
 
-def visited_states(change: Change, old: list[Errors], new: list[Errors]) -> Bool[Array, " S"]:
+def visited_states(change: Change, *sides: tuple[Chain, list[Errors]]) -> Bool[Array, " S"]:
     """Those that are not terminal, and that the pairs can reach by turns in some world."""
     live = live_states(change.mdp)
     if change.mdp.terminal is None:
         return live
-    sides = frozen([(change.old, old), (change.new, new)])
+    sides = frozen(sides)
 
     def following(states: Array) -> Array:
         return jnp.stack([_reached(chain, sets, states) for chain, sets in sides]).any(0)

@@ -1,5 +1,6 @@
 """Ranking whole alternatives by their certified net gain."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -10,7 +11,6 @@ import numpy as np
 from confbound.bounds import Bound, as_bound
 from confbound.model import Clock, Pair, check_pair
 from confbound.numerics import Certificate, growth
-from confbound.robust import is_robust
 from confbound.values import Evaluation, baseline_of, conform_step, evaluate_quietly
 
 
@@ -55,7 +55,7 @@ def compare(
         gross = as_bound(bound)(conformed, pair)
         one_off, per_step = map(float, costs)
         timed = conformed.mdp.terminal is not None and per_step != 0
-        if timed and is_robust(gross):
+        if timed and gross.about == "worlds":
             raise ValueError(
                 f"The per_step_cost of {name!r} depends on how long episodes last, which differs "
                 "between worlds. With a robust bound, take it off the rewards."
@@ -72,11 +72,10 @@ def _net(gross: Certificate, clock: Clock, one_off: float, per_step: float) -> C
     running = per_step * (shortest + longest) / 2
     uncertain = abs(per_step) * (longest - shortest) / 2
     sizes = jnp.abs(gross.estimate) + gross.penalty + abs(one_off) + abs(per_step) * longest
-    return Certificate(
-        gross.estimate - one_off - running,
-        gross.penalty + uncertain + growth(16, sizes.dtype) * sizes,
+    return dataclasses.replace(
+        gross,
+        estimate=gross.estimate - one_off - running,
+        penalty=gross.penalty + uncertain + growth(16, sizes.dtype) * sizes,
         applies=gross.applies & (clock.valid | (per_step == 0)),
-        basis=gross.basis,
-        about=gross.about,
         details=gross.details | {"cost": one_off + running},
     )

@@ -32,6 +32,8 @@ from confbound.numerics import (
     map_chunks,
     same_values,
     total,
+    with_limits,
+    without_limits,
 )
 from confbound.values import Evaluation, advantages, conform_step, evaluate, up_to_date
 
@@ -119,13 +121,15 @@ def _tightness(
     ends = absorbing(current.mdp, current.pair), absorbing(current.mdp, candidate)
 
     @jax.vmap
-    def judge(size: Array) -> Tightness:
+    def judge(size: Array) -> tuple[Array, dict[str, Certificate]]:
         pair = between(*ends, size, aligned)
         # Theorem 6.1 has none of the cancellation in J' - J.
         gains = advantages(current, pair)
         reached = evaluate(current.mdp, pair)
         truth = total(reached.occupancy * gains.coupled_by_state) * reached.expected_steps
-        certificates = OrderedDict((name, bound(current, pair)) for name, bound in bounds.items())
-        return Tightness(size, jnp.where(gains.valid & reached.valid, truth, jnp.nan), certificates)
+        judged = {name: without_limits(bound(current, pair)) for name, bound in bounds.items()}
+        return jnp.where(gains.valid & reached.valid, truth, jnp.nan), judged
 
-    return map_chunks(judge, sizes, elements_per_row(judge, sizes))
+    truth, judged = map_chunks(judge, sizes, elements_per_row(judge, sizes))
+    named = ((name, with_limits(judged[name], bound, current)) for name, bound in bounds.items())
+    return Tightness(sizes, truth, OrderedDict(named))

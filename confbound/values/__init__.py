@@ -16,18 +16,22 @@ from confbound.values._allowance import (
 from confbound.values._baseline import Baseline, Critic, mean_reward
 from confbound.values._change import Change, conform_step, on_change, shares_config
 from confbound.values._evaluation import (
+    UNCHANGED_EPSILONS,
     Evaluation,
     baseline_of,
     chain_of,
     evaluate,
     evaluate_quietly,
+    is_reconfigured,
     is_solved_on_host,
+    reconfigured,
     up_to_date,
 )
 from confbound.values._solution import solve_episodes
 from confbound.values._solve import Method, solvers
 
 __all__ = [
+    "UNCHANGED_EPSILONS",
     "Advantages",
     "Baseline",
     "Change",
@@ -43,6 +47,7 @@ __all__ = [
     "evaluate_quietly",
     "flow_residual",
     "gain_error",
+    "is_reconfigured",
     "is_solved_on_host",
     "mean_reward",
     "occupancy_error",
@@ -50,6 +55,7 @@ __all__ = [
     "paper_allowance",
     "penalty_error",
     "recompilation_error",
+    "reconfigured",
     "residual_allowance",
     "robust_allowance",
     "shares_config",

@@ -5,12 +5,14 @@ import warnings
 from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
 from confbound.model import (
     Chain,
+    Config,
     ConfMDP,
     EpisodeClock,
     Pair,
@@ -23,6 +25,7 @@ from confbound.model import (
     pair_is_valid,
     safe_discount,
     safe_initial,
+    weights,
 )
 from confbound.numerics import (
     ENABLE_FLOAT64,
@@ -43,6 +46,8 @@ from confbound.values._solve import Method, is_large_and_sparse
 
 # Values that may be off by this share of the largest one are worth a warning.
 _INACCURATE = 1e-3
+# A row counts as unchanged if no probability moves by more than so many epsilons of itself.
+UNCHANGED_EPSILONS = 64
 
 
 class Evaluation(eqx.Module):
@@ -73,6 +78,7 @@ class Evaluation(eqx.Module):
     _premises: PyTree
     _dtype: np.dtype = eqx.field(static=True)
     _max_iterations: int | None = eqx.field(static=True)
+    _reconfigured: Bool[Array, ""] | np.bool = np.False_
 
     def __repr__(self) -> str:
         return f"Evaluation(expected_return={self.expected_return}, valid={self.valid})"
@@ -164,7 +170,35 @@ def baseline_of(current: Evaluation) -> Baseline:
 
 
 def evaluate_again(current: Evaluation, mdp: ConfMDP) -> Evaluation:
-    return evaluate(mdp, current.pair, max_iterations=current._max_iterations)
+    again = evaluate(mdp, current.pair, max_iterations=current._max_iterations)
+    return dataclasses.replace(again, _reconfigured=current._reconfigured)
+
+
+def reconfigured(evaluation: Evaluation, start_config: Config) -> Evaluation:
+    """The evaluation, marked if its configuration is not the one that a run began with.
+
+    Limits on a model's error were given for that one, and say nothing of another.
+    """
+    if same_objects(evaluation.pair.config, start_config):
+        return evaluation
+    differs = _differ(start_config, evaluation.pair.config)
+    return dataclasses.replace(evaluation, _reconfigured=evaluation._reconfigured | differs)
+
+
+def is_reconfigured(evaluation: Evaluation) -> Bool[Array, ""] | np.bool:
+    return evaluation._reconfigured
+
+
+@jax.jit
+def _differ(start: Config, config: Config) -> Bool[Array, ""]:
+    if jax.tree.map(jnp.shape, start) != jax.tree.map(jnp.shape, config):
+        return jnp.array(True)
+    tolerance = UNCHANGED_EPSILONS * jnp.finfo(weights(start).dtype).eps
+
+    def is_close(old: Array, new: Array) -> Array:
+        return jnp.allclose(old, new, tolerance * eqx.is_inexact_array(old), 0, equal_nan=True)
+
+    return ~jnp.array(jax.tree.leaves(jax.tree.map(is_close, start, config))).all()
 
 
 def _premises(mdp: ConfMDP, pair: Pair, occupancy: Array) -> PyTree:

@@ -167,7 +167,12 @@ def test_improve_does_not_carry_limits_to_another_configuration():
 
     mdp, start = cb.ConfMDP([0, 0, 1.0, 0], 0.5, [1, 0, 0, 0]), jnp.array(0.27)
     exact = Uncertainty(lower=chain(start).config, upper=chain(start).config, shared=True)
-    result = cb.improve(mdp, chain, start, bound=partial(certify, uncertainty=exact))
+
+    def rebuilt(current, candidate):
+        found = certify(current, candidate, uncertainty=exact)
+        return cb.Certificate(found.estimate, found.penalty, applies=found.applies)
+
+    result = cb.improve(mdp, chain, start, bound=rebuilt)
     assert result.reason == "the bound does not apply"
     assert 0 < result.certified.sum() <= result.returns[-1] - result.returns[0]
 

@@ -7,7 +7,7 @@ import pytest
 import confbound as cb
 from confbound.model import safe_initial
 from confbound.numerics import Interval, total
-from confbound.robust import Uncertainty
+from confbound.robust import Uncertainty, least_return
 from confbound.robust._fixed_point import Ticks, lower_solution
 from confbound.robust._mixing import _Transfer
 from confbound.robust._sets import _reward_range, sets_of
@@ -82,3 +82,13 @@ def test_the_mean_over_starts():
     gains = uniform(2, 3)
     found, margin = batched(mean, gains)
     assert (np.abs(found - wide(gains).mean(-1)) <= margin[:, None]).all()
+
+
+def test_the_level_of_a_return():
+    def least(reward, discount):
+        stay = cb.Pair([0], [[[1.0]]])
+        current = cb.evaluate(cb.ConfMDP(reward[None], discount, [1.0]), stay)
+        return least_return(current, stay, Uncertainty(relative=0.0))
+
+    reward, discount = uniform(2).T
+    assert (batched(least, reward, discount) <= wide(reward) / (1 - wide(discount))).all()

@@ -1,0 +1,107 @@
+"""What a robust certificate says of its worlds, and the least return in them."""
+
+import itertools
+from functools import partial
+
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+
+import confbound as cb
+from confbound.numerics import widened
+from confbound.robust import Uncertainty, certify, least_return
+from confbound.values import reconfigured
+
+MOVES = np.array([[[0.8, 0.2], [0.4, 0.6]], [[0.7, 0.3], [0.5, 0.5]]])
+OTHER = MOVES + np.array([0.05, -0.05])
+MDP = cb.ConfMDP([[10.0, 9.5], [12.0, 13.0]], 0.5, [0.75, 0.25])
+LIMITS = Uncertainty(lower=MOVES - 0.1, upper=MOVES + 0.05, shared=True)
+STAY, SWITCH = cb.Pair([0, 0], MOVES), cb.Pair([1, 0], MOVES)
+
+
+def holds_limits(certificate):
+    return certificate.about == "worlds" and eqx.tree_equal(certificate.worlds.uncertainty, LIMITS)
+
+
+def test_the_worlds_stay_with_a_certificate():
+    current, bound = cb.evaluate(MDP, STAY), partial(certify, uncertainty=LIMITS)
+    found = bound(current, SWITCH)
+    ranked = cb.compare(current, [cb.Alternative("switch", SWITCH, 0.1)], bound=bound)
+    assert all(map(holds_limits, [found, widened(found, 1.0), ranked["switch"]]))
+    assert cb.certify(current, SWITCH).worlds is None
+    with pytest.raises(ValueError, match='about="worlds"'):
+        cb.Certificate(0.0, 1.0, worlds=found.worlds)
+
+
+def test_a_batch_holds_its_limits_once():
+    """It is as long as the limits are, which indexing must not take for a batch's axis."""
+    current, bound = cb.evaluate(MDP, STAY), partial(certify, uncertainty=LIMITS)
+    batch = cb.certify_batch(current, cb.Pair(np.eye(2)[[[0, 0], [1, 0]]], MOVES), bound=bound)
+    assert holds_limits(batch) and holds_limits(batch[1]) and holds_limits(batch[::-1][0])
+    alone = bound(current, SWITCH).worlds.worst_action_values
+    np.testing.assert_allclose(batch[1].worlds.worst_action_values, alone)
+
+
+@pytest.mark.parametrize(
+    ("uncertainty", "is_anchored"),
+    [
+        (LIMITS, True),
+        (Uncertainty(relative=0.1, shared=True), True),
+        (Uncertainty(relative=0.1), False),
+    ],
+)
+def test_limits_do_not_outlive_their_configuration(uncertainty, is_anchored):
+    current = cb.evaluate(MDP, STAY)
+    rounded, moved = reconfigured(current, MOVES * (1 + 1e-15)), reconfigured(current, OTHER)
+    assert certify(rounded, SWITCH, uncertainty=uncertainty).applies
+    edited = eqx.tree_at(lambda x: x.mdp.reward, moved, 2 * moved.mdp.reward)
+    for evaluation in (moved, edited):
+        assert certify(evaluation, SWITCH, uncertainty=uncertainty).applies != is_anchored
+    if uncertainty is LIMITS:
+        assert least_return(moved, SWITCH, uncertainty) == -np.inf
+
+
+def least_by_enumeration(mdp, policy, lowest, highest):
+    """Each row's chance of state 0 is at one of its two limits."""
+    returns = []
+    for ends in itertools.product([False, True], repeat=4):
+        chance = np.where(np.reshape(ends, (2, 2)), highest, lowest)
+        kernel = np.einsum("sa,sat->st", policy, np.stack([chance, 1 - chance], -1))
+        live = np.ones(2) if mdp.terminal is None else ~np.asarray(mdp.terminal)
+        paid = live * (policy * np.asarray(mdp.reward)).sum(-1)
+        values = np.linalg.solve(np.eye(2) - float(mdp.discount) * live[:, None] * kernel, paid)
+        returns.append(np.asarray(mdp.initial) @ values)
+    return min(returns)
+
+
+@pytest.mark.parametrize("terminal", [None, [False, True]])
+@pytest.mark.parametrize("kind", ["limits", "total_variation"])
+def test_the_least_return_is_that_of_the_worst_corner(kind, terminal):
+    random = np.random.default_rng(0)
+    uncertainty = LIMITS if kind == "limits" else Uncertainty(total_variation=0.05)
+    for _ in range(20):
+        reward = random.normal(size=(2, 2)) + random.choice([0, -100, 100])
+        discount = random.random() if terminal is None else 1.0
+        mdp = cb.ConfMDP(reward, discount, [0.75, 0.25], terminal=terminal)
+        policy = random.dirichlet([1, 1], 2)
+        found = least_return(cb.evaluate(mdp, STAY), cb.Pair(policy, OTHER), uncertainty)
+        least = least_by_enumeration(mdp, policy, OTHER[..., 0] - 0.05, OTHER[..., 0] + 0.05)
+        assert least - 1e-3 * (1 + (terminal is not None) * abs(least)) < found <= least
+
+
+def test_the_slope_of_the_least_return():
+    def policy_at(share):
+        return (1 - share) * np.eye(2) + share * np.eye(2)[::-1]
+
+    current = cb.evaluate(MDP, STAY)
+    slope = jax.jit(jax.grad(lambda x: least_return(current, cb.Pair(policy_at(x), MOVES), LIMITS)))
+    ends = MOVES[..., 0] - 0.05, MOVES[..., 0] + 0.05
+    below, above = (least_by_enumeration(MDP, policy_at(x), *ends) for x in (0.299, 0.301))
+    assert slope(0.3) == pytest.approx((above - below) / 0.002, rel=1e-3)
+
+
+def test_no_least_return_where_a_world_may_never_end():
+    mdp = cb.ConfMDP(MDP.reward, 1.0, [0.75, 0.25], terminal=[False, True])
+    step = cb.evaluate(mdp, STAY), cb.Pair([0, 0], OTHER)
+    assert least_return(*step, Uncertainty(total_variation=0.15)) == -np.inf
