@@ -3,11 +3,11 @@
 import atexit
 import gc
 import os
+import platform
 from collections.abc import Sequence
+from pathlib import Path
 
-from confbound.cli._app import app
-from confbound.cli._cache import keep_compiled_code
-from confbound.cli._running import INTERRUPTED
+from confbound.cli._app import INTERRUPTED, app
 
 __all__ = ["main"]
 
@@ -15,7 +15,7 @@ __all__ = ["main"]
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs the command line on `sys.argv`, or on the arguments given, and exits."""
     if arguments is None:
-        keep_compiled_code()
+        _keep_compiled_code()
         # Importing and tracing make many objects that last, and few that need collecting.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
@@ -27,3 +27,22 @@ def main(arguments: Sequence[str] | None = None) -> None:
             # The files are closed by now, and rich flushes whatever it prints.
             os._exit(INTERRUPTED)
         raise
+
+
+def _keep_compiled_code() -> None:
+    """Turns on JAX's cache, before JAX is imported. The user's own settings come first."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        try:
+            caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+            # A home folder may be shared with machines that cannot run this one's code.
+            folder = caches / "confbound" / platform.node()
+            # JAX runs what it finds there.
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except (OSError, RuntimeError):
+            return
+        if not os.access(folder, os.W_OK):
+            return
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    # On a CPU, XLA logs each load from the cache as an error, over its own tuning flags.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

@@ -1,20 +1,20 @@
-"""The four commands. Each imports its work only when it runs."""
+"""The four commands, and what surrounds each: float64, checked paths, and plain errors."""
+
+import importlib
+import inspect
+import os
+import re
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
-from confbound.cli import _options as option
-from confbound.cli._requests import (
-    CONTINUOUS,
-    Candidates,
-    Decision,
-    ErrorRequest,
-    LogRequest,
-    Outputs,
-    ProblemRequest,
-    Search,
-    Side,
-)
-from confbound.cli._running import running
+from confbound.cli._report import Report, render
+from confbound.cli._request import Request
+from confbound.cli._terminal import print_line, print_notice, stdout_kept_clear
+
+BAD_INPUT, INTERRUPTED = 1, 130
 
 app = typer.Typer(
     help="Certify that a new policy or configuration improves an MDP, or search for one that does.",
@@ -25,190 +25,138 @@ app = typer.Typer(
 )
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib import metadata
+
+        print_line(f"confbound {metadata.version('confbound')}")
+        raise typer.Exit
+
+
+_VERSION = typer.Option(
+    "--version", help="Show the version and exit.", callback=_print_version, is_eager=True
+)
+
+
 @app.callback()
-def _before_any_command(version: option.Version = False) -> None:
+def _before_any_command(version: Annotated[bool, _VERSION] = False) -> None:
     """Holds the options that need no command."""
 
 
-@app.command()
-def inspect(
-    problem: option.Problem,
-    discount: option.Discount = None,
-    current_policy: option.CurrentPolicy = None,
-    initial: option.Initial = None,
-    coordinates: option.Coordinates = None,
-    weights: option.Weights = None,
-    json: option.Json = False,
-    plot: option.Plot = None,
-    horizon: option.Horizon = None,
-) -> None:
-    """Show the size, the return, the Lipschitz constants and the paper's hypothesis.
+def _add_command(name: str, text: str, *fields: str) -> None:
+    """The command takes these fields of `Request`, and the module `_name` builds its report."""
 
-    Of a log, show what it covers.
-    """
-    request = ProblemRequest(
-        problem, discount, current_policy, initial, coordinates, weights, horizon
-    )
-    outputs = Outputs(json, plot)
-    with running(request.files, outputs):
-        from confbound.cli import _inspect, _inspect_log, _loading
+    def command(**options: Any) -> None:
+        _run(name, Request(**options))
 
-        command = _inspect_log if _loading.is_log(request) else _inspect
-        command.run(request, outputs)
+    known = inspect.signature(Request).parameters
+    taken = [known[field] for field in " ".join(fields).split()]
+    command.__signature__ = inspect.Signature(taken)  # pyright: ignore[reportFunctionMemberAccess]
+    app.command(name, help=text)(command)
 
 
-@app.command()
-def certify(
-    problem: option.Problem,
-    policy: option.Policies = None,
-    config: option.Configs = None,
-    saved: option.Saved = None,
-    cost: option.Costs = None,
-    step_cost: option.StepCosts = None,
-    bound: option.Bound = None,
-    lookahead: option.Lookahead = None,
-    discount: option.Discount = None,
-    current_policy: option.CurrentPolicy = None,
-    initial: option.Initial = None,
-    coordinates: option.Coordinates = None,
-    weights: option.Weights = None,
-    json: option.Json = False,
-    plot: option.Plot = None,
-    horizon: option.Horizon = None,
-    return_range: option.ReturnRange = None,
-    confidence: option.Confidence = None,
-    train_rows: option.TrainRows = None,
-    current_config: option.CurrentConfig = None,
-    estimate: option.Estimate = False,
-    seed: option.Seed = None,
-    error: option.Error = None,
-    shared_error: option.SharedError = False,
-    unlisted: option.Unlisted = None,
-) -> None:
-    """Give each candidate an interval on its gain, and a verdict.
-
-    Repeat --policy, --config and --saved to rank several candidates.
-    """
-    request = ProblemRequest(
-        problem, discount, current_policy, initial, coordinates, weights, horizon
-    )
-    candidates, outputs = Candidates(policy or [], config or [], saved or []), Outputs(json, plot)
-    judging = LogRequest(return_range, confidence, train_rows, current_config, estimate)
-    errors = ErrorRequest(error, shared_error, unlisted, confidence)
-    with running(request.files + candidates.files, outputs):
-        from confbound.cli import _certify, _certify_log, _loading
-
-        if _loading.is_log(request):
-            errors.refuse("a log is judged without a model")
-            _certify_log.refuse(cost, step_cost, bound, lookahead)
-            _certify_log.run(request, candidates, judging, seed, outputs)
-            return
-        judging.refuse(request.title, {"--seed": seed}, is_counted=_loading.is_counted(request))
-        _certify.run(
-            request, candidates, cost or [], step_cost or [], bound, lookahead, errors, outputs
-        )
+_COMMON = "problem discount current_policy initial coordinates weights column horizon json plot"
+_CANDIDATES = "policy configs saved"
+_JUDGING = (
+    "bound lookahead seed cost step_cost error shared_error unlisted "
+    "return_range cost_range confidence train_rows current_config estimate"
+)
+_add_command(
+    "inspect",
+    "Show the size, the return, the Lipschitz constants and the paper's hypothesis.\n\n"
+    "Of a log or a table of counts, show what it covers.",
+    _COMMON,
+)
+_add_command(
+    "certify",
+    "Give each candidate an interval on its gain, and a verdict.\n\n"
+    "Repeat --policy, --config and --saved to rank several candidates.",
+    _COMMON,
+    _CANDIDATES,
+    _JUDGING,
+)
+_add_command(
+    "improve",
+    "Make certified updates until none is left.\n\n"
+    "Ctrl-C keeps, prints and writes the updates certified so far.\n"
+    "From a log, choose one policy on the early rows, and judge it on the rest.",
+    _COMMON,
+    _JUDGING,
+    "change max_updates config at_least at_most allowed deterministic max_changes output save",
+)
+_add_command(
+    "tightness",
+    "Set every bound against the true gain along a step.\n\n"
+    "The step leads to one candidate, or else is the first update that improve would make.",
+    _COMMON,
+    _CANDIDATES,
+    "bounds",
+)
 
 
-@app.command()
-def improve(
-    problem: option.Problem,
-    bound: option.Bound = None,
-    lookahead: option.Lookahead = None,
-    change: option.Change = Side.both,
-    max_updates: option.MaxUpdates = None,
-    seed: option.Seed = None,
-    discount: option.Discount = None,
-    current_policy: option.CurrentPolicy = None,
-    initial: option.Initial = None,
-    coordinates: option.Coordinates = None,
-    weights: option.Weights = None,
-    output: option.Output = None,
-    save: option.Save = None,
-    json: option.Json = False,
-    plot: option.Plot = None,
-    horizon: option.Horizon = None,
-    return_range: option.ReturnRange = None,
-    confidence: option.Confidence = None,
-    train_rows: option.TrainRows = None,
-    current_config: option.CurrentConfig = None,
-    estimate: option.Estimate = False,
-    config: option.LoggedConfig = None,
-    error: option.Error = None,
-    shared_error: option.SharedError = False,
-    unlisted: option.Unlisted = None,
-    cost: option.ConfigCosts = None,
-    step_cost: option.ConfigStepCosts = None,
-    at_least: option.AtLeast = None,
-    at_most: option.AtMost = None,
-    allowed: option.Allowed = None,
-    deterministic: option.Deterministic = False,
-    max_changes: option.MaxChanges = None,
-) -> None:
-    """Make certified updates until none is left.
-
-    Ctrl-C keeps, prints and writes the updates certified so far.
-    From a log, choose one policy on the early rows, and judge it on the rest.
-    """
-    request = ProblemRequest(
-        problem, discount, current_policy, initial, coordinates, weights, horizon
-    )
-    outputs = Outputs(json, plot, output, save)
-    search = Search(bound, lookahead, change, max_updates, seed)
-    judging = LogRequest(return_range, confidence, train_rows, current_config, estimate)
-    errors = ErrorRequest(error, shared_error, unlisted, confidence)
-    decision = Decision(
-        cost or [],
-        step_cost or [],
-        at_least or [],
-        at_most or [],
-        allowed,
-        deterministic,
-        max_changes,
-    )
-    with running(request.files + decision.files, outputs):
-        from confbound.cli import _improve, _improve_continuous, _improve_log, _loading
-
-        if _loading.is_log(request):
-            errors.refuse("a log is judged without a model")
-            decision.refuse()
-            _improve_log.run(request, search, judging, config, outputs)
-            return
-        judging.refuse(request.title, {"--config": config}, is_counted=_loading.is_counted(request))
-        if request.built_in in CONTINUOUS:
-            errors.refuse("it is for finite problems")
-            decision.refuse()
-            _improve_continuous.run(request, search, outputs)
-        else:
-            _improve.run(request, search, errors, decision, outputs)
+def _run(command: str, request: Request) -> None:
+    try:
+        _check_outputs(request)
+        with warnings.catch_warnings(action="default", category=UserWarning):
+            warnings.showwarning = lambda message, *_, **__: _show_warning(message)
+            report = _build(command, request)
+            written = [file.write() for file in report.files]
+        render(report, as_json=request.json)
+        if report.interrupted:
+            raise KeyboardInterrupt
+    except (ValueError, OSError, ImportError) as error:
+        print_notice(f"Error: {_message(error)}")
+        raise typer.Exit(BAD_INPUT) from None
+    except KeyboardInterrupt:
+        print_notice("Interrupted.")
+        raise typer.Exit(INTERRUPTED) from None
+    if not all(written):
+        raise typer.Exit(BAD_INPUT)
 
 
-@app.command()
-def tightness(
-    problem: option.Problem,
-    policy: option.Policies = None,
-    config: option.Configs = None,
-    saved: option.Saved = None,
-    bound: option.Bounds = None,
-    discount: option.Discount = None,
-    current_policy: option.CurrentPolicy = None,
-    initial: option.Initial = None,
-    coordinates: option.Coordinates = None,
-    weights: option.Weights = None,
-    json: option.Json = False,
-    plot: option.Plot = None,
-    horizon: option.Horizon = None,
-) -> None:
-    """Set every bound against the true gain along a step.
+def _build(command: str, request: Request) -> Report:
+    import jax
 
-    The step leads to one candidate, or else is the first update that improve would make.
-    """
-    request = ProblemRequest(
-        problem, discount, current_policy, initial, coordinates, weights, horizon
-    )
-    candidates, outputs = Candidates(policy or [], config or [], saved or []), Outputs(json, plot)
-    with running(request.files + candidates.files, outputs):
-        from confbound.cli import _loading, _tightness
+    jax.config.update("jax_enable_x64", True)
+    with stdout_kept_clear():
+        return importlib.import_module(f"confbound.cli._{command}").report(request)
 
-        if _loading.is_log(request):
-            raise ValueError(f"{request.title} is a log, and only a model gives the true gain.")
-        _tightness.run(request, candidates, bound or [], outputs)
+
+def _show_warning(message: Warning | str) -> None:
+    # Gymnasium colours its warnings.
+    plain = re.sub(r"(?s)\A\x1b\[33m(WARN: .*)\x1b\[0m\Z", r"\1", str(message))
+    print_notice(f"Warning: {plain}")
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}."
+    return str(error)
+
+
+def _check_outputs(request: Request) -> None:
+    """Finds now what would otherwise lose the result of long work, or destroy an input."""
+    taken = {path.resolve() for path in request.inputs}
+    for flag, path, endings in (
+        ("--output", request.output, (".csv",)),
+        ("--save", request.save, (".npz",)),
+        ("--plot", request.plot, (".png", ".pdf", ".svg")),
+    ):
+        if path is None:
+            continue
+        if path.suffix.lower() not in endings:
+            raise ValueError(f"{flag} {path}: the name must end in {' or '.join(endings)}.")
+        if path.resolve() in taken:
+            raise ValueError(f"{flag} {path} would overwrite an input. Choose another name.")
+        if fault := _why_unwritable(path):
+            raise ValueError(f"{flag} {path} cannot be written: {fault}.")
+
+
+def _why_unwritable(path: Path) -> str | None:
+    if not path.parent.is_dir():
+        return f"there is no directory {path.parent}"
+    if path.is_dir():
+        return "it is a directory"
+    if not all(os.access(place, os.W_OK) for place in (path.parent, path) if place.exists()):
+        return "permission denied"
+    return None

@@ -1,131 +1,125 @@
 """`confbound certify`: an interval and a verdict for each candidate."""
 
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import confbound as cb
-from confbound.cli import _certify_error
-from confbound.cli._bounds import BASES, chosen_bound, hypothesis_constants, why_inapplicable
-from confbound.cli._candidates import read_candidates
-from confbound.cli._decision import amounts_by_name
-from confbound.cli._figures import figure
-from confbound.cli._loading import mixture_weights
-from confbound.cli._model_error import ModelError, load_with_error
-from confbound.cli._numbers import down, nearest, up
-from confbound.cli._requests import BoundName, Candidates, ErrorRequest, Outputs, ProblemRequest
-from confbound.cli._terminal import print_facts, print_json, print_paragraph, print_table
-from confbound.cli._waiting import wait_for
-from confbound.cli._writing import Files
-from confbound.model import Problem
+from confbound.cli import _logs, _sources
+from confbound.cli._model_error import Worlds
+from confbound.cli._report import Report, down, nearest, up, verdict
+from confbound.cli._request import Request, amounts_by_name
+from confbound.cli._sources import Model, Source
+from confbound.cli._terminal import wait_for, wait_with_progress
 from confbound.numerics import Certificate
-from confbound.study import Alternative, compare
-from confbound.values import evaluate
 
 
-def run(
-    request: ProblemRequest,
-    candidates: Candidates,
-    costs: list[str],
-    step_costs: list[str],
-    bound_name: BoundName | None,
-    lookahead: int | None,
-    errors: ErrorRequest,
-    outputs: Outputs,
-) -> None:
-    bound_name = bound_name or BoundName.certify
-    bound = chosen_bound(bound_name, lookahead)
-    problem, error = wait_for("Loading", lambda: load_with_error(request, errors))
-    alternatives = wait_for(
-        "Loading", lambda: _alternatives(candidates, costs, step_costs, problem)
-    )
-    if error is not None:
-        bound = error.bound(bound_name, lookahead)
-        _certify_error.refuse_step_costs(problem, alternatives)
-    current = wait_for("Evaluating", lambda: evaluate(problem.mdp, problem.pair))
-    ranked = wait_for("Certifying", lambda: compare(current, alternatives, bound=bound))
-    report = {
-        "return": current.expected_return,
-        "bound": bound_name,
-        "basis": next(iter(ranked.values())).basis,
-        "candidates": [_entry(name, certificate) for name, certificate in ranked.items()],
-    }
-    files = Files()
-    if error is None:
-        files.write(outputs.plot, lambda path: _draw(path, request.title, ranked))
-    else:
-        study = _certify_error.Study(error, problem, current, alternatives)
-        report = wait_for("Searching the worlds", lambda: study.added_to(report, ranked))
-        files.write(outputs.plot, lambda path: study.draw(path, request.title, report))
-    if outputs.json:
-        print_json(report)
-    else:
-        _print_report(request.title, mixture_weights(problem), report, error)
-    files.exit_if_any_failed()
+class _Judged(NamedTuple):
+    """A candidate's certificate, and whatever else its source can say about it."""
+
+    name: str
+    certificate: Certificate
+    findings: Report
 
 
-def _alternatives(
-    candidates: Candidates, costs: list[str], step_costs: list[str], problem: Problem
-) -> list[Alternative]:
-    if not (pairs := read_candidates(candidates, problem)):
+def report(request: Request) -> Report:
+    source = _sources.source_of(request)
+    report, judged = _by_replay(request) if source == "log" else _in_model(request, source)
+    judged.sort(key=lambda each: -float(each.certificate.lower))
+    entries, rows = [], []
+    for name, certificate, findings in judged:
+        lower, upper, word = certificate.lower, certificate.upper, verdict(certificate)
+        entry = {"name": name, "lower": lower, "upper": upper, "verdict": word, **findings.values}
+        price = [nearest(entry["cost"])] if "cost" in entry else []
+        entries.append(entry)
+        rows.append([name, *price, down(lower), up(upper), word])
+    gain = [">Cost", f">Net {report.gain} from"]
+    if source == "log":
+        gain = [f">{report.gain.capitalize()} from"]
+    report.table(["Candidate", *gain, ">to", "Verdict"], rows, candidates=entries)
+    report.blocks += [block for each in judged for block in each.findings.blocks]
+    if not report.files:
+        ranked = {each.name: each.certificate for each in judged}
+        size = 7, 1.5 + 0.4 * len(ranked)
+        report.picture(size, lambda ax: cb.plot.intervals(ranked, ax, report.gain))
+    return report
+
+
+def _in_model(request: Request, source: Source) -> tuple[Report, list[_Judged]]:
+    model = _sources.load_model(request, source)
+    problem, error = model.problem, model.error
+    bound = _sources.chosen_bound(request, error)
+    alternatives = wait_for("Loading", lambda: _alternatives(request, model))
+    current = wait_for("Evaluating", lambda: cb.evaluate(problem.mdp, problem.pair))
+    certificates = wait_for("Certifying", lambda: cb.compare(current, alternatives, bound=bound))
+
+    report = _sources.begin_report(request, source, problem)
+    report.fact(f"Current {report.total}", report.amount(current.expected_return) + model.caveat)
+    report.record(**{"return": current.expected_return})
+    _sources.add_bound(report, error, certificates[alternatives[0].name].basis)
+    worlds = None if error is None else Worlds(error, problem, current)
+    judged = []
+    for name, pair, *_ in alternatives:
+        certificate, findings = certificates[name], Report(request, report.costs)
+        cause = _sources.why_inapplicable(certificate)
+        constants = _sources.hypothesis_constants(certificate)
+        findings.record(cost=certificate.details["cost"], constants=constants, cause=cause)
+        if cause is not None:
+            findings.paragraph(f"{name}: {cause}")
+        if worlds is not None:
+            search = partial(worlds.search, findings, name, pair, certificate)
+            wait_for("Searching the worlds", search)
+        judged.append(_Judged(name, certificate, findings))
+    if worlds is not None:
+        report.picture((8, 4.5), partial(worlds.draw, report, alternatives))
+    return report, judged
+
+
+def _alternatives(request: Request, model: Model) -> list[cb.Alternative]:
+    if not (pairs := _sources.read_candidates(request, model.problem)):
         raise ValueError("Give at least one candidate, with --policy, --config or --saved.")
-    once = amounts_by_name("--cost", costs, pairs)
-    each_step = amounts_by_name("--step-cost", step_costs, pairs)
-    return [
-        Alternative(name, pair, once.get(name, 0.0), each_step.get(name, 0.0))
-        for name, pair in pairs.items()
-    ]
+    once = amounts_by_name("--cost", request.cost, pairs)
+    each_step = amounts_by_name("--step-cost", request.step_cost, pairs)
+    can_end = model.problem.mdp.terminal is not None
+    if can_end and model.error is not None and any(each_step.values()):
+        raise ValueError(
+            "--step-cost cannot be used here: what it adds up to depends on how long episodes "
+            "last, and the model may be wrong about that. Take it out of the rewards."
+        )
+    return [cb.Alternative(name, pair, once[name], each_step[name]) for name, pair in pairs.items()]
 
 
-def _draw(path: Path, title: str, ranked: dict[str, Certificate]) -> None:
-    with figure(path, title, (7, 1.5 + 0.4 * len(ranked))) as (ax,):
-        cb.plot.intervals(ranked, ax=ax)
+def _by_replay(request: Request) -> tuple[Report, list[_Judged]]:
+    if not request.policy and not (request.configs and request.current_policy):
+        raise ValueError(
+            "Give at least one candidate: --policy, or --config together with --current-policy."
+        )
+    question = wait_for("Loading", lambda: _logs.load_question(request))
+    log, train_rows = question.log, request.train_rows or 0
+    candidates = wait_for("Loading", lambda: _sources.once_each(_logged(request, log)))
+
+    report = _sources.begin_report(request, "log", log)
+    skipped = f", after skipping {train_rows:,}" if train_rows else ""
+    report.fact("Judged on", f"{len(log) - train_rows:,} rows{skipped}")
+    unbiased = "no candidate was chosen with the help of the rows that judge it"
+    _logs.add_basis(report, question, train_rows, len(candidates), unbiased)
+    # Each takes an equal share of the chance to be wrong, so that the best can be picked.
+    shared = question._replace(confidence=1 - (1 - question.confidence) / len(candidates))
+    judged = []
+    for name, candidate in candidates.items():
+        arguments = shared._asdict() | candidate | {"train_rows": train_rows}
+        diagnosis = wait_with_progress(f"Certifying {name}", partial(cb.logs.diagnose, **arguments))
+        findings = Report(request, report.costs)
+        findings.record(config=candidate["config"])
+        _logs.add_diagnosis(findings, name, diagnosis, arguments)
+        judged.append(_Judged(name, diagnosis.certificate, findings))
+    return report, judged
 
 
-def _entry(name: str, certificate: Certificate) -> dict[str, Any]:
-    return {
-        "name": name,
-        "cost": certificate.details["cost"],
-        "lower": certificate.lower,
-        "upper": certificate.upper,
-        "verdict": _verdict(certificate),
-        "constants": hypothesis_constants(certificate),
-        "cause": why_inapplicable(certificate),
-    }
-
-
-def _verdict(certificate: Certificate) -> str:
-    if not certificate.applies:
-        return "does not apply"
-    if certificate.basis not in ("proved", "statistical"):
-        return "no guarantee"
-    return "better" if certificate.improves else "worse" if certificate.upper < 0 else "undecided"
-
-
-def _print_report(
-    title: str, weights: dict[str, float], report: dict[str, Any], error: ModelError | None
-) -> None:
-    facts = {"Problem": title}
-    if weights:
-        facts["Current mix"] = ", ".join(f"{name} {w:.4f}" for name, w in weights.items())
-    facts["Current return"] = nearest(report["return"])
-    facts["Bound"] = f"{report['bound']} ({BASES[report['basis']]})"
-    print_facts(facts if error is None else error.reworded(facts))
-    entries = report["candidates"]
-    print_table(
-        {
-            "Candidate": "left",
-            "Cost": "right",
-            "Net gain from": "right",
-            "to": "right",
-            "Verdict": "left",
-        },
-        [
-            (e["name"], nearest(e["cost"]), down(e["lower"]), up(e["upper"]), e["verdict"])
-            for e in entries
-        ],
-    )
-    for entry in entries:
-        if entry["cause"] is not None:
-            print_paragraph(f"{entry['name']}: {entry['cause']}")
-        if error is not None:
-            _certify_error.print_findings(error, entry)
+def _logged(request: Request, log: "cb.logs.Log") -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each policy in each configuration. Where either is not given, it is the current one."""
+    for path in request.policy or [str(request.current_policy)]:
+        policy = cb.io.read_policy(path, log)
+        for config in request.configs or [request.current_config]:
+            _logs.check_config("--config", config, log)
+            yield _sources.with_config(path, config), {"policy": policy, "config": config}

@@ -1,14 +1,18 @@
-"""What a run of `improve` changed, in words and tables."""
+"""What `improve` changed, in words and tables."""
+
+from __future__ import annotations
+
+from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from confbound.cli._loading import mixture_weights
-from confbound.cli._numbers import nearest
-from confbound.cli._terminal import Justify, print_paragraph, print_table
-from confbound.model import Config, Problem, live_states, weights
+import confbound as cb
+from confbound.cli._report import Report, nearest
+from confbound.cli._sources import mixture_weights
+from confbound.model import Problem, live_states, weights
 from confbound.optimize import Improvement
 
 _MOST_STATES = 10
@@ -19,71 +23,84 @@ _VISIBLE = 0.005
 _ROUNDING = 1e-15
 
 
-def changed_sides(before: Problem, after: Problem) -> list[str]:
+def add_changes(report: Report, before: Problem, after: Problem, result: Improvement) -> list[str]:
+    """Returns the sides that changed, of "policy" and "config"."""
     old, new = before.pair, after.pair
-    moves = {
-        "policy": _largest_moves(old.policy, new.policy),
-        "config": _largest_moves(old.config, new.config),
-    }
-    return [side for side, moved in moves.items() if moved.max() > _ROUNDING]
+    policy_moves, config_moves = _moves(old.policy, new.policy), _moves(old.config, new.config)
+    sides = {"policy": policy_moves, "config": config_moves}
+    changed = [side for side, moves in sides.items() if moves.max() > _ROUNDING]
+    report.paragraph(f"Changed: {' and '.join(changed) or 'nothing'}", changed=changed)
+    report.record(weights=mixture_weights(after), parameters={}, gain_by_state=None)
+    policy_moves *= np.asarray(live_states(after.mdp))
+    gains = result.gain_by_state
+    ranked = np.argsort(-(policy_moves if gains is None else gains), kind="stable")
+    if gains is not None:
+        moved = ranked[policy_moves[ranked] > _ROUNDING]
+        report.record(gain_by_state={after.state_labels[state]: gains[state] for state in moved})
+    # The logits of a ready-made family mean little to a person.
+    if not isinstance(after.family, cb.families.Family):
+        add_parameters(report, before.params, after.params)
+        return changed
+    if "policy" in changed:
+        moved = ranked[policy_moves[ranked] >= _VISIBLE]
+        _add_policy(report, after, np.asarray(old.policy), np.asarray(new.policy), moved, gains)
+    if "config" in changed:
+        _add_config(report, mixture_weights(before), mixture_weights(after), config_moves)
+    return changed
 
 
-def named_arrays(params: PyTree) -> dict[str, np.ndarray]:
-    leaves = jax.tree.leaves_with_path(eqx.filter(params, eqx.is_inexact_array))
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): np.asarray(leaf)
-        for path, leaf in leaves
-    }
+def add_logged_changes(
+    report: Report,
+    log: cb.logs.Log,
+    current: np.ndarray | None,
+    policy: np.ndarray,
+    train_rows: int,
+) -> None:
+    """States whose likeliest action changes come first, and then those that touch most rows."""
+    visits = np.bincount(log.state, minlength=log.states)
+    old = _frequencies(log, len(log)) if current is None else current
+    moves = _moves(old, policy)
+    if current is None:
+        # Where the policy keeps to what was done, it has the frequencies of the rows that chose it.
+        moves = np.minimum(moves, _moves(_frequencies(log, train_rows), policy))
+    kept = old.argmax(1) == policy.argmax(1)
+    ranked = np.lexsort([-visits * moves, kept])
+    moved = ranked[(moves[ranked] >= _VISIBLE) & (visits[ranked] > 0)]
+    report.record(changed_states=[log.state_labels[state] for state in moved])
+    _add_policy(report, log, old, policy, moved, None)
 
 
-def print_parameters(before: PyTree, after: PyTree) -> None:
-    old, new = named_arrays(before), named_arrays(after)
-    print_table(
-        {"Parameter": "left", "Before": "left", "After": "left"},
-        [(name, *_before_and_after(old[name], new[name])) for name in old],
-    )
+def _frequencies(log: cb.logs.Log, rows: int) -> np.ndarray:
+    counts = np.zeros((log.states, log.actions))
+    np.add.at(counts, (log.state[:rows], log.action[:rows]), 1)
+    return counts / np.maximum(counts.sum(1, keepdims=True), 1)
 
 
-def _before_and_after(old: np.ndarray, new: np.ndarray) -> list[str]:
-    if old.size > _MOST_NUMBERS:
-        return [f"{old.size:,} numbers", f"moved by up to {nearest(np.abs(new - old).max())}"]
-    return [", ".join(map(nearest, array.ravel())) for array in (old, new)]
-
-
-def print_policy(before: Problem, after: Problem, gains: np.ndarray | None) -> None:
-    """The states whose policy moved, by the gain that each brings, or else by how far."""
-    old, new = np.asarray(before.pair.policy), np.asarray(after.pair.policy)
-    moves = _largest_moves(before.pair.policy, after.pair.policy)
-    moved = np.flatnonzero((moves >= _VISIBLE) & np.asarray(live_states(after.mdp)))
+def _add_policy(
+    report: Report,
+    labelled: Any,
+    old: np.ndarray,
+    new: np.ndarray,
+    moved: np.ndarray,
+    gains: np.ndarray | None,
+) -> None:
+    """`moved` has the states that matter most first."""
     summary = f"The policy moved by {_VISIBLE} or more in {len(moved):,} of {len(old):,} states."
     if len(moved) > _MOST_STATES:
-        summary += " The largest moves:" if gains is None else " Those that bring the most:"
-    print_paragraph(summary)
-    importance = moves if gains is None else gains
-    moved = moved[np.argsort(-importance[moved], kind="stable")[:_MOST_STATES]]
-    actions = after.action_labels
-    headings: dict[str, Justify] = {"State": "left", "Before": "left", "After": "left"}
-    rows = [
-        [after.state_labels[s], choice_in_words(old[s], actions), choice_in_words(new[s], actions)]
-        for s in moved
-    ]
+        summary += " The main changes:" if gains is None else " Those that bring the most:"
+    report.paragraph(summary)
+    headings = ["State", "Before", "After"]
     if gains is not None:
-        headings["Gain"] = "right"
-        rows = [[*row, nearest(gains[s])] for row, s in zip(rows, moved, strict=True)]
-    if rows:
-        print_table(headings, rows)
+        headings.append(f">{report.gain.capitalize()}")
+    rows = []
+    for state in moved[:_MOST_STATES]:
+        choices = [_in_words(policy[state], labelled.action_labels) for policy in (old, new)]
+        gain = [] if gains is None else [nearest(gains[state])]
+        rows.append([labelled.state_labels[state], *choices, *gain])
+    report.table(headings, rows)
 
 
-def gains_by_label(before: Problem, after: Problem, result: Improvement) -> dict[str, float] | None:
-    """What each changed state brings, the most first."""
-    if (gains := result.gain_by_state) is None:
-        return None
-    moves = _largest_moves(before.pair.policy, after.pair.policy)
-    moved = np.flatnonzero((moves > _ROUNDING) & np.asarray(live_states(after.mdp)))
-    return {after.state_labels[s]: float(gains[s]) for s in moved[np.argsort(-gains[moved])]}
-
-
-def choice_in_words(probabilities: np.ndarray, actions: tuple[str, ...]) -> str:
+def _in_words(probabilities: np.ndarray, actions: tuple[str, ...]) -> str:
     positive = probabilities[probabilities > 0]
     if len(positive) > _MOST_ACTIONS and np.allclose(positive, positive[0]):
         return f"uniform over {len(positive)}"
@@ -94,19 +111,38 @@ def choice_in_words(probabilities: np.ndarray, actions: tuple[str, ...]) -> str:
     return ", ".join(f"{actions[a]} ({probabilities[a]:.2f})" for a in likeliest) + rest
 
 
-def print_config(before: Problem, after: Problem) -> None:
-    if old := mixture_weights(before):
-        new = mixture_weights(after)
-        rows = [(name, f"{old[name]:.4f}", f"{new[name]:.4f}") for name in old]
-        print_table({"Configuration": "left", "Weight before": "right", "after": "right"}, rows)
-        return
-    moved = _largest_moves(before.pair.config, after.pair.config)
-    print_paragraph(
-        f"The transitions moved by {_VISIBLE} or more for {(moved >= _VISIBLE).sum():,} of "
-        f"{moved.size:,} states and actions, and by {nearest(moved.max())} at most."
-    )
+def _add_config(
+    report: Report, old: dict[str, float], new: dict[str, float], moves: np.ndarray
+) -> None:
+    rows = [(name, f"{old[name]:.4f}", f"{new[name]:.4f}") for name in old]
+    report.table(["Configuration", ">Weight before", ">after"], rows)
+    if not rows:
+        report.paragraph(
+            f"The transitions moved by {_VISIBLE} or more for {(moves >= _VISIBLE).sum():,} of "
+            f"{moves.size:,} states and actions, and by {nearest(moves.max())} at most."
+        )
 
 
-def _largest_moves(old: Config, new: Config) -> np.ndarray:
+def add_parameters(report: Report, before: PyTree, after: PyTree) -> None:
+    old, new = _named_arrays(before), _named_arrays(after)
+    rows = [(name, *_before_and_after(old[name], new[name])) for name in old]
+    report.table(["Parameter", "Before", "After"], rows, parameters=new)
+
+
+def _named_arrays(params: PyTree) -> dict[str, np.ndarray]:
+    leaves = jax.tree.leaves_with_path(eqx.filter(params, eqx.is_inexact_array))
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): np.asarray(leaf)
+        for path, leaf in leaves
+    }
+
+
+def _before_and_after(old: np.ndarray, new: np.ndarray) -> list[str]:
+    if old.size > _MOST_NUMBERS:
+        return [f"{old.size:,} numbers", f"moved by up to {nearest(np.abs(new - old).max())}"]
+    return [", ".join(map(nearest, array.ravel())) for array in (old, new)]
+
+
+def _moves(old: Any, new: Any) -> np.ndarray:
     """The largest change of a probability in each row. One family keeps one support."""
     return np.abs(np.asarray(weights(new)) - np.asarray(weights(old))).max(-1)

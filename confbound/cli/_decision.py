@@ -1,7 +1,6 @@
 """The costs, constraints and limits of `improve`: from flags to options, and into the report."""
 
-import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from confbound import families, io
-from confbound.cli._loading import mixture_of
-from confbound.cli._numbers import down, nearest
-from confbound.cli._requests import Decision, refuse_options
-from confbound.cli._terminal import print_table
+import confbound as cb
+from confbound import families
+from confbound.cli._report import Report, down, nearest
+from confbound.cli._request import Request, amount_of, amounts_by_name
+from confbound.cli._sources import BY_STATE, mixture_of
 from confbound.model import Discounting, Problem
 from confbound.optimize import BrokenConstraint, Constraint, Improvement
 
@@ -27,97 +26,58 @@ class _Limit(NamedTuple):
 
     def constraint(self, problem: Problem) -> Constraint:
         sign = 1 if self.side == "at least" else -1
-        return Constraint(sign * io.read_reward(self.table, problem), sign * self.level)
+        return Constraint(sign * cb.io.read_reward(self.table, problem), sign * self.level)
 
 
-def amounts_by_name(flag: str, entries: list[str], names: Collection[str]) -> dict[str, float]:
-    """Reads NAME=AMOUNT."""
-    amounts = {}
-    for entry in entries:
-        name = entry.rpartition("=")[0]
-        if name not in names:
-            raise ValueError(
-                f"{flag} {entry}: write NAME=AMOUNT, where NAME is one of {', '.join(names)}."
-            )
-        if name in amounts:
-            raise ValueError(f"{flag} is given twice for {name}.")
-        amounts[name] = _amount(flag, entry)
-    return amounts
-
-
-def _amount(flag: str, entry: str) -> float:
-    try:
-        amount = float(entry.rpartition("=")[2])
-    except ValueError:
-        amount = math.nan
-    if not math.isfinite(amount):
-        raise ValueError(f"{flag} {entry}: the amount must be a finite number.")
-    return amount
-
-
-def with_allowed_actions(decision: Decision, problem: Problem) -> Problem:
+def with_allowed_actions(request: Request, problem: Problem) -> Problem:
     family = problem.family
     if not (isinstance(family, families.Family) and isinstance(family.policy, families.Tabular)):
-        refuse_options(decision.by_state, "this problem's policy cannot be set state by state")
+        request.refuse(BY_STATE, "this problem's policy cannot be set state by state")
         return problem
-    if decision.allowed is None:
+    if request.allowed is None:
         return problem
-    allowed = io.read_allowed(decision.allowed, problem)
+    allowed = cb.io.read_allowed(request.allowed, problem)
     side = families.rising_only(problem.mdp, family.policy, problem.params["policy"], allowed)
     return eqx.tree_at(lambda problem: problem.family.policy, problem, side)
 
 
-def deciding(
-    improve: Callable[..., Improvement], decision: Decision, problem: Problem
-) -> Callable[..., Improvement]:
-    """`improve` with the decision's options, and its errors in the words of the flags."""
-    limits = _limits(decision)
-    chosen = {
-        "cost": _cost(decision, problem),
-        "constraints": [limit.constraint(problem) for limit in limits],
-        "deterministic": decision.deterministic,
-        "max_changes": decision.max_changes,
+def options(request: Request, problem: Problem) -> dict[str, Any]:
+    """Keyword arguments of `improve`."""
+    return {
+        "cost": _cost(request, problem),
+        "constraints": [limit.constraint(problem) for limit in _limits(request)],
+        "deterministic": request.deterministic,
+        "max_changes": request.max_changes,
     }
 
-    def run(**options: Any) -> Improvement:
-        try:
-            return improve(**chosen, **options)
-        except BrokenConstraint as broken:
-            table, side, level = limits[broken.index]
-            raise ValueError(
-                f"The return under {table} must be {side} {level:g}, but the start breaks that by "
-                f"{nearest(broken.shortfall)}. Relax the level, or start from another policy."
-            ) from None
 
-    return run
-
-
-def _limits(decision: Decision) -> list[_Limit]:
+def _limits(request: Request) -> list[_Limit]:
     limits = []
-    for side, entries in (("at least", decision.at_least), ("at most", decision.at_most)):
+    for side, entries in (("at least", request.at_least), ("at most", request.at_most)):
         flag = f"--{side.replace(' ', '-')}"
-        for entry in entries:
+        for entry in entries or []:
             if not (table := entry.rpartition("=")[0]):
                 raise ValueError(f"{flag} {entry}: write TABLE=LEVEL.")
-            limits.append(_Limit(table, side, _amount(flag, entry)))
+            limits.append(_Limit(table, side, amount_of(flag, entry)))
     return limits
 
 
-def _cost(decision: Decision, problem: Problem) -> Callable[..., Array] | None:
-    if not (decision.costs or decision.step_costs):
+def _cost(request: Request, problem: Problem) -> Callable[..., Array] | None:
+    if not (request.cost or request.step_cost):
         return None
     if mixture_of(problem) is None:
-        refuse_options(decision.prices, "give several tables or environments to choose among")
-    if problem.mdp.terminal is not None and decision.step_costs:
-        raise ValueError(
-            "--step-cost cannot be used here: the number of steps depends on the policy. Take "
-            "the cost off the rewards in that configuration's table."
+        request.refuse("--cost --step-cost", "give several tables or environments to choose among")
+    if problem.mdp.terminal is not None:
+        request.refuse(
+            "--step-cost",
+            "the number of steps depends on the policy. Take the cost off the rewards in that "
+            "configuration's table",
         )
     names = problem.config_labels
-    once = amounts_by_name("--cost", decision.costs, names)
-    each_step = amounts_by_name("--step-cost", decision.step_costs, names)
-    steps = float(Discounting(problem.mdp).steps) if each_step else 0
-    prices = [once.get(name, 0.0) + steps * each_step.get(name, 0.0) for name in names]
+    once = amounts_by_name("--cost", request.cost, names)
+    each_step = amounts_by_name("--step-cost", request.step_cost, names)
+    steps = float(Discounting(problem.mdp).steps) if request.step_cost else 0
+    prices = [once[name] + steps * each_step[name] for name in names]
     return jax.tree_util.Partial(_mean_price, jnp.array(prices))
 
 
@@ -125,18 +85,18 @@ def _mean_price(prices: Array, params: dict[str, Array]) -> Array:
     return (families.softmax(params["config"], True) * prices).sum()
 
 
-def constraint_entries(decision: Decision, result: Improvement) -> list[dict[str, Any]]:
+def in_words(request: Request, broken: BrokenConstraint) -> ValueError:
+    table, side, level = _limits(request)[broken.index]
+    return ValueError(
+        f"The return under {table} must be {side} {level:g}, but the start breaks that by "
+        f"{nearest(broken.shortfall)}. Relax the level, or start from another policy."
+    )
+
+
+def add_constraints(report: Report, result: Improvement) -> None:
     assert result.margins is not None
-    return [
-        {**limit._asdict(), "margin": margin}
-        for limit, margin in zip(_limits(decision), result.margins[-1], strict=True)
-    ]
-
-
-def print_constraints(decision: Decision, result: Improvement) -> None:
-    rows = [
-        (entry["table"], f"{entry['side']} {entry['level']:g}", down(entry["margin"]))
-        for entry in constraint_entries(decision, result)
-    ]
-    if rows:
-        print_table({"Constraint": "left", "Level": "left", "Margin in the model": "right"}, rows)
+    entries, rows = [], []
+    for limit, margin in zip(_limits(report.request), result.margins[-1], strict=True):
+        entries.append({**limit._asdict(), "margin": margin})
+        rows.append([limit.table, f"{limit.side} {limit.level:g}", down(margin)])
+    report.table(["Constraint", "Level", ">Margin in the model"], rows, constraints=entries)

@@ -1,134 +1,228 @@
-"""`confbound improve` on a finite problem."""
+"""`confbound improve`: certified updates on a model or a simulator, or one policy from a log."""
 
+import math
+import threading
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import equinox as eqx
+import jax
 
-from confbound import families, io
-from confbound.cli import _changes, _decision, _updates
-from confbound.cli._bounds import chosen_bound, hypothesis_constants, why_inapplicable
-from confbound.cli._loading import mixture_weights
-from confbound.cli._model_error import load_with_error
-from confbound.cli._requests import (
-    BoundName,
-    Decision,
-    ErrorRequest,
-    Outputs,
-    ProblemRequest,
-    Search,
-    refuse_options,
-)
-from confbound.cli._terminal import (
-    print_facts,
-    print_json,
-    print_notice,
-    print_paragraph,
-    stdout_kept_clear,
-)
-from confbound.cli._waiting import wait_for
-from confbound.cli._writing import Files
+import confbound as cb
+from confbound.cli import _changes, _decision, _logs, _sources
+from confbound.cli._report import Report, basis_in_words, down, from_to, nearest, verdict
+from confbound.cli._request import Request, Side
+from confbound.cli._sources import Model, Source
+from confbound.cli._terminal import print_notice, wait_for, wait_with_progress
 from confbound.model import Problem
-from confbound.optimize import Improvement, improve
-from confbound.values import evaluate
+from confbound.optimize import BrokenConstraint, Improvement, improve
+
+_STOPS = {
+    "converged": "converged: no further {gain} could be certified",
+    "could not certify": "could not certify any deterministic policy, so this one is not",
+    "reached max_updates": "reached the limit on updates, which --max-updates raises",
+    "interrupted": "interrupted: the updates certified so far are kept",
+}
+_STOPS_ON_A_SIMULATOR = _STOPS | {
+    "converged": "converged: no better candidate found",
+    "could not certify": "could not certify a candidate that looked better",
+}
+_VERDICTS = {
+    "better": "better: the policy is certified",
+    "undecided": "NOT CERTIFIED: the policy may be worse than the current one",
+    "worse": "NOT CERTIFIED: the policy is worse than the current one",
+}
 
 
-def run(
-    request: ProblemRequest,
-    search: Search,
-    errors: ErrorRequest,
-    decision: Decision,
-    outputs: Outputs,
-) -> None:
-    refuse_options({"--seed": search.seed}, "a finite problem is solved without sampling")
-    bound_name = search.bound or BoundName.certify
-    bound = chosen_bound(bound_name, search.lookahead)
-    before, error = wait_for("Loading", lambda: load_with_error(request, errors))
-    if error is not None:
-        bound = error.bound(bound_name, search.lookahead)
-        if error.is_tabled:
-            refuse_options({"--save": outputs.problem}, "the file would lose the table's limits")
-    before = wait_for("Loading", lambda: _decision.with_allowed_actions(decision, before))
-    climb = partial(improve, before.mdp, before.family, before.params, bound=bound)
-    climb = wait_for("Loading", lambda: _decision.deciding(climb, decision, before))
-    with stdout_kept_clear():
-        result = _updates.make_updates(climb, before.params, search)
+def report(request: Request) -> Report:
+    source = _sources.source_of(request)
+    if source == "log":
+        return _from_log(request)
+    return _on_simulator(request) if source == "simulator" else _on_model(request, source)
+
+
+def _on_model(request: Request, source: Source) -> Report:
+    model = _sources.load_model(request, source)
+    bound = _sources.chosen_bound(request, model.error)
+    before = wait_for("Loading", lambda: _decision.with_allowed_actions(request, model.problem))
+    options = wait_for("Loading", lambda: _decision.options(request, before))
+    report = _sources.begin_report(request, source, before)
+    search = partial(improve, before.mdp, before.family, before.params, bound=bound, **options)
+    try:
+        result = _make_updates(report, search, before.params)
+    except BrokenConstraint as broken:
+        raise _decision.in_words(request, broken) from None
     after = eqx.tree_at(lambda problem: problem.params, before, result.params)
 
-    changed = _changes.changed_sides(before, after)
-    files = Files()
-    _write(files, after, outputs, config_changed="config" in changed)
-    files.write(outputs.plot, lambda path: _updates.draw(path, request.title, result))
-    constants = cause = None
+    _sources.add_bound(report, model.error, result.basis)
+    if request.cost or request.step_cost:
+        report.fact("Prices", f"included in the {report.total}s and {report.gain}s below")
+    _add_updates(report, result, model)
+    gap = wait_for("Bounding the policy gap", lambda: result.policy_gap)
+    _sources.add_gap(report, gap, f" in this configuration{model.caveat}")
+    report.record(constants=None)
     if result.reason == "the bound does not apply":
-        current = wait_for("Evaluating", lambda: evaluate(after.mdp, after.pair))
-        certificate = wait_for("Checking the hypothesis", lambda: bound(current, after.pair))
-        constants = hypothesis_constants(certificate)
-        cause = why_inapplicable(certificate)
-    if outputs.json:
-        parameters = {} if _is_tabular(after) else _changes.named_arrays(after.params)
-        outcome = {"changed": changed, "weights": mixture_weights(after), "parameters": parameters}
-        outcome |= {} if error is None else {"error": error.account()}
-        outcome["constraints"] = _decision.constraint_entries(decision, result)
-        outcome["gain_by_state"] = _changes.gains_by_label(before, after, result)
-        print_json(
-            {"bound": bound_name, **_updates.account(result), "constants": constants, **outcome}
+        check = partial(bound, cb.evaluate(after.mdp, after.pair), after.pair)
+        certificate = wait_for("Checking the hypothesis", check)
+        report.record(constants=_sources.hypothesis_constants(certificate))
+        if cause := _sources.why_inapplicable(certificate):
+            report.paragraph(cause)
+    _decision.add_constraints(report, result)
+    changed = _changes.add_changes(report, before, after, result)
+    _add_files(report, after, config_changed="config" in changed)
+    return report
+
+
+def _on_simulator(request: Request) -> Report:
+    problem, key = _sources.built_in(request), jax.random.key(request.seed or 0)
+    report = _sources.begin_report(request, "simulator", problem)
+    search = partial(cb.continuous.improve, problem.system, problem.params, key)
+    result = _make_updates(report, search, problem.params)
+    _add_updates(report, result, None)
+    _changes.add_parameters(report, problem.params, result.params)
+    return report
+
+
+def _make_updates(report: Report, search: Callable[..., Improvement], params: dict) -> Improvement:
+    """Runs the search and shows its progress. Ctrl-C gives the result so far."""
+    request = report.request
+    options: dict[str, Any] = {"trainable": _trainable(params, request.change)}
+    if request.max_updates is not None:
+        options["max_updates"] = request.max_updates
+    latest = None
+    abandoned = threading.Event()
+
+    def follow(result: Improvement) -> None:
+        nonlocal latest
+        if abandoned.is_set():
+            raise KeyboardInterrupt
+        latest = result
+        reached = f"{report.total} {report.amount(result.returns[-1])}"
+        if updates := len(result.certified):
+            certified = f"certified {report.gain} {down(result.certified[-1])}"
+            print_notice(f"update {updates}: {reached}, {certified}")
+        else:
+            print_notice(f"start: {reached}")
+
+    try:
+        return wait_for(
+            "Searching. The first update also compiles; Ctrl-C keeps what is certified.",
+            lambda: search(callback=follow, **options),
         )
+    except KeyboardInterrupt:
+        abandoned.set()
+        if latest is None:
+            raise
+        report.interrupted = True
+        return latest
+
+
+def _trainable(params: dict, change: Side) -> dict[str, bool] | None:
+    if change is Side.both:
+        return None
+    # Whatever is not the configuration belongs to the policy.
+    trainable = {key: (key == "config") == (change is Side.config) for key in params}
+    if not any(trainable.values()):
+        hint = " Give several tables or environments to choose among." * (change is Side.config)
+        raise ValueError(f"--change {change}: this problem has no {change} to change.{hint}")
+    return trainable
+
+
+def _add_updates(report: Report, result: Improvement, model: Model | None) -> None:
+    """With no model, the returns were sampled."""
+    total, gain = report.total, report.gain
+    caveat = " (estimated)" if model is None else model.caveat
+    first, last, certified = result.returns[0], result.returns[-1], math.fsum(result.certified)
+    report.fact(f"Starting {total}", report.amount(first) + caveat, returns=result.returns)
+    report.fact(f"Final {total}", report.amount(last) + caveat, gain=last - first)
+    scope = f"({basis_in_words(result.basis)})"
+    if model is None:
+        label, text = f"Estimated {gain}", nearest(last - first)
+    elif model.error is None:
+        label, text = f"True {gain}", nearest(last - first)
     else:
-        facts = {"Problem": request.title, "Bound": bound_name}
-        if decision.costs or decision.step_costs:
-            facts["Costs"] = "taken off the returns and gains below"
-        facts |= _updates.facts(result)
-        print_facts(facts if error is None else error.reworded(facts))
-        if cause is not None:
-            print_paragraph(cause)
-        _decision.print_constraints(decision, result)
-        _print_changes(before, after, changed, result)
-    _updates.pass_on_interrupt(result)
-    files.exit_if_any_failed()
+        label, text = gain.capitalize(), nearest(last - first) + caveat
+        scope = "in every world within the error"
+    report.fact(f"Certified {gain}", f"{down(certified)} {scope}", certified_gain=certified)
+    report.fact(label, text, basis=result.basis)
+    report.fact("Updates", str(len(result.certified)), certified=result.certified)
+    reason = "interrupted" if report.interrupted else result.reason
+    stops = _STOPS_ON_A_SIMULATOR if model is None else _STOPS
+    report.fact("Stopped", stops.get(reason, reason).format(gain=gain), reason=reason)
+    report.record(policy_gap=None, refused=None, samples_needed=result.samples_needed)
+    if (refused := result.refused) is not None:
+        text = f"a {gain} {from_to(refused)}"
+        if result.samples_needed is not None:
+            text += f", which would take about {result.samples_needed:,} samples"
+        report.fact("Refused", text, refused=[refused.lower, refused.upper])
+    report.picture((7, 4), lambda ax: cb.plot.returns(result, ax=ax, costs=report.costs))
 
 
-def _is_tabular(problem: Problem) -> bool:
-    """Whether the params are logits, which mean little to a person and can be saved."""
-    return isinstance(problem.family, families.Family)
+def _add_files(report: Report, problem: Problem, *, config_changed: bool) -> None:
+    request = report.request
+    caveats = []
+    if config_changed:
+        caveats.append(
+            f"the configuration changed, so {request.output} alone does not reproduce the gain. "
+            f"--save keeps the whole result, for certify --saved {request.save or 'FILE.npz'}."
+        )
 
+    def write_policy(path: Path) -> None:
+        cb.io.write_policy(path, problem, problem.pair.policy)
 
-def _write(files: Files, problem: Problem, outputs: Outputs, *, config_changed: bool) -> None:
-    saved = files.write(outputs.problem, lambda path: _save(path, problem))
-    policy = problem.pair.policy
-    written = files.write(outputs.policy, lambda path: io.write_policy(path, problem, policy))
-    if written and config_changed:
-        print_notice(_half_a_result(outputs, saved=saved))
-
-
-def _save(path: Path, problem: Problem) -> None:
-    io.save(path, problem if _is_tabular(problem) else _as_tables(problem))
-
-
-def _half_a_result(outputs: Outputs, *, saved: bool) -> str:
-    remedy = "--save FILE.npz keeps the whole result, for certify --saved FILE.npz."
-    if saved:
-        remedy = f"To certify the whole result, use certify --saved {outputs.problem}."
-    return (
-        f"Warning: the configuration changed, so {outputs.policy} alone does not reproduce the "
-        f"gain. {remedy}"
-    )
+    report.file(request.save, lambda path: cb.io.save(path, _as_tables(problem)))
+    report.file(request.output, write_policy, *caveats)
 
 
 def _as_tables(problem: Problem) -> Problem:
-    """The same pair in a family that a file can hold, with the configuration fixed."""
-    family, params = families.tabular(problem.mdp, problem.pair, change="policy")
+    """A file holds no code, so such a family becomes a table, with the configuration fixed."""
+    if isinstance(problem.family, cb.families.Family):
+        return problem
+    family, params = cb.families.tabular(problem.mdp, problem.pair, change="policy")
     return Problem(problem.mdp, family, params, problem.state_labels, problem.action_labels)
 
 
-def _print_changes(
-    before: Problem, after: Problem, changed: list[str], result: Improvement
-) -> None:
-    print_paragraph(f"Changed: {' and '.join(changed) or 'nothing'}")
-    if changed and not _is_tabular(after):
-        _changes.print_parameters(before.params, after.params)
-        return
-    if "policy" in changed:
-        _changes.print_policy(before, after, result.gain_by_state)
-    if "config" in changed:
-        _changes.print_config(before, after)
+def _from_log(request: Request) -> Report:
+    if request.train_rows == 0:
+        raise ValueError("--train-rows must be at least 1, since the policy is chosen on them.")
+    question = wait_for("Loading", lambda: _logs.load_question(request))
+    log = question.log
+    if request.config is not None:
+        _logs.check_config("--config", request.config, log)
+    arguments = question._asdict() | {"train_rows": request.train_rows, "config": request.config}
+    found = wait_with_progress("Improving", partial(cb.logs.improve, **arguments))
+    certificate, word = found.certificate, verdict(found.certificate)
+
+    report = _sources.begin_report(request, "log", log)
+    report.fact("Chosen on", f"the first {found.train_rows:,} rows")
+    report.fact("Judged on", f"the other {len(log) - found.train_rows:,}")
+    report.fact(report.gain.capitalize(), from_to(certificate))
+    report.fact("Verdict", _VERDICTS[word], verdict=word)
+    report.record(lower=certificate.lower, upper=certificate.upper, weights={})
+    # The file itself says neither whether it was certified, nor in which configuration.
+    caveats = []
+    if word != "better":
+        caveats.append(f"the policy in {request.output} is NOT CERTIFIED to be an improvement.")
+    if log.configs > 1:
+        config = log.config_labels[found.config.argmax()]
+        weights = dict(zip(log.config_labels, found.config, strict=True))
+        report.fact("Configuration", config, weights=weights)
+        caveats.append(f"{request.output} was judged only under this configuration: {config}.")
+    assumed = []
+    if request.train_rows is not None:
+        assumed.append("--train-rows was fixed before the log's length was known")
+    _logs.add_basis(report, question, found.train_rows, 1, *assumed)
+    _changes.add_logged_changes(report, log, question.current, found.policy, found.train_rows)
+    arguments |= {"policy": found.policy, "config": found.config, "train_rows": found.train_rows}
+    _logs.add_diagnosis(report, "The policy", found.diagnosis, arguments)
+
+    report.file(request.output, lambda path: cb.io.write_policy(path, log, found.policy), *caveats)
+    judged = {"certified" if word == "better" else "not certified": certificate}
+    report.picture(
+        (11, 3.8),
+        lambda ax: cb.plot.intervals(judged, ax, report.gain),
+        lambda ax: cb.plot.log_policy(log, found.policy, ax),
+    )
+    return report

@@ -1,130 +1,181 @@
-"""`confbound inspect`: what a problem is, and whether the paper's bounds can speak of it."""
+"""`confbound inspect`: what a model is, or what a log or a table of counts covers."""
 
 import warnings
+from dataclasses import replace
+from functools import partial
 from itertools import compress
-from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import confbound as cb
-from confbound import lipschitz
-from confbound.cli._figures import figure
-from confbound.cli._loading import load, mixture_weights
-from confbound.cli._numbers import nearest, up
-from confbound.cli._requests import Outputs, ProblemRequest
-from confbound.cli._terminal import print_facts, print_json, print_table
-from confbound.cli._updates import gap_in_words
-from confbound.cli._waiting import wait_for
-from confbound.cli._writing import Files
-from confbound.io import listing
+from confbound.cli._logs import ASSUMED_OF_ANY_LOG, load_log, returns_to_go
+from confbound.cli._report import Report, nearest, up
+from confbound.cli._request import Request
+from confbound.cli._sources import (
+    Model,
+    add_gap,
+    begin_report,
+    load_model,
+    mixture_weights,
+    source_of,
+)
+from confbound.cli._terminal import wait_for
 from confbound.lipschitz import contraction_margin
-from confbound.model import Problem
+from confbound.model import live_states
 from confbound.optimize import policy_gap
 from confbound.values import Evaluation, evaluate
 
 _SYMBOLS = {"reward": "L_r", "policy": "L_pi", "config": "L_p", "kernel": "ell"}
 # The library would go on for hours before it refuses, which is no use for a first look.
 _MOST_SLOPES = 2**25
+_MOST_PAIRS = 10
 
 
-def run(request: ProblemRequest, outputs: Outputs) -> None:
-    problem = wait_for("Loading", lambda: load(request))
-    current = wait_for("Evaluating", lambda: evaluate(problem.mdp, problem.pair))
-    terminal = current.mdp.terminal
-    # The constants serve only the paper's bounds, which do not cover episodes that end.
-    constants = {name: _constant(name, current) if terminal is None else None for name in _SYMBOLS}
-    report = {
-        "states": len(problem.state_labels),
-        "actions": len(problem.action_labels),
-        "discount": float(problem.mdp.discount),
-        "weights": mixture_weights(problem),
-        "return": current.expected_return,
-        "expected_steps": current.expected_steps,
-        "terminal": None
-        if terminal is None
-        else [*compress(problem.state_labels, terminal.tolist())],
-        "policy_gap": wait_for("Bounding the policy gap", lambda: policy_gap(current)),
-        "lipschitz": constants,
-        **_hypothesis(current, constants["policy"], constants["config"]),
-    }
-    files = Files()
-    files.write(outputs.plot, lambda path: _draw(path, request.title, problem, current))
-    if outputs.json:
-        print_json(report)
+def report(request: Request) -> Report:
+    source = source_of(request)
+    if source == "log":
+        request.refuse("--current-policy --initial", "of a log, inspect shows only what happened")
+        log = wait_for("Loading", lambda: load_log(request))
+        report = begin_report(request, source, log)
+        _add_episodes(report, log)
+        return report
+    loaded = request
+    if source == "counts":
+        # The frequencies do not depend on what is unlisted, nor the counts on the discount.
+        loaded = replace(request, unlisted="impossible", discount=request.discount or 0.0)
+    model = load_model(loaded, source)
+    report = begin_report(request, source, model.problem)
+    _add_size(report, model.problem)
+    if request.discount is not None or source != "counts":
+        _add_model(report, model)
     else:
-        _print_report(request.title, problem, report)
-    files.exit_if_any_failed()
+        report.picture((6, 3.8), lambda ax: cb.plot.coverage(model.problem, model.counts, ax))
+    if model.counts is not None:
+        counts, mdp = model.counts.astype(int), model.problem.mdp
+        total = counts.sum()
+        report.fact("Counted", f"{total:,} transitions", rows=total)
+        matters = np.asarray(mdp.available) & np.asarray(live_states(mdp))[:, None]
+        _add_coverage(report, model.problem, counts, matters)
+    return report
+
+
+def _add_size(report: Report, labelled: Any) -> None:
+    states, actions = len(labelled.state_labels), len(labelled.action_labels)
+    report.fact("States", f"{states:,}", states=states)
+    report.fact("Actions", f"{actions:,}", actions=actions)
+
+
+def _add_model(report: Report, model: Model) -> None:
+    problem = model.problem
+    current = wait_for("Evaluating", lambda: evaluate(problem.mdp, problem.pair))
+    discount, steps = float(problem.mdp.discount), current.expected_steps
+    report.fact("Discount", str(discount), discount=discount)
+    report.fact("State metric", type(problem.mdp.state_metric).__name__.lower())
+    report.fact(report.total.capitalize(), report.amount(current.expected_return) + model.caveat)
+    report.record(**{"return": current.expected_return}, expected_steps=steps, terminal=None)
+    add_gap(report, wait_for("Bounding the policy gap", lambda: policy_gap(current)), model.caveat)
+    report.record(lipschitz=dict.fromkeys(_SYMBOLS), contraction=None, hypothesis_holds=None)
+    if problem.mdp.terminal is None:
+        _add_constants(report, current)
+    else:
+        terminal = [*compress(problem.state_labels, problem.mdp.terminal.tolist())]
+        report.fact("Terminal states", cb.io.listing(terminal) or "none", terminal=terminal)
+        report.fact("Expected steps", nearest(steps) + (" (discounted)" if discount < 1 else ""))
+        uncovered = "the paper's bounds do not cover episodes that end; the default bound does"
+        report.fact("Hypothesis", uncovered)
+    report.record(weights=mixture_weights(problem))
+    states, actions = problem.state_labels, problem.action_labels
+    report.picture(
+        (13, 3.8),
+        lambda ax: cb.plot.values(current, ax=ax, state_labels=states, costs=report.costs),
+        lambda ax: cb.plot.occupancy(current, ax=ax, state_labels=states),
+        lambda ax: cb.plot.policy(current, ax=ax, state_labels=states, action_labels=actions),
+    )
+
+
+def _add_constants(report: Report, current: Evaluation) -> None:
+    constants = {name: _constant(name, current) for name in _SYMBOLS}
+    for name, constant in constants.items():
+        text = "too large to compute" if constant is None else f"at most {up(constant)}"
+        report.fact(f"{_SYMBOLS[name]} ({name})", text, lipschitz=constants)
+    if constants["policy"] is None or constants["config"] is None:
+        report.fact("Hypothesis", "unknown; the default bound does not need it")
+        return
+    margin = contraction_margin(current.mdp.discount, constants["policy"], constants["config"])
+    holds, contraction = float(margin) > 0, 1 - float(margin)
+    product = f"discount * L_p * (1 + L_pi) = {up(contraction)}"
+    text = f"fails: {product}; the default bound does not need it"
+    if holds:
+        text = f"holds: {product}, below 1"
+    report.fact("Hypothesis", text, contraction=contraction, hypothesis_holds=holds)
 
 
 def _constant(name: str, current: Evaluation) -> Any:
     """None if it is refused: the pair has been checked, so only its size can be the cause."""
     slopes = current.mdp.state_metric.pair_count * current.q.shape[1]
-    if name != "reward" and slopes > _MOST_SLOPES:
-        return _left_out(name, f"It compares {slopes:.1e} pairs; see confbound.lipschitz.{name}.")
-    try:
-        return wait_for(
-            f"Computing the Lipschitz constant of the {name}",
-            lambda: getattr(lipschitz, name)(current.mdp, current.pair),
-        )
-    except ValueError as refusal:
-        return _left_out(name, str(refusal))
-
-
-def _left_out(name: str, why: str) -> None:
+    why = f"It compares {slopes:.1e} pairs; see confbound.lipschitz.{name}."
+    if name == "reward" or slopes <= _MOST_SLOPES:
+        work = partial(getattr(cb.lipschitz, name), current.mdp, current.pair)
+        try:
+            return wait_for(f"Computing the Lipschitz constant of the {name}", work)
+        except ValueError as refusal:
+            why = str(refusal)
     warnings.warn(f"{_SYMBOLS[name]} is left out. {why}", stacklevel=1)
+    return None
 
 
-def _hypothesis(current: Evaluation, policy: Any, config: Any) -> dict[str, Any]:
-    if policy is None or config is None:
-        return {"contraction": None, "hypothesis_holds": None}
-    margin = contraction_margin(current.mdp.discount, policy, config)
-    return {"contraction": 1 - margin, "hypothesis_holds": bool(margin > 0)}
+def _add_episodes(report: Report, log: "cb.logs.Log") -> None:
+    discount = 1.0 if report.request.discount is None else report.request.discount
+    to_go = returns_to_go(log, discount)
+    returns = to_go[log.step == 0]
+    terminated = np.bincount(log.episode, log.terminated) > 0
+    ended, cut = terminated.sum(), (~terminated).sum()
+    report.fact("Rows", f"{len(log):,}", rows=len(log))
+    episodes = f"{log.episodes:,}: {ended:,} terminated, {cut:,} cut short"
+    report.fact("Episodes", episodes, episodes=log.episodes, terminated=ended, cut_short=cut)
+    _add_size(report, log)
+    report.fact("Discount", str(discount), discount=discount)
+    for label, key, values in (
+        ("Costs" if report.costs else "Rewards", "rewards", log.reward),
+        (f"Observed {report.total}s", "returns", returns),
+        ("From any step on", "returns_to_go", to_go),
+    ):
+        ends = values.min(), values.max()
+        report.fact(label, report.span(*ends), **{key: ends})
+    report.fact(f"Mean {report.total}", report.amount(returns.mean()), mean_return=returns.mean())
+    report.fact("Certifying assumes", ASSUMED_OF_ANY_LOG, assumptions=ASSUMED_OF_ANY_LOG)
+    counts = log.counts.sum(-1)
+    _add_coverage(report, log, counts, counts.any(1, keepdims=True))
+    by_config = zip(log.config_labels, log.counts.sum((0, 1)), strict=True)
+    configs = dict(by_config) if log.configs > 1 else {}
+    rows = [(name, f"{count:,}") for name, count in configs.items()]
+    report.table(["Configuration", ">Rows"], rows, configs=configs)
+    report.picture(
+        (11, 3.8),
+        lambda ax: cb.plot.coverage(log, counts, ax),
+        lambda ax: cb.plot.episode_returns(returns, terminated, ax, costs=report.costs),
+    )
 
 
-def _print_report(title: str, problem: Problem, report: dict[str, Any]) -> None:
-    facts = {
-        "Problem": title,
-        "States": f"{report['states']:,}",
-        "Actions": f"{report['actions']:,}",
-        "Discount": str(report["discount"]),
-        "State metric": type(problem.mdp.state_metric).__name__.lower(),
-        "Return": nearest(report["return"]),
-        "Policy gap": gap_in_words(report["policy_gap"]),
-    }
-    print_facts(facts | (_smoothness(report) if report["terminal"] is None else _episodes(report)))
-    if weights := report["weights"]:
-        rows = [(name, f"{weight:.4f}") for name, weight in weights.items()]
-        print_table({"Configuration": "left", "Weight": "right"}, rows)
-
-
-def _smoothness(report: dict[str, Any]) -> dict[str, str]:
-    facts = {}
-    for name, constant in report["lipschitz"].items():
-        text = "too large to compute" if constant is None else f"at most {up(constant)}"
-        facts[f"{_SYMBOLS[name]} ({name})"] = text
-    return facts | {"Hypothesis": _verdict(report["hypothesis_holds"], report["contraction"])}
-
-
-def _episodes(report: dict[str, Any]) -> dict[str, str]:
-    discounted = " (discounted)" if report["discount"] < 1 else ""
-    return {
-        "Terminal states": listing(report["terminal"]) or "none",
-        "Expected steps": nearest(report["expected_steps"]) + discounted,
-        "Hypothesis": "the paper's bounds do not cover episodes that end; the default bound does",
-    }
-
-
-def _verdict(holds: bool | None, contraction: Any) -> str:
-    if holds is None:
-        return "unknown; the default bound does not need it"
-    product = f"discount * L_p * (1 + L_pi) = {up(contraction)}"
-    if holds:
-        return f"holds: {product}, below 1"
-    return f"fails: {product}; the default bound does not need it"
-
-
-def _draw(path: Path, title: str, problem: Problem, current: Evaluation) -> None:
-    states = problem.state_labels
-    with figure(path, title, (13, 3.8), panels=3) as (left, middle, right):
-        cb.plot.values(current, ax=left, state_labels=states)
-        cb.plot.occupancy(current, ax=middle, state_labels=states)
-        cb.plot.policy(current, ax=right, state_labels=states, action_labels=problem.action_labels)
+def _add_coverage(report: Report, labelled: Any, counts: np.ndarray, matters: np.ndarray) -> None:
+    """The thinnest of the pairs that matter. Among equally thin ones, a busy state comes first."""
+    visits = counts.sum(1)
+    state, action = np.nonzero(np.broadcast_to(matters, counts.shape))
+    rows = counts[state, action]
+    seen = np.count_nonzero(rows)
+    report.fact("Pairs seen", f"{seen:,} of {len(rows):,}", pairs=len(rows), pairs_seen=seen)
+    thinnest = [
+        {
+            "state": labelled.state_labels[state[pair]],
+            "action": labelled.action_labels[action[pair]],
+            "rows": rows[pair],
+            "state_rows": visits[state[pair]],
+        }
+        for pair in np.lexsort([-visits[state], rows])[:_MOST_PAIRS]
+    ]
+    report.paragraph("The thinnest pairs:", thinnest=thinnest)
+    report.table(
+        ["State", "Action", ">Rows", ">Rows in the state"],
+        [(x["state"], x["action"], f"{x['rows']:,}", f"{x['state_rows']:,}") for x in thinnest],
+    )

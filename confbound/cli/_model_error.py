@@ -1,18 +1,23 @@
-"""How wrong the model may be: from --error, or from a table of counts or limits."""
+"""How wrong the model may be, and for each candidate the worst world and the largest error."""
+
+from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+import warnings
+from collections.abc import Sequence
+from decimal import ROUND_FLOOR, Context
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from confbound import io, robust
-from confbound.bounds import Bound
-from confbound.cli._loading import load, uncertain_columns
-from confbound.cli._requests import BoundName, ErrorRequest, ProblemRequest, refuse_options
-from confbound.io.tables import guessed_rewards
-from confbound.model import Problem, check_ends
+import confbound as cb
+from confbound.cli._report import Report, nearest
+from confbound.cli._request import Request, finite_number
+from confbound.cli._terminal import wait_for
+from confbound.model import Pair, Problem, dense
+from confbound.values import Evaluation
 
 _KINDS = {
     "relative": "relative",
@@ -21,7 +26,6 @@ _KINDS = {
     "wasserstein": "wasserstein",
     "w": "wasserstein",
 }
-_SAME_REWARD = "what the others of its state and action pay"
 _MEANINGS = {
     "relative": "each probability is within {} of its own size",
     "total_variation": "{} of the probability of each state and action may be anywhere",
@@ -29,10 +33,12 @@ _MEANINGS = {
     "limits": "each probability is between the table's limits",
     "counts": "each probability is between limits set from the counts",
 }
+SAME_REWARD = "what the others of its state and action do"
+_ROWS_SHOWN = 5
+_PLOTTED_SIZES = 21
 
 
-@dataclass(frozen=True)
-class ModelError:
+class ModelError(NamedTuple):
     """The worlds that a certificate must cover.
 
     Attributes:
@@ -41,7 +47,7 @@ class ModelError:
         unlisted: What a transition pays that the model rules out, in words, if that needs saying.
     """
 
-    uncertainty: robust.Uncertainty
+    uncertainty: cb.robust.Uncertainty
     kind: str
     size: float = 1.0
     confidence: float | None = None
@@ -55,112 +61,56 @@ class ModelError:
     def is_tabled(self) -> bool:
         return self.kind in ("limits", "counts")
 
-    @property
-    def reaches_any_state(self) -> bool:
-        """Whether the world may reach successors that the model rules out."""
-        return self.uncertainty.elsewhere is not None or not (
-            self.is_tabled or self.kind == "relative"
-        )
-
-    @property
-    def basis(self) -> str:
-        if self.confidence is None:
-            return "proved"
-        return f"statistical: it holds with {100 * self.confidence:.10g}% confidence"
-
-    def bound(self, name: BoundName, lookahead: int | None) -> Bound:
-        others = {"--bound": None if name is BoundName.certify else name, "--lookahead": lookahead}
-        refuse_options(others, "a model that may be wrong has a bound of its own")
-        return partial(robust.certify, uncertainty=self.uncertainty)
-
-    def account(self) -> dict[str, Any]:
-        return {
+    def describe(self, report: Report) -> None:
+        is_wide = not self.is_tabled and self.kind != "relative"
+        reaches_any_state = is_wide or self.uncertainty.elsewhere is not None
+        account = {
             "kind": self.kind.replace("_", "-"),
             "size": self.size,
             "shared": self.uncertainty.shared,
             "confidence": self.confidence,
-            "reaches_any_state": self.reaches_any_state,
+            "reaches_any_state": reaches_any_state,
         }
-
-    def reworded(self, facts: dict[str, str]) -> dict[str, str]:
-        """A report's facts, with what holds only in the model marked as such."""
-        lines = {}
-        for name, text in facts.items():
-            if name == "Bound":
-                lines |= self._facts() | {name: f"robust ({self.basis})"}
-            elif name == "Certified gain":
-                lines[name] = f"{text.split()[0]} in every world within the error"
-            elif name.endswith("return") or name in ("True gain", "Policy gap"):
-                lines[name.replace("True gain", "Gain")] = f"{text} (in the model)"
-            else:
-                lines[name] = text
-        return lines
-
-    def _facts(self) -> dict[str, str]:
         size = f"{100 * self.size:.10g}%" if self.is_share else f"{self.size:.10g}"
         meaning = _MEANINGS[self.kind].format(size)
         if self.uncertainty.shared:
             meaning += ", and a changed row keeps its error"
-        if self.reaches_any_state:
-            reach = "the world may reach successors that the model rules out"
-        elif self.is_tabled:
-            reach = "the world reaches no successor that the table leaves out"
+        report.fact("Model error", meaning, error=account)
+        if reaches_any_state:
+            report.fact("Successors", "the world may reach successors that the model rules out")
+            if self.unlisted is not None:
+                verb = "costs" if report.costs else "pays"
+                report.fact("Assumed", f"an unlisted transition {verb} {self.unlisted}")
         else:
-            reach = "the world reaches no successor that the model rules out"
-        facts = {"Model error": meaning, "Successors": reach}
-        if self.reaches_any_state and self.unlisted is not None:
-            facts["Assumed"] = f"an unlisted transition pays {self.unlisted}"
-        return facts
+            omitted = "the table leaves out" if self.is_tabled else "the model rules out"
+            report.fact("Successors", f"the world reaches no successor that {omitted}")
 
 
-def load_with_error(
-    request: ProblemRequest, asked: ErrorRequest
-) -> tuple[Problem, ModelError | None]:
-    if columns := uncertain_columns(request):
-        return _from_table(request, asked, is_counted="count" in columns)
-    refuse_options({"--unlisted": asked.unlisted}, "it is for a table of counts")
-    if asked.error is None:
-        refuse_options({"--shared-error": asked.shared or None}, "it needs --error")
-        return load(request), None
-    kind, size = _parsed(asked.error)
-    if kind != "relative":
-        refuse_options({"--horizon": request.horizon}, "it takes only a relative --error")
-    problem = load(request)
-    is_loaded = request.built_in is None
-    if kind != "relative" and is_loaded:
-        _check_rewards_are_known(problem, request.title)
-    radius: dict[str, Any] = {kind: size}
-    uncertainty = robust.Uncertainty(**radius, shared=asked.shared)
-    return problem, ModelError(
-        uncertainty, kind, size, unlisted=_SAME_REWARD if is_loaded else None
-    )
-
-
-def _parsed(text: str) -> tuple[str, float]:
+def stated_error(request: Request) -> ModelError | None:
+    """Reads --error."""
+    if (text := request.error) is None:
+        request.refuse("--shared-error", "it needs --error")
+        return None
     name, _, amount = text.strip().rpartition(":")
     kind = _KINDS.get(name.lower() or "relative")
-    size = _number(amount.removesuffix("%"))
+    size = finite_number(amount.removesuffix("%"))
     if kind is None or size is None or size <= 0 or (kind == "wasserstein" and "%" in amount):
         raise ValueError(
             f"--error must be above 0, like 10%, total-variation:2% or wasserstein:0.01, "
             f"not {text!r}."
         )
     if amount.endswith("%"):
-        return kind, size / 100
-    if size >= 1 and kind != "wasserstein":
+        size /= 100
+    elif size >= 1 and kind != "wasserstein":
         raise ValueError(f"--error {text}: write {amount}% or {100 * size:g}%, whichever you mean.")
-    return kind, size
+    if kind != "relative":
+        request.refuse("--horizon", "it takes only a relative --error")
+    radius: dict[str, Any] = {kind: size}
+    return ModelError(cb.robust.Uncertainty(**radius, shared=request.shared_error), kind, size)
 
 
-def _number(text: str) -> float | None:
-    try:
-        return number if math.isfinite(number := float(text)) else None
-    except ValueError:
-        return None
-
-
-def _check_rewards_are_known(problem: Problem, title: str) -> None:
-    if (guessed := guessed_rewards(problem)).any():
+def check_rewards_are_known(problem: Problem, title: str) -> None:
+    if (guessed := cb.io.guessed_rewards(problem)).any():
         state, action = np.argwhere(guessed)[0]
         raise ValueError(
             f"This --error may lead to any state, but {title} does not say what that pays from the "
@@ -170,33 +120,97 @@ def _check_rewards_are_known(problem: Problem, title: str) -> None:
         )
 
 
-def _from_table(
-    request: ProblemRequest, asked: ErrorRequest, *, is_counted: bool
-) -> tuple[Problem, ModelError]:
-    refuse_options({"--error": asked.error}, f"{request.title} gives its own limits")
-    refuse_options({"--weights": request.weights}, f"{request.title} is one configuration")
-    refuse_options({"--horizon": request.horizon}, "in such a table, put the step in the state")
-    if not is_counted:
-        options = {"--confidence": asked.confidence, "--unlisted": asked.unlisted}
-        refuse_options(options, "it is for a table of counts")
-    if request.discount is None:
-        raise ValueError(f"{request.title} has no discount. Give one, as in --discount 0.95.")
-    reward = None if asked.unlisted is None else _number(asked.unlisted)
-    unlisted: Any = asked.unlisted if reward is None else reward
-    confidence = 0.95 if is_counted and asked.confidence is None else asked.confidence
-    problem, limits = io.read_uncertain(
-        request.title,
-        request.discount,
-        unlisted=unlisted,
-        confidence=confidence,
-        policy=request.policy,
-        initial=request.initial,
-        coordinates=request.coordinates,
+class Worlds(NamedTuple):
+    """The worlds within an error of a problem."""
+
+    error: ModelError
+    problem: Problem
+    current: Evaluation
+
+    def search(self, report: Report, name: str, pair: Pair, certificate: cb.Certificate) -> None:
+        """Adds the worst world for a candidate, and the largest error that it survives."""
+        report.record(worst_world=None, largest_error=None)
+        if certificate.details["changes_limited_rows"]:
+            return
+        cost, uncertainty = float(certificate.details["cost"]), self.error.uncertainty
+        multiple = cb.robust.largest_error(self.current, pair, uncertainty=uncertainty, cost=cost)
+        size = None if multiple is None else multiple * self.error.size
+        report.fact("Candidate", name, largest_error={"size": size, "any": multiple == math.inf})
+        rows = []
+        try:
+            world = cb.robust.worst_world(self.current, pair, uncertainty=uncertainty)
+        except ValueError as refusal:
+            warnings.warn(f"No worst world for {name}. {refusal}", stacklevel=1)
+        else:
+            rows = self._costliest_rows(pair, world)
+            gain = world.gain - cost
+            model_gain = gain + world.loss.sum()
+            report.record(worst_world={"gain": gain, "model_gain": model_gain, "rows": rows})
+            report.fact(f"Net {report.gain} in the model", nearest(model_gain))
+            report.fact("In the worst world found", nearest(gain))
+        report.fact("Certified as better", self._survived(size))
+        lost = f">{report.gain.capitalize()} lost"
+        headings = ["State", "Action", "Next state", ">Model", ">Worst world", lost]
+        report.table(headings, map(_row_in_words, rows))
+
+    def _costliest_rows(self, pair: Pair, world: Any) -> list[dict[str, Any]]:
+        """Each with the probability that rises most, before the change and after it."""
+        models = np.array([dense(self.current.pair.config), dense(pair.config)])
+        worlds = np.array([dense(jax.device_put(x)) for x in (world.current, world.candidate)])
+        ranked = np.argsort(-world.loss, axis=None, kind="stable")[:_ROWS_SHOWN]
+        ranked = ranked[world.loss.ravel()[ranked] > 1e-9 * np.abs(world.loss).max()]
+        rows = []
+        for state, action in zip(*np.unravel_index(ranked, world.loss.shape), strict=True):
+            before, after = models[:, state, action], worlds[:, state, action]
+            successor = (after - before).max(0).argmax()
+            row = {
+                "state": self.problem.state_labels[state],
+                "action": self.problem.action_labels[action],
+                "next_state": self.problem.state_labels[successor],
+                "model": before[:, successor],
+                "world": after[:, successor],
+                "loss": world.loss[state, action],
+            }
+            rows.append(row)
+        return rows
+
+    def _survived(self, size: float | None) -> str:
+        if size is None:
+            return "not even with no error"
+        if size == math.inf:
+            return "at any error of this kind"
+        # Rounded down, as a larger error has not been certified.
+        shown = Context(3, ROUND_FLOOR).create_decimal(size).normalize()
+        if self.error.is_tabled:
+            return f"with limits up to {shown:f} times as far from the model"
+        return f"up to an error of {shown:{'%' if self.error.is_share else 'f'}}"
+
+    def draw(self, report: Report, alternatives: Sequence[cb.Alternative], ax: Any) -> None:
+        """The axis runs past the given error, and past where nearby candidates are given up."""
+        error, entries = self.error, report.values["candidates"]
+
+        def ranked_at(multiple: float) -> dict[str, cb.Certificate]:
+            uncertainty = cb.robust.scaled(error.uncertainty, multiple, self.current)
+            bound = partial(cb.robust.certify, uncertainty=uncertainty)
+            return cb.compare(self.current, alternatives, bound=bound)
+
+        limits = [(entry["largest_error"] or {}).get("size") or 0 for entry in entries]
+        furthest = max([1, *(size / error.size for size in limits if size < 10 * error.size)])
+        multiples = np.linspace(0, 1.25 * furthest, _PLOTTED_SIZES)
+        results = wait_for("Drawing", lambda: [*map(ranked_at, multiples.tolist())])
+        curves = {name: [ranked[name] for ranked in results] for name in results[0]}
+        cb.plot.robustness(multiples * error.size, curves, ax=ax)
+        ax.axvline(error.size, color="0.3", linestyle=":")
+        kind = error.kind.replace("_", " ")
+        label = "multiple of the limits' width" if error.is_tabled else f"{kind} error"
+        ax.set(xlabel=label, ylabel=f"certified net {report.gain}")
+        if error.is_share:
+            ax.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
+
+
+def _row_in_words(row: dict[str, Any]) -> list[str]:
+    model, world = (
+        " then ".join(dict.fromkeys(f"{probability:.4f}" for probability in row[key]))
+        for key in ("model", "world")
     )
-    check_ends(problem.mdp, problem.pair, problem.state_labels)
-    return problem, ModelError(
-        replace(limits, shared=asked.shared),
-        "counts" if is_counted else "limits",
-        confidence=confidence,
-        unlisted=_SAME_REWARD if reward is None else f"{reward:.10g}",
-    )
+    return [row["state"], row["action"], row["next_state"], model, world, nearest(row["loss"])]

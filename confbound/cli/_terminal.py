@@ -1,43 +1,37 @@
-"""Results go to stdout, and everything else to stderr. No text acts as markup or control."""
+"""Printing and waiting. Results go to stdout, and the rest to stderr. No text acts as markup.
+
+Long work runs in a second thread, since Python sees Ctrl-C only between compiled calls.
+"""
 
 import contextlib
-import json
-import math
+import contextvars
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from typing import TypeVar
 
-from rich import box
 from rich.console import Console
-from rich.status import Status
-from rich.table import Column, Table
 from rich.text import Text
 
 from confbound._text import visible
 
-Justify = Literal["left", "right"]
+Result = TypeVar("Result")
 
-_OUT, _ERR = (
-    Console(stderr=stderr, markup=False, emoji=False, highlight=False) for stderr in (False, True)
-)
+OUT = Console(markup=False, emoji=False, highlight=False)
+_ERR = Console(stderr=True, markup=False, emoji=False, highlight=False)
+# A signal that lands on another thread does not wake a wait without a limit.
+_POLL_SECONDS = 0.1
+_SECONDS_BETWEEN_LINES = 3
 
 
 def print_line(text: str = "") -> None:
-    _OUT.print(visible(text), soft_wrap=True)
-
-
-def print_paragraph(text: str) -> None:
-    print_line()
-    print_line(text)
+    OUT.print(visible(text), soft_wrap=True)
 
 
 def print_notice(text: str) -> None:
     _ERR.print(visible(text), soft_wrap=True)
-
-
-def working(text: str) -> Status:
-    """A spinner for the length of a `with` block, if stderr is a terminal."""
-    return _ERR.status(Text(visible(text)))
 
 
 @contextlib.contextmanager
@@ -52,34 +46,41 @@ def stdout_kept_clear() -> Iterator[None]:
         os.close(original)
 
 
-def print_facts(facts: dict[str, str]) -> None:
-    width = max(map(len, facts))
-    for name, value in facts.items():
-        print_line(f"{name:<{width}}  {value}")
+def wait_for(activity: str, work: Callable[[], Result]) -> Result:
+    """The result of `work`, behind a spinner. Ctrl-C abandons it, so it must write no file."""
+    outcome: Future[Result] = Future()
+
+    def run() -> None:
+        import jax
+
+        try:
+            outcome.set_result(jax.block_until_ready(work()))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    with _ERR.status(Text(visible(activity))):
+        threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
+        while not outcome.done():
+            wait([outcome], _POLL_SECONDS)
+    return outcome.result()
 
 
-def print_table(headings: dict[str, Justify], rows: Iterable[Sequence[str]]) -> None:
-    # Folded, never cut short: part of a number would be another number.
-    columns = [Column(name, justify=side, overflow="fold") for name, side in headings.items()]
-    table = Table(
-        *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
-    )
-    for row in rows:
-        table.add_row(*map(visible, row))
-    print_line()
-    _OUT.print(table)
+def wait_with_progress(title: str, work: Callable[..., Result]) -> Result:
+    """As `wait_for`, with a line for each activity that `work` passes to its `progress`."""
+    shown: set[str] = set()
+    last_line = time.monotonic()
+    abandoned = threading.Event()
 
+    def progress(activity: str, share: float) -> None:
+        nonlocal last_line
+        if abandoned.is_set():
+            raise KeyboardInterrupt
+        if activity not in shown or time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            print_notice(f"{title}: {activity}, {share:.0%}")
+            shown.add(activity)
+            last_line = time.monotonic()
 
-def print_json(report: dict[str, Any]) -> None:
-    _OUT.out(json.dumps(_strict(report), indent=2, allow_nan=False))
-
-
-def _strict(value: Any) -> Any:
-    """Plain data, with None for the infinities that JSON lacks."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    try:
+        return wait_for(title, lambda: work(progress=progress))
+    finally:
+        abandoned.set()

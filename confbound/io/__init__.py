@@ -21,6 +21,7 @@ from confbound.io.sheets import TABLE_ENDINGS as TABLE_ENDINGS, ending as ending
 from confbound.io.tables import (
     guessed_rewards as guessed_rewards,
     read_config,
+    read_counts as read_counts,
     read_csv,
     read_uncertain,
     uncertain_columns as uncertain_columns,

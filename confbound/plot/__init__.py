@@ -1,12 +1,17 @@
 """Pictures of results. Each function draws on `ax`, or on a new figure, and returns the axes."""
 
-from confbound.plot._bounds import gaps, intervals as intervals, returns, tightness
-from confbound.plot._logs import (
+from confbound.plot._pictures import (
     coverage as coverage,
     episode_returns as episode_returns,
+    gaps,
+    intervals as intervals,
     log_policy as log_policy,
+    occupancy,
+    policy,
+    returns,
+    robustness,
+    tightness,
+    values,
 )
-from confbound.plot._robustness import robustness
-from confbound.plot._states import occupancy, policy, values
 
 __all__ = ["gaps", "occupancy", "policy", "returns", "robustness", "tightness", "values"]

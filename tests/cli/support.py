@@ -6,13 +6,11 @@ from io import StringIO
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import pytest
 
 import confbound as cb
 from confbound.cli import main
-from tests import ROOT
-from tests.io.support import solve, tables
+from tests import ROOT, oracle
 
 TABLES = ROOT / "examples" / "pump"
 MODELS = [TABLES / f"{name}.csv" for name in ("today", "filter", "bearings")]
@@ -49,8 +47,7 @@ def pump():
 
 def true_return(problem, pair):
     """By a linear solve in NumPy, which shares nothing with the commands."""
-    discount, policy = float(problem.mdp.discount), np.asarray(pair.policy)
-    return np.asarray(problem.mdp.initial) @ solve(*tables(problem, pair.config), discount, policy)
+    return oracle.solve(problem.mdp, pair).J
 
 
 def true_gain(problem, pair):

@@ -18,11 +18,6 @@ from tests.cli.support import (
 )
 
 
-@pytest.fixture(autouse=True)
-def in_empty_directory(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def test_candidates_are_ranked_net_of_costs():
     problem = pump()
     policy, config = problem.pair.policy, problem.pair.config
@@ -37,7 +32,7 @@ def test_candidates_are_ranked_net_of_costs():
     candidates += ["--policy", OLD_RULE, "--policy", NEW_RULE]
     costs = "--cost", f"{MODELS[2]}=2000", "--step-cost", "filter=2"
     report = confbound("certify", *PUMP, *candidates, *costs, "--json").json
-    assert report.keys() == {"return", "bound", "basis", "candidates"}
+    assert report.keys() == {"costs", "baseline", "return", "bound", "basis", "candidates"}
     entries = report["candidates"]
     assert [entry["name"] for entry in entries] == list(expected)
     assert [entry["verdict"] for entry in entries] == ["better", "better", "undecided", "worse"]

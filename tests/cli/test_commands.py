@@ -12,16 +12,11 @@ import pytest
 from hypothesis import given, strategies
 
 import confbound as cb
-from confbound.cli._numbers import down, nearest, up
-from confbound.cli._requests import CONTINUOUS, FINITE
+from confbound.cli._report import down, nearest, up
+from confbound.cli._request import CONTINUOUS, FINITE
 from confbound.model._transition_reward import TransitionReward
 from tests import ROOT
-from tests.cli.support import MODELS, NEW_RULE, PUMP, confbound, is_png, pump, true_return
-
-
-@pytest.fixture(autouse=True)
-def in_empty_directory(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+from tests.cli.support import MODELS, NEW_RULE, OLD_RULE, PUMP, confbound, is_png, pump, true_return
 
 
 def test_help_and_version_do_not_import_jax():
@@ -74,6 +69,9 @@ def test_number_formats():
         (["inspect", "racetrack", MODELS[0]], "all tables"),
         (["inspect", *PUMP, "--weights", "1;0;0"], "--weights"),
         (["inspect", *PUMP, "--weights", "1,0"], "one number for each"),
+        (["inspect", *PUMP, "--column", "state"], "ROLE=HEADING"),
+        (["inspect", *PUMP, "--column", "state=wear"], "'wear'"),
+        (["inspect", "thermostat", "--column", "state=wear"], "not a table"),
         (["inspect", "linear-system"], "only `confbound improve`"),
         (["certify", "mass_spring", "--policy", NEW_RULE], "only `confbound improve`"),
         (["tightness", "continuous-thermostat"], "only `confbound improve`"),
@@ -129,6 +127,8 @@ def test_inspect_reports_in_float64():
     constants = {"reward": 700, "policy": 1, "config": 1, "kernel": 1}
     assert report.pop("lipschitz") == pytest.approx(constants)
     assert report == {
+        "costs": False,
+        "baseline": str(OLD_RULE),
         "states": 4,
         "actions": 3,
         "discount": 0.98,
@@ -144,12 +144,31 @@ def test_inspect_reports_in_float64():
 def test_inspect_says_whether_the_hypothesis_holds(tmp_path):
     outcome = confbound("inspect", *PUMP, "--weights", "0.25,0.75,0", "--plot", "pump.png")
     assert outcome.fact("Hypothesis").startswith("fails")
-    assert outcome.fact("filter") == "0.7500"
+    assert outcome.fact("Current mix") == "today 0.2500, filter 0.7500, bearings 0.0000"
     assert is_png("pump.png")
     (tmp_path / "start.csv").write_text("state\nworn\n")
     myopic = confbound("inspect", MODELS[0], "--discount", 0, "--initial", "start.csv")
     assert myopic.fact("Hypothesis").startswith("holds")
     assert myopic.fact("Return") == "-110.0000"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["inspect"],
+        ["certify", "--policy", NEW_RULE],
+        ["improve", "--max-updates", 0],
+        ["tightness", "--policy", NEW_RULE, "--bound", "certify"],
+    ],
+    ids=lambda command: command[0],
+)
+def test_every_report_names_the_defaults_that_it_rests_on(command):
+    outcome = confbound(*command, *MODELS, "--discount", 0.98)
+    assert "uniform policy" in outcome.fact("Baseline")
+    assert "--current-policy" in outcome.fact("Baseline")
+    assert outcome.fact("Current mix").startswith("today 1.0000")
+    assert "uniformly (no --initial)" in outcome.fact("Start")
+    assert confbound(*command, *PUMP, "--json").json["baseline"] == str(OLD_RULE)
 
 
 def test_inspect_leaves_out_constants_that_are_too_large():

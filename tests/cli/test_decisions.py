@@ -14,11 +14,6 @@ from tests.cli.support import PUMP, TABLES, confbound, pump, true_return
 DOWNTIME = TABLES / "downtime.csv"
 
 
-@pytest.fixture(autouse=True)
-def in_empty_directory(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def test_a_ceiling_on_downtime_is_kept_and_reported():
     options = "--change", "policy", "--at-most", f"{DOWNTIME}=7", "--save", "new.npz"
     report = confbound("improve", *PUMP, *options, "--json").json

@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 
-import confbound as cb
 from tests.cli.support import confbound, is_png
-from tests.io.test_uncertain import COUNTS, LIMITS
 
 MODEL = """state,action,next state,probability,reward
 new,run,new,0.9,100
@@ -14,6 +12,23 @@ worn,run,worn,0.6,60
 worn,run,broken,0.4,60
 worn,service,new,1,-30
 broken,replace,new,1,-500
+"""
+COUNTS = """state,action,next state,count,reward
+new,run,new,900,100
+new,run,worn,100,100
+worn,run,worn,300,60
+worn,run,broken,200,60
+worn,service,new,400,-30
+worn,service,worn,0,-30
+broken,replace,new,40,-500
+"""
+LIMITS = """state,action,next state,lower,upper,reward
+new,run,new,0.85,0.95,100
+new,run,worn,5%,15%,100
+worn,run,worn,0.5,0.7,60
+worn,run,broken,0.3,0.6,-200
+worn,service,new,1,1,-30
+broken,replace,new,1,1,-500
 """
 FILES = {
     "model.csv": MODEL,
@@ -30,20 +45,21 @@ STEP = *CURRENT, "--policy", "[b]$new$.csv"
 
 
 @pytest.fixture(autouse=True)
-def files(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def files(tmp_path):
     for name, text in FILES.items():
         (tmp_path / name).write_text(text)
 
 
+def machine_return(service, wear=0.1, failure=0.4, fine=60):
+    """From a uniform start, if a worn machine is serviced with this probability."""
+    worn = [service, (1 - service) * (1 - failure), (1 - service) * failure]
+    paid = -30 * service + (1 - service) * ((1 - failure) * 60 + failure * fine)
+    kernel = np.array([[1 - wear, wear, 0], worn, [1, 0, 0]])
+    return np.linalg.solve(np.eye(3) - 0.9 * kernel, [100, paid, -500]).mean()
+
+
 def gain(wear, failure, fine=60):
-    """Of servicing a worn machine, from a uniform start."""
-    returns = []
-    running = [0, 1 - failure, failure], (1 - failure) * 60 + failure * fine
-    for row, paid in [running, ([1, 0, 0], -30)]:
-        kernel = np.array([[1 - wear, wear, 0], row, [1, 0, 0]])
-        returns.append(np.linalg.solve(np.eye(3) - 0.9 * kernel, [100, paid, -500]).mean())
-    return returns[1] - returns[0]
+    return machine_return(1, wear, failure, fine) - machine_return(0, wear, failure, fine)
 
 
 def test_a_relative_error():
@@ -85,6 +101,47 @@ def test_a_table_of_counts():
     assert "better" in text.out.split("Verdict")[1].splitlines()[2]
 
 
+def test_counts_are_improved_from_what_they_show_was_done(tmp_path):
+    """1,000 runs and 10 services."""
+    rare = COUNTS.replace(",300,", ",600,").replace(",200,", ",400,").replace(",400,-30", ",10,-30")
+    (tmp_path / "rare.csv").write_text(rare)
+    command = "improve", "rare.csv", "--discount", 0.9, "--unlisted", "impossible"
+    report = confbound(*command, "--json").json
+    assert report["returns"][0] == pytest.approx(machine_return(10 / 1010))
+    assert "as often as the counts show" in report["baseline"]
+    told = confbound(*command, "--current-policy", "old.csv")
+    assert told.fact("Starting return") == f"{machine_return(0):.4f} (in the model)"
+    assert told.fact("Baseline") == "old.csv"
+
+
+def test_inspect_shows_what_counts_cover():
+    report = confbound("inspect", "counts.csv", "--discount", 0.9, "--json").json
+    assert report["return"] == pytest.approx(machine_return(400 / 900))
+    assert (report["rows"], report["pairs"], report["pairs_seen"]) == (1940, 4, 4)
+    thinnest = [(pair["action"], pair["rows"], pair["state_rows"]) for pair in report["thinnest"]]
+    assert thinnest[:3] == [("replace", 40, 40), ("service", 400, 900), ("run", 500, 900)]
+    undiscounted = confbound("inspect", "counts.csv", "--plot", "counts.png")
+    assert undiscounted.fact("Counted") == "1,940 transitions"
+    assert "Return" not in undiscounted.out and is_png("counts.png")
+
+
+def test_counts_of_episodes_leave_out_the_end_and_know_no_habit_in_an_unseen_state(tmp_path):
+    rows = "a,bet,b,0,0,false\na,bet,end,30,1,true\na,fold,end,10,0,true\n"
+    rows += "b,bet,end,0,8,true\nb,fold,end,0,0,true\n"
+    (tmp_path / "game.csv").write_text(f"state,action,next state,count,reward,terminated\n{rows}")
+    (tmp_path / "start.csv").write_text("state\na\nb\n")
+    command = "inspect", "game.csv", "--discount", 1, "--initial", "start.csv"
+    report = confbound(*command, "--json").json
+    assert (report["rows"], report["pairs"], report["pairs_seen"]) == (40, 4, 2)
+    assert report["return"] == pytest.approx((0.75 + 4) / 2)
+
+
+def test_inspect_takes_limits_too():
+    text = confbound("inspect", "limits.csv", *CURRENT)
+    between = machine_return(0, failure=0.3 + 0.3 * 0.4, fine=-200)
+    assert text.fact("Return") == f"{between:.4f} (in the model)"
+
+
 def test_improve_certifies_no_more_than_the_worst_world_gains():
     text = confbound("improve", "model.csv", *CURRENT, "--error", "0.1")
     certified = float(text.fact("Certified gain").split()[0])
@@ -110,7 +167,7 @@ def test_improve_certifies_no_more_than_the_worst_world_gains():
         ("improve model.csv --error 1% --bound coupled", "a bound of its own"),
         ("improve limits.csv --save all.npz", "lose the table's limits"),
         ("improve mass-spring --error 1%", "finite problems"),
-        ("inspect counts.csv", "no one model"),
+        ("tightness counts.csv", "no one model"),
     ],
 )
 def test_refusals(arguments, message):
@@ -120,13 +177,3 @@ def test_refusals(arguments, message):
 def test_a_step_cost_is_refused_where_the_world_decides_how_many_steps_there_are():
     arguments = "ending.csv --discount 1 --policy old.csv --step-cost old.csv=1 --error 1%"
     assert "how long episodes last" in confbound("certify", *arguments.split(), code=1).err
-
-
-def test_the_plot_leaves_a_gap_where_there_is_no_certificate():
-    batch = cb.Certificate([2.0, 2.0, 2.0], [1.5, 0.0, np.inf], basis="statistical")
-    ax = cb.plot.robustness([0.1, 0.0, 0.2], batch)
-    lower, upper = (line.get_ydata() for line in ax.lines[1:])
-    np.testing.assert_array_equal([lower, upper], [[2, 0.5, np.nan], [2, 3.5, np.nan]])
-    assert ax.get_legend().get_texts()[0].get_text() == "certified gain (statistical)"
-    with pytest.raises(ValueError, match="has 3 entries"):
-        cb.plot.robustness([0.1], batch)

@@ -6,13 +6,8 @@ from unittest.mock import Mock
 import pytest
 
 import confbound as cb
-from confbound.cli import _improve, _updates, main
+from confbound.cli import _improve, _sources, main
 from tests.cli.support import PUMP, confbound, is_png, pump, true_gain, true_return
-
-
-@pytest.fixture(autouse=True)
-def in_empty_directory(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def certified_gains(*arguments):
@@ -63,7 +58,7 @@ def test_ctrl_c_keeps_the_updates_certified_so_far(monkeypatch):
         if line.startswith("update 1"):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(_updates, "print_notice", interrupt_after_one_update)
+    monkeypatch.setattr(_improve, "print_notice", interrupt_after_one_update)
     command = "improve", *PUMP, "--output", "kept.csv", "--save", "kept.npz", "--json"
     report = confbound(*command, code=130).json
     assert (report["reason"], len(report["certified"])) == ("interrupted", 1)
@@ -74,7 +69,9 @@ def test_ctrl_c_keeps_the_updates_certified_so_far(monkeypatch):
 
 def test_ctrl_c_ends_the_process_without_tearing_down_the_compiler(monkeypatch, capsys):
     exits = []
-    monkeypatch.setattr(_improve, "load_with_error", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr("confbound.cli._keep_compiled_code", Mock())
+    monkeypatch.setattr("confbound.cli.gc", Mock())
+    monkeypatch.setattr(_sources, "load_model", Mock(side_effect=KeyboardInterrupt))
     monkeypatch.setattr("os._exit", exits.append)
     monkeypatch.setattr("sys.argv", ["confbound", "improve", "thermostat"])
     with pytest.raises(SystemExit):

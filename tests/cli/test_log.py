@@ -43,15 +43,20 @@ def simulate(stays, wards):
 
 
 STAYS = simulate(2000, ["old"]).drop(columns="config")
-WARDS = simulate(4000, ["old", "new"])
+LOGS = {
+    "stays.csv": STAYS.to_csv(index=False),
+    "few.csv": STAYS[:60].to_csv(index=False),
+    "wards.csv": simulate(4000, ["old", "new"]).to_csv(index=False),
+    "bills.csv": STAYS.assign(cost=5 * (STAYS["next state"] == "dead"))
+    .drop(columns="reward")
+    .to_csv(index=False),
+}
 
 
 @pytest.fixture(autouse=True)
-def files(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    STAYS.to_csv("stays.csv", index=False)
-    STAYS[:60].to_csv("few.csv", index=False)
-    WARDS.to_csv("wards.csv", index=False)
+def files(in_empty_directory):
+    for name, text in LOGS.items():
+        Path(name).write_text(text)
     for action in ("wait", "treat", "operate"):
         Path(f"{action}.csv").write_text(f"state,action\nill,{action}\nweak,{action}\n")
     Path("weak.csv").write_text("state\nweak\n")
@@ -125,6 +130,53 @@ def test_improve_writes_exactly_what_it_judged():
     assert report["lower"] < 1 - failures.prod() - survival(0.5) < report["upper"]
 
 
+@pytest.mark.parametrize("baseline", [[], ["--current-policy", "habit.csv"]], ids=["log", "given"])
+def test_improve_lists_the_states_whose_action_changes(baseline):
+    """Twelve busy states have nothing to change. In a rare one, the usual action is the worse."""
+    rng = np.random.default_rng(0)
+    busy = [f"busy {number}" for number in range(12)]
+    state = rng.choice([*busy, "rare"], 3000, p=[0.08] * 12 + [0.04])
+    action = np.where((state == "rare") & (rng.random(3000) < 0.4), "treat", "wait")
+    columns = {"state": state, "action": action, "reward": 0 + (action == "treat"), "terminated": 1}
+    pd.DataFrame(columns).rename_axis("episode").to_csv("rare.csv")
+    pd.DataFrame({"state": [*busy, "rare"], "action": "wait"}).to_csv("habit.csv", index=False)
+    command = "improve", "rare.csv", *RANGE, *baseline
+    assert confbound(*command, "--json").json["changed_states"] == ["rare"]
+    text = confbound(*command)
+    before, _, after = text.fact("rare").partition("  ")
+    assert before.startswith("wait") and after.strip().startswith("treat")
+    assert "busy" not in text.out.split("is undecided")[0]
+
+
+def test_a_log_of_costs_takes_its_range_in_costs():
+    """A death costs 5."""
+    command = "certify", "bills.csv", *TREAT, "--discount", 1, "--cost-range", 0, 5
+    report = confbound(*command, "--json").json
+    (entry,) = report["candidates"]
+    assert (report["costs"], report["return_range"]) == (True, [-5, 0])
+    assert 0 < entry["lower"] < 5 * (survival(0.7) - LOGGED) < entry["upper"]
+    assert "every cost, from any step on, is from 0 to 5" in report["assumptions"]
+    assert "Saving from" in confbound(*command).out
+    text = confbound("inspect", "bills.csv")
+    assert text.fact("Costs") == text.fact("Observed costs") == "0.0000 to 5.0000"
+    assert float(text.fact("Mean cost")) == pytest.approx(5 * (1 - LOGGED), abs=0.15)
+
+
+def test_columns_with_names_of_their_own():
+    names = {"episode": "bus", "state": "mileage", "action": "replaced", "reward": "earned"}
+    STAYS.rename(columns=names).to_csv("buses.csv", index=False)
+    flags = [f"--column={role}={heading}" for role, heading in names.items()]
+    for command in (["inspect"], ["certify", *TREAT, *RANGE]):
+        own = confbound(*command, "buses.csv", *flags, "--json")
+        assert own.json == confbound(*command, "stays.csv", "--json").json
+
+
+def test_a_role_that_is_given_twice_is_a_label_of_two_columns():
+    Path("two.csv").write_text("x,y,action,reward,terminated\n0,0,a,1,1\n0,1,a,1,1\n1,0,a,1,1\n")
+    flags = "--column", "state=x", "--column", "state=y"
+    assert confbound("inspect", "two.csv", *flags, "--json").json["pairs"] == 3
+
+
 def test_improve_says_when_its_policy_is_not_certified():
     outcome = confbound("improve", "few.csv", *RANGE, "--output", "new.csv")
     assert outcome.fact("Verdict").startswith("NOT CERTIFIED")
@@ -192,6 +244,9 @@ REFUSALS = [
     ([*JUDGE, *RANGE, "--cost", "treat.csv=1"], "--cost cannot"),
     ([*JUDGE, *RANGE, "--bound", "coupled"], "--bound cannot"),
     ([*JUDGE, *RANGE, "--horizon", 3], "--horizon cannot"),
+    ([*JUDGE, "--discount", 1, "--cost-range", 0, 1], "the log has rewards"),
+    (["improve", "bills.csv", "--discount", 1, "--return-range", -5, 5], "give --cost-range"),
+    (["improve", "bills.csv", "--discount", 1], "from 0.0000 to 5.0000"),
     (["certify", "stays.csv", *RANGE], "at least one candidate"),
     (["certify", "wards.csv", *TREAT, *RANGE], "Give --config one of 'new', 'old'"),
     (["improve", "wards.csv", *RANGE, "--current-policy", "wait.csv"], "Give --current-config"),

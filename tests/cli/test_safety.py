@@ -14,14 +14,8 @@ import pytest
 
 import confbound as cb
 from tests.cli.support import MODELS, NEW_RULE, OLD_RULE, PUMP, confbound, is_png
-from tests.io.support import save_as
 
 resource = pytest.importorskip("resource")
-
-
-@pytest.fixture(autouse=True)
-def in_empty_directory(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -136,10 +130,12 @@ def test_control_characters_are_shown_as_text():
 
 
 def test_every_type_of_table_is_taken():
-    paths = [*MODELS, OLD_RULE]
+    today, filtered, bearings, rule = map(pd.read_csv, [*MODELS, OLD_RULE])
     names = ["today.tsv", "filter.csv.gz", "bearings.xlsx", "rule.parquet"]
-    for name, path in zip(names, paths, strict=True):
-        save_as(Path(name), pd.read_csv(path))
+    today.to_csv(names[0], sep="\t", index=False)
+    filtered.to_csv(names[1], index=False)
+    bearings.to_excel(names[2], index=False)
+    rule.to_parquet(names[3])
     options = "--discount", 0.98, "--current-policy", names[3]
     outcome = confbound("certify", *names[:3], *options, "--config", "filter", "--config", names[1])
     assert outcome.fact("Current return") == "1534.3813"

@@ -9,7 +9,7 @@ from matplotlib import pyplot
 from matplotlib.figure import Figure
 
 import confbound as cb
-from confbound.study._tightness import Tightness
+from confbound.study import Tightness
 
 POLICY = np.array([[1, 0], [0, 1], [0.5, 0.5], [0.25, 0.75], [1, 0], [0, 1]])
 NOT_MATH = ["$^$", "_b", "c", "d", "e", "f"]
@@ -43,6 +43,20 @@ def test_returns_lie_over_their_floor(ax):
     assert cb.plot.returns(result, ax=ax) is ax
     assert [list(line.get_ydata()) for line in ax.lines] == [[1, 3, 4], [1, 2.5, 3]]
     assert legend(ax) == ["estimated return", "certified floor (statistical)"]
+
+
+def test_costs_fall_under_their_ceiling(ax):
+    history = np.array([-9.0, -7.0, -6.0]), np.array([1.5, 0.5])
+    cb.plot.returns(cb.Improvement(None, None, *history, "converged", "proved"), ax=ax, costs=True)
+    assert [list(line.get_ydata()) for line in ax.lines] == [[9, 7, 6], [9, 7.5, 7]]
+    assert (ax.get_ylabel(), legend(ax)) == ("cost", ["estimated cost", "certified ceiling"])
+
+
+def test_the_cost_to_go_is_minus_the_value(ax):
+    current = evaluation(None)
+    cb.plot.values(current, ax=ax, costs=True)
+    assert [-bar.get_height() for bar in ax.patches] == current.v.tolist()
+    assert ax.get_ylabel() == "cost to go"
 
 
 def test_a_run_without_updates_gets_a_new_figure():
@@ -122,3 +136,13 @@ def test_bad_input_is_refused(ax):
         cb.plot.values(jax.tree.map(lambda x: np.asarray(x)[None], current), ax=ax)
     with pytest.raises(ValueError, match="batch"):
         cb.plot.tightness(study([[1]], [[1]]), ax=ax)
+
+
+def test_robustness_leaves_a_gap_where_there_is_no_certificate(ax):
+    batch = cb.Certificate([2.0, 2.0, 2.0], [1.5, 0.0, np.inf], basis="statistical")
+    cb.plot.robustness([0.1, 0.0, 0.2], batch, ax=ax)
+    lower, upper = (line.get_ydata() for line in ax.lines[1:])
+    np.testing.assert_array_equal([lower, upper], [[2, 0.5, np.nan], [2, 3.5, np.nan]])
+    assert ax.get_legend().get_texts()[0].get_text() == "certified gain (statistical)"
+    with pytest.raises(ValueError, match="has 3 entries"):
+        cb.plot.robustness([0.1], batch)

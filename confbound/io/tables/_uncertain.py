@@ -76,6 +76,15 @@ def read_uncertain(
     return problem, limits
 
 
+def read_counts(path: FilePath, problem: Problem, columns: Names = None) -> np.ndarray:
+    """How often each state and action `[S, A]` occurs in the problem's own table of counts."""
+    loaded = uncertain_source(path, problem.mdp.discount, columns, has_start=True)
+    entries = loaded.source.entries.query("not added")
+    counts = np.zeros((len(problem.state_labels), len(problem.action_labels)))
+    np.add.at(counts, (entries["state"], entries["action"]), entries["count"])
+    return counts
+
+
 @dataclasses.dataclass
 class _Table:
     """A source's columns, laid out like the weights of the configuration that was built from it."""

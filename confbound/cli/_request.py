@@ -1,0 +1,290 @@
+"""What the user asked for: each option once, with its help, as plain data that needs no JAX."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+FINITE = ("thermostat", "frozen-lake", "teacher-student", "racetrack", "tandem-queue")
+CONTINUOUS = ("continuous-thermostat", "linear-system", "mass-spring")
+DEFAULT_CONFIDENCE = 0.95
+
+
+class BoundName(StrEnum):
+    certify = "certify"
+    total_variation = "total-variation"
+    coupled = "coupled"
+    decoupled_measured = "decoupled-measured"
+    decoupled = "decoupled"
+    decoupled_as_printed = "decoupled-as-printed"
+
+
+class Side(StrEnum):
+    policy = "policy"
+    config = "config"
+    both = "both"
+
+
+_BOUNDS = ", ".join(BoundName)
+# The panels of the help.
+_MODEL = "For tables and environments"
+_CANDIDATES = "Candidates"
+_ERROR = "If the model may be wrong"
+_DECISION = "Costs and limits"
+_LOG = "For logs"
+_OUTPUT = "Output"
+
+
+def _option(usage: str, text: str, panel: str | None = None, **limits: Any) -> Any:
+    flag, _, metavar = usage.partition(" ")
+    return typer.Option(flag, metavar=metavar or None, help=text, rich_help_panel=panel, **limits)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of all commands. Those that a command does not take keep their defaults."""
+
+    problem: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="PROBLEM",
+            help=f"A built-in name ({', '.join(FINITE)}), gym:ID, a saved .npz, or a table: "
+            ".csv, .tsv, .csv.gz, .xlsx or .parquet. "
+            "In place of probability it may have count, or lower and upper. "
+            "A table with none of these is a log, with a row for each step. "
+            "Several tables or environments become alternative configurations. "
+            f"improve also takes {', '.join(CONTINUOUS)}.",
+        ),
+    ]
+    discount: Annotated[
+        float | None, _option("--discount NUMBER", "From 0 to 1. At 1, episodes must end.", _MODEL)
+    ] = None
+    current_policy: Annotated[
+        Path | None,
+        _option(
+            "--current-policy TABLE",
+            "The policy in use now. By default, what a log or counts show, and otherwise uniform.",
+            _MODEL,
+        ),
+    ] = None
+    initial: Annotated[
+        Path | None, _option("--initial TABLE", "The start distribution.", _MODEL)
+    ] = None
+    coordinates: Annotated[
+        Path | None,
+        _option("--coordinates TABLE", "The states' positions, for their distances.", _MODEL),
+    ] = None
+    weights: Annotated[
+        str | None,
+        _option("--weights W,W,...", "The mix of configurations. By default, the first.", _MODEL),
+    ] = None
+    column: Annotated[
+        list[str] | None,
+        _option("--column ROLE=HEADING", "A column of PROBLEM, as in state=mileage.", _MODEL),
+    ] = None
+    horizon: Annotated[
+        int | None, _option("--horizon STEPS", "End a finite problem after so many steps.", min=1)
+    ] = None
+
+    policy: Annotated[
+        list[str] | None,
+        _option("--policy TABLE", "A new policy, under the current configuration.", _CANDIDATES),
+    ] = None
+    configs: Annotated[
+        list[str] | None,
+        _option(
+            "--config NAME|TABLE",
+            "One of the problem's configurations, or a transition table, under the current policy. "
+            "With a log, a logged configuration in which to judge each --policy.",
+            _CANDIDATES,
+        ),
+    ] = None
+    saved: Annotated[
+        list[str] | None,
+        _option("--saved NPZ", "A policy with a configuration, from improve --save.", _CANDIDATES),
+    ] = None
+
+    bound: Annotated[
+        BoundName | None, _option("--bound NAME", f"One of {_BOUNDS}. The first is the default.")
+    ] = None
+    bounds: Annotated[
+        list[BoundName] | None, _option("--bound NAME", f"Only these of {_BOUNDS}. Repeatable.")
+    ] = None
+    lookahead: Annotated[
+        int | None,
+        _option("--lookahead STEPS", "How far the default bound looks ahead.", min=0, max=10**6),
+    ] = None
+    change: Annotated[Side, _option("--change", "What may change.")] = Side.both
+    max_updates: Annotated[
+        int | None, _option("--max-updates COUNT", "Stop after this many updates.", min=0)
+    ] = None
+    seed: Annotated[
+        int | None,
+        _option("--seed NUMBER", "For a log or a simulator. 0 by default.", min=0, max=2**32 - 1),
+    ] = None
+
+    error: Annotated[
+        str | None,
+        _option(
+            "--error [KIND:]SIZE",
+            "Certify in every world this near the model: 10% lets each probability be off by a "
+            "tenth of itself. Other kinds are like total-variation:2% and wasserstein:0.01.",
+            _ERROR,
+        ),
+    ] = None
+    shared_error: Annotated[
+        bool, _option("--shared-error", "A changed row of the model keeps its error.", _ERROR)
+    ] = False
+    unlisted: Annotated[
+        str | None,
+        _option(
+            "--unlisted WHAT",
+            "The transitions that counts leave out: impossible, same-reward, or what they pay.",
+            _ERROR,
+        ),
+    ] = None
+
+    cost: Annotated[
+        list[str] | None,
+        _option("--cost NAME=AMOUNT", "What a candidate or configuration costs once.", _DECISION),
+    ] = None
+    step_cost: Annotated[
+        list[str] | None,
+        _option("--step-cost NAME=AMOUNT", "What one costs at every step.", _DECISION),
+    ] = None
+    at_least: Annotated[
+        list[str] | None,
+        _option("--at-least TABLE=LEVEL", "A floor on the return under the table.", _DECISION),
+    ] = None
+    at_most: Annotated[
+        list[str] | None,
+        _option("--at-most TABLE=LEVEL", "A ceiling on the return under the table.", _DECISION),
+    ] = None
+    allowed: Annotated[
+        Path | None,
+        _option("--allowed TABLE", "The only states and actions that may gain.", _DECISION),
+    ] = None
+    deterministic: Annotated[
+        bool, _option("--deterministic", "Take one action in each state.", _DECISION)
+    ] = False
+    max_changes: Annotated[
+        int | None,
+        _option("--max-changes COUNT", "The most states whose policy changes.", _DECISION, min=0),
+    ] = None
+
+    return_range: Annotated[
+        tuple[float, float] | None,
+        _option(
+            "--return-range LO HI",
+            "The least and the most that can be earned from any point of an episode on. Required.",
+            _LOG,
+        ),
+    ] = None
+    cost_range: Annotated[
+        tuple[float, float] | None,
+        _option("--cost-range LO HI", "The same for a log of costs: what can be paid.", _LOG),
+    ] = None
+    confidence: Annotated[
+        float | None,
+        _option("--confidence NUMBER", "Between 0 and 1. 0.95 by default. Also for counts.", _LOG),
+    ] = None
+    train_rows: Annotated[
+        int | None,
+        _option("--train-rows COUNT", "Leading rows that choose, and do not judge.", _LOG, min=0),
+    ] = None
+    config: Annotated[
+        str | None,
+        _option("--config NAME", "The new policy's configuration. By default it is chosen.", _LOG),
+    ] = None
+    current_config: Annotated[
+        str | None, _option("--current-config NAME", "The configuration of --current-policy.", _LOG)
+    ] = None
+    estimate: Annotated[
+        bool, _option("--estimate", "Add a bootstrap interval, which has no guarantee.", _LOG)
+    ] = False
+
+    json: Annotated[bool, _option("--json", "Print JSON instead of text.", _OUTPUT)] = False
+    plot: Annotated[Path | None, _option("--plot FILE", "A .png, .pdf or .svg.", _OUTPUT)] = None
+    output: Annotated[
+        Path | None, _option("--output CSV", "Write the new policy, for certify --policy.", _OUTPUT)
+    ] = None
+    save: Annotated[
+        Path | None,
+        _option("--save NPZ", "Write it all, for certify --saved or as a PROBLEM.", _OUTPUT),
+    ] = None
+
+    @property
+    def title(self) -> str:
+        return " ".join(self.problem)
+
+    @property
+    def built_in(self) -> str | None:
+        name = self.title.replace("_", "-")
+        return name if name in FINITE + CONTINUOUS else None
+
+    @property
+    def columns(self) -> dict[str, list[str]] | None:
+        """A role that is given twice is a label made of two columns."""
+        headings = {}
+        for entry in self.column or []:
+            role, _, heading = entry.partition("=")
+            if not (role and heading):
+                raise ValueError(f"--column {entry}: write ROLE=HEADING, as in state=mileage.")
+            headings.setdefault(role, []).append(heading)
+        return headings or None
+
+    @property
+    def inputs(self) -> list[Path]:
+        """Whatever may name a file that is read."""
+        names = [*self.problem, self.current_policy, self.initial, self.coordinates, self.allowed]
+        for candidates in (self.policy, self.configs, self.saved):
+            names += candidates or []
+        for limits in (self.at_least, self.at_most):
+            names += [entry.rpartition("=")[0] for entry in limits or []]
+        return [Path(name) for name in names if name]
+
+    def refuse(self, flags: str, why: str) -> None:
+        """Raises for the first of the flags that was given, since ignoring it would mislead."""
+        for flag in flags.split():
+            field = flag.removeprefix("--").replace("-", "_")
+            if getattr(self, field) != getattr(Request, field):
+                raise ValueError(f"{flag} cannot be used here: {why}.")
+
+    def required_discount(self) -> float:
+        if self.discount is None:
+            raise ValueError(f"{self.problem[0]} has no discount. Give one, as in --discount 0.95.")
+        return self.discount
+
+
+def amounts_by_name(
+    flag: str, entries: list[str] | None, names: Collection[str]
+) -> dict[str, float]:
+    """Reads NAME=AMOUNT. The names that are left out get 0."""
+    amounts = {}
+    for entry in entries or []:
+        name = entry.rpartition("=")[0]
+        if name not in names:
+            raise ValueError(
+                f"{flag} {entry}: write NAME=AMOUNT, where NAME is one of {', '.join(names)}."
+            )
+        if name in amounts:
+            raise ValueError(f"{flag} is given twice for {name}.")
+        amounts[name] = amount_of(flag, entry)
+    return dict.fromkeys(names, 0.0) | amounts
+
+
+def amount_of(flag: str, entry: str) -> float:
+    if (amount := finite_number(entry.rpartition("=")[2])) is None:
+        raise ValueError(f"{flag} {entry}: the amount must be a finite number.")
+    return amount
+
+
+def finite_number(text: str) -> float | None:
+    try:
+        return number if math.isfinite(number := float(text)) else None
+    except ValueError:
+        return None

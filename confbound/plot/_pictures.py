@@ -1,0 +1,364 @@
+"""The pictures: what was promised beside what happened, and quantities over the states."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm, Normalize
+from matplotlib.lines import Line2D
+from numpy.typing import ArrayLike
+
+from confbound.numerics import Basis, Certificate
+from confbound.optimize import Improvement
+from confbound.plot._axes import (
+    Labels,
+    by_state,
+    by_state_and_action,
+    given_or_new,
+    label_ticks,
+    probabilities,
+    side_legend,
+    whole_ticks,
+)
+from confbound.study import Tightness
+from confbound.values import Evaluation
+
+_BINS = 30
+
+
+def returns(result: Improvement, *, ax: Axes | None = None, costs: bool = False) -> Axes:
+    """The return after each update, over its floor: the start plus the gains certified so far.
+
+    Args:
+        result: From `improve` or `continuous.improve`.
+        ax: Where to draw. By default, on a new pyplot figure.
+        costs: Whether the rewards are minus costs. It then draws the cost, under its ceiling.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import numpy as np, confbound as cb
+        >>> mdp = cb.ConfMDP(np.array([0.0, 1.0]), 0.9, np.array([1.0, 0.0]))
+        >>> config = np.array([[[0.9, 0.1], [0.2, 0.8]]] * 2)
+        >>> current = cb.evaluate(mdp, cb.Pair(np.full((2, 2), 0.5), config))
+        >>> result = cb.improve(mdp, *cb.families.tabular(mdp, current.pair, change="policy"))
+        >>> cb.plot.returns(result).get_ylabel()
+        'return'
+    """
+    ax = given_or_new(ax)
+    sign, total, limit = (-1, "cost", "ceiling") if costs else (1, "return", "floor")
+    updates, reached = np.arange(len(result.returns)), sign * result.returns
+    promised = reached[0] + sign * np.concatenate([[0], np.cumsum(result.certified)])
+    name = f"estimated {total}" if result.pair is None else total
+    promise = _with_basis(f"certified {limit}", result.basis)
+    ax.plot(updates, reached, "o-", color="C0", markersize=4, label=name)
+    ax.plot(updates, promised, "--", color="C1", label=promise)
+    ax.fill_between(updates, reached[0], promised, color="C1", alpha=0.15, linewidth=0)
+    whole_ticks(ax.xaxis)
+    ax.set(xlabel="update", ylabel=total)
+    ax.legend(loc="upper right" if costs else "lower right")
+    return ax
+
+
+def tightness(study: Tightness, *, ax: Axes | None = None, costs: bool = False) -> Axes:
+    """Each lower bound, and the true gain, against the size of the step.
+
+    The size is on a logarithmic scale, and so is the gain on either side of zero. A line has a
+    gap where its bound does not apply, and is dotted if the bound is not proved.
+
+    Args:
+        study: The result of `confbound.tightness` for one problem.
+        ax: Where to draw. By default, on a new pyplot figure.
+        costs: Whether the rewards are minus costs, so that a gain is called a saving.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import numpy as np, confbound as cb
+        >>> mdp = cb.ConfMDP(np.array([0.0, 1.0]), 0.9, np.array([1.0, 0.0]))
+        >>> config = np.array([[[0.9, 0.1], [0.2, 0.8]]] * 2)
+        >>> current = cb.evaluate(mdp, cb.Pair(np.full((2, 2), 0.5), config))
+        >>> candidate = cb.Pair(np.array([[0.0, 1.0]] * 2), config)
+        >>> study = cb.tightness(current, candidate, bounds={"certify": cb.certify})
+        >>> [text.get_text() for text in cb.plot.tightness(study).get_legend().get_texts()]
+        ['true gain', 'certify']
+    """
+    sizes, truth, lowers = _along_the_step(study)
+    ax = given_or_new(ax, (9, 4.5))
+    gain, quantity = ("saving", "saving") if costs else ("gain", "gain in return")
+    ax.set(xscale="log", xlabel="fraction of the step", ylabel=quantity)
+    ax.set_yscale("symlog", linthresh=_smallest_decade(truth))
+    ax.axhline(0, color="0.3", linewidth=0.8)
+    reference = ax.plot(sizes, truth, color="0.8", linewidth=7)[0], f"true {gain}"
+    side_legend(ax, [reference, *_draw_bounds(ax, study, sizes, lowers)])
+    return ax
+
+
+def gaps(study: Tightness, *, ax: Axes | None = None, costs: bool = False) -> Axes:
+    """How far each lower bound is below the true gain, which tells tight bounds apart.
+
+    Both scales are logarithmic. A cross shows by how much a bound is above the truth.
+
+    Args:
+        study: The result of `confbound.tightness` for one problem.
+        ax: Where to draw. By default, on a new pyplot figure.
+        costs: Whether the rewards are minus costs, so that a gain is called a saving.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import numpy as np, confbound as cb
+        >>> mdp = cb.ConfMDP(np.array([0.0, 1.0]), 0.9, np.array([1.0, 0.0]))
+        >>> config = np.array([[[0.9, 0.1], [0.2, 0.8]]] * 2)
+        >>> current = cb.evaluate(mdp, cb.Pair(np.full((2, 2), 0.5), config))
+        >>> candidate = cb.Pair(np.array([[0.0, 1.0]] * 2), config)
+        >>> study = cb.tightness(current, candidate, bounds={"certify": cb.certify})
+        >>> cb.plot.gaps(study).get_ylabel()
+        'true gain less the lower bound'
+    """
+    sizes, truth, lowers = _along_the_step(study)
+    ax = given_or_new(ax, (9, 4.5))
+    true = "true saving" if costs else "true gain"
+    ax.set(xscale="log", xlabel="fraction of the step", ylabel=f"{true} less the lower bound")
+    below = np.where(truth > lowers, truth - lowers, np.nan)
+    reference = ax.plot(sizes, np.abs(truth), color="0.8", linewidth=7)[0], f"size of the {true}"
+    entries = _draw_bounds(ax, study, sizes, below)
+    for (line, _), excess in zip(entries, lowers - truth, strict=True):
+        ax.scatter(sizes[excess > 0], excess[excess > 0], marker="x", color=line.get_color())
+    if (np.abs(truth - lowers) > 0).any():
+        ax.set_yscale("log", nonpositive="mask")
+    side_legend(ax, [reference, *entries])
+    return ax
+
+
+def _along_the_step(study: Tightness) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The positive sizes in order, the truth, and each bound, which is NaN if it does not apply."""
+    sizes, truth = np.asarray(study.sizes), np.asarray(study.improvement)
+    if truth.ndim != 1:
+        raise ValueError(f"study must be of one problem, not of a batch {truth.shape[:-1]}.")
+    order = [i for i in np.argsort(sizes) if sizes[i] > 0]
+    lowers = np.reshape([each.lower for each in study.certificates.values()], (-1, len(sizes)))
+    return sizes[order], truth[order], np.where(np.isfinite(lowers), lowers, np.nan)[:, order]
+
+
+def _draw_bounds(
+    ax: Axes, study: Tightness, sizes: np.ndarray, heights: np.ndarray
+) -> list[tuple[Line2D, str]]:
+    # Each ring is smaller than the last, so that bounds that agree do not hide each other.
+    rings = np.linspace(10, 3, len(heights))
+    entries = []
+    for (name, claim), height, ring in zip(study.certificates.items(), heights, rings, strict=True):
+        style = "o-" if claim.basis == "proved" else "o:"
+        (line,) = ax.plot(sizes, height, style, markersize=ring, fillstyle="none", linewidth=1.2)
+        applies = np.any(claim.applies)
+        label = _with_basis(name, claim.basis) if applies else f"{name} (does not apply)"
+        entries.append((line, label))
+    return entries
+
+
+def _smallest_decade(values: np.ndarray) -> float:
+    sizes = np.abs(values[np.abs(values) > 0])
+    return 10.0 ** np.floor(np.log10(sizes.min())) if sizes.size else 1.0
+
+
+def _with_basis(name: str, basis: Basis) -> str:
+    """The name of a claim, with a caveat unless it is proved."""
+    if basis == "proved":
+        return name
+    return f"{name} ({'no guarantee' if basis == 'as printed' else basis})"
+
+
+def robustness(
+    sizes: ArrayLike,
+    certificates: Iterable[Certificate] | Mapping[str, Iterable[Certificate]],
+    *,
+    ax: Axes | None = None,
+) -> Axes:
+    """The interval on the gain against the size of the model's error.
+
+    A band has a gap where its certificates do not apply.
+
+    Args:
+        sizes: The sizes of the error.
+        certificates: One for each size, as a list or a batch. For several candidates, a dict of
+            those by name.
+        ax: Where to draw. By default, on a new pyplot figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import numpy as np, confbound as cb
+        >>> mdp = cb.ConfMDP(np.array([0.0, 1.0]), 0.9, np.array([1.0, 0.0]))
+        >>> config = np.array([[[0.9, 0.1], [0.2, 0.8]]] * 2)
+        >>> current = cb.evaluate(mdp, cb.Pair(np.full((2, 2), 0.5), config))
+        >>> candidate = cb.Pair(np.array([[0.0, 1.0]] * 2), config)
+        >>> shares = [0.05, 0.1, 0.2]
+        >>> certificates = [
+        ...     cb.robust.certify(current, candidate, uncertainty=cb.robust.Uncertainty(relative=x))
+        ...     for x in shares
+        ... ]
+        >>> cb.plot.robustness(shares, certificates).get_xlabel()
+        'size of the error'
+    """
+    sizes = np.asarray(sizes, float)
+    named = certificates if isinstance(certificates, Mapping) else {"certified gain": certificates}
+    rows = {str(name): list(row) for name, row in named.items()}
+    for name, row in rows.items():
+        if not row or sizes.shape != (len(row),):
+            raise ValueError(f"sizes has shape {sizes.shape}, but {name!r} has {len(row)} entries.")
+    ax = given_or_new(ax, (8, 4.5))
+    ax.axhline(0, color="0.3", linewidth=0.8)
+    order = np.argsort(sizes)
+    entries = []
+    for number, (name, row) in enumerate(rows.items()):
+        ends = np.array([(certificate.lower, certificate.upper) for certificate in row])[order]
+        ends = np.where(np.isfinite(ends), ends, np.nan)
+        ax.plot(sizes[order], ends, ".-", color=f"C{number}", markersize=4)
+        band = ax.fill_between(sizes[order], *ends.T, color=f"C{number}", alpha=0.2, linewidth=0)
+        entries.append((band, _with_basis(name, row[0].basis)))
+    ax.set(xlabel="size of the error", ylabel="gain in return")
+    side_legend(ax, entries)
+    return ax
+
+
+def values(
+    current: Evaluation, *, ax: Axes | None = None, state_labels: Labels = None, costs: bool = False
+) -> Axes:
+    """The value of each state: a curve on a line metric, a map on a grid, and otherwise bars.
+
+    Args:
+        current: The result of `evaluate`.
+        ax: Where to draw. By default, on a new pyplot figure.
+        state_labels: Names for up to 16 states, where they are laid out by index.
+        costs: Whether the rewards are minus costs. It then draws the cost to go.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import numpy as np, confbound as cb
+        >>> mdp = cb.ConfMDP(np.array([0.0, 1.0]), 0.9, np.array([1.0, 0.0]))
+        >>> config = np.array([[[0.9, 0.1], [0.2, 0.8]]] * 2)
+        >>> current = cb.evaluate(mdp, cb.Pair(np.full((2, 2), 0.5), config))
+        >>> ax = cb.plot.values(current, state_labels=["low", "high"])
+        >>> [round(float(bar.get_height()), 2) for bar in ax.patches]
+        [4.05, 5.05]
+    """
+    _check(current, state_labels, None)
+    sign, name = (-1, "cost to go") if costs else (1, "value")
+    heights = sign * np.asarray(current.v)
+    return by_state(given_or_new(ax), current.mdp.state_metric, heights, name, state_labels)
+
+
+def occupancy(current: Evaluation, *, ax: Axes | None = None, state_labels: Labels = None) -> Axes:
+    """The discounted share of time in each state, laid out as in `values`.
+
+    Args:
+        current: The result of `evaluate`.
+        ax: Where to draw. By default, on a new pyplot figure.
+        state_labels: Names for up to 16 states, where they are laid out by index.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import numpy as np, confbound as cb
+        >>> mdp = cb.ConfMDP(np.array([0.0, 1.0]), 0.9, np.array([1.0, 0.0]))
+        >>> config = np.array([[[0.9, 0.1], [0.2, 0.8]]] * 2)
+        >>> current = cb.evaluate(mdp, cb.Pair(np.full((2, 2), 0.5), config))
+        >>> [round(float(bar.get_height()), 3) for bar in cb.plot.occupancy(current).patches]
+        [0.595, 0.405]
+    """
+    _check(current, state_labels, None)
+    shares = np.asarray(current.occupancy)
+    return by_state(given_or_new(ax), current.mdp.state_metric, shares, "occupancy", state_labels)
+
+
+def policy(
+    current: Evaluation,
+    *,
+    ax: Axes | None = None,
+    state_labels: Labels = None,
+    action_labels: Labels = None,
+) -> Axes:
+    """The probability of each action in each state. On a grid, the likeliest action.
+
+    A cell of the grid is as pale as its likeliest action is uncertain, and blank if all the
+    actions are equally likely.
+
+    Args:
+        current: The result of `evaluate`.
+        ax: Where to draw. By default, on a new pyplot figure.
+        state_labels: Names for up to 16 states, where they are laid out by index.
+        action_labels: Names for the actions.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import numpy as np, confbound as cb
+        >>> mdp = cb.ConfMDP(np.array([0.0, 1.0]), 0.9, np.array([1.0, 0.0]))
+        >>> config = np.array([[[0.9, 0.1], [0.2, 0.8]]] * 2)
+        >>> current = cb.evaluate(mdp, cb.Pair(np.full((2, 2), 0.5), config))
+        >>> ax = cb.plot.policy(current, action_labels=["rest", "work"])
+        >>> [label.get_text() for label in ax.get_yticklabels()]
+        ['rest', 'work']
+    """
+    _check(current, state_labels, action_labels)
+    table = np.asarray(current.pair.policy)
+    actions = [str(a) for a in (range(table.shape[1]) if action_labels is None else action_labels)]
+    return probabilities(given_or_new(ax), current.mdp.state_metric, table, state_labels, actions)
+
+
+def _check(current: Evaluation, state_labels: Labels, action_labels: Labels) -> None:
+    if not isinstance(current, Evaluation) or current.q.ndim != 2:
+        raise ValueError("current must be the result of `evaluate` for one pair.")
+    given = {"state_labels": state_labels, "action_labels": action_labels}
+    for (name, labels), count in zip(given.items(), current.q.shape, strict=True):
+        if labels is not None and len(labels) != count:
+            raise ValueError(f"{name} must have {count} labels, not {len(labels)}.")
+
+
+def intervals(certificates: Mapping[str, Certificate], ax: Axes, gain: str) -> None:
+    """The interval of each alternative, as `compare` ranks them."""
+    ax.use_sticky_edges = False
+    ax.axvline(0, color="0.3", linewidth=0.8)
+    for row, certificate in enumerate(certificates.values()):
+        lower, upper = float(certificate.lower), float(certificate.upper)
+        if np.isfinite(lower) and certificate.basis in ("proved", "statistical"):
+            colour = "C2" if lower > 0 else "C3" if upper < 0 else "0.5"
+            ax.barh(row, np.clip(0, lower, upper), height=0.5, color=colour, alpha=0.25)
+            ax.plot([lower, upper], [row, row], "|-", color=colour, markersize=14, linewidth=3)
+        else:
+            note = "no guarantee" if certificate.applies else "the bound does not apply"
+            ax.text(0.02, row, note, transform=ax.get_yaxis_transform(), va="center", color="0.4")
+    label_ticks(ax.yaxis, list(certificates), most=len(certificates))
+    ax.set(xlabel=f"certified net {gain}", ylim=(len(certificates) - 0.5, -0.5))
+
+
+def coverage(labelled: Any, counts: Any, ax: Axes) -> None:
+    """The rows that there are of each state and action. A cell with none is blank."""
+    scale = LogNorm(1, max(10, counts.max()))
+    by_state_and_action(ax, labelled, np.ma.masked_equal(counts, 0), "rows", "viridis", scale)
+
+
+def log_policy(log: Any, policy: np.ndarray, ax: Axes) -> None:
+    """The probability of each action in each state."""
+    by_state_and_action(ax, log, policy, "probability", "Blues", Normalize(0, 1))
+
+
+def episode_returns(returns: np.ndarray, terminated: np.ndarray, ax: Axes, *, costs: bool) -> None:
+    """A histogram, which keeps apart the episodes that had more to earn."""
+    totals, name = (-returns, "cost") if costs else (returns, "return")
+    groups = [totals[terminated], totals[~terminated]]
+    # Padded, since totals that differ only by rounding leave no room for bins.
+    padding = 0.01 * (np.abs(totals).max() or 1)
+    edges = np.linspace(totals.min() - padding, totals.max() + padding, _BINS + 1)
+    ax.hist(groups, edges.tolist(), stacked=True, label=["terminated", "cut short"])
+    ax.set(xlabel=f"observed {name}", ylabel="episodes")
+    ax.legend()
