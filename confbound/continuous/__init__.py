@@ -2,10 +2,9 @@
 
 from confbound.continuous._adapters import from_brax, from_gymnax
 from confbound.continuous._certify import certify, certify_batch
-from confbound.continuous._constants import Constants
 from confbound.continuous._improve import improve
 from confbound.continuous._networks import lipschitz_bound, shift_bound
-from confbound.continuous._system import Problem, System
+from confbound.continuous._system import Constants, Problem, System
 
 __all__ = [
     "Constants",

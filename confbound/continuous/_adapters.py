@@ -1,18 +1,23 @@
 """Systems from gymnax and brax. Neither library is imported: an environment brings its own."""
 
 import copy
-import functools
+import inspect
+import math
+import operator
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from confbound.continuous._constants import Constants, ConstantsFunction
-from confbound.continuous._system import System
-from confbound.numerics import as_function
+from confbound.continuous._params import changed_leaves, named_leaves
+from confbound.continuous._simulator import Simulator
+from confbound.continuous._system import LONGEST_EPISODE, Constants, ConstantsFunction, System
+from confbound.numerics import MAX_COUNT, as_function, concrete
 
 Policy = Callable[[PyTree, Any, PRNGKeyArray], Any]
 
@@ -24,6 +29,91 @@ class _Outcome(NamedTuple):
     inner: PyTree
     reward: Array
     done: Array
+
+
+class _Gymnax:
+    def __init__(self, env: Any) -> None:
+        self.env = env
+
+    def reset(self, params: PyTree, key: PRNGKeyArray) -> _Outcome:
+        return _outcome(*self.env.reset(key, _config(params)))
+
+    def step(self, params: PyTree, state: _Outcome, action: Any, key: PRNGKeyArray) -> _Outcome:
+        config = _config(params)
+        # The flags are `terminated` and `truncated`, or in the legacy interface just `done`.
+        observation, inner, reward, *flags, _ = self.env.step(key, state.inner, action, config)
+        return _outcome(observation, inner, reward, jnp.any(jnp.array(flags)))
+
+    def most_steps(self, config: Any) -> float:
+        config = self.env.default_params if config is None else config
+        steps = concrete(getattr(config, "max_steps_in_episode", math.inf))
+        return math.inf if steps is None else float(steps.max())
+
+    def stock_arrays(self, config: Any) -> set[str]:
+        """The leaves that are arrays without the user's having made them so."""
+        # A config that has been through `jit` or `device_put` has arrays even for its integers.
+        converted = eqx.is_array(getattr(config, "max_steps_in_episode", None))
+        stock = config if converted else self.env.default_params
+        return set(named_leaves({"config": eqx.filter(stock, eqx.is_array)}))
+
+
+class _Brax:
+    def __init__(self, env: Any) -> None:
+        self.layers = [env]
+        while self.layers[-1] is not env.unwrapped:
+            self.layers.append(self.layers[-1].env)
+
+    def reset(self, params: PyTree, key: PRNGKeyArray) -> _Outcome:
+        # Its wrappers take the last axis of a key for that of the untyped kind.
+        state = self._configured(_config(params)).reset(jax.random.key_data(key))
+        return _outcome(state.obs, state)
+
+    def step(self, params: PyTree, state: _Outcome, action: Any, key: PRNGKeyArray) -> _Outcome:
+        # Its steps write into the dicts of the state that they are given, so they get new ones.
+        inner = jax.tree.map(lambda leaf: leaf, state.inner)
+        following = self._configured(_config(params)).step(inner, action)
+        return _outcome(following.obs, following, following.reward, following.done)
+
+    def most_steps(self, config: Any) -> float:
+        timed = [x for x in self.layers if vars(x).keys() >= {"episode_length", "action_repeat"}]
+        return min((x.episode_length / x.action_repeat for x in timed), default=math.inf)
+
+    def changes(self, config: Any) -> set[str]:
+        """The leaves in which it differs, or may differ, from the environment's own."""
+        stock = None if config is None else self.layers[-1].sys
+        if isinstance(config, Mapping):
+            stock = {field: operator.attrgetter(field)(stock) for field in config}
+        old, new = {"config": stock}, {"config": config}
+        leaves = named_leaves(new)
+        return {name for name in changed_leaves(old, new) if not isinstance(leaves[name], int)}
+
+    def keeps_functions(self) -> bool:
+        return any(callable(x) for layer in self.layers for x in vars(layer).values())
+
+    def _configured(self, config: Any) -> Any:
+        """brax keeps its params in the environment, so this is a shallow copy that has others."""
+        clones = {id(layer): copy.copy(layer) for layer in self.layers}
+        for clone in clones.values():
+            for name, value in vars(clone).items():
+                # A method that is kept, or kept compiled, would run on the original.
+                method = inspect.unwrap(value) if isinstance(value, jax.stages.Wrapped) else value
+                if inspect.ismethod(method) and id(method.__self__) in clones:
+                    value = types.MethodType(method.__func__, clones[id(method.__self__)])
+                vars(clone)[name] = clones.get(id(value), value)
+        bare = clones[id(self.layers[-1])]
+        if config is not None:
+            bare.sys = bare.sys.tree_replace(config) if isinstance(config, Mapping) else config
+        return clones[id(self.layers[0])]
+
+
+class _Adapted(System):
+    """A system that knows the environment that it came from."""
+
+    environment: _Gymnax | _Brax = eqx.field(static=True)
+
+    def __init__(self, *arguments: Any, environment: _Gymnax | _Brax, **options: Any) -> None:
+        self.environment = environment
+        super().__init__(*arguments, **options)
 
 
 def from_gymnax(
@@ -50,9 +140,7 @@ def from_gymnax(
             f"env must be a gymnax environment, not {type(env).__name__}. gymnax.make returns the "
             "environment and its params."
         )
-    reset = functools.partial(_gymnax_reset, env)
-    step = functools.partial(_gymnax_step, env)
-    return _system(reset, step, policy, discount, return_range=return_range, constants=constants)
+    return _system(_Gymnax(env), policy, discount, return_range=return_range, constants=constants)
 
 
 def from_brax(
@@ -73,34 +161,72 @@ def from_brax(
     """
     if not hasattr(getattr(env, "unwrapped", None), "sys"):
         raise ValueError(f"env must be a brax environment, not {type(env).__name__}.")
-    if any("Vmap" in type(layer).__name__ for layer in _brax_layers(env)):
+    environment = _Brax(env)
+    if any("Vmap" in type(layer).__name__ for layer in environment.layers):
         raise ValueError("env must run one episode at a time. Create it without a batch_size.")
-    return _system(
-        functools.partial(_brax_reset, env),
-        functools.partial(_brax_step, env),
-        policy,
-        discount,
-        return_range=return_range,
-        constants=constants,
-        trainable={"policy": True, "config": False},
-    )
+    declared = {"return_range": return_range, "constants": constants}
+    trainable = {"policy": True, "config": False}
+    return _system(environment, policy, discount, trainable=trainable, **declared)
+
+
+def episode_limit(system: System, all_params: tuple[PyTree, ...]) -> int | None:
+    """An environment's own limit on steps, where neither γ nor a range limits the return."""
+    needed = system.constants is not None and system.return_range is None
+    needed &= system.time_limit is None and (system.default_horizon or 0) >= LONGEST_EPISODE
+    if not (needed and isinstance(system, _Adapted)):
+        return None
+    steps = max(system.environment.most_steps(_config(params)) for params in all_params)
+    return max(1, math.ceil(steps)) if steps < MAX_COUNT else None
+
+
+def check_configuration(simulator: Simulator, *all_params: PyTree) -> None:
+    """Raises if a brax environment goes on with the configuration that it was built with."""
+    environment = getattr(simulator.system, "environment", None)
+    if not isinstance(environment, _Brax):
+        return
+    for params, start, step in zip(all_params, simulator.starts, simulator.steps, strict=True):
+        changes = environment.changes(_config(params))
+        # A change may be meant for the start alone, unless a kept function could be hiding it.
+        reads = step.reads if environment.keeps_functions() else step.reads | start.reads
+        if changes and not changes & reads:
+            raise ValueError(
+                f"params{min(changes)} is not that of env.sys, but the environment's step never "
+                "reads it. Either its pipeline does not use that field, or the environment keeps a "
+                "value or a compiled function that it made from its own sys. Give from_brax one "
+                "that reads self.sys at each step."
+            )
+
+
+def default_trainable(system: System, params: PyTree) -> PyTree:
+    """What the system offers, less Flax's batch statistics and gymnax's own arrays."""
+    offered = eqx.filter(params, True if system.trainable is None else system.trainable)
+    offered = eqx.filter(offered, _is_statistic, inverse=True, is_leaf=_is_statistic)
+    names = {name for name in named_leaves(offered) if "['batch_stats']" not in name}
+    environment = getattr(system, "environment", None)
+    if isinstance(environment, _Gymnax) and system.trainable is None:
+        names -= environment.stock_arrays(_config(params))
+    return jax.tree.map_with_path(lambda path, _: jax.tree_util.keystr(path) in names, params)
+
+
+def _is_statistic(node: Any) -> bool:
+    return any(kind.__name__ == "BatchStat" for kind in type(node).__mro__)
 
 
 def _system(
-    reset: Callable[..., _Outcome],
-    step: Callable[..., _Outcome],
+    environment: _Gymnax | _Brax,
     policy: Policy,
     discount: ArrayLike,
     **options: Any,
 ) -> System:
     """gymnax stops gradients at each step, and brax's take minutes to compile."""
     act = jax.tree_util.Partial(_act, as_function("policy", policy))
-    return System(
-        reset,
+    return _Adapted(
+        environment.reset,
         act,
-        step,
+        environment.step,
         _reward,
         discount,
+        environment=environment,
         terminated=_done,
         takes_params=["reset"],
         differentiable=False,
@@ -129,46 +255,3 @@ def _config(params: PyTree) -> Any:
 def _outcome(observation: PyTree, inner: PyTree, reward: Any = 0.0, done: Any = False) -> _Outcome:
     scalars = jnp.reshape(reward, ()) * 1.0, jnp.reshape(done, ()).astype(bool)
     return _Outcome(observation, inner, *scalars)
-
-
-def _gymnax_reset(env: Any, params: PyTree, key: PRNGKeyArray) -> _Outcome:
-    return _outcome(*env.reset(key, _config(params)))
-
-
-def _gymnax_step(
-    env: Any, params: PyTree, state: _Outcome, action: Any, key: PRNGKeyArray
-) -> _Outcome:
-    observation, inner, reward, terminated, truncated, _ = env.step(
-        key, state.inner, action, _config(params)
-    )
-    return _outcome(observation, inner, reward, jnp.logical_or(terminated, truncated))
-
-
-def _brax_layers(env: Any) -> list[Any]:
-    """From the outermost wrapper to the bare environment."""
-    return [env] if env.unwrapped is env else [env, *_brax_layers(env.env)]
-
-
-def _configured(env: Any, config: Any) -> Any:
-    """brax keeps its params in the environment, so this is a shallow copy that has others."""
-    clone = copy.copy(env)
-    if env.unwrapped is not env:
-        clone.env = _configured(env.env, config)
-    elif config is not None:
-        clone.sys = env.sys.tree_replace(config) if isinstance(config, Mapping) else config
-    return clone
-
-
-def _brax_reset(env: Any, params: PyTree, key: PRNGKeyArray) -> _Outcome:
-    # Its wrappers take the last axis of a key for that of the untyped kind.
-    state = _configured(env, _config(params)).reset(jax.random.key_data(key))
-    return _outcome(state.obs, state)
-
-
-def _brax_step(
-    env: Any, params: PyTree, state: _Outcome, action: Any, key: PRNGKeyArray
-) -> _Outcome:
-    # Its steps write into the dicts of the state that they are given, so they get new ones.
-    inner = jax.tree.map(lambda leaf: leaf, state.inner)
-    following = _configured(env, _config(params)).step(inner, action)
-    return _outcome(following.obs, following, following.reward, following.done)

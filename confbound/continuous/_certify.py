@@ -1,30 +1,48 @@
-"""Certificates for one candidate and for many, and the checks on their options."""
+"""The certificate of a simulator: bets on whole paired episodes, within the declared limits."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
-from jaxtyping import Array, PRNGKeyArray, PyTree
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
-from confbound.continuous._bound import sampled_bounds
+from confbound.continuous._adapters import check_configuration, episode_limit
+from confbound.continuous._limits import (
+    AUDIT_EPISODES,
+    AUDIT_STEPS,
+    NAMES,
+    SMOOTHNESS,
+    Limits,
+    declared_limits,
+    has_guarantee,
+    measured_limits,
+    smoothness_counts,
+    violated_constants,
+)
 from confbound.continuous._params import (
     Stack,
     as_stack,
     check_alike,
     check_params,
+    sanitised,
     with_traced_floats,
 )
-from confbound.continuous._sampling import Sampling
+from confbound.continuous._sampling import Draws, Experiment, Sampling, paired_episodes
+from confbound.continuous._simulator import Simulator, warn_of_frozen_noise, warn_of_idle_changes
 from confbound.continuous._system import System, horizon_for
 from confbound.numerics import (
     Certificate,
     as_array,
     as_count,
     as_function,
+    between_ends,
     checked_key,
     chunk_elements,
     concrete,
+    frozen,
     map_chunks,
     over_devices,
     refuse_large,
@@ -37,6 +55,17 @@ DEFAULT_SAMPLES = 4096
 _NEGLECTED = 0.01
 # So many candidates share each run of the current params.
 _CANDIDATES_TOGETHER = 32
+
+_TRIAL_EPISODES = 64
+
+
+class Question(NamedTuple):
+    """What is to be compared with what, and how."""
+
+    simulator: Simulator
+    sampling: Sampling
+    params: PyTree
+    candidates: Stack
 
 
 def certify(
@@ -80,11 +109,12 @@ def certify(
     (True, 'statistical')
     """
     sampling = checked_sampling(system, samples, horizon, critic, stop_at_sign, stop_at_width)
-    check_params("params", params)
-    check_params("new_params", new_params)
+    check_params("params", params, params)
     check_alike("new_params", params, new_params)
+    check_params("new_params", new_params, params)
     failure = failure_probability(confidence)
-    return certify_checked(system, params, new_params, checked_key(key), failure, sampling)
+    question = posed(system, sampling, params, Stack.of_shared(new_params))
+    return answer(question, checked_key(key), failure)
 
 
 def certify_batch(
@@ -107,54 +137,58 @@ def certify_batch(
         candidates: A list of params, or params in which some arrays have a leading axis.
     """
     sampling = checked_sampling(system, samples, horizon, None, stop_at_sign, stop_at_width)
-    check_params("params", params)
-    check_params("candidates", candidates)
+    check_params("params", params, params)
     stack = as_stack(params, candidates)
     failure = failure_probability(confidence) / stack.size
-
-    def run(system: System, params: PyTree, shared: PyTree) -> Certificate:
-        common = system, params, shared, checked_key(key), failure, sampling
-        return over_devices(_in_groups, common, stack.own)
-
-    return with_traced_floats(run, system, params, stack.shared)
+    question = posed(system, sampling, params, stack)
+    shared = question._replace(candidates=question.candidates._replace(own=None))
+    return over_devices(_in_groups, (shared, checked_key(key), failure), stack.own)
 
 
-def certify_checked(
-    system: System,
-    params: PyTree,
-    new_params: PyTree,
-    key: PRNGKeyArray,
-    failure: Array,
-    sampling: Sampling,
-) -> Certificate:
-    def run(system: System, params: PyTree, new_params: PyTree) -> Certificate:
-        return _certify_one(system, params, new_params, key, failure, sampling)
+def posed(system: System, sampling: Sampling, params: PyTree, candidates: Stack) -> Question:
+    """Traces the system as it is just now, and checks that it does what the params say."""
+    system, sampling = _ending_in_time(system, sampling, params, candidates.together())
 
-    return with_traced_floats(run, system, params, new_params)
+    def traced(system: System, params: PyTree, shared: PyTree) -> Question:
+        stack = Stack(candidates.own, shared)
+        return Question(Simulator(system, params, stack.first()), sampling, params, stack)
+
+    question = with_traced_floats(traced, system, params, candidates.shared)
+    check_configuration(question.simulator, params, candidates.together())
+    warn_of_idle_changes(question.simulator, params, candidates.together())
+    warn_of_frozen_noise(question.simulator)
+    return question
+
+
+def _ending_in_time(
+    system: System, sampling: Sampling, *all_params: PyTree
+) -> tuple[System, Sampling]:
+    """Episodes get a step more than their environment allows, to show that it does end them."""
+    if (limit := episode_limit(system, all_params)) is None:
+        return system, sampling
+    horizon = sampling.horizon and min(sampling.horizon, limit + 1)
+    longest = min(sampling.longest, limit + 1)
+    sampling = dataclasses.replace(sampling, horizon=horizon, longest=longest, ends_by=limit)
+    return dataclasses.replace(system, time_limit=limit + 1), sampling
 
 
 @eqx.filter_jit
-def _certify_one(
-    system: System,
-    params: PyTree,
-    new_params: PyTree,
-    key: PRNGKeyArray,
-    failure: Array,
-    sampling: Sampling,
-) -> Certificate:
-    batch = sampled_bounds(system, params, Stack.of_one(new_params), key, failure, sampling)
+def answer(question: Question, key: PRNGKeyArray, failure: Array) -> Certificate:
+    """For one candidate."""
+    candidates = Stack.of_one(question.candidates.shared)
+    batch = _sampled_bounds(question._replace(candidates=candidates), key, failure)
     return jax.tree.map(lambda x: x[0], batch)
 
 
-def _in_groups(common: tuple[Any, ...], own: PyTree) -> Certificate:
-    system, params, shared, key, failure, sampling = common
+def _in_groups(common: tuple[Question, PRNGKeyArray, Array], own: PyTree) -> Certificate:
+    question, key, failure = common
 
     def judge(own: PyTree) -> Certificate:
-        return sampled_bounds(system, params, Stack(own, shared), key, failure, sampling)
+        candidates = question.candidates._replace(own=own)
+        return _sampled_bounds(question._replace(candidates=candidates), key, failure)
 
-    return map_chunks(
-        judge, own, max(8 * sampling.samples, chunk_elements() // _CANDIDATES_TOGETHER)
-    )
+    elements = max(8 * question.sampling.samples, chunk_elements() // _CANDIDATES_TOGETHER)
+    return map_chunks(judge, own, elements)
 
 
 def checked_sampling(
@@ -192,3 +226,98 @@ def _as_width(width: Any) -> Array | None:
     if array.ndim or ((known := concrete(array)) is not None and not 0 < known < float("inf")):
         raise ValueError(f"stop_at_width must be one positive number, not {width}.")
     return array
+
+
+def _sampled_bounds(question: Question, key: PRNGKeyArray, failure: Array) -> Certificate:
+    """A certificate for each candidate, each of which is wrong with chance at most `failure`."""
+    simulator, sampling, params, candidates = question
+    system = simulator.system
+    own, finite = candidates.map(lambda _, own: sanitised(own, params), candidates.own)
+    shared, shared_is_finite = sanitised(candidates.shared, params)
+    candidates = Stack(own, shared)
+    params, valid = sanitised(params, params)
+    valid &= finite & shared_is_finite & (failure > 0) & (failure < 1)
+    valid &= simulator.discount == system.discount.astype(simulator.dtype)
+    if system.return_range is not None:
+        valid &= system.return_range.lower <= system.return_range.upper
+    each_end = jnp.where((failure > 0) & (failure < 1), failure / 2, 0.25).astype(simulator.dtype)
+
+    sample_key, trial_key = jax.random.split(key)
+    declared = candidates.map(lambda new: simulator.constants(params, new))
+    valid &= jnp.array([value >= 0 for value in declared.values()], bool).all(0)
+    constants = _usable(system, declared, jnp.full(candidates.size, jnp.inf, simulator.dtype))
+    guaranteed = has_guarantee(system, declared)
+    if guaranteed:
+        limits = jax.vmap(lambda x: declared_limits(simulator, x, sampling.longest))(constants)
+    else:
+        limits = _trial_limits(simulator, params, candidates, trial_key, sampling.longest)
+
+    experiment = Experiment(simulator, params, candidates, limits, each_end, sampling, guaranteed)
+    draws = experiment.run(sample_key)
+    violated = _violated_ranges(system, constants, draws)
+    if sampling.ends_by is not None:
+        violated["the environment's limit on steps"] = draws.longest > sampling.ends_by
+    steps = draws.steps + (0 if guaranteed else 2 * _TRIAL_EPISODES * sampling.longest)
+    if smoothness_counts(system) and declared.keys() & set(SMOOTHNESS):
+        violated |= _violated_smoothness(frozen(experiment), frozen(constants), draws, trial_key)
+        steps += 3 * AUDIT_EPISODES * AUDIT_STEPS
+
+    valid &= jnp.isfinite(limits.whole) & jnp.isfinite(draws.gains).all(-1)
+    details = {
+        "mean": draws.mean(draws.gains),
+        "spread": draws.spread,
+        "limit": limits.whole,
+        "samples": jnp.full(candidates.size, draws.drawn),
+        "steps": steps,
+        "violated": violated,
+    }
+    return between_ends(
+        *experiment.interval(draws),
+        applies=valid & ~jnp.array(list(violated.values())).any(0),
+        basis="statistical" if guaranteed else "estimated",
+        about="simulator",
+        details=details,
+    )
+
+
+def _usable(system: System, declared: dict[str, Array], unknown: Array) -> dict[str, Array]:
+    """Every constant, with `inf` for those that are not declared, or do not count."""
+    counted = NAMES if smoothness_counts(system) else ("reward_span",)
+    known = {name: jnp.where(x >= 0, x, unknown) for name, x in declared.items() if name in counted}
+    return dict.fromkeys(NAMES, unknown) | known
+
+
+def _trial_limits(
+    simulator: Simulator, params: PyTree, candidates: Stack, key: PRNGKeyArray, steps: int
+) -> Limits:
+    keys = jax.random.split(key, _TRIAL_EPISODES)
+    unlimited = jnp.full((candidates.size, steps), jnp.inf, simulator.dtype)
+    paired, largest = paired_episodes(simulator, params, candidates, keys, steps, unlimited)
+    going = paired.old.position.alive | paired.new.position.alive
+    complete = ~going.any(1) | (simulator.discount == 0)
+    return jax.vmap(measured_limits)(largest.T, complete)
+
+
+def _violated_ranges(
+    system: System, constants: dict[str, Array], draws: Draws
+) -> dict[str, Bool[Array, " K"]]:
+    least, greatest = draws.rewards
+    tolerance = jnp.finfo(least.dtype).eps ** 0.5 * jnp.maximum(-least, greatest)
+    violated = {"reward_span": greatest - least > constants["reward_span"] + tolerance}
+    if system.return_range is not None:
+        violated["return_range"] = draws.breaks_range
+    return violated
+
+
+def _violated_smoothness(
+    experiment: Experiment, constants: dict[str, Array], draws: Draws, key: PRNGKeyArray
+) -> dict[str, Bool[Array, " K"]]:
+    """Every episode tests the four together. Only the audit can tell which one is wrong."""
+
+    def audit(new_params: PyTree, constants: dict[str, Array]) -> dict[str, Array]:
+        simulator, params = experiment.simulator, experiment.params
+        return violated_constants(simulator, params, new_params, constants, key)
+
+    violated = experiment.candidates.map(audit, constants)
+    unexplained = draws.breaks_limits & ~jnp.array(list(violated.values())).any(0)
+    return violated | {f"one of {', '.join(NAMES)}": unexplained}

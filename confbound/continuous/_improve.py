@@ -11,9 +11,8 @@ import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from confbound.continuous._certify import DEFAULT_SAMPLES, certify_checked, checked_sampling
-from confbound.continuous._constants import declared_constants
-from confbound.continuous._episodes import returns_of
+from confbound.continuous._adapters import default_trainable
+from confbound.continuous._certify import DEFAULT_SAMPLES, answer, checked_sampling, posed
 from confbound.continuous._limits import has_guarantee
 from confbound.continuous._params import (
     Stack,
@@ -22,10 +21,9 @@ from confbound.continuous._params import (
     with_traced_floats,
 )
 from confbound.continuous._proposers import Searcher
-from confbound.continuous._sampling import Sampling
-from confbound.continuous._search import Search
+from confbound.continuous._sampling import Sampling, returns_of
 from confbound.continuous._simulator import Simulator
-from confbound.continuous._system import System, horizon_for
+from confbound.continuous._system import System, declared_constants, horizon_for
 from confbound.numerics import Certificate, checked_key, violated_names
 from confbound.optimize import Ascent, Improvement, Reason, check_stopping_rule
 from confbound.statistics import failure_probability, samples_needed
@@ -80,14 +78,17 @@ def improve(
     check_stopping_rule(max_updates, tolerance)
     sampling = checked_sampling(system, samples, horizon, critic)
     failure = failure_probability(confidence)
-    check_params("params", params)
-    trainable = system.trainable if trainable is None and propose is None else trainable
+    check_params("params", params, params)
+    if trainable is None and propose is None:
+        trainable = default_trainable(system, params)
     ascent = Ascent(optimizer or _GRADIENT, steps, trainable, project, _LONGEST_STEP)
     if propose is None:
-        params = eqx.combine(*ascent.partition(params))
-        propose = Searcher(Search(system, ascent, _search_horizon(system, sampling)))
-    else:
-        propose = _constrained(propose, ascent)
+        free, fixed = ascent.partition(params)
+        # No step leads away from an infinity.
+        check_params("params", free, optax.tree.zeros_like(free))
+        params = eqx.combine(free, fixed)
+        propose = Searcher(system, ascent, _search_horizon(system, sampling))
+    propose = _constrained(propose, ascent)
     return_key, attempt_key = jax.random.split(checked_key(key))
     declared = eqx.filter_eval_shape(declared_constants, system.constants, params, params, float)
     basis = "statistical" if has_guarantee(system, declared) else "estimated"
@@ -112,7 +113,9 @@ def improve(
             search_key, test_key = jax.random.split(jax.random.fold_in(attempt_key, count))
             share = failure / (count * (count + 1))
             candidate = propose(params, search_key)
-            certificate = certify_checked(system, params, candidate, test_key, share, sampling)
+            certificate = answer(
+                posed(system, sampling, params, Stack.of_shared(candidate)), test_key, share
+            )
             if violated_names(certificate):
                 return report("the bound does not apply", refused=certificate)
             if certificate.lower > negligible:
@@ -172,15 +175,16 @@ def _estimate_return(
     system: System, params: PyTree, key: PRNGKeyArray, sampling: Sampling
 ) -> float:
     def run(system: System, params: PyTree) -> Array:
-        return _mean_return(system, params, key, sampling)
+        return _mean_return(Simulator(system, params), params, key, sampling)
 
     return float(with_traced_floats(run, system, params))
 
 
 @eqx.filter_jit
-def _mean_return(system: System, params: PyTree, key: PRNGKeyArray, sampling: Sampling) -> Array:
-    simulator = Simulator(system, params)
-    horizon = max(sampling.horizon or 1, system.default_horizon or 1)
+def _mean_return(
+    simulator: Simulator, params: PyTree, key: PRNGKeyArray, sampling: Sampling
+) -> Array:
+    horizon = max(sampling.horizon or 1, simulator.system.default_horizon or 1)
 
     def one_round(keys: PRNGKeyArray) -> Array:
         return returns_of(simulator, Stack.of_one(params), keys, horizon).mean()

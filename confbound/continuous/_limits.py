@@ -2,16 +2,16 @@
 
 Under the declared constants the two paths are d_t apart at most, where d_0 = 0 and
 d_{t+1} = stretch·d_t + state_shift. So their rewards at step t differ by at most
-min(reward_span, reward_shift + reward_slope·d_t).
+min(reward_span, reward_shift + reward_slope·d_t). A short audit names a constant that is wrong.
 """
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from confbound.continuous._simulator import Simulator
+from confbound.continuous._simulator import Position, Simulator, flattened
 from confbound.continuous._system import System
 from confbound.numerics import finite_or_zero, round_up
 
@@ -19,6 +19,9 @@ SMOOTHNESS = ("stretch", "reward_slope", "state_shift", "reward_shift")
 NAMES = ("reward_span", *SMOOTHNESS)
 # A measured tail has died out if its last quarter holds less than this share of it.
 _DIED_OUT = 0.01
+
+AUDIT_EPISODES = 8
+AUDIT_STEPS = 32
 
 
 class Limits(NamedTuple):
@@ -108,3 +111,45 @@ def _times(*factors: Array) -> Array:
 
 def _reciprocal(margin: Array) -> Array:
     return jnp.where(margin > 0, 1 / jnp.where(margin > 0, margin, 1), jnp.inf)
+
+
+class _Paths(NamedTuple):
+    old: Position
+    new: Position
+
+
+def violated_constants(
+    simulator: Simulator,
+    params: PyTree,
+    new_params: PyTree,
+    constants: dict[str, Array],
+    key: PRNGKeyArray,
+) -> dict[str, Bool[Array, ""]]:
+    """A step of the candidate from the current path tells a shift from a stretch."""
+    tolerance = jnp.finfo(simulator.dtype).eps ** 0.5
+
+    def exceeds(name: str, seen: Array, run: Array | float, size: Array) -> Array:
+        allowed = constants[name] * run
+        return jnp.isfinite(constants[name]) & (seen > allowed + tolerance * (size + allowed))
+
+    def episode(key: PRNGKeyArray) -> dict[str, Array]:
+        def step(paths: _Paths, time: Array) -> tuple[_Paths, dict[str, Array]]:
+            old, old_reward = simulator.advance(params, paths.old, key, time)
+            new, new_reward = simulator.advance(new_params, paths.new, key, time)
+            switched, switched_reward = simulator.advance(new_params, paths.old, key, time)
+            apart = simulator.distance(paths.old.state, paths.new.state)
+            state_size = jnp.abs(flattened(switched.state, simulator.dtype)).max()
+            reward_size = jnp.abs(switched_reward)
+            rises = {
+                "state_shift": (simulator.distance(old.state, switched.state), 1.0, state_size),
+                "stretch": (simulator.distance(new.state, switched.state), apart, state_size),
+                "reward_shift": (jnp.abs(switched_reward - old_reward), 1.0, reward_size),
+                "reward_slope": (jnp.abs(switched_reward - new_reward), apart, reward_size),
+            }
+            return _Paths(old, new), {name: exceeds(name, *rise) for name, rise in rises.items()}
+
+        start = simulator.start(params, key)
+        steps = min(AUDIT_STEPS, simulator.system.time_limit or AUDIT_STEPS)
+        return jax.lax.scan(step, _Paths(start, start), jnp.arange(steps))[1]
+
+    return jax.tree.map(jnp.any, jax.vmap(episode)(jax.random.split(key, AUDIT_EPISODES)))

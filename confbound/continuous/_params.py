@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
-from confbound.numerics import concrete, finite_or_zero, refuse_narrowing, refuse_wrapping
+from confbound.numerics import is_traced, refuse_narrowing, refuse_wrapping
 
 Result = TypeVar("Result")
 
@@ -25,9 +25,18 @@ class Stack(NamedTuple):
         arrays, others = eqx.partition(params, eqx.is_array)
         return Stack(jax.tree.map(lambda x: x[None], arrays), others)
 
+    @staticmethod
+    def of_shared(params: PyTree) -> "Stack":
+        """One candidate, with no leading axis."""
+        return Stack(*eqx.partition(params, False))
+
     @property
     def size(self) -> int:
         return next(map(len, jax.tree.leaves(self.own)), 1)
+
+    def together(self) -> PyTree:
+        """As one pytree, some of whose leaves have the leading axis."""
+        return eqx.combine(self.own, self.shared)
 
     def first(self) -> PyTree:
         return eqx.combine(jax.tree.map(lambda x: x[0], self.own), self.shared)
@@ -43,31 +52,64 @@ class Stack(NamedTuple):
 
 def with_traced_floats(call: Callable[..., Result], *trees: PyTree) -> Result:
     """Calls with arrays in place of Python floats, unless the user's code needs their values."""
-    traced = floats_as_arrays(trees)
+    traced = jax.tree.map(lambda x: jnp.asarray(x) if type(x) is float else x, trees)
     try:
         return call(*traced)
     except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError):
         return call(*trees)
 
 
-def floats_as_arrays(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jnp.asarray(x) if type(x) is float else x, tree)
+def named_leaves(params: PyTree) -> dict[str, Any]:
+    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(params)}
 
 
-def sanitised(params: PyTree) -> tuple[PyTree, Bool[Array, ""]]:
-    """The params with 0 for NaN, to keep the gradient finite, and whether there was none."""
+def is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def as_numbers(leaf: Any) -> np.ndarray:
+    """A concrete leaf in NumPy, which has no type for keys."""
+    with jax.ensure_compile_time_eval():
+        return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+
+
+def changed_leaves(params: PyTree, new_params: PyTree) -> dict[str, bool]:
+    """The names of those that may differ, with whether they are known to. Traced ones are not."""
+    changed = {}
+    for (name, old), new in zip(
+        named_leaves(params).items(), jax.tree.leaves(new_params), strict=True
+    ):
+        if old is not new and is_traced((old, new)):
+            changed[name] = False
+        elif old is not new and np.any(as_numbers(old) != as_numbers(new)):
+            changed[name] = True
+    return changed
+
+
+def sanitised(params: PyTree, current: PyTree) -> tuple[PyTree, Bool[Array, ""]]:
+    """The params with 0 for bad numbers, to keep the gradient finite, and whether they had none."""
     floats, others = eqx.partition(params, eqx.is_inexact_array)
-    finite = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(floats)], bool).all()
-    return eqx.combine(jax.tree.map(finite_or_zero, floats), others), finite
+    known = named_leaves(current)
+    good = jax.tree.map_with_path(
+        lambda path, leaf: jnp.isfinite(leaf) | (leaf == known[jax.tree_util.keystr(path)]), floats
+    )
+    floats = jax.tree.map(lambda leaf, good: jnp.where(good, leaf, 0), floats, good)
+    valid = jnp.array([leaf.all() for leaf in jax.tree.leaves(good)], bool).all()
+    return eqx.combine(floats, others), valid
 
 
-def check_params(name: str, params: PyTree) -> None:
+def check_params(name: str, params: PyTree, current: PyTree) -> None:
+    """An infinity in the current params is meant, as a limit that is off. A new one is a fault."""
     refuse_wrapping(name, params)
     refuse_narrowing(name, params)
-    for path, leaf in jax.tree.leaves_with_path(params):
-        value = concrete(leaf) if eqx.is_inexact_array(leaf) or isinstance(leaf, float) else None
-        if value is not None and not np.isfinite(value).all():
-            raise ValueError(f"{name}{jax.tree_util.keystr(path)} must be finite.")
+    for (path, leaf), old in zip(
+        named_leaves(params).items(), jax.tree.leaves(current), strict=True
+    ):
+        is_float = eqx.is_inexact_array(leaf) or isinstance(leaf, float)
+        if is_float and not is_traced((leaf, old)):
+            values = np.asarray(leaf)
+            if not (np.isfinite(values) | (values == np.asarray(old))).all():
+                raise ValueError(f"{name}{path} must be finite.")
 
 
 def check_alike(name: str, params: PyTree, new_params: PyTree) -> None:
@@ -86,6 +128,8 @@ def as_stack(params: PyTree, candidates: PyTree | Sequence[PyTree]) -> Stack:
     listed = isinstance(candidates, list | tuple) and len(candidates) > 0
     if listed and jax.tree.structure(candidates) != jax.tree.structure(params):
         for index, candidate in enumerate(candidates):
+            refuse_wrapping("candidates", candidate)
+            refuse_narrowing("candidates", candidate)
             check_alike(f"candidates[{index}]", params, candidate)
         candidates = jax.tree.map(_stacked_unless_shared, *candidates)
     _check_structure("candidates", params, candidates)
@@ -97,7 +141,9 @@ def as_stack(params: PyTree, candidates: PyTree | Sequence[PyTree]) -> Stack:
             "candidates must be a list of params, or params in which some arrays have one more "
             f"leading axis, of one length. The lengths are {sorted(sizes)}."
         )
+    refuse_narrowing("candidates", candidates)
     check_alike("candidates", params, stack.first())
+    check_params("candidates", candidates, params)
     return stack
 
 

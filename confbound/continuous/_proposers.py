@@ -17,6 +17,7 @@ from confbound.continuous._search import (
     by_perturbation,
     trial_return,
 )
+from confbound.continuous._simulator import Simulator
 
 _Method = Callable[[Search, Found, PyTree, PRNGKeyArray], Found]
 # Perturbations take long steps, which can saturate a controller. So this share of their gain wins.
@@ -30,26 +31,26 @@ class Searcher:
     which. After a refusal it goes on from the refused candidate, so that small gains add up.
     """
 
-    def __init__(self, search: Search) -> None:
-        self._search = search
+    def __init__(self, system: PyTree, ascent: PyTree, horizon: int) -> None:
+        self._system, self._ascent, self._horizon = system, ascent, horizon
         self._methods: list[_Method] = [by_perturbation]
-        if search.system.differentiable:
+        if system.differentiable:
             self._methods.insert(0, along_gradient)
         self._winner: _Method | None = None
         self._scale = jnp.asarray(FIRST_SCALE, float)
         self._last: PyTree | None = None
 
     def __call__(self, params: PyTree, key: PRNGKeyArray) -> PyTree:
-        free, fixed = self._search.ascent.partition(params)
+        free, fixed = self._ascent.partition(params)
         refused = self._last is not None and not eqx.tree_equal(self._last, free)
         attempt = functools.partial(self._attempt, free, key, refused)
-        self._last = with_traced_floats(attempt, self._search.system, fixed)
+        self._last = with_traced_floats(attempt, self._system, fixed)
         return eqx.combine(self._last, fixed)
 
     def _attempt(
         self, free: PyTree, key: PRNGKeyArray, refused: bool, system: PyTree, fixed: PyTree
     ) -> PyTree:
-        search = Search(system, self._search.ascent, self._search.horizon)
+        search = Search(Simulator(system, eqx.combine(free, fixed)), self._ascent, self._horizon)
         trial_key, search_key = jax.random.split(key)
 
         def worth(free: PyTree) -> float:

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from confbound.continuous._episodes import returns_of
 from confbound.continuous._params import Stack
+from confbound.continuous._sampling import returns_of
 from confbound.continuous._simulator import Simulator
-from confbound.continuous._system import System
 from confbound.numerics import Certificate, finite_or_zero
 from confbound.optimize import Ascent, ascend
 
@@ -35,14 +34,14 @@ _LARGEST_SCALE = 100.0
 class Search(eqx.Module):
     """What a search may change, and for how many steps its episodes run."""
 
-    system: System
+    simulator: Simulator
     ascent: Ascent
     horizon: int = eqx.field(static=True)
 
     def returns(self, free: PyTree, fixed: PyTree, keys: PRNGKeyArray) -> Float[Array, "K E"]:
         """For trained leaves with a leading axis. An episode that gives NaN counts as the worst."""
         stack = Stack(free, fixed)
-        returns = returns_of(Simulator(self.system, stack.first()), stack, keys, self.horizon)
+        returns = returns_of(self.simulator, stack, keys, self.horizon)
         worst = jnp.where(jnp.isfinite(returns), returns, jnp.inf).min()
         return jnp.where(jnp.isfinite(returns), returns, finite_or_zero(worst) - 1)
 

@@ -1,16 +1,45 @@
-"""A system with its params filled in."""
+"""A system, traced for some params: the only place that calls the user's functions."""
 
+import hashlib
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from confbound.continuous._constants import frozen_if_equal
-from confbound.continuous._system import System, is_discount
-from confbound.numerics import as_array, float_dtype, select
+from confbound.continuous._params import as_numbers, changed_leaves, is_key, named_leaves
+from confbound.continuous._system import System, declared_constants, frozen_if_equal, is_discount
+from confbound.numerics import as_array, float_dtype, is_traced, select
+
+_DRAWS = ("random_bits", "random_gamma")
+
+
+class Program(NamedTuple):
+    """What one of the user's functions computes just now, as far as a trace of it shows.
+
+    Attributes:
+        operations: A digest of its jaxpr.
+        numbers: A digest of the constants that it has captured.
+        inputs: The shapes and dtypes of its arguments, and those arguments that are not arrays.
+        reads: The names of the arrays among the params that its result depends on.
+        repeats_noise: Whether it draws random numbers that owe nothing to its key or its state.
+    """
+
+    operations: bytes
+    numbers: bytes
+    inputs: str
+    reads: frozenset[str]
+    repeats_noise: bool
+
+    def differs_from(self, other: "Program") -> bool:
+        return self.operations != other.operations or self.numbers != other.numbers
 
 
 class Position(NamedTuple):
@@ -23,32 +52,38 @@ class Position(NamedTuple):
 class Simulator(eqx.Module):
     """Calls the user's functions, checks what they return, and casts it to fixed dtypes.
 
+    `jit` knows a function by its identity, and would not notice a change to something that it
+    closes over. So make a simulator for each call, outside of `jit`, and pass it in. Its programs
+    are static, and have the call compiled again whenever they have changed.
+
     Attributes:
         dtype: That of the rewards, and of all that is computed from them.
         state_dtypes: One for each leaf of a state.
+        starts, steps: The programs of a start and of a step, for each of the params.
+        declarations: The program of the system's `constants` and `distance`.
     """
 
     system: System
     dtype: np.dtype = eqx.field(static=True)
     state_dtypes: tuple[Any, ...] = eqx.field(static=True)
+    starts: tuple[Program, ...] = eqx.field(static=True)
+    steps: tuple[Program, ...] = eqx.field(static=True)
+    declarations: Program = eqx.field(static=True)
 
     def __init__(self, system: System, *all_params: PyTree) -> None:
         """Finds the widest dtypes that any of these params computes in."""
-
         key = jax.eval_shape(jax.random.key, 0)
-        starts = jax.eval_shape(lambda key: [_start(system, x, key) for x in all_params], key)
-
-        def one_step(state: PyTree, key: PRNGKeyArray) -> list[tuple[PyTree, Array, Array]]:
-            return [_transition(system, params, state, key, 0) for params in all_params]
-
+        self.starts, states = _trace_each(_start, system, all_params, key)
         # A leaf that starts as an integer may take several steps to meet a float.
-        state = jax.tree.map(_widest, *starts)
+        state = jax.tree.map(_widest, *states)
         while True:
-            following, rewards, _ = zip(*jax.eval_shape(one_step, state, key), strict=True)
+            self.steps, results = _trace_each(_transition, system, all_params, state, key)
+            following, rewards, _ = zip(*results, strict=True)
             widened = jax.tree.map(_widest, state, *following)
             if jax.tree.leaves(widened) == jax.tree.leaves(state):
                 break
             state = widened
+        self.declarations, _ = _trace(_declarations, system, all_params, state)
         self.system = system
         self.state_dtypes = tuple(leaf.dtype for leaf in jax.tree.leaves(state))
         floats = [x for x in self.state_dtypes if jnp.issubdtype(x, jnp.floating)]
@@ -62,14 +97,17 @@ class Simulator(eqx.Module):
 
     def start(self, params: PyTree, key: PRNGKeyArray) -> Position:
         start_key = jax.random.split(key)[0]
-        return Position(self._cast(_start(self.system, params, start_key)), jnp.array(True))
+        return Position(
+            self._cast(_detached(_start, self.system, params, start_key)), jnp.array(True)
+        )
 
     def advance(
         self, params: PyTree, position: Position, key: PRNGKeyArray, time: Array | int
     ) -> tuple[Position, Float[Array, ""]]:
         """The next position, and the reward. Equal keys and times give equal noise."""
         step_key = jax.random.split(key)[1]
-        state, reward, ended = _transition(self.system, params, position.state, step_key, time)
+        arguments = self.system, params, position.state, step_key, time
+        state, reward, ended = _detached(_transition, *arguments)
         state = self._cast(state)
         reward = reward.astype(self.dtype)
         if self.system.time_limit is not None:
@@ -82,15 +120,141 @@ class Simulator(eqx.Module):
         if self.system.distance is None:
             return norm(flattened(state, self.dtype) - flattened(other, self.dtype))
         ends = jax.tree.map(frozen_if_equal, (state, other), (other, state))
-        return as_scalar("distance", self.system.distance(*ends)).astype(self.dtype)
+        return _detached(_distance, self.system, *ends).astype(self.dtype)
+
+    def constants(self, params: PyTree, new_params: PyTree) -> dict[str, Array]:
+        """Those that are declared for this update, by name."""
+        return _detached(declared_constants, self.system.constants, params, new_params, self.dtype)
 
     def _cast(self, state: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(state)
         cast = [
-            leaf if _is_key(leaf) else jnp.asarray(leaf, dtype)
+            leaf if is_key(leaf) else jnp.asarray(leaf, dtype)
             for leaf, dtype in zip(leaves, self.state_dtypes, strict=True)
         ]
         return jax.tree.unflatten(structure, cast)
+
+
+def warn_of_frozen_noise(simulator: Simulator) -> None:
+    """`simulator` is of two sides, each of which was traced by itself."""
+    for old, new in simulator.starts, simulator.steps:
+        # Two traces with the same inputs differ only if Python drew a number in between.
+        impure = old.inputs == new.inputs and old.numbers != new.numbers
+        if impure or old.repeats_noise or new.repeats_noise:
+            warnings.warn(
+                "The system's noise is frozen: every step of every episode gets the same random "
+                "numbers, and the certificate is about that one draw. Draw them in JAX, from the "
+                "key that reset, policy or step is given, and not from NumPy or from a key that is "
+                "among the params or closed over. In Flax, pass rngs=nnx.Rngs(key) to nnx.Dropout, "
+                'or rngs={"dropout": key} to apply.',
+                stacklevel=4,
+            )
+            return
+
+
+def warn_of_idle_changes(simulator: Simulator, params: PyTree, new_params: PyTree) -> None:
+    """Names the leaves that differ between the two sides, and that no program depends on."""
+    changed = changed_leaves(params, new_params)
+    reads = set().union(*(program.reads for program in simulator.starts + simulator.steps))
+    # A leaf that is not an array can act only by changing the program itself.
+    if any(old.differs_from(new) for old, new in (simulator.starts, simulator.steps)):
+        reads |= {name for name, x in named_leaves(new_params).items() if not eqx.is_array(x)}
+    # A traced leaf may be the same after all, so it is named only if nothing else can matter.
+    any_is_read = bool(changed.keys() & reads)
+    idle = [x for x, known in changed.items() if x not in reads and (known or not any_is_read)]
+    if idle:
+        warnings.warn(
+            f"The two sides differ in {', '.join(f'params{name}' for name in idle[:3])}"
+            f"{' and more' if idle[3:] else ''}, which the simulator never reads, so that has no "
+            "part in the gain. If it should, look for a function that closes over the old value.",
+            stacklevel=4,
+        )
+
+
+def _trace_each(
+    function: Callable[..., Any], system: System, all_params: tuple[PyTree, ...], *inputs: PyTree
+) -> tuple[tuple[Program, ...], tuple[PyTree, ...]]:
+    traces = [_trace(function, system, params, *inputs) for params in all_params]
+    programs, results = zip(*traces, strict=True)
+    return programs, results
+
+
+def _trace(
+    function: Callable[..., Any], system: System, params: PyTree, *inputs: PyTree
+) -> tuple[Program, PyTree]:
+    """The program, and the shapes and dtypes of its result."""
+    closed, result, _ = eqx.filter_make_jaxpr(function)(system, params, *inputs)
+    live, used = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))
+    arrays, others = eqx.partition(params, eqx.is_array)
+    first = len(jax.tree.leaves(eqx.filter(system, eqx.is_array)))
+    reads = frozenset(itertools.compress(named_leaves(arrays), used[first:]))
+    varying = closed.jaxpr.invars[first + len(jax.tree.leaves(arrays)) :]
+    numbers = hashlib.sha256()
+    for constant in _constants(ClosedJaxpr(live, closed.consts)):
+        numbers.update(as_numbers(constant).tobytes())
+    program = Program(
+        operations=hashlib.sha256(f"{used}{live}".encode()).digest(),
+        numbers=numbers.digest(),
+        inputs=str((closed.in_avals, jax.tree.leaves(others), jax.tree.structure(params))),
+        reads=reads,
+        repeats_noise=_repeats_noise(live, set(varying)),
+    )
+    return program, result
+
+
+def _constants(program: Any) -> Iterator[Any]:
+    """Those that are fixed when it is compiled. A tracer or a reference is read when it runs."""
+    yield from (x for x in getattr(program, "consts", ()) if not _is_read_later(x))
+    for equation in program.eqns:
+        yield from (x.val for x in equation.invars if isinstance(x, Literal))
+        for inner in _inner_programs(equation):
+            yield from _constants(inner)
+
+
+def _is_read_later(constant: Any) -> bool:
+    return is_traced(constant) or isinstance(constant, jax.Ref)
+
+
+def _inner_programs(equation: Any) -> list[Any]:
+    return [x for x in jax.tree.leaves(equation.params) if isinstance(x, Jaxpr | ClosedJaxpr)]
+
+
+def _repeats_noise(program: Any, varying: set[Any]) -> bool:
+    """Follows the variables that vary between steps, in search of a draw that uses none."""
+    for equation in program.eqns:
+        varies = [not isinstance(x, Literal) and x in varying for x in equation.invars]
+        if equation.primitive.name in _DRAWS and not any(varies):
+            return True
+        for inner in _inner_programs(equation):
+            # Calls, branches and loops all pass their last operands on.
+            inputs = getattr(inner, "jaxpr", inner).invars
+            if _repeats_noise(inner, set(itertools.compress(inputs[::-1], varies[::-1]))):
+                return True
+        if any(varies):
+            varying.update(equation.outvars)
+    return False
+
+
+def _declarations(system: System, all_params: tuple[PyTree, ...], state: PyTree) -> PyTree:
+    constants = declared_constants(system.constants, all_params[0], all_params[-1], float)
+    return constants, None if system.distance is None else _distance(system, state, state)
+
+
+def _detached(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, with copies of the NumPy arrays that it closes over.
+
+    JAX keeps its float32 version of such an array for as long as a compiled program holds that,
+    and gives it to every later trace, even if the array has been edited since.
+    """
+    closed, result, _ = eqx.filter_make_jaxpr(function)(*arguments)
+    constants = [x.copy() if isinstance(x, np.ndarray) else x for x in closed.consts]
+    arrays = jax.tree.leaves(eqx.filter(arguments, eqx.is_array))
+    outputs = jax.core.eval_jaxpr(closed.jaxpr, constants, *arrays)
+    return jax.tree.unflatten(jax.tree.structure(result), map(jnp.asarray, outputs))
+
+
+def _distance(system: System, state: PyTree, other: PyTree) -> Array:
+    return _as_scalar("distance", _call(system, "distance", None, state, other))
 
 
 def _call(system: System, name: str, params: PyTree, *arguments: Any) -> Any:
@@ -106,7 +270,7 @@ def _start(system: System, params: PyTree, key: PRNGKeyArray) -> PyTree:
 
 
 def _transition(
-    system: System, params: PyTree, state: PyTree, key: PRNGKeyArray, time: Array | int
+    system: System, params: PyTree, state: PyTree, key: PRNGKeyArray, time: Array | int = 0
 ) -> tuple[PyTree, Array, Array]:
     action = system.policy(params, state, jax.random.fold_in(key, 2 * time))
     following = system.step(params, state, action, jax.random.fold_in(key, 2 * time + 1))
@@ -115,16 +279,16 @@ def _transition(
         raise ValueError(
             f"step must return a state of shape {_layout(state)}, as reset does, not {layout}."
         )
-    reward = as_scalar("reward", _call(system, "reward", params, state, action, following))
+    reward = _as_scalar("reward", _call(system, "reward", params, state, action, following))
     if system.terminated is None:
         return following, reward, jnp.array(False)
-    ended = as_scalar("terminated", _call(system, "terminated", params, following))
+    ended = _as_scalar("terminated", _call(system, "terminated", params, following))
     return following, reward, ended.astype(bool)
 
 
 def _as_state(name: str, state: Any) -> PyTree:
     """A plain list or tuple of floats of one shape is an array. Anything else is a pytree."""
-    arrays = jax.tree.map(lambda x: x if _is_key(x) else as_array(name, x), state)
+    arrays = jax.tree.map(lambda x: x if is_key(x) else as_array(name, x), state)
     if type(arrays) in (list, tuple) and all(map(eqx.is_inexact_array, arrays)):
         return jnp.array(arrays) if len({x.shape for x in arrays}) == 1 else arrays
     return arrays
@@ -134,12 +298,8 @@ def _layout(state: PyTree) -> Any:
     return jax.tree.map(jnp.shape, state)
 
 
-def _is_key(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def _widest(*leaves: Any) -> jax.ShapeDtypeStruct:
-    if _is_key(leaves[0]):
+    if is_key(leaves[0]):
         return leaves[0]
     dtype = jnp.result_type(*leaves)
     weak = all(leaf.weak_type for leaf in leaves)
@@ -147,11 +307,11 @@ def _widest(*leaves: Any) -> jax.ShapeDtypeStruct:
 
 
 def flattened(state: PyTree, dtype: np.dtype) -> Float[Array, " numbers"]:
-    leaves = [leaf for leaf in jax.tree.leaves(state) if not _is_key(leaf)]
+    leaves = [leaf for leaf in jax.tree.leaves(state) if not is_key(leaf)]
     return jnp.concatenate([leaf.astype(dtype).ravel() for leaf in leaves])
 
 
-def as_scalar(name: str, value: Any) -> Array:
+def _as_scalar(name: str, value: Any) -> Array:
     array = as_array(f"the result of {name}", value)
     if array.size != 1:
         raise ValueError(f"{name} must return one number, not an array {array.shape}.")

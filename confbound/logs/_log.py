@@ -123,7 +123,7 @@ class Log:
             config_labels=as_labels("config_labels", config_labels or None, configs),
         )
         _check_chain(self, following)
-        warn_if_sorted(self.episode, self.reward)
+        warn_if_sorted(self.episode, self.reward, self.terminated)
 
     # Of "states" and "actions", those that a reader found and sorted, since none were given.
     inferred = ()

@@ -1,10 +1,16 @@
 """Confidence intervals by betting, on arrays of numbers. Whoever has episodes comes here."""
 
-from confbound.statistics._betting import adaptive_lower_bound, grid_lower_bound
-from confbound.statistics._confidence import failure_probability, likely_margin, samples_needed
-from confbound.statistics._frequencies import probability_limits
-from confbound.statistics._returns import as_range, certify_returns
-from confbound.statistics._running import grid_margin, looks, running_lower_bound
+from confbound.statistics._betting import (
+    adaptive_lower_bound,
+    grid_lower_bound,
+    grid_margin,
+    likely_margin,
+    looks,
+    probability_limits,
+    running_lower_bound,
+    samples_needed,
+)
+from confbound.statistics._returns import as_range, certify_returns, failure_probability
 
 __all__ = [
     "adaptive_lower_bound",

@@ -13,6 +13,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.dtypes import canonicalize_dtype
+from jax.scipy.special import ndtri
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
 from confbound.numerics import FULL, depth, growth, total
@@ -29,7 +32,18 @@ _ROUNDS = 7
 _PRIOR_SPREAD = 0.5
 _BOLDNESS = 0.9
 
+_LOOKS = 256
+_LEVELS = 128
 
+_HALVINGS = 60
+# Far more than the relative error of the logarithms, and of the arithmetic on the limits.
+_ROUNDING = 1e-13
+
+# For forecasts: betting pays about this much more than the normal approximation.
+_BETTING_PREMIUM = 1.1
+
+
+@jax.jit
 def grid_lower_bound(
     samples: Float[Array, " n"],
     floor: Array,
@@ -149,3 +163,102 @@ def _highest_win(wins: Callable[[Array], Array], highest: Array, guesses: int) -
 
     rounds = math.ceil(_ROUNDS * math.log(_GUESSES_PER_ROUND + 1, guesses + 1))
     return jax.lax.fori_loop(0, rounds, narrow, (jnp.zeros_like(highest), highest))[0]
+
+
+def running_lower_bound(samples: Float[np.ndarray, " n"], floor: float, failure: float) -> float:
+    """`grid_lower_bound`, with the wealth looked at all along the sequence.
+
+    Each sample is split between the two nearest of a few levels, keeping its mean. The logarithm
+    of the wealth is concave in a sample, so that can only lower it, and the bets then cost the same
+    for any n.
+    """
+    above = np.maximum(samples - floor, 0)
+    unit = above.max(initial=0)
+    if unit == 0:
+        return floor
+    above /= unit
+    dtype = canonicalize_dtype(float)
+    # Half of them follow the data, which may all lie within a sliver of the range.
+    shares = np.linspace(0, 1, _LEVELS // 2)
+    levels = np.sort(np.r_[shares, np.quantile(above, shares, method="nearest")].astype(dtype))
+    counts = _running_counts(above, levels.astype(float))
+    height = grid_lower_bound(levels, dtype.type(0), dtype.type(failure), counts.astype(dtype))
+    return floor + float(unit) * float(height)
+
+
+def looks(count: int) -> np.ndarray:
+    """The lengths at which a sequence is looked at, from 1 to all of it. Some may repeat."""
+    return np.geomspace(1, count, _LOOKS).round().astype(int)
+
+
+def grid_margin(spread: np.ndarray, height: float, count: np.ndarray, failure: float) -> np.ndarray:
+    """About how far the bound will lie below a mean that is this high above the floor."""
+    # A few of the grid's bets are near enough to the best one to count.
+    target = np.log(5 / failure)
+    return np.maximum(spread * np.sqrt(2 * target / count), target * height / count)
+
+
+def _running_counts(samples: np.ndarray, levels: np.ndarray) -> Float[np.ndarray, "looks levels"]:
+    upper = np.searchsorted(levels, samples).clip(1)
+    gaps = np.diff(levels)[upper - 1]
+    upper_share = (samples - levels[upper - 1]) / np.where(gaps > 0, gaps, 1)
+    first_look = np.repeat(np.arange(_LOOKS), np.diff(looks(len(samples)), prepend=0))
+    cells = first_look * _LEVELS + upper
+    counts = np.bincount(cells, upper_share, _LOOKS * _LEVELS)
+    counts += np.bincount(cells - 1, 1 - upper_share, _LOOKS * _LEVELS)
+    return counts.reshape(_LOOKS, _LEVELS).cumsum(0)
+
+
+def probability_limits(
+    hits: ArrayLike, trials: ArrayLike, log_failure: ArrayLike
+) -> tuple[np.ndarray, np.ndarray]:
+    """Limits on a probability from a count, which hold at all sample sizes (Robbins, 1970).
+
+    After k hits in n trials, a gambler who spread their wealth over every alternative to p, by
+    Jeffreys' prior, has
+
+        W(p) = B(k + ½, n - k + ½) / (B(½, ½) pᵏ (1 - p)ⁿ⁻ᵏ).
+
+    At the true p that is a martingale, so it ever reaches 1/δ with chance at most δ, which is
+    exp(log_failure). The p at which it has not are an interval around k/n, and both of its ends
+    rise with k.
+    """
+    cases = np.stack(np.broadcast_arrays(hits, trials, log_failure)).astype(float)
+    # Most entries of a table of counts are repeats.
+    distinct, index = np.unique(cases.reshape(3, -1), axis=1, return_inverse=True)
+    k, n, log_delta = distinct
+    lower = _lower_limit(k, n - k, log_delta)
+    upper = np.minimum(1 - _lower_limit(n - k, k, log_delta) + _ROUNDING, 1)
+    index = index.reshape(cases.shape[1:])
+    return lower[index], upper[index]
+
+
+def _lower_limit(hits: np.ndarray, misses: np.ndarray, log_failure: np.ndarray) -> np.ndarray:
+    from scipy.special import betaln, xlog1py, xlogy
+
+    trials = hits + misses
+    log_mixture = betaln(hits + 0.5, misses + 0.5) - betaln(0.5, 0.5)
+    target = -log_failure + _ROUNDING * (trials + 1) * np.log(trials + 2)
+    refuted = np.zeros_like(hits)
+    plausible = hits / np.maximum(trials, 1)
+    for _ in range(_HALVINGS):
+        middle = (refuted + plausible) / 2
+        wins = log_mixture - xlogy(hits, middle) - xlog1py(misses, -middle) >= target
+        refuted = np.where(wins, middle, refuted)
+        plausible = np.where(wins, plausible, middle)
+    return refuted
+
+
+def likely_margin(spread: Array, limit: Array, count: ArrayLike, failure: Array) -> Array:
+    """About how far one end will lie from the mean, for samples in ±limit with this deviation."""
+    by_noise = _BETTING_PREMIUM * jnp.abs(ndtri(failure)) * spread / jnp.sqrt(count)
+    by_range = -jnp.log(failure) * limit / count
+    return by_noise + by_range
+
+
+def samples_needed(gain: float, spread: float, limit: float, failure: float) -> int:
+    """About how many samples bring `likely_margin` below a positive gain."""
+    by_noise = float(likely_margin(jnp.array(spread), jnp.array(0.0), 1, jnp.array(failure)))
+    by_range = -math.log(failure) * limit
+    root = (by_noise + math.sqrt(by_noise**2 + 4 * gain * by_range)) / (2 * gain)
+    return math.ceil(root**2)

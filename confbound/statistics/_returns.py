@@ -1,4 +1,4 @@
-"""A certificate from two arrays of returns."""
+"""A certificate from two arrays of returns, and the checks on a confidence and a range."""
 
 from typing import Any
 
@@ -21,7 +21,6 @@ from confbound.numerics import (
     with_slope_of,
 )
 from confbound.statistics._betting import grid_lower_bound
-from confbound.statistics._confidence import failure_probability
 
 
 def certify_returns(
@@ -58,6 +57,17 @@ def certify_returns(
             f"Paired returns must be equally many, but there are {len(old):,} and {len(new):,}."
         )
     return _certify(old, new, limits, failure_probability(confidence), bool(paired))
+
+
+def failure_probability(confidence: Any) -> Array:
+    array = as_array("confidence", confidence)
+    if array.ndim:
+        raise ValueError(f"confidence must be one number, not an array {array.shape}.")
+    if (value := concrete(confidence)) is None:
+        return 1 - array
+    if not 0 < value < 1:
+        raise ValueError(f"confidence must be strictly between 0 and 1, not {value}.")
+    return jnp.asarray(1 - float(value), float)
 
 
 def as_range(return_range: Any) -> Interval:

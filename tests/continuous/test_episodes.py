@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from unittest import mock
 
 import equinox as eqx
 import flax.linen
@@ -14,10 +15,9 @@ from flax import nnx
 
 import confbound as cb
 from benchmarks.continuous import jackpot, misses
-from confbound.continuous import Constants, System, certify, certify_batch, from_gymnax
+from confbound.continuous import Constants, System, _certify, certify, certify_batch, from_gymnax
 
 KEY = jax.random.key(0)
-TRACES = []
 
 
 def reset(params, key):
@@ -25,7 +25,6 @@ def reset(params, key):
 
 
 def choose(params, state, key):
-    TRACES.append(None)
     return jax.random.bernoulli(key, params["caution"]).astype(int)
 
 
@@ -64,11 +63,12 @@ def assert_covers(certificate, new, width):
     assert certificate.lower <= truth <= certificate.upper < certificate.lower + width
 
 
-def test_params_reach_the_policy_the_reward_and_the_start_and_floats_do_not_recompile():
-    counts = []
+def test_params_reach_the_policy_the_reward_and_the_start_and_floats_do_not_recompile(monkeypatch):
+    counts, traces = [], mock.Mock(wraps=_certify._sampled_bounds)
+    monkeypatch.setattr(_certify, "_sampled_bounds", traces)
     for change in ({"caution": 1.0}, {"wage": 2.0}, {"coins": 0.5}):
         assert_covers(certify(GAME, RECKLESS, RECKLESS | change, KEY), RECKLESS | change, 0.4)
-        counts.append(len(TRACES))
+        counts.append(traces.call_count)
     assert counts[0] == counts[-1]
 
 

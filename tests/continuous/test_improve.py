@@ -13,7 +13,7 @@ import scipy.special
 import confbound as cb
 from benchmarks.continuous import Run, certified_path
 from confbound.continuous import Constants, System, _improve, improve
-from confbound.continuous._certify import certify_checked
+from confbound.continuous._certify import answer
 
 KEY = jax.random.key(0)
 
@@ -97,12 +97,12 @@ def test_attempts_share_the_failure_probability_and_no_key(monkeypatch):
         keys.append(key)
         return params | {"x": params["x"] + 0.5, "y": params["y"] + 9}
 
-    def recording(system, params, candidate, key, failure, sampling):
+    def recording(question, key, failure):
         keys.append(key)
         failures.append(float(failure))
-        return certify_checked(system, params, candidate, key, failure, sampling)
+        return answer(question, key, failure)
 
-    monkeypatch.setattr(_improve, "certify_checked", recording)
+    monkeypatch.setattr(_improve, "answer", recording)
     result = improve(BOWL, START, KEY, confidence=0.9, propose=propose, **OPTIONS)
     assert result.params == {"x": 0.5, "y": 0.5, "name": "bowl"}
     assert len({tuple(jax.random.key_data(key).tolist()) for key in keys}) == len(keys) == 8

@@ -310,6 +310,23 @@ def test_episodes_that_look_sorted_get_a_warning(key):
         log_of(rows)
 
 
+@pytest.mark.parametrize("by_date", [True, False])
+def test_a_fleet_that_is_followed_to_one_date_is_not_called_sorted(by_date):
+    """Vehicle v joins on day v, and costs more as it ages."""
+    days = [(day, vehicle) for vehicle in range(40) for day in range(vehicle, 45)]
+    days = sorted(days) if by_date else days
+    rows = [(0, 0, vehicle - day - 1, 0, False, vehicle) for day, vehicle in days]
+    assert log_of(rows).episodes == 40
+    scrapped = [(0, 0, cost, 0, True, 40 + cost) for cost in range(20)]
+    with pytest.warns(UserWarning, match="sorted by their total reward"):
+        log_of(rows + scrapped)
+
+
+def test_episodes_that_a_time_limit_cut_short_can_look_sorted():
+    with pytest.warns(UserWarning, match="sorted by their total reward"):
+        log_of([(0, 0, -episode, 0, False, episode) for episode in range(20) for _ in range(3)])
+
+
 GOOD = [(0, 0, 0.25, 1, False, 0), (1, 1, 0.5, 0, True, 0), (0, 1, 0.0, 0, True, 1)]
 
 

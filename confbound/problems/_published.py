@@ -1,16 +1,25 @@
-"""The racetrack of Metelli, Mutti and Restelli (2018)."""
+"""Finite problems from elsewhere.
+
+The teacher-student problem and the racetrack are those of Metelli, Mutti and Restelli (2018), and
+the frozen lake is Gymnasium's.
+"""
 
 import itertools
 from collections.abc import Callable
 
 import numpy as np
 
-from confbound import families
-from confbound.model import ConfMDP, Problem
+from confbound import families, metrics
+from confbound.model import ConfMDP, Pair, Problem
+
+_SIDE = 8
+_HOLES = (19, 29, 35, 41, 42, 46, 49, 52, 54, 59)
+_GOAL = 63
+_MOVES = {"left": (0, -1), "down": (1, 0), "right": (0, 1), "up": (-1, 0)}
 
 _TRACK = ("#....", "....G", ".....", "..###", "..###", "SS###")
 _CELLS = {(r, c): x for r, row in enumerate(_TRACK) for c, x in enumerate(row) if x != "#"}
-_ACTIONS = {"keep": (0, 0), "down": (1, 0), "up": (-1, 0), "right": (0, 1), "left": (0, -1)}
+_ACCELERATIONS = {"keep": (0, 0), "down": (1, 0), "up": (-1, 0), "right": (0, 1), "left": (0, -1)}
 _SPEEDS = range(-2, 3)
 _CARS = list(itertools.product(_CELLS, itertools.product(_SPEEDS, _SPEEDS)))
 _INDEX = {car: index for index, car in enumerate(_CARS)}
@@ -20,9 +29,50 @@ _BOOST_WORKS, _BOOST_FAILS = 0.093, 0.007
 _Vector = tuple[int, int]
 
 
+def teacher_student() -> Problem:
+    """Set two bits to add up to a target, flipping at most one: 12 states, 4 actions, γ = 0.99.
+
+    The configuration is the teacher's draw of the next target. Both sides are tabular.
+    """
+    target, assignment = np.divmod(np.arange(12), 4)
+    actions = np.arange(4)
+    available = np.bitwise_count(assignment[:, None] ^ actions) <= 1
+    reward = np.bitwise_count(actions) == target[:, None]
+    mdp = ConfMDP(reward.astype(float), 0.99, np.full(12, 1 / 12), available=available)
+    teacher = np.broadcast_to((actions[:, None] == assignment) / 3, (12, 4, 12))
+    pair = Pair(available / available.sum(1, keepdims=True), teacher)  # pyright: ignore[reportArgumentType]
+    states = [f"target {t} bits {bits:02b}" for t, bits in zip(target, assignment, strict=True)]
+    return Problem(mdp, *families.tabular(mdp, pair), states, [f"{a:02b}" for a in actions])
+
+
+def frozen_lake() -> Problem:
+    """Cross a lake without falling in: 64 states on a grid, 4 actions, γ = 0.99.
+
+    The configuration mixes slippery ice with gritted ice, on which 80% of moves cannot slip.
+    """
+    states = _SIDE**2
+    cells = np.stack(np.divmod(np.arange(states), _SIDE), -1)
+    moved = np.clip(cells[:, None] + np.array(list(_MOVES.values())), 0, _SIDE - 1)
+    landing = moved[..., 0] * _SIDE + moved[..., 1]
+    ends = np.array([*_HOLES, _GOAL])
+    landing[ends] = ends[:, None]
+    firm = np.eye(states)[landing]
+    slippery = (np.roll(firm, 1, axis=1) + firm + np.roll(firm, -1, axis=1)) / 3
+
+    reward = np.zeros_like(firm)
+    reward[:, :, _GOAL] = 1
+    reward[ends] = 0
+    mdp = ConfMDP(reward, 0.99, np.eye(states)[0], metrics.grid((_SIDE, _SIDE)))
+    grit = 1 / (1 + np.exp(2))
+    family, params = families.mixture(
+        mdp, np.full((states, 4), 0.25), [slippery, 0.2 * slippery + 0.8 * firm], [1 - grit, grit]
+    )
+    return Problem(mdp, family, params, None, _MOVES, ("slippery", "gritted"))
+
+
 def racetrack() -> Problem:
     """Drive to the goal, and tune the car for high or low speed: 501 states, 5 actions, γ = 0.9."""
-    available = np.ones((_FAILURE + 1, len(_ACTIONS)), bool)
+    available = np.ones((_FAILURE + 1, len(_ACCELERATIONS)), bool)
     available[:_FAILURE] = [[v is not None for v in _next_velocities(v)] for _, v in _CARS]
     marks = np.array([_CELLS[cell] for cell, _ in _CARS] + ["failure"])
     at_rest = np.array([velocity == (0, 0) for _, velocity in _CARS] + [False])
@@ -33,12 +83,12 @@ def racetrack() -> Problem:
     set_ups = [_transitions(lambda q: 0.7 + q / 40), _transitions(lambda q: 0.9 - q / 10)]
     family, params = families.mixture(mdp, available / available.sum(1, keepdims=True), set_ups)
     states = [f"cell {r} {c} velocity {dr} {dc}" for (r, c), (dr, dc) in _CARS] + ["failure"]
-    return Problem(mdp, family, params, states, _ACTIONS, ("high-speed", "low-speed"))
+    return Problem(mdp, family, params, states, _ACCELERATIONS, ("high-speed", "low-speed"))
 
 
 def _next_velocities(velocity: _Vector) -> list[_Vector | None]:
     """What each action would make of the velocity, or None if it is unavailable."""
-    changed = [(velocity[0] + dr, velocity[1] + dc) for dr, dc in _ACTIONS.values()]
+    changed = [(velocity[0] + dr, velocity[1] + dc) for dr, dc in _ACCELERATIONS.values()]
     return [v if v[0] in _SPEEDS and v[1] in _SPEEDS else None for v in changed]
 
 
@@ -49,7 +99,7 @@ def _drive(cell: _Vector, velocity: _Vector) -> int:
 
 def _transitions(success_at: Callable[[int], float]) -> np.ndarray:
     """One set-up, from its chance of success at each squared speed."""
-    table = np.zeros((_FAILURE + 1, len(_ACTIONS), _FAILURE + 1))
+    table = np.zeros((_FAILURE + 1, len(_ACCELERATIONS), _FAILURE + 1))
     table[_FAILURE, :, _FAILURE] = 1
     for state, (cell, velocity) in enumerate(_CARS):
         if _CELLS[cell] == "G":
@@ -71,5 +121,5 @@ def _transitions(success_at: Callable[[int], float]) -> np.ndarray:
             slips = options.keys() - boosts - {0, action}
             for slip in slips:
                 row[_drive(cell, options[slip])] += (1 - success) / len(slips)
-        table[state, [a for a in range(len(_ACTIONS)) if a not in options]] = table[state, 0]
+        table[state, [a for a in range(len(_ACCELERATIONS)) if a not in options]] = table[state, 0]
     return table

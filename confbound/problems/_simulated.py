@@ -1,0 +1,186 @@
+"""Three small simulators, each of which declares its constants."""
+
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from confbound.continuous import Constants, Problem, System, lipschitz_bound, shift_bound
+from confbound.numerics import magnitude
+
+Params = dict[str, Any]
+
+_HEATER, _HEAT_PRICE, _COMFORT = 0.25, 0.1, 0.7
+
+_START_RADIUS, _NOISE_RADIUS = 2**0.5, 0.1 * 2**0.5
+_PUMP, _PUMP_PRICE = 0.5, 0.2
+
+_TICK, _MOTOR, _LIMIT = 0.3, 2.0, 2.0
+_TARGET, _WIDTH, _EFFORT_PRICE = 1.0, 0.5, 0.05
+# How one step's action moves the position and the velocity.
+_PUSH = (_MOTOR * _TICK**2, _MOTOR * _TICK)
+
+
+def continuous_thermostat() -> Problem:
+    """Hold a room at 0.7 by heating it, and by insulating it. Both lie in [0, 1], and γ = 0.9.
+
+    `params["policy"]` is (k₀, k₁), for a heating of k₀ + k₁(x - 0.5) at temperature x.
+    `params["config"]` is w, for a room that keeps 0.4 + 0.3 sigmoid(w) of its heat.
+    """
+    system = System(
+        _room_reset, _room_policy, _room_step, _room_reward, 0.9, constants=_room_constants
+    )
+    return Problem(system, {"policy": jnp.array([0.2, 0.0]), "config": jnp.array(-1.0, float)})
+
+
+def _room_reset(key: PRNGKeyArray) -> Array:
+    return jnp.clip(0.2 + 0.05 * jax.random.normal(key, (1,)), 0, 1)
+
+
+def _room_policy(params: Params, temperature: Array, key: PRNGKeyArray) -> Array:
+    offset, gain = params["policy"]
+    return jnp.clip(offset + gain * (temperature - 0.5), 0, 1)
+
+
+def _room_step(params: Params, temperature: Array, heating: Array, key: PRNGKeyArray) -> Array:
+    draught = 0.02 * jax.random.normal(key, (1,))
+    return jnp.clip(_insulation(params) * temperature + _HEATER * heating + 0.03 + draught, 0, 1)
+
+
+def _room_reward(temperature: Array, heating: Array, following: Array) -> Array:
+    return -jnp.abs(temperature[0] - _COMFORT) - _HEAT_PRICE * heating[0]
+
+
+def _insulation(params: Params) -> Array:
+    return 0.4 + 0.3 * jax.nn.sigmoid(params["config"])
+
+
+def _room_constants(params: Params, new_params: Params) -> Constants:
+    kept, gain = _insulation(new_params), new_params["policy"][1]
+    offset_change, gain_change = magnitude(new_params["policy"] - params["policy"])
+    heating_shift = jnp.minimum(offset_change + gain_change / 2, 1)
+    return Constants(
+        reward_span=_COMFORT + _HEAT_PRICE,
+        # The heater either follows the temperature or is saturated.
+        stretch=jnp.maximum(kept, magnitude(kept + _HEATER * gain)),
+        reward_slope=1 + _HEAT_PRICE * magnitude(gain),
+        state_shift=magnitude(kept - _insulation(params)) + _HEATER * heating_shift,
+        reward_shift=_HEAT_PRICE * heating_shift,
+    )
+
+
+def linear_system() -> Problem:
+    """Pump into the first of two leaking tanks, to fill the second. γ = 0.9.
+
+    With g = 0.3 tanh(params["gain"]), b = tanh(params["offset"]) and
+    c = 0.2 + 0.1 tanh(params["config"]), the action is a = g·s + b and the next state is
+    (0.5 s₀ + 0.5 a, c s₀ + 0.6 s₁) plus noise that is uniform in ±0.1. The reward is s₁ - 0.2 a,
+    and the start is uniform in [0, 1]².
+    """
+    system = System(
+        _tanks_reset, _tanks_policy, _tanks_step, _tanks_reward, 0.9, constants=_tanks_constants
+    )
+    return Problem(system, {"gain": jnp.zeros(2), "offset": jnp.zeros(()), "config": jnp.zeros(())})
+
+
+def _tanks_reset(key: PRNGKeyArray) -> Array:
+    return jax.random.uniform(key, (2,))
+
+
+def _tanks_policy(params: Params, levels: Array, key: PRNGKeyArray) -> Array:
+    return (jnp.sum(_gain(params) * levels) + jnp.tanh(params["offset"]))[None]
+
+
+def _tanks_step(params: Params, levels: Array, pumped: Array, key: PRNGKeyArray) -> Array:
+    noise = jax.random.uniform(key, (2,), minval=-0.1, maxval=0.1)
+    return jnp.sum(_flow(params) * levels, -1) + jnp.array([_PUMP, 0]) * pumped + noise
+
+
+def _tanks_reward(levels: Array, pumped: Array, following: Array) -> Array:
+    return levels[1] - _PUMP_PRICE * pumped[0]
+
+
+def _gain(params: Params) -> Array:
+    return 0.3 * jnp.tanh(params["gain"])
+
+
+def _flow(params: Params) -> Array:
+    return jnp.array([[0.5, 0], [0.2 + 0.1 * jnp.tanh(params["config"]), 0.6]])
+
+
+def _closed_loop(params: Params) -> Array:
+    """Its norm is below 0.91 for all params."""
+    return _flow(params).at[0].add(_PUMP * _gain(params))
+
+
+def _tanks_constants(params: Params, new_params: Params) -> Constants:
+    loop, new_loop = _closed_loop(params), _closed_loop(new_params)
+    offset, new_offset = jnp.tanh(params["offset"]), jnp.tanh(new_params["offset"])
+    push = _PUMP * jnp.abs(offset) + _NOISE_RADIUS
+    # The current pair never leaves this ball.
+    radius = jnp.maximum(_START_RADIUS, push / (1 - lipschitz_bound(loop)))
+    offset_shift = jnp.abs(new_offset - offset)
+    return Constants(
+        stretch=lipschitz_bound(new_loop),
+        reward_slope=lipschitz_bound(jnp.array([0, 1]) - _PUMP_PRICE * _gain(new_params)),
+        state_shift=shift_bound(loop, new_loop, radius) + _PUMP * offset_shift,
+        reward_shift=_PUMP_PRICE
+        * (shift_bound(_gain(params), _gain(new_params), radius) + offset_shift),
+    )
+
+
+def mass_spring(seed: int = 0) -> Problem:
+    """Pull a mass to position 1 against its spring, and hold it there in gusts. γ = 0.9.
+
+    The state is (position, velocity), each within ±2. `params["policy"]` is an Equinox MLP, drawn
+    from `seed`, that sets the motor in ±1. `params["config"]` is w, for a damping of
+    0.1 + 1.4 sigmoid(w). The reward is a bell around the target, less a price on effort.
+    """
+    network = eqx.nn.MLP(
+        2, 1, 16, 1, activation=jnp.tanh, final_activation=jnp.tanh, key=jax.random.key(seed)
+    )
+    system = System(
+        _mass_reset, _mass_policy, _mass_step, _mass_reward, 0.9, constants=_mass_constants
+    )
+    return Problem(system, {"policy": network, "config": jnp.array(-2.0, float)})
+
+
+def _mass_reset(key: PRNGKeyArray) -> Array:
+    return jax.random.uniform(key, (2,), minval=-1, maxval=1)
+
+
+def _mass_policy(params: Params, state: Array, key: PRNGKeyArray) -> Array:
+    return params["policy"](state)
+
+
+def _mass_step(params: Params, state: Array, motor: Array, key: PRNGKeyArray) -> Array:
+    gust = jax.random.uniform(key, minval=-0.25, maxval=0.25)
+    following = jnp.sum(_coasting(params) * state, -1) + jnp.array(_PUSH) * (motor + gust)
+    return jnp.clip(following, -_LIMIT, _LIMIT)
+
+
+def _mass_reward(state: Array, motor: Array, following: Array) -> Array:
+    return jnp.exp(-0.5 * ((state[0] - _TARGET) / _WIDTH) ** 2) - _EFFORT_PRICE * motor[0] ** 2
+
+
+def _coasting(params: Params) -> Array:
+    """One semi-implicit Euler step with the motor off."""
+    kept = 1 - _TICK * (0.1 + 1.4 * jax.nn.sigmoid(params["config"]))
+    return jnp.array([[1 - _TICK**2, _TICK * kept], [-_TICK, kept]])
+
+
+def _mass_constants(params: Params, new_params: Params) -> Constants:
+    radius, push = _LIMIT * math.sqrt(2), math.hypot(*_PUSH)
+    motor_slope = lipschitz_bound(new_params["policy"])
+    motor_shift = jnp.minimum(shift_bound(params["policy"], new_params["policy"], radius), 2)
+    coasting_shift = shift_bound(_coasting(params), _coasting(new_params), radius)
+    return Constants(
+        reward_span=1 + _EFFORT_PRICE,
+        stretch=lipschitz_bound(_coasting(new_params)) + push * motor_slope,
+        reward_slope=math.exp(-0.5) / _WIDTH + 2 * _EFFORT_PRICE * motor_slope,
+        state_shift=coasting_shift + push * motor_shift,
+        reward_shift=_EFFORT_PRICE * jnp.minimum(2 * motor_shift, 1),
+    )
