@@ -49,14 +49,17 @@ class Columns:
         if names is None:
             return (terminated.cumsum() - terminated).astype("int32")
         array = self._column("episode", names)
+        if array.dtype == object:
+            array = array.astype(str)
+            self._refuse("episode", array, np.isin(array, ["None", "nan", "<NA>", "NaT"]), "a name")
         self._refuse("episode", array, array != array, "a name")
-        array = array.astype(str) if array.dtype == object else array
         _, first_rows, codes = np.unique(array, return_index=True, return_inverse=True)
         return first_rows.argsort().argsort().astype("int32")[codes]
 
     def _column(self, name: str, values: Any) -> np.ndarray:
         if np.ma.is_masked(values):
-            raise ValueError(f"{name} has masked entries. Fill them in.")
+            row = np.ma.getmask(values).argmax()
+            raise ValueError(f"{name} has masked entries, the first in row {row}. Fill them in.")
         array = np.asarray(values)
         if array.shape != (len(self),):
             raise ValueError(

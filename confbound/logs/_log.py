@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float, Int
 
 from confbound.logs._columns import Columns
 from confbound.logs._order import warn_if_sorted
+from confbound.logs._resets import check_resets
 from confbound.numerics import as_labels, positive_integer
 
 UNKNOWN = -1
@@ -123,6 +124,7 @@ class Log:
             config_labels=as_labels("config_labels", config_labels or None, configs),
         )
         _check_chain(self, following)
+        check_resets(self, choices(self), following)
         warn_if_sorted(self.episode, self.reward, self.terminated)
 
     # Of "states" and "actions", those that a reader found and sorted, since none were given.
@@ -183,7 +185,8 @@ def _check_chain(log: Log, following: np.ndarray) -> None:
     if log.terminated[row]:
         raise ValueError(
             f"Row {here} terminates its episode, but row {there} is in the same one. Give each "
-            "episode a name of its own, and leave out any row that only records the final state."
+            "episode a name of its own, and leave out any row that only records the final state "
+            "or a reset."
         )
     reached = log.state_labels[log.next_state[row]]
     resumed = log.state_labels[log.state[following[row]]]

@@ -1,5 +1,7 @@
 """Environments that are wrapped, subclassed or numbered in their own way."""
 
+from types import SimpleNamespace
+
 import gymnasium
 import numpy as np
 import pytest
@@ -141,3 +143,11 @@ def test_a_start_that_only_reset_knows_gets_a_warning():
 def test_refused(env, options, cause):
     with pytest.raises(ValueError, match=cause):
         cb.io.from_gymnasium(env, 0.9, **options)
+
+
+def test_the_old_name_for_the_start_is_read():
+    loops = {s: {0: [(1.0, s, s, False)]} for s in (0, 1)}
+    problem = cb.io.from_gymnasium(SimpleNamespace(P=loops, isd=[1, 0]), 0.9)
+    assert problem.mdp.initial @ values(problem) == 0
+    with pytest.warns(UserWarning, match="taken as uniform.*`initial`"):
+        cb.io.from_gymnasium(SimpleNamespace(P=loops, start_state=0), 0.9)

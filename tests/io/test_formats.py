@@ -87,7 +87,10 @@ def test_a_workbook_may_have_a_title_comments_and_numbers_as_text(tmp_path):
         ({"a": [[], COLUMNS, [], ["x", "go", "x", 1]]}, "row 4: the reward is empty"),
         ({"a": [COLUMNS, ["#N/A"] * 5]}, "row 2: the state is a spreadsheet's error"),
         ({"a": [COLUMNS, ["x", "go", "x", 1, "1.125"]]}, "row 2.*could have a decimal mark"),
-        ({"a": [COLUMNS, ["x", "go", "x", 1, False]]}, "row 2.*'False' is not a finite number"),
+        (
+            {"a": [COLUMNS, ["x", "go", "x", 1, False], ["y", "go", "x", 1, 5]]},
+            "row 2.*'False' is not a finite number",
+        ),
     ],
 )
 def test_refused_workbooks(tmp_path, sheets, cause):

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,11 @@ _PASSIVE_WRAPPERS = {
     "TimeLimit",
 }
 _TRIAL_RESETS = 200
+# Gymnasium's name for the start distribution, and that of the old Gym.
+_STARTS = ("initial_state_distrib", "isd")
+_LIKE_A_START = re.compile(
+    r"(init(ial)?|start(ing)?)_?(state|dist|prob|pos)|^_?(s|mu|p|rho)_?0$|^start$"
+)
 
 
 def table_holder(name: str, env: Any) -> Any:
@@ -59,30 +65,30 @@ def own_start(name: str, env: Any, holder: Any) -> Any:
     """The distribution that `env.reset` draws from. None if the environment has none."""
     layers = _layers(env)
     outside = [layer is holder for layer in layers].index(True)
-    depths = [i for i in range(outside, len(layers)) if _owns(layers[i], "initial_state_distrib")]
-    depth = depths[0] if depths else outside
+    found = [(i, x) for i in range(outside, len(layers)) for x in _STARTS if _owns(layers[i], x)]
+    depth, start = found[0] if found else (outside, _STARTS[0])
     layer = layers[depth]
     refusal = ValueError(
-        f"{name} overrides reset(), so `initial_state_distrib` may not say where it starts. Give "
+        f"{name} overrides reset(), so `{start}` may not say where it starts. Give "
         "the start distribution as `initial`."
     )
     if any(_changes(wrapper, "reset") for wrapper in layers[:depth]) or _patched(layer, "reset"):
         raise refusal
-    if not depths:
-        if any(_changes(each, "reset") for each in layers):
+    if not found:
+        if any(_changes(x, "reset") or any(map(_LIKE_A_START.search, dir(x))) for x in layers):
             warn(
                 f"{name} has no `initial_state_distrib`, so the start is taken as uniform, "
-                "wherever reset() starts. Give the start distribution as `initial`."
+                "wherever episodes start. Give the start distribution as `initial`."
             )
         return None
     if len(_authors(layer, "reset")) > 1:
-        if not _resets_like_its_parent(layer):
+        if not _resets_like_its_parent(layer, start):
             raise refusal
         warn(
-            f"{name} overrides reset(). It kept to `initial_state_distrib` in {_TRIAL_RESETS} "
+            f"{name} overrides reset(). It kept to `{start}` in {_TRIAL_RESETS} "
             "trials, so that is taken as the start. To be sure, give `initial`."
         )
-    return layer.initial_state_distrib
+    return getattr(layer, start)
 
 
 def _layers(env: Any) -> list[Any]:
@@ -148,7 +154,7 @@ def _authors(layer: Any, method: str) -> list[type]:
     ]
 
 
-def _resets_like_its_parent(env: Any) -> bool:
+def _resets_like_its_parent(env: Any, start: str) -> bool:
     """Whether copies of `env` start alike under equal seeds, with and without the override."""
     parent: Any = _authors(env, "reset")[-1]
     try:
@@ -159,7 +165,7 @@ def _resets_like_its_parent(env: Any) -> bool:
                 return False
             if getattr(overridden, "s", None) != getattr(plain, "s", None):
                 return False
-        same_start = np.array_equal(overridden.initial_state_distrib, env.initial_state_distrib)
+        same_start = np.array_equal(getattr(overridden, start), getattr(env, start))
         return same_start and _same(overridden.P, env.P)
     # The user's code may fail in any way, and then it has shown nothing.
     except Exception:

@@ -1,6 +1,7 @@
 """The columns of a log, under the headings that people give them."""
 
 import dataclasses
+import re
 
 import pandas as pd
 
@@ -22,7 +23,10 @@ _FLAGS = ("terminated", "truncated", "terminal", "done")
 _ORDER = ("episode", "time", "step")
 _ALWAYS_FILLED = ("state", *_ORDER)
 # Replay needs neither the logger's probabilities nor a row's number.
-_HARMLESS = "pscore propensity actionprob actionprobability logprob index unnamed0 note notes"
+_HARMLESS = re.compile(
+    r"propensit(y|ies)(scores?)?|pscores?|(action|logging|behaviou?r)(policy)?(log)?p(rob(s|ability)?)?"
+    r"|logp(robs?)?|index|unnamed0|notes?"
+)
 
 
 def is_log(path: FilePath, names: Names = None) -> bool:
@@ -59,7 +63,7 @@ def warn_of_unused(sheet: Sheet) -> None:
     unused = [
         heading
         for heading, cells in sheet.others.items()
-        if bare(str(heading)) not in _HARMLESS.split() and (cells != "").any()
+        if not _HARMLESS.fullmatch(bare(heading)) and (cells != "").any()
     ]
     unused += [number for number, cells in sheet.unnamed.items() if (cells != "").any()]
     if unused:

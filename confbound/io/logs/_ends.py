@@ -1,6 +1,5 @@
 """Where a log's episodes end, and whether by termination or by a time limit."""
 
-import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -32,14 +31,16 @@ class Ends(NamedTuple):
 def take_ends(sheet: Sheet) -> tuple[Sheet, Ends]:
     """Also the sheet less any `terminal` or `done` column that holds no flags."""
     final = _final_rows(sheet)
-    sheet = _with_final_rows_blank(sheet, final)
     flags = {}
     for column in [column for column in _CLEAR + _UNCLEAR if column in sheet.cells]:
         cells = sheet.cells[column].rename(sheet.headings[column])
-        if (values := read_flags(sheet, cells, certain=column in _CLEAR)) is None:
+        # In a row with a final state, a word such as NA is no flag.
+        stated = ~(final & _is_missing(cells))
+        if (values := read_flags(sheet, cells[stated], certain=column in _CLEAR)) is None:
             sheet = without_column(sheet, column)
         else:
-            flags[column] = values
+            flags[column] = np.zeros_like(final)
+            flags[column][stated] = values
     never = np.zeros(len(final), bool)
     last = np.any([never, *flags.values()], axis=0)
     unclear = [column for column in _UNCLEAR if flags.get(column, never).any()]
@@ -71,17 +72,6 @@ def _final_rows(sheet: Sheet) -> np.ndarray:
                 "leave it out, and that has neither action nor reward.",
             )
     return final
-
-
-def _with_final_rows_blank(sheet: Sheet, final: np.ndarray) -> Sheet:
-    """There, a word such as NA is no flag."""
-    if not final.any():
-        return sheet
-    cells = sheet.cells.copy()
-    for column in cells.columns.intersection([*_CLEAR, *_UNCLEAR]):
-        if (missing := final & _is_missing(cells[column])).any():
-            cells[column] = cells[column].mask(missing, "")
-    return dataclasses.replace(sheet, cells=cells)
 
 
 def _is_missing(cells: pd.Series) -> np.ndarray:

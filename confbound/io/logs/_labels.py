@@ -13,9 +13,11 @@ from confbound.io.sheets import (
     MISSING,
     WHOLE,
     Sheet,
+    cell_text,
     composed,
     numbered,
     ordered,
+    tidy_cells,
     warn_of_lookalikes,
 )
 from confbound.numerics import positive_integer
@@ -76,6 +78,7 @@ def _refuse_missing_numbers(sheet: Sheet, kind: str, cells: pd.Series, labels: l
 
 
 def _normalised(labels: Sequence[str]) -> list[str]:
+    labels = [cell_text(label) for label in labels]
     if all(WHOLE.fullmatch(label) for label in labels if label):
         return [WHOLE.sub(r"\1", label) for label in labels]
     return [composed(label) for label in labels]
@@ -86,7 +89,7 @@ def _given_labels(kind: str, given: int | Iterable[object]) -> tuple[str, ...]:
         return numbered(positive_integer(kind, given))
     if isinstance(given, str) or not isinstance(given, Iterable):
         raise ValueError(f"{kind} must be a list of labels, or how many there are, not {given!r}.")
-    labels = tuple(map(str, given))
+    labels = tuple(x if isinstance(x, str) else str(*tidy_cells([x])) for x in given)
     if "" in labels or len(set(_normalised(labels))) < len(labels):
         raise ValueError(f"{kind} must be distinct labels, none empty, not {listing(labels)}.")
     return labels

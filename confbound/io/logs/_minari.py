@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from confbound.io._messages import shown, warn
 from confbound.logs import Log
@@ -17,14 +18,16 @@ def from_minari(dataset: Any) -> Log:
     states = _values(origin, "observation", dataset.observation_space)
     actions = _values(origin, "action", dataset.action_space)
     # Episodes are numbered as they were stored, and `split_dataset` shuffles those numbers.
-    episodes = list(dataset.iterate_episodes(np.unique(dataset.episode_indices)))
-    if not episodes:
+    indices = np.unique(dataset.episode_indices)
+    if not len(indices):
         raise ValueError(f"{origin} has no episodes.")
-    if len(episodes) < dataset.storage.total_episodes:
+    if len(indices) < dataset.storage.total_episodes:
         warn(
-            f"{origin} has only {len(episodes):,} of its {dataset.storage.total_episodes:,} "
+            f"{origin} has only {len(indices):,} of its {dataset.storage.total_episodes:,} "
             "episodes. A certificate is void if they were chosen by what happened in them."
         )
+    resets = list(dataset.storage.get_episode_metadata(indices))
+    episodes = list(dataset.iterate_episodes(indices[_independent(origin, resets)]))
     # An episode has one more observation than it has steps.
     state = np.concatenate([episode.observations[:-1] for episode in episodes])
     next_state = np.concatenate([episode.observations[1:] for episode in episodes])
@@ -44,6 +47,24 @@ def from_minari(dataset: Any) -> Log:
         )
     except ValueError as error:
         raise ValueError(f"{origin}: {error}") from None
+
+
+def _independent(origin: str, resets: list[dict[str, Any]]) -> np.ndarray:
+    """Marks the episodes that do not repeat the random numbers of an earlier one."""
+    options = [reset.get("options") or {} for reset in resets]
+    if len({str(each | {"minari_autoseed": None}) for each in options}) > 1:
+        warn(
+            f"{origin}: the episodes were reset with different options. A certificate is void if "
+            "those changed the environment, or if they chose the starts and you give no `initial`."
+        )
+    seeds = pd.Series([reset.get("seed") for reset in resets], dtype=object)
+    if (again := seeds.duplicated() & seeds.notna()).any():
+        warn(
+            f"{origin}: {again.sum():,} episodes were reset with the seed of an earlier one, such "
+            f"as {seeds[again].iloc[0]}. They repeat its luck, so they are left out. Seed only the "
+            "first reset. If nothing in the environment is random, give the steps as a DataFrame."
+        )
+    return ~again.to_numpy()
 
 
 def _values(origin: str, name: str, space: Any) -> range:

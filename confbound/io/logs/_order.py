@@ -162,7 +162,12 @@ def _check_ties(sheet: Sheet, clocks: list[Clock], episode: np.ndarray, steps: n
 
 
 def _warn_if_rearranged(sheet: Sheet, episode: np.ndarray, order: np.ndarray) -> None:
-    if (np.diff(order) < 0).any() or _numbers_are_shuffled(sheet, episode):
+    if sheet.in_parts:
+        warn(
+            f"{sheet.origin}: the parts are taken in the order of their names, which must be that "
+            "in which the rows happened. If it is not, add a column 'timestamp'."
+        )
+    elif (np.diff(order) < 0).any() or _numbers_are_shuffled(sheet, episode):
         warn(
             f"{sheet.origin}: the steps or the episodes are not listed in the order of their "
             "numbers. The episodes are taken in the order of the rows, which must be that of "
@@ -175,5 +180,5 @@ def _numbers_are_shuffled(sheet: Sheet, episode: np.ndarray) -> bool:
     if "episode" not in sheet.cells:
         return False
     names = sheet.cells["episode"][~pd.Index(episode).duplicated()]
-    numbers = pd.to_numeric(names, errors="coerce").to_numpy(float)
-    return bool((np.diff(np.sort(numbers)) == 1).all() and (np.diff(numbers) < 0).any())
+    numbers = pd.to_numeric(names, errors="coerce")
+    return bool((np.diff(np.sort(numbers)) == 1).all() and not numbers.is_monotonic_increasing)

@@ -89,7 +89,8 @@ def _check_ends(sheet: Sheet, ends: Ends, following: np.ndarray) -> None:
             rows[first],
             f"the episode ends here, but row {rows[following[first]]} belongs to the "
             "same one. Give each episode a name of its own, and list its rows in order. A row "
-            "that only records the final state must have no action and no reward.",
+            "that only records the final state must have no action and no reward, and one that "
+            "only records a reset must be left out.",
         )
 
 

@@ -1,6 +1,6 @@
 """The cells, numbers and labels of a table, as people save them."""
 
-from confbound.io.sheets._cells import MISSING, WHOLE
+from confbound.io.sheets._cells import MISSING, WHOLE, cell_text, tidy_cells
 from confbound.io.sheets._flags import read_flags, take_terminated
 from confbound.io.sheets._formats import TABLE_ENDINGS, ending, table_name, write_table
 from confbound.io.sheets._headings import (
@@ -39,6 +39,7 @@ __all__ = [
     "Sheet",
     "Wanted",
     "bare",
+    "cell_text",
     "check_wildcards",
     "columns_in",
     "comparable_form",
@@ -57,6 +58,7 @@ __all__ = [
     "spellings",
     "table_name",
     "take_terminated",
+    "tidy_cells",
     "unseen_labels",
     "warn_of_lookalikes",
     "warn_of_unused_columns",

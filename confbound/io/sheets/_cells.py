@@ -1,6 +1,8 @@
 """Single cells: stripped text, or a number where the file stores it as one."""
 
 import re
+import sys
+from collections.abc import Iterable
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -11,28 +13,44 @@ import pandas as pd
 # What R, pandas, Python and SQL write for a missing value.
 MISSING = ("", "NA", "NaN", "nan", "<NA>", "None", "NULL", "null")
 # pandas writes a column of integers with decimals once one of its cells is empty.
-WHOLE = re.compile(r"(-?[0-9]+)([.,]0{1,2})?")
+WHOLE = re.compile(r"(-?[0-9]+)([.,](0{1,2}|0{4,}))?")
+# As `np.savetxt` writes every number, even a label or a flag.
+_EXPONENTIAL = re.compile(r"-?[0-9]\.[0-9]{6,18}e[-+][0-9]{2,3}")
 
 
 def tidy_column(column: pd.Series) -> pd.Series:
     """The cells of a column from a file that has types. Numeric columns are not touched."""
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iuf":
         return column
-    if column.dtype == object:
-        return pd.Series([_tidy_cell(cell) for cell in column], column.index, dtype=object)
+    if column.dtype == object or isinstance(column.dtype, pd.ArrowDtype):
+        return pd.Series(tidy_cells(column), column.index, dtype=object)
     codes, distinct = pd.factorize(column, use_na_sentinel=False)
-    cells = np.array([_tidy_cell(cell) for cell in distinct], object)
-    return pd.Series(cells[codes], column.index, dtype=object)
+    return pd.Series(np.array(tidy_cells(distinct), object)[codes], column.index, dtype=object)
 
 
-def _tidy_cell(cell: Any) -> Any:
-    if isinstance(cell, str):
-        return cell.strip()
-    if isinstance(cell, Real | Decimal) and not isinstance(cell, bool):
-        return cell
-    if isinstance(cell, bytes):
-        return cell.decode(errors="backslashreplace").strip()
-    return str(cell).strip()
+def tidy_cells(cells: Iterable[Any]) -> list[Any]:
+    """Arrays are printed in full, even inside a list or a dict, so that no two print alike."""
+    printed: dict[tuple[Any, ...], str] = {}
+
+    def tidy(cell: Any) -> Any:
+        if isinstance(cell, str):
+            return cell.strip()
+        if isinstance(cell, Real | Decimal) and not isinstance(cell, bool):
+            return cell
+        if isinstance(cell, bytes):
+            text = cell.decode(errors="backslashreplace")
+            return text.strip() if text.isprintable() else repr(cell)
+        if not hasattr(cell, "__array__"):
+            return str(cell).strip()
+        array = np.asarray(cell)
+        if (
+            key := (array.dtype, array.shape, array.tobytes())
+        ) not in printed or array.dtype == object:
+            printed[key] = str(array)
+        return printed[key]
+
+    with np.printoptions(threshold=sys.maxsize, floatmode="unique", formatter=None):
+        return [tidy(cell) for cell in cells]
 
 
 def as_text(column: pd.Series) -> pd.Series:
@@ -43,6 +61,8 @@ def as_text(column: pd.Series) -> pd.Series:
 
 
 def cell_text(cell: Any) -> str:
+    if isinstance(cell, str) and _EXPONENTIAL.fullmatch(cell):
+        cell = float(cell)
     whole = isinstance(cell, float | np.floating) and float(cell).is_integer()
     return str(int(cell) if whole else cell)
 

@@ -19,7 +19,12 @@ def first_rows(text: str) -> list[Header]:
     """The rows that may hold the headings, under every delimiter."""
     if not text.strip(_DELIMITERS + " \r\n"):
         return []
-    return [row for delimiter in _DELIMITERS for row in _first_rows(text, delimiter)]
+    rows = [row for delimiter in _DELIMITERS for row in _first_rows(text, delimiter)]
+    # Spaces separate cells only in a table of bare numbers, as `np.savetxt` writes it.
+    last = text[-(2**16) :].rstrip().rpartition("\n")[-1].split()
+    if len(last) > 1 and all(re.fullmatch(r"[-+.\deE]+|nan", cell) for cell in last):
+        rows += [row for row in _first_rows(text, " ") if len(row.headings) == len(last)]
+    return rows
 
 
 def _first_rows(text: str, delimiter: str) -> Iterator[Header]:
@@ -27,7 +32,8 @@ def _first_rows(text: str, delimiter: str) -> Iterator[Header]:
     rows = csv.reader(stream, delimiter=delimiter, skipinitialspace=True)
     try:
         for row, cells in enumerate(itertools.islice(rows, HEADER_WITHIN), 1):
-            yield Header(row, [cell.strip() for cell in cells], delimiter, stream.tell())
+            headings = [x.strip() for x in cells if delimiter != " " or x.strip("#")]
+            yield Header(row, headings, delimiter, stream.tell())
     except csv.Error:
         return
 
@@ -37,7 +43,8 @@ def rows_below(origin: str, text: str, header: Header) -> pd.DataFrame:
     comments = re.findall(r"#[^\r\n]*", text)
     in_comments = max((comment.count(header.delimiter) for comment in comments), default=0)
     # A blank row stands in for the header and sets the width, which pandas takes from row one.
-    blank = header.delimiter * max(len(header.headings) + _SPARE_COLUMNS, in_comments) + "\n"
+    width = max(len(header.headings) + _SPARE_COLUMNS, in_comments) + 1
+    blank = header.delimiter.join(['""'] * width) + "\n"
     try:
         body = pd.read_csv(
             io.StringIO(blank + text[header.end :]),

@@ -6,9 +6,10 @@ import re
 import numpy as np
 import pandas as pd
 
+from confbound.io._messages import warn
 from confbound.io.sheets._cells import as_text
 from confbound.io.sheets._headings import bare, spellings
-from confbound.io.sheets._sheet import Sheet
+from confbound.io.sheets._sheet import NO_VALUE, Sheet
 
 # Spreadsheets translate TRUE and FALSE when they save text.
 _TRUE = "true t yes y x ✓ ✔ wahr ja vrai oui verdadero sí si vero verdadeiro sim waar"
@@ -50,7 +51,14 @@ def read_flags(sheet: Sheet, column: pd.Series, *, certain: bool) -> np.ndarray 
     cells = as_text(column)
     flags = {cell: flag(cell) for cell in cells.unique()}
     strangers = [cell for cell, value in flags.items() if value is None]
+    if strangers == ["nan"] and column.hasnans:
+        raise sheet.error(column.isna().idxmax(), f"the {column.name!r} {NO_VALUE}")
     if not strangers:
+        if "" in flags and any(cell and not value for cell, value in flags.items()):
+            warn(
+                f"{sheet.origin}, row {(cells == '').idxmax()}: the empty cell in column "
+                f"{column.name!r} is taken as false, though other rows spell that out."
+            )
         return cells.map(flags).to_numpy(bool)
     worded = any(len(cell) > 1 and cell.casefold() in _WORDS for cell in flags)
     if worded or certain:

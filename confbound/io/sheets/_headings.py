@@ -229,7 +229,7 @@ class Wanted:
 def _positions_of(name: str, headings: Sequence[str]) -> list[int]:
     """Of the heading as it is written, or failing that, in any case and spacing."""
     exact = [i for i, heading in enumerate(headings) if heading == name]
-    form = re.sub(r"[\s_]", "", name.casefold())
+    form = re.sub(r"[\s_#]", "", name.casefold())
     return exact or [
-        i for i, x in enumerate(headings) if re.sub(r"[\s_]", "", x.casefold()) == form
+        i for i, x in enumerate(headings) if re.sub(r"[\s_#]", "", x.casefold()) == form
     ]

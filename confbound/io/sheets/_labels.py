@@ -10,6 +10,7 @@ import numpy as np
 
 from confbound.io._files import FilePath
 from confbound.io._messages import listing, warn
+from confbound.io.sheets._cells import cell_text
 from confbound.io.sheets._headings import Wanted
 from confbound.io.sheets._sheet import Sheet, read_sheet
 from confbound.io.sheets._wildcards import no_wildcard
@@ -40,7 +41,7 @@ def positions(items: Iterable[str], labels: Sequence[str]) -> np.ndarray:
 def comparable_form(label: str) -> Decimal | str:
     """What is left of a label after a spreadsheet has retyped it: 0.50 as 0,5, or true as TRUE."""
     if _NUMBER.fullmatch(label):
-        return Decimal(label.replace(",", "."))
+        return Decimal(cell_text(label).replace(",", "."))
     return " ".join(composed(label).casefold().split())
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from confbound.io._messages import shown
-from confbound.io.sheets._cells import cell_text
+from confbound.io.sheets._cells import as_text, cell_text
+from confbound.io.sheets._flags import flag
 from confbound.io.sheets._sheet import Sheet
 
 _CURRENCY = r"\s*[$€£¥₹]\s*"
@@ -20,6 +21,8 @@ def read_numbers(sheet: Sheet, columns: pd.DataFrame) -> np.ndarray:
     A column `reward` that holds costs changes its sign.
     """
     columns = columns.rename(columns={"reward": "cost"}) if sheet.costs else columns
+    for name in {"reward", "cost"} & set(columns):
+        columns = columns.assign(**{name: _truths_as_numbers(columns[name])})
     point, comma = _both_readings(columns, sheet.delimiter)
     # No probability runs into the thousands, so 1.000 there is one.
     shares = np.array([name in ("probability", "lower", "upper") for name in columns])
@@ -47,6 +50,16 @@ def read_numbers(sheet: Sheet, columns: pd.DataFrame) -> np.ndarray:
     preferred, other = (comma, point) if uses_comma else (point, comma)
     numbers = np.where(np.isnan(preferred), other, preferred)
     return np.where(sheet.costs & (columns.columns == "cost"), 0 - numbers, numbers)
+
+
+def _truths_as_numbers(cells: pd.Series) -> pd.Series:
+    """A reward may be true or false throughout. Among other amounts, such a word is a slip."""
+    if cells.dtype != object or flag(cell_text(cells.iloc[0])) is None:
+        return cells
+    texts = as_text(cells)
+    truths = {x: flag(x) for x in texts.unique() if x in ("0", "1") or x[1:].isalpha()}
+    numbers = texts.map(truths).astype(float)
+    return cells if numbers.hasnans else numbers
 
 
 def _both_readings(columns: pd.DataFrame, delimiter: str) -> tuple[np.ndarray, np.ndarray]:

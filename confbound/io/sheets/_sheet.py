@@ -1,6 +1,7 @@
 """The cells of a table, found under their headings wherever a person left them."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Collection
 from functools import partial
 
@@ -14,6 +15,10 @@ from confbound.io.sheets._cells import MISSING, WHOLE, as_text, cell_text, tidy_
 from confbound.io.sheets._comments import comment_rows
 from confbound.io.sheets._headings import COSTS, HEADER_WITHIN, Header, Wanted, bare
 
+NO_VALUE = (
+    "is a spreadsheet's error, such as #N/A, or a formula that has not been computed. Open the "
+    "workbook in a spreadsheet, mend any error, and save it."
+)
 # The rows that may hold the headings, and a way to get the cells below one of them.
 _Opened = tuple[list[Header], Callable[[Header], pd.DataFrame]]
 
@@ -24,6 +29,7 @@ class Sheet:
 
     Attributes:
         delimiter: Empty unless the file is text.
+        in_parts: Whether the rows come from a folder of files.
         cells: The columns that were asked for, under their standard names.
         headings: The file's own heading for each of them.
         words: The bare heading that each was recognised by, or the role that the user gave it.
@@ -33,6 +39,7 @@ class Sheet:
 
     origin: str
     delimiter: str
+    in_parts: bool
     cells: pd.DataFrame
     headings: dict[str, str]
     words: dict[str, str]
@@ -80,6 +87,7 @@ def read_sheet(
     return Sheet(
         origin,
         header.delimiter,
+        not isinstance(source, pd.DataFrame) and os.path.isdir(source),
         cells,
         headings,
         words={column: bare(heading) for column, heading in (headings | roles).items()},
@@ -151,7 +159,7 @@ def _blank_where_null(column: pd.Series) -> pd.Series:
 
 
 def _from_grid(grid: pd.DataFrame) -> _Opened:
-    grid = grid.set_axis(range(1, len(grid) + 1)).apply(tidy_column)
+    grid = grid.apply(tidy_column)
     top = grid.head(HEADER_WITHIN).itertuples()
     rows = [Header(row, list(map(cell_text, cells))) for row, *cells in top]
     return rows, lambda header: grid.iloc[header.row :]
@@ -176,7 +184,7 @@ def _check_filled(
     needed = cells[[column for column in cells if column not in may_be_empty]]
     for faulty, fault in [
         (needed == "", "is empty. Fill in every cell, or delete the row."),
-        (cells.isna(), "is a spreadsheet's error, such as #N/A."),
+        (cells.isna(), NO_VALUE),
     ]:
         if (rows := faulty.any(axis=1)).any():
             column = faulty[rows].iloc[0].idxmax()

@@ -1,0 +1,110 @@
+"""Signs that an environment was reset, and the log took that for a transition.
+
+Gymnasium's vector environments reset by themselves. By default the step after an ending only
+resets: it goes from the final state to a start, and pays 0. In their same-step mode, the step that
+ends an episode reports the next one's start as its next state.
+"""
+
+import math
+import warnings
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from confbound.logs._log import Log
+
+# The chance below which a pattern is no coincidence.
+_COINCIDENCE = 1e-6
+_FEWEST_ENDINGS = 10
+
+
+def check_resets(log: "Log", choice: np.ndarray, following: np.ndarray) -> None:
+    """`choice` numbers each row's state, action and configuration."""
+    last, first = _successions(log, following)
+    left_off = log.next_state[last]
+    joined = left_off == log.state[first]
+    unbroken = joined | (left_off < 0)
+    # Rows that are listed again, to forecast a longer log, are no new evidence.
+    if 2 * unbroken.sum() <= len(last) or len(np.unique(log.row_numbers)) < len(log):
+        return
+    if _only_reset(log, choice, first[unbroken], log.terminated[last[unbroken]]):
+        raise ValueError(
+            f"The {unbroken.sum():,} rows that follow an episode's end, such as row "
+            f"{log.row_numbers[first[unbroken][0]]}, look like resets: they pay 0, and do not "
+            "behave like the other steps. Gymnasium's vector environments make such rows by "
+            "default (autoreset). Leave them out. If they are steps, give them states of their own."
+        )
+    cut = ~log.terminated[last] & (left_off >= 0)
+    if 2 * joined[cut].sum() > cut.sum():
+        _check_time_limits(log, choice)
+    if joined[cut].all():
+        _warn_if_resumed(log, log.state[first[cut]])
+
+
+def _successions(log: "Log", following: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Episodes' last rows, and the first rows that come next from the same environment.
+
+    Where n environments step together, that is n rows on.
+    """
+    strides = np.unique((following - np.arange(len(log)))[following >= 0])
+    stride = int(strides[0]) if len(strides) == 1 else 1
+    last = np.flatnonzero(following[:-stride] < 0)
+    last = last[log.step[last + stride] == 0]
+    return last, last + stride
+
+
+def _only_reset(log: "Log", choice: np.ndarray, rows: np.ndarray, after_end: np.ndarray) -> bool:
+    quiet = (log.reward == 0) & ~log.terminated
+    if quiet[rows].mean() < 0.9:
+        return False
+    # After a termination, such a row is in a state that no real step is in, as a rule. The first
+    # episode, which follows no ending, shows that real starts are not like that.
+    stepped_from = np.isin(log.state[rows[after_end]], np.delete(log.state, rows))
+    revisited = (log.state[log.step > 0] == log.state[0]).any()
+    if revisited and len(stepped_from) >= _FEWEST_ENDINGS and stepped_from.mean() < 1e-3:
+        return True
+    # One half of the rows says where resets would lead, and the other half is tested.
+    like_a_reset = quiet & np.isin(log.next_state, log.next_state[rows[::2]])
+    return _stand_out(rows[1::2], np.delete(np.arange(len(log)), rows[::2]), choice, like_a_reset)
+
+
+def _check_time_limits(log: "Log", choice: np.ndarray) -> None:
+    goes_on = np.flatnonzero(~log.terminated & (log.next_state >= 0))
+    at_limit = goes_on[log.step[goes_on] == log.step.max()]
+    if _stand_out(at_limit, goes_on, choice, np.isin(log.next_state, log.state[log.step == 0])):
+        raise ValueError(
+            f"The {len(at_limit):,} rows at the time limit, such as row "
+            f"{log.row_numbers[at_limit[0]]}, lead to a start far more often than other steps do. "
+            "Their next state looks like that after a reset, as in Gymnasium's same-step "
+            "autoreset. Give the true one, from info['final_obs'], or leave it unknown."
+        )
+
+
+def _stand_out(rows: np.ndarray, among: np.ndarray, choice: np.ndarray, event: np.ndarray) -> bool:
+    """Whether the event is too frequent in these rows for their states and actions to explain.
+
+    This is Hoeffding's bound, for rows that are drawn without replacement from each choice's.
+    """
+    from scipy.special import rel_entr
+
+    if not len(rows):
+        return False
+    totals = np.bincount(choice[among])[choice[rows]]
+    expected = np.mean(np.bincount(choice[among], event[among])[choice[rows]] / totals)
+    seen = event[rows].mean()
+    surprise = len(rows) * (rel_entr(seen, expected) + rel_entr(1 - seen, 1 - expected))
+    return bool(seen > expected and surprise > -math.log(_COINCIDENCE))
+
+
+def _warn_if_resumed(log: "Log", restarts: np.ndarray) -> None:
+    """One trajectory that was cut into pieces has one start, however many episodes it names."""
+    shares = np.bincount(log.state[log.step == 0]) / log.episodes
+    if np.log(shares[restarts]).sum() < math.log(_COINCIDENCE):
+        warnings.warn(
+            "Each episode of the log that was cut short is followed by one that begins where it "
+            "left off. A resumed episode is not a start: give the pieces one name, and mark no "
+            "truncation between them. If the environment was reset there, the next state is that "
+            "after the reset: leave it unknown.",
+            stacklevel=4,
+        )
