@@ -67,7 +67,7 @@ def with_results(path, cell, calculation):
     with zipfile.ZipFile(path, "w") as archive:
         for name, text in members.items():
             text = re.sub(r"><f>(.*?)</f><v ?/?>(</v>)?", cell, text)
-            archive.writestr(name, text.replace("124519", calculation))
+            archive.writestr(name, re.sub("<calcPr.*?>", calculation, text))
 
 
 @pytest.mark.parametrize("stored", [None, r"><f>\1</f><v>0</v>"], ids=["openpyxl", "XlsxWriter"])
@@ -77,7 +77,7 @@ def test_a_formula_that_was_never_computed_is_named(heading, stored, tmp_path):
     table = bandit(next=[0, 0], p=0.5).drop(columns="terminated").assign(**{heading: "=1=1"})
     table.to_excel(path, index=False, engine="openpyxl")
     if stored:
-        with_results(path, stored, "124519")
+        with_results(path, stored, '<calcPr calcId="124519"/>')
     for read in (cb.io.read_log, lambda path: cb.io.read_csv(path, 0.9)):
         with pytest.raises(ValueError, match=f"row 2: the '?{heading}.*has not been computed"):
             read(path)
@@ -90,8 +90,14 @@ def test_a_formula_that_was_never_computed_is_named(heading, stored, tmp_path):
 def test_a_computed_formula_is_its_result(stored, ended, tmp_path):
     path = tmp_path / "t.xlsx"
     bandit(terminated=["=F1"]).to_excel(path, index=False, engine="openpyxl")
-    with_results(path, stored, "191029")
+    with_results(path, stored, "")
     assert cb.io.read_log(path).terminated.tolist() == [ended]
+
+
+@pytest.mark.parametrize("twin", ["ill.", "\uff49\uff4c\uff4c"])
+def test_labels_that_look_alike_are_pointed_out(twin):
+    with pytest.warns(UserWarning, match="look alike"):
+        assert cb.io.read_log(bandit(state=["ill", twin])).states == 2
 
 
 def test_an_empty_flag_among_spelled_out_ones_is_pointed_out():

@@ -87,7 +87,8 @@ def _sheet_cells(values: Any, formulas: Any) -> dict[tuple[int, int], Any]:
     filled = [x for row in formulas.iter_rows() for x in row if x.value not in (None, "")]
     results = [values.cell(x.row, x.column) for x in filled if x.data_type == "f"]
     # XlsxWriter computes nothing, and stores 0 as the result of every formula.
-    made_up = values.parent.calculation.calcId == _XLSXWRITER and all(x.value == 0 for x in results)
+    writer = getattr(values.parent.calculation, "calcId", None)
+    made_up = writer == _XLSXWRITER and all(x.value == 0 for x in results)
     unknown = {x for x in results if made_up or (x.value is None and x.data_type == "n")}
     cells = {}
     for cell in (values.cell(x.row, x.column) for x in filled):

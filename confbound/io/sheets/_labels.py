@@ -106,6 +106,7 @@ def find_labels(sheet: Sheet, column: str, labels: Sequence[str]) -> np.ndarray:
 def warn_of_lookalikes(sheet: Sheet, kind: str, labels: Sequence[str]) -> None:
     seen: dict[object, str] = {}
     for label in labels:
-        if (twin := seen.setdefault(comparable_form(label), label)) != label:
+        form = comparable_form(unicodedata.normalize("NFKC", label).removesuffix("."))
+        if (twin := seen.setdefault(form, label)) != label:
             warn(f"{sheet.origin}: {twin!r} and {label!r} look alike, but are read as two {kind}.")
             return
