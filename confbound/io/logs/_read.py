@@ -39,9 +39,10 @@ def read_log(
         (('treat', 'wait'), [1, 0])
     """
     if isinstance(source, str | os.PathLike | pd.DataFrame):
-        return from_table(source, states, actions, columns)
+        log = from_table(source, states, actions, columns)
         given = {"states": states, "actions": actions}
         vars(log)["inferred"] = tuple(kind for kind in given if given[kind] is None)
+        return log
     if not is_minari(source):
         raise ValueError(
             "source must be the name of a file, a pandas DataFrame or a Minari dataset, not a "
