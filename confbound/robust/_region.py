@@ -1,4 +1,7 @@
-"""The distributions that each row of a world may be, and whether there are any."""
+"""The distributions that each row of a world may be: whether there are any, and the cheapest.
+
+The certificates bound a row's least cost from below, by duality. Here it is attained.
+"""
 
 from typing import NamedTuple
 
@@ -10,13 +13,16 @@ from jaxtyping import Array, Bool, Float
 
 from confbound.metrics import MAX_TABLE_POINTS, Metric
 from confbound.model import Config, ConfMDP, successors, weights
-from confbound.numerics import FULL, SUM_TOLERANCE, is_traced, locate, normalise
+from confbound.numerics import FULL, SUM_TOLERANCE, is_traced, locate, map_chunks, normalise, select
 from confbound.robust._sets import same_layout, same_slots
-from confbound.robust._uncertainty import Uncertainty, check_limits, used_rows
+from confbound.robust._uncertainty import AXES, Uncertainty, has_radius, used_rows
 
 Rows = Float[Array, "*rows K"]
 PerRow = Float[Array, "*rows"]
 Distances = Float[Array, "*#rows K K"]
+
+# Each round finds a new corner of a piecewise linear function, and a dozen are seldom needed.
+_MAX_ROUNDS = 64
 
 
 class Region(NamedTuple):
@@ -43,10 +49,6 @@ def region_of(model: Rows, other: Rows, uncertainty: Uncertainty, slack: float =
     Args:
         slack: Each limit is relaxed by this share of itself.
     """
-
-    def by_row(size: Array | None) -> PerRow | None:
-        return None if size is None else jnp.broadcast_to(size, model.shape[:-1])
-
     lower = jnp.maximum((1 - slack) * model - other, 0)
     cap = jnp.ones_like(model)
     if uncertainty.relative is not None:
@@ -57,65 +59,118 @@ def region_of(model: Rows, other: Rows, uncertainty: Uncertainty, slack: float =
     if uncertainty.lower is not None and uncertainty.upper is not None:
         lower = jnp.maximum(lower, (1 - slack) * uncertainty.lower)
         upper = jnp.minimum(upper, (1 + slack) * uncertainty.upper)
-    elsewhere = jnp.zeros_like(model[..., 0])
-    if uncertainty.elsewhere is not None:
-        elsewhere += uncertainty.elsewhere
-    radii = by_row(uncertainty.total_variation), by_row(uncertainty.wasserstein)
-    return Region(model, lower, upper, cap, elsewhere, *radii)
+    elsewhere = 0 if uncertainty.elsewhere is None else (1 + slack) * uncertainty.elsewhere
+    sizes = elsewhere, uncertainty.total_variation, uncertainty.wasserstein
+    by_row = jax.tree.map(lambda size: jnp.zeros_like(model[..., 0]) + size, sizes)
+    return Region(model, lower, upper, cap, *by_row)
 
 
-def recentred(region: Region, distance: Distances | None) -> tuple[Region, Bool[Array, "*rows"]]:
-    """A subset whose centre is within its limits, and whether one was found.
+def recentred(region: Region, distance: Distances | None) -> tuple[Region, PerRow]:
+    """A subset whose centre is within its limits, and a number that is positive if that failed.
 
     The move to that centre is taken out of the radii. It is the shortest in total variation, so
     only a Wasserstein radius can make it miss a distribution that exists.
     """
     model, lower, upper, cap, elsewhere, total_variation, wasserstein = region
     # `elsewhere` pays first for lower limits above the upper ones, and then for not moving.
-    forced = jnp.maximum(lower - upper, 0)
-    spare = elsewhere - forced.sum(-1)
-    excess = jnp.maximum(model - upper - forced, 0)
-    excused = poured(spare, excess, -excess)
-    upper = jnp.maximum(upper, lower) + excused
-    clipped = jnp.clip(model, lower, upper)
+    elsewhere -= jnp.maximum(lower - upper, 0).sum(-1)
+    upper = jnp.maximum(upper, lower)
+    excess = jnp.maximum(model - upper, 0)
+    unpaid = jnp.clip(1 - _ratio(elsewhere, excess.sum(-1)), 0, 1)
+    ceiling = jnp.maximum(upper, model - unpaid[..., None] * excess)
+    clipped = jnp.clip(model, lower, ceiling)
     missing = (model - clipped).sum(-1)
     remoteness = -model if distance is None else _weighted(jnp.abs(clipped - model), distance)
-    added = poured(missing, upper - clipped, remoteness)
-    centre = clipped + added - poured(-missing, clipped - lower, remoteness)
+    added = _poured(missing, ceiling - clipped, remoteness)
+    centre = clipped + added - _poured(-missing, clipped - lower, remoteness)
 
-    found = (lower <= cap).all(-1) & (spare >= 0) & (lower.sum(-1) <= 1) & (upper.sum(-1) >= 1)
+    faults = [(lower - cap).max(-1), -elsewhere, lower.sum(-1) - 1, 1 - upper.sum(-1) - elsewhere]
     if total_variation is not None:
-        total_variation -= moved_mass(centre - model)
-        found &= total_variation >= 0
+        total_variation -= _moved_mass(centre - model)
+        faults.append(-total_variation)
     if wasserstein is not None and distance is not None:
-        wasserstein -= enough_work(centre - model, distance)
-        found &= wasserstein >= 0
-    elsewhere = spare - excused.sum(-1)
-    return Region(centre, lower, upper, cap, elsewhere, total_variation, wasserstein), found
+        wasserstein -= _enough_work(centre - model, distance)
+        faults.append(-wasserstein)
+    subset = Region(centre, lower, upper, cap, elsewhere, total_variation, wasserstein)
+    return subset, jnp.stack(faults).max(0)
 
 
-def poured(mass: PerRow, room: Rows, cost: Rows) -> Rows:
-    """How much each slot gets, if the cheapest are filled first."""
-    order = jnp.argsort(cost)
-    ordered = jnp.take_along_axis(room, order, -1)
-    earlier = ordered.cumsum(-1) - ordered
-    amounts = jnp.clip(mass[..., None] - earlier, 0, ordered)
-    return jnp.take_along_axis(amounts, jnp.argsort(order), -1)
+def has_worlds(
+    mdp: ConfMDP, config: Config, new_config: Config, uncertainty: Uncertainty
+) -> Bool[Array, ""] | np.bool:
+    """Whether each row has a distribution in all of its sets. If it is known not to, raises.
+
+    Every radius holds the model, so only limits can leave a row with none.
+    """
+    if uncertainty.lower is None:
+        return np.True_
+    with jax.ensure_compile_time_eval():
+        crossed = _crossed_rows(mdp, uncertainty.lower, uncertainty.upper, uncertainty.elsewhere)
+    if not is_traced(crossed) and np.any(crossed := np.asarray(crossed)):
+        raise ValueError(
+            f"No distribution lies between lower and upper{locate(crossed, AXES[:2])[1]}. Each "
+            "lower limit must be at most the upper one, with sums of at most and at least 1."
+        )
+    shares = uncertainty.shared and same_layout(config, new_config)
+    if not (shares or has_radius(uncertainty)):
+        return ~crossed.any()
+    given = mdp, config, new_config if shares else config, uncertainty
+    if is_traced(given):
+        return ~(crossed | _doubtful_rows(*given)[0]).any()
+    with jax.ensure_compile_time_eval():
+        doubtful, region = jax.tree.map(np.array, _doubtful_rows(*given))
+        states = np.broadcast_to(successors(config), region.centre.shape)
+        for row in map(tuple, np.argwhere(doubtful)):
+            one = jax.tree.map(lambda x, row=row: x[row].astype(float), region)
+            if one.wasserstein is None or not _is_within_reach(one, mdp.state_metric, states[row]):
+                raise ValueError(
+                    f"No distribution at state {row[0]}, action {row[1]} is in all of the "
+                    f"sets{', and remains one with its error shared' * shares}, so there is no "
+                    "world to certify. Widen the limits or the radii."
+                )
+    return np.True_
 
 
-def moved_mass(move: Rows) -> PerRow:
-    return jnp.abs(move).sum(-1) / 2
+@eqx.filter_jit
+def _crossed_rows(mdp: ConfMDP, lower: Rows, upper: Rows, elsewhere: PerRow | None) -> Array:
+    most = upper.sum(-1) + (0 if elsewhere is None else elsewhere)
+    unreachable = (lower.sum(-1) > 1 + SUM_TOLERANCE) | (most < 1 - SUM_TOLERANCE)
+    return used_rows(mdp) & (unreachable | (lower > upper).any(-1))
 
 
-def enough_work(move: Rows, distance: Distances) -> PerRow:
-    """At least W₁: the work if every source serves every target in proportion."""
-    work = (_weighted(jnp.maximum(-move, 0), distance) * jnp.maximum(move, 0)).sum(-1)
-    mass = moved_mass(move)
-    return work / jnp.where(mass > 0, mass, 1)
+@eqx.filter_jit
+def _doubtful_rows(
+    mdp: ConfMDP, config: Config, new_config: Config, uncertainty: Uncertainty
+) -> tuple[Bool[Array, "S A"], Region]:
+    model = normalise(weights(config))
+    other = jnp.where(same_slots(config, new_config)[..., None], weights(new_config), model)
+    region = region_of(model, other, uncertainty, slack=2 * SUM_TOLERANCE)
+    distance = None if region.wasserstein is None else slot_distances(mdp.state_metric, config)
+    return used_rows(mdp) & (recentred(region, distance)[1] > 0), region
 
 
-def _weighted(mass: Rows, distance: Distances) -> Rows:
-    return jnp.matmul(mass[..., None, :], distance, precision=FULL)[..., 0, :]
+def _is_within_reach(row: Region, metric: Metric, states: Array) -> bool:
+    """By a linear programme in the mass that goes from slot to slot, and in each slot's excess."""
+    from scipy import optimize, sparse
+
+    slots = len(states)
+    sources = np.flatnonzero(row.centre)
+    distance = np.ravel(metric.distance(states[sources, None], states))
+    leaving = sparse.kron(sparse.eye(len(sources)), np.ones((1, slots)))
+    arriving = sparse.kron(np.ones((1, len(sources))), sparse.eye(slots))
+    moves = (sources[:, None] != np.arange(slots)).reshape(1, -1).astype(float)
+    plan, excess, least, most = zip(
+        (leaving, None, row.centre[sources], row.centre[sources]),
+        (arriving, None, row.lower, row.cap),
+        (arriving, -sparse.eye(slots), np.full(slots, -np.inf), row.upper),
+        (None, np.ones((1, slots)), 0, row.elsewhere),
+        (moves, None, 0, np.inf if row.total_variation is None else row.total_variation),
+        strict=True,
+    )
+    matrix = sparse.bmat(list(zip(plan, excess, strict=True)), "csr")
+    constraint = optimize.LinearConstraint(matrix, np.hstack(least), np.hstack(most))
+    found = optimize.milp(np.r_[distance, np.zeros(slots)], constraints=constraint)
+    return found.success and found.fun <= row.wasserstein
 
 
 def slot_distances(metric: Metric, config: Config) -> Distances:
@@ -130,67 +185,106 @@ def slot_distances(metric: Metric, config: Config) -> Distances:
     return distance[0, 0] if distance.shape[:2] == (1, 1) else distance
 
 
-def has_worlds(
-    mdp: ConfMDP, config: Config, new_config: Config, uncertainty: Uncertainty
-) -> Bool[Array, ""] | np.bool:
-    """Whether each row has a distribution in all of its sets. If it is known not to, raises.
+def cheapest(cost: Rows, region: Region, distance: Distances | None, sources: int) -> Rows:
+    """A point of a recentred region: the cheapest, unless a Wasserstein radius meets another kind.
 
-    Every radius holds the model, so only limits can leave a row with none.
+    Args:
+        distance: The same for all rows.
+        sources: At least the number of positive entries in any centre.
     """
-    check_limits(uncertainty, mdp)
-    radii = uncertainty.relative, uncertainty.total_variation, uncertainty.wasserstein
-    shares = uncertainty.shared and same_layout(config, new_config)
-    if uncertainty.lower is None or not (shares or any(size is not None for size in radii)):
-        return np.True_
-    given = mdp, config, new_config if shares else config, uncertainty
-    if is_traced(given):
-        return ~_doubtful_rows(*given)[0].any()
-    with jax.ensure_compile_time_eval():
-        doubtful, region = jax.tree.map(np.array, _doubtful_rows(*given))
-        for row in map(tuple, np.argwhere(doubtful)):
-            states = jnp.broadcast_to(successors(config), region.centre.shape)[row]
-            one = jax.tree.map(lambda x, row=row: x[row].astype(float), region)
-            if one.wasserstein is None or not _is_within_reach(one, mdp.state_metric, states):
-                raise ValueError(
-                    f"No distribution{locate(doubtful, ('state', 'action'))[1]} is in all of the "
-                    f"sets{', and remains one with its error shared' * shares}, so there is no "
-                    "world to certify. Widen the limits or the radii."
-                )
-            doubtful[row] = False
-    return np.True_
+    centre, lower, upper, cap, elsewhere, total_variation, wasserstein = region
+    # A move from the centre cannot spend the part of `elsewhere` that the centre has used.
+    ceiling = jnp.maximum(upper, centre)
+    ceiling += _poured(elsewhere - (ceiling - upper).sum(-1), cap - ceiling, cost)
+    surplus = jnp.maximum(centre - lower, 0)
+    if total_variation is None:
+        room = upper + _poured(elsewhere, cap - upper, cost) - lower
+        move = lower + _poured(1 - lower.sum(-1), room, cost) - centre
+    else:
+        move = _exchange(cost, surplus, ceiling - centre, total_variation)
+    if wasserstein is None or distance is None:
+        return centre + move
+    # Each of the two minimisers is drawn back until it is in the other's set.
+    radius = jnp.maximum(wasserstein, 0)
+    move *= jnp.minimum(_ratio(radius, _enough_work(move, distance)), 1)[..., None]
+    carry = jax.vmap(lambda row: _carried(*row, distance, sources))
+    rows = cost.reshape(radius.size, -1), surplus.reshape(radius.size, -1), radius.ravel()
+    carried = map_chunks(carry, rows, sources * len(distance)).reshape(cost.shape) - surplus
+    share = _ratio(ceiling - centre, carried).min(-1)
+    if total_variation is not None:
+        share = jnp.minimum(share, _ratio(total_variation, _moved_mass(carried)))
+    carried *= jnp.clip(share, 0, 1)[..., None]
+    is_cheaper = (cost * (carried - move)).sum(-1, keepdims=True) < 0
+    return centre + jnp.where(is_cheaper, carried, move)
 
 
-@eqx.filter_jit
-def _doubtful_rows(
-    mdp: ConfMDP, config: Config, new_config: Config, uncertainty: Uncertainty
-) -> tuple[Bool[Array, "S A"], Region]:
-    model = normalise(weights(config))
-    other = jnp.where(same_slots(config, new_config)[..., None], weights(new_config), model)
-    region = region_of(model, other, uncertainty, slack=2 * SUM_TOLERANCE)
-    distance = None if region.wasserstein is None else slot_distances(mdp.state_metric, config)
-    return used_rows(mdp) & ~recentred(region, distance)[1], region
+def _exchange(cost: Rows, surplus: Rows, room: Rows, most: PerRow) -> Rows:
+    """Mass goes from the dearest slots to the cheapest, for as long as that pays."""
+    order = jnp.argsort(cost)
+    room_so_far = jnp.take_along_axis(room, order, -1).cumsum(-1)
+    surplus_so_far = jnp.take_along_axis(surplus, order, -1).cumsum(-1)
+    dearer_surplus = surplus_so_far[..., -1:] - surplus_so_far
+    moved = jnp.minimum(jnp.minimum(room_so_far, dearer_surplus).max(-1), most)
+    return _poured(moved, room, cost) - _poured(moved, surplus, -cost)
 
 
-def _is_within_reach(row: Region, metric: Metric, states: Array) -> bool:
-    """By a linear programme in the mass that goes from slot to slot, and in each slot's excess."""
-    from scipy import optimize, sparse
+class _Plan(NamedTuple):
+    """Where one row's mass ends up, what it costs there, and the work of carrying it."""
 
-    slots = len(states)
-    sources = np.flatnonzero(row.centre)
-    distance = np.asarray(metric.distance(states[sources, None], states)).ravel()
-    leaving = sparse.kron(sparse.eye(len(sources)), np.ones((1, slots)))
-    arriving = sparse.kron(np.ones((1, len(sources))), sparse.eye(slots))
-    moves = (sources[:, None] != np.arange(slots)).ravel()
-    most_moved = np.inf if row.total_variation is None else row.total_variation
-    limits = [
-        (leaving, None, row.centre[sources], row.centre[sources]),
-        (arriving, None, row.lower, row.cap),
-        (arriving, -sparse.eye(slots), np.zeros(slots) - np.inf, row.upper),
-        (None, np.ones((1, slots)), 0, row.elsewhere),
-        (moves[None].astype(float), None, 0, most_moved),
-    ]
-    plan, excess, least, most = zip(*limits, strict=True)
-    matrix = sparse.bmat(list(zip(plan, excess, strict=True)), "csr")
-    constraint = optimize.LinearConstraint(matrix, np.hstack(least), np.hstack(most))
-    found = optimize.milp(np.r_[distance, np.zeros(slots)], constraints=constraint)
-    return found.success and found.fun <= row.wasserstein
+    mass: Array
+    cost: Array
+    work: Array
+
+
+def _carried(cost: Array, mass: Array, radius: Array, distance: Array, sources: int) -> Array:
+    """The optimum mixes two plans, one on each side of the radius, that are best at one price."""
+    amounts, origins = jax.lax.top_k(mass, sources)
+    noise = 512 * jnp.finfo(cost.dtype).eps * jnp.abs(cost).max()
+
+    def best_at(price: Array | float) -> _Plan:
+        targets = (cost + price * distance[origins]).argmin(-1)
+        moved = jnp.zeros_like(mass).at[targets].add(amounts)
+        return _Plan(moved, (moved * cost).sum(), (amounts * distance[origins, targets]).sum())
+
+    def narrow(state: tuple[_Plan, _Plan, Array]) -> tuple[_Plan, _Plan, Array]:
+        near, far, rounds = state
+        price = _ratio(near.cost - far.cost, far.work - near.work, otherwise=0)
+        plan = best_at(price)
+        better = plan.cost + price * plan.work < near.cost + price * near.work - noise
+        near = select(better & (plan.work <= radius), plan, near)
+        far = select(better & (plan.work > radius), plan, far)
+        return near, far, jnp.where(better, rounds - 1, 0)
+
+    far = best_at(0.0)
+    near = select(far.work <= radius, far, _Plan(mass, (mass * cost).sum(), 0 * radius))
+    near, far, _ = jax.lax.while_loop(lambda x: x[2] > 0, narrow, (near, far, _MAX_ROUNDS))
+    share = _ratio(radius - near.work, far.work - near.work, otherwise=0)
+    return (1 - share) * near.mass + share * far.mass
+
+
+def _poured(mass: PerRow, room: Rows, cost: Rows) -> Rows:
+    """How much each slot gets, if the cheapest are filled first."""
+    order = jnp.argsort(cost)
+    ordered = jnp.maximum(jnp.take_along_axis(room, order, -1), 0)
+    earlier = ordered.cumsum(-1) - ordered
+    amounts = jnp.clip(mass[..., None] - earlier, 0, ordered)
+    return jnp.put_along_axis(room, order, amounts, -1, inplace=False)
+
+
+def _moved_mass(move: Rows) -> PerRow:
+    return jnp.abs(move).sum(-1) / 2
+
+
+def _enough_work(move: Rows, distance: Distances) -> PerRow:
+    """At least W₁: the work if every source serves every target in proportion."""
+    work = (_weighted(jnp.maximum(-move, 0), distance) * jnp.maximum(move, 0)).sum(-1)
+    return _ratio(work, _moved_mass(move), otherwise=0)
+
+
+def _weighted(mass: Rows, distance: Distances) -> Rows:
+    return jnp.matmul(mass[..., None, :], distance, precision=FULL)[..., 0, :]
+
+
+def _ratio(above: Array, below: Array, otherwise: float = 1.0) -> Array:
+    """`otherwise` where the denominator is not positive."""
+    return jnp.where(below > 0, above / jnp.where(below > 0, below, 1), otherwise)

@@ -69,7 +69,7 @@ def sets_of(change: Change, uncertainty: Uncertainty) -> Sets:
     shape = change.old.policy.shape
     uncertainty = cast_floats(uncertainty, change.scale.dtype)
     paid = _rewards_are_known(change.mdp, uncertainty, shape[1])
-    valid = change.valid & paid & is_valid(uncertainty, used_rows(change.mdp))
+    valid = change.valid & paid & is_valid(uncertainty)
     uncertainty = jax.tree.map(lambda x: jnp.maximum(finite_or_zero(x), 0), uncertainty)
     step = change.config_step
     same_error = uncertainty.shared | is_rounding(step.rows, step.new, step.rows.dtype)

@@ -10,9 +10,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
 from confbound.model import ConfMDP, live_states
-from confbound.numerics import SUM_TOLERANCE, as_array, concrete, float_dtype, locate
+from confbound.numerics import as_array, concrete, float_dtype, locate
 
-_AXES = ("state", "action", "successor")
+AXES = ("state", "action", "successor")
 
 
 class Uncertainty(eqx.Module):
@@ -86,36 +86,19 @@ def check_shapes(uncertainty: Any, shape: tuple[int, ...]) -> None:
             raise ValueError(f"{name} must have shape {shape[: array.ndim]}, not {array.shape}.")
 
 
-def check_limits(uncertainty: Uncertainty, mdp: ConfMDP) -> None:
-    """Raises if the limits are concrete, and leave some row without a distribution."""
-    if uncertainty.lower is None:
-        return
-    with jax.ensure_compile_time_eval():
-        empty = concrete(_empty_rows(uncertainty, used_rows(mdp)))
-    if empty is not None and empty.any():
-        raise ValueError(
-            f"No distribution lies between lower and upper{locate(empty, _AXES[:2])[1]}. Each "
-            "lower limit must be at most the upper one, with sums of at most and at least 1."
-        )
+def is_valid(uncertainty: Uncertainty) -> Bool[Array, ""]:
+    """The constructor's check of the numbers, for traced input."""
+    return jnp.array([((x >= 0) & (x < jnp.inf)).all() for x in jax.tree.leaves(uncertainty)]).all()
 
 
-def is_valid(uncertainty: Uncertainty, used: Bool[Array, "S #A"]) -> Bool[Array, ""]:
-    """The same checks, for traced input."""
-    sizes = [((x >= 0) & (x < jnp.inf)).all() for x in jax.tree.leaves(uncertainty)]
-    return jnp.array(sizes).all() & ~_empty_rows(uncertainty, used).any()
+def has_radius(uncertainty: Uncertainty) -> bool:
+    radii = uncertainty.relative, uncertainty.total_variation, uncertainty.wasserstein
+    return any(radius is not None for radius in radii)
 
 
 def used_rows(mdp: ConfMDP) -> Bool[Array, "S #A"]:
+    """Those that a policy can use. The limits of the others may fail without harm."""
     return live_states(mdp)[:, None] & (True if mdp.available is None else mdp.available)
-
-
-def _empty_rows(uncertainty: Uncertainty, used: Bool[Array, "S #A"]) -> Bool[Array, "#S #A"]:
-    lower, upper = uncertainty.lower, uncertainty.upper
-    if lower is None or upper is None:
-        return jnp.zeros((1, 1), bool)
-    most = upper.sum(-1) + (0 if uncertainty.elsewhere is None else uncertainty.elsewhere)
-    unreachable = (lower.sum(-1) > 1 + SUM_TOLERANCE) | (most < 1 - SUM_TOLERANCE)
-    return used & (unreachable | (lower > upper).any(-1))
 
 
 def _sizes(name: str, value: Any, axes: tuple[int, ...]) -> Array | None:
@@ -128,6 +111,6 @@ def _sizes(name: str, value: Any, axes: tuple[int, ...]) -> Array | None:
         raise ValueError(f"{name} must be {wanted}, not shape {array.shape}.")
     known = concrete(array)
     if known is not None and (bad := ~(np.isfinite(known) & (known >= 0))).any():
-        index, place = locate(bad, _AXES[: array.ndim])
+        index, place = locate(bad, AXES[: array.ndim])
         raise ValueError(f"{name} is {known[index]:g}{place}, but must be finite and at least 0.")
     return array

@@ -1,33 +1,49 @@
-"""A search for the world in which a change does worst."""
+"""A search for the world in which a change does worst.
+
+Arrays have a leading axis for the two sides of the change: before it, and after.
+"""
 
 from typing import Any, NamedTuple
 
+import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Bool, Float
 
-from confbound.model import (
-    Config,
-    ConfMDP,
-    Pair,
-    Sparse,
-    absorbing,
-    as_sparse,
-    check_pair,
-    outcome_rewards,
-    weights,
-    with_weights,
+from confbound import model
+from confbound.metrics import Discrete
+from confbound.model import ConfMDP, Pair, Sparse, outcome_rewards, weights, with_weights
+from confbound.numerics import (
+    SUM_TOLERANCE,
+    as_limit,
+    cast_floats,
+    frozen,
+    is_traced,
+    locate,
+    normalise,
+    with_slope_of,
 )
-from confbound.numerics import as_limit, is_traced
-from confbound.robust._cheapest import Rows
-from confbound.robust._outcome import Outcome, Task
-from confbound.robust._search_space import SearchSpace, Table, search_space
-from confbound.robust._uncertainty import Uncertainty, check_limits, check_shapes
-from confbound.values import Evaluation, conform_step
+from confbound.robust._region import (
+    Region,
+    cheapest,
+    has_worlds,
+    recentred,
+    region_of,
+    slot_distances,
+)
+from confbound.robust._sets import is_rounding
+from confbound.robust._uncertainty import AXES, Uncertainty, check_shapes, has_radius, used_rows
+from confbound.values import Evaluation, baseline_of, conform_step, evaluate
+
+Sides = Float[Array, "2 S A K"]
 
 _MAX_TRANSITIONS = 2**23
 _STEP_SIZES = 0.5 ** np.arange(12)
 # The search ends once a step adds less than this share to the loss.
 _TOLERANCE = 1e-5
+# A search for a bad world can drive episodes towards any length, and a solve loses as many digits.
+_LONGEST_EPISODE = 1e7
 
 
 class World(NamedTuple):
@@ -57,108 +73,248 @@ def worst_world(
     that the change can do harm, while a positive one proves nothing. The search keeps to worlds
     in which episodes end. It does not run under `jit`, and S·A·S may be at most 2²³.
 
-    >>> import confbound as cb
-    >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
-    >>> config = [[[1.0, 0.0], [0.5, 0.5]], [[0.0, 1.0], [0.0, 1.0]]]
-    >>> stay = cb.evaluate(mdp, cb.Pair([0, 0], config))
-    >>> error = cb.robust.Uncertainty(relative=0.2)
-    >>> world = cb.robust.worst_world(stay, cb.Pair([1, 0], config), uncertainty=error)
-    >>> world.current[0, 1].round(2).tolist(), round(world.gain, 3)
-    ([0.6, 0.4], 0.571)
+    Args:
+        current: The result of `evaluate`, on the model.
+        candidate: The pair to judge.
+        uncertainty: How wrong the model may be.
+        max_iterations: The most steps of the search.
+
+    Returns:
+        The world's configurations `.current` and `.candidate`, the `.gain` in it, and `.loss`
+        `[S, A]`, which is how much gain each row's error takes away.
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+        >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
+        >>> current = cb.evaluate(mdp, cb.Pair([0, 0], moves))
+        >>> error = cb.robust.Uncertainty(relative=0.1)
+        >>> world = cb.robust.worst_world(current, cb.Pair([1, 0], moves), uncertainty=error)
+        >>> world.current[0].round(2).tolist(), round(world.gain, 3)
+        ([[0.78, 0.22], [0.44, 0.56]], 0.239)
     """
     max_iterations = as_limit("max_iterations", max_iterations)
-    mdp, old, new = _checked_pairs(current, candidate, uncertainty)
-    space = search_space(mdp, old.config, new.config, uncertainty)
-    search = _Search(space, Task.of(mdp, old), Task.of(mdp, new))
-    start = trial = search.at(space.sets.centre)
-    if np.isnan(start.gain):
-        raise ValueError("An episode may never end in the allowed world nearest to the model.")
-    for _ in range(max_iterations):
-        last, trial = trial, search.step(trial)
-        if last.gain - trial.gain <= _TOLERANCE * (start.gain - trial.gain):
-            break
-    before, after = space.configs(trial.point)
-    return World(
-        _like(old.config, before), _like(new.config, after), trial.gain, search.loss(trial)
-    )
+    current, candidate = conform_step(current, candidate, "candidate")
+    _check(current, candidate, uncertainty)
+    with jax.enable_x64():
+        space = _space_of(current.mdp, current.pair, candidate, uncertainty, np.dtype(float))
+        _check_space(space, uncertainty)
+        sources = int(np.count_nonzero(space.region.centre, axis=-1).max())
+        start = trial = _at(space, space.region.centre)
+        if np.isnan(start.gain):
+            raise ValueError("An episode may never end in the allowed world nearest to the model.")
+        for _ in range(max_iterations):
+            last, trial = trial, _step(space, trial, sources)
+            if last.gain - trial.gain <= _TOLERANCE * (start.gain - trial.gain):
+                break
+        expected = _outcomes(space, space.rows)
+        world, loss = jax.device_get(_account(space, *trial[:2], expected))
+    return World(*world, trial.gain, loss)
+
+
+def adverse_pairs(
+    current: Evaluation, reached: Evaluation, uncertainty: Uncertainty, sign: Array
+) -> tuple[tuple[Pair, Pair], Bool[Array, ""]]:
+    """Two dense pairs in the world that makes sign·Δ least to first order, and whether it exists.
+
+    Pure. The slope is that of the model's rows, with their errors held still.
+    """
+    space = _space_of(current.mdp, current.pair, reached.pair, uncertainty, current.v.dtype)
+    still, outcomes = frozen((space, _stacked(_outcome(current), _outcome(reached))))
+    centre = still.region.centre
+    move = _downhill(still, centre, outcomes._replace(worth=sign * outcomes.worth), len(current.v))
+    before, after = with_slope_of(still.world(centre + move), space.rows)
+    pairs = Pair(current.pair.policy, before), Pair(reached.pair.policy, after)
+    return pairs, ~space.missed.any()
+
+
+class _Space(NamedTuple):
+    """Every world that an uncertainty allows for one change, as rows that vary independently.
+
+    Attributes:
+        pairs: The model's, with rows that are dense unless outcomes have rewards of their own.
+        apart: The rows that have another error after the change.
+        missed: The rows for which no distribution was found.
+    """
+
+    mdp: ConfMDP
+    pairs: Pair
+    apart: Bool[Array, "S A"]
+    missed: Bool[Array, "S A"]
+    region: Region
+    distance: Float[Array, "S S"] | None
+
+    @property
+    def rows(self) -> Sides:
+        return weights(self.pairs.config)
+
+    @jax.jit
+    def world(self, point: Sides) -> Sides:
+        """A point's second side counts only for the rows that are apart."""
+        kept = point[0] + (self.rows[1] - self.rows[0])
+        return jnp.maximum(point.at[1].set(jnp.where(self.apart[..., None], point[1], kept)), 0)
+
+
+@eqx.filter_jit
+def _space_of(
+    mdp: ConfMDP, old: Pair, new: Pair, uncertainty: Uncertainty, dtype: np.dtype
+) -> _Space:
+    is_paid = _is_paid(old, new)
+    stored = old.policy.dtype
+    old, new, uncertainty = cast_floats((old, new, uncertainty), dtype)
+
+    def laid_out(config: model.Config) -> model.Config:
+        return model.as_sparse(config, paid=True) if is_paid else model.dense(config)
+
+    def side(pair: Pair) -> Pair:
+        pair = model.absorbing(mdp, pair)
+        config = laid_out(pair.config)
+        return Pair(normalise(pair.policy), with_weights(config, normalise(weights(config))))
+
+    pairs = _stacked(side(old), side(new))
+    before, after = rows = weights(pairs.config)
+    # A row on the edge of counting as changed keeps its error, which is allowed either way.
+    apart = ~is_rounding((after - before) / 2, after, stored) & (not uncertainty.shared)
+    if uncertainty.lower is not None and uncertainty.upper is not None:
+        limits = uncertainty.lower, uncertainty.upper
+        lower, upper = (weights(laid_out(with_weights(old.config, x))) for x in limits)
+        # They describe only the current configuration.
+        limits = _stacked((lower, upper), (jnp.zeros_like(lower), jnp.ones_like(upper)))
+        uncertainty = eqx.tree_at(lambda x: (x.lower, x.upper), uncertainty, limits)
+    others = jnp.stack([jnp.where(apart[..., None], before, after), after])
+    region = region_of(rows, others, uncertainty)
+    if isinstance(mdp.state_metric, Discrete) and region.wasserstein is not None:
+        radii = jax.tree.leaves((region.total_variation, region.wasserstein))
+        region = region._replace(total_variation=jnp.stack(radii).min(0), wasserstein=None)
+    distance = None if region.wasserstein is None else slot_distances(mdp.state_metric, before)
+    region, fault = recentred(region, distance)
+    used = used_rows(mdp)
+    region = region._replace(centre=jnp.where(used[..., None], region.centre, rows))
+    return _Space(mdp, pairs, apart, used & (fault[0] > 4 * SUM_TOLERANCE), region, distance)
+
+
+class _Outcome(NamedTuple):
+    """A pair's return, which is NaN if episodes are endless or nearly so, and its derivative.
+
+    Attributes:
+        visits: The expected discounted uses of each row.
+        worth: r(s, a, s') + γ v(s'). Where an episode may never end, v is taken as 0.
+    """
+
+    expected_return: Float[Array, "*sides"]
+    v: Float[Array, "*sides S"]
+    visits: Float[Array, "*sides S A"]
+    worth: Float[Array, "*sides S A K"]
+
+
+def _outcome(evaluation: Evaluation) -> _Outcome:
+    mdp, pair, v = evaluation.mdp, evaluation.pair, evaluation.v
+    clock = baseline_of(evaluation).clock
+    is_accurate = clock.valid & ((mdp.discount < 1) | (clock.longest < _LONGEST_EPISODE))
+    earned = jnp.where(evaluation.valid & is_accurate, evaluation.expected_return, jnp.nan)
+    visits = evaluation.expected_steps * evaluation.occupancy[:, None] * pair.policy
+    worth = model.rewards(mdp, pair.config) + mdp.discount * v[model.successors(pair.config)]
+    return _Outcome(earned, v, visits * used_rows(mdp), worth)
+
+
+@eqx.filter_jit
+def _outcomes(space: _Space, rows: Sides) -> _Outcome:
+    pairs = Pair(space.pairs.policy, with_weights(space.pairs.config, rows))
+    return jax.lax.map(lambda pair: _outcome(evaluate(space.mdp, pair)), pairs)
 
 
 class _Trial(NamedTuple):
-    point: Rows
-    before: Outcome
-    after: Outcome
-
-    @property
-    def gain(self) -> float:
-        return self.after.expected_return - self.before.expected_return
+    point: Sides
+    outcomes: _Outcome
+    gain: float
 
 
-class _Search(NamedTuple):
-    space: SearchSpace
-    before: Task
-    after: Task
-
-    def at(self, point: Rows) -> _Trial:
-        config, new_config = self.space.configs(point)
-        return _Trial(point, self.before.outcome(config), self.after.outcome(new_config))
-
-    def step(self, trial: _Trial) -> _Trial:
-        """Halves the step for as long as that helps, or until it first does."""
-        slope = self.space.slope(-trial.before.slope, trial.after.slope)
-        move = self.space.downhill(trial.point, slope)
-        best = trial
-        for size in _STEP_SIZES if move.any() else ():
-            shorter = self.at(trial.point + size * move)
-            if shorter.gain < best.gain:
-                best = shorter
-            elif best is not trial:
-                break
-        return best
-
-    def loss(self, trial: _Trial) -> Float[np.ndarray, "S A"]:
-        config, new_config = self.space.configs(trial.point)
-        before = _effects(self.before, self.space.before, config, trial.before)
-        after = _effects(self.after, self.space.after, new_config, trial.after)
-        return before - after
+def _at(space: _Space, point: Sides) -> _Trial:
+    outcomes = _outcomes(space, space.world(point))
+    before, after = outcomes.expected_return.tolist()
+    return _Trial(point, outcomes, after - before)
 
 
-def _effects(task: Task, model: Table, world: Table, met: Outcome) -> Float[np.ndarray, "S A"]:
-    """The performance difference between the world and the model, row by row."""
-    expected = task.outcome(model)
-    error = world - model * expected.solved[:, None, None]
-    return met.visits * (error * expected.worth).sum(-1)
+def _step(space: _Space, trial: _Trial, sources: int) -> _Trial:
+    """Halves the step for as long as that helps, or until it first does."""
+    move = np.asarray(_downhill(space, trial.point, trial.outcomes, sources))
+    best = trial
+    for size in _STEP_SIZES if move.any() else ():
+        shorter = _at(space, np.asarray(trial.point) + size * move)
+        if shorter.gain < best.gain:
+            best = shorter
+        elif best is not trial:
+            break
+    return best
 
 
-def _checked_pairs(
-    current: Evaluation, candidate: Pair, uncertainty: Uncertainty
-) -> tuple[ConfMDP, Pair, Pair]:
-    current, candidate = conform_step(current, candidate, "candidate")
+@eqx.filter_jit
+def _downhill(space: _Space, point: Sides, outcomes: _Outcome, sources: int) -> Sides:
+    """The move to the lowest point of the gain's tangent plane. Rows that cannot gain stay put."""
+    before, after = outcomes.visits[..., None] * outcomes.worth
+    apart = space.apart[..., None]
+    slope = jnp.stack([after * ~apart - before, after * apart])
+    move = cheapest(slope, space.region, space.distance, sources) - point
+    gains = ((slope * move).sum(-1) < 0) & (jnp.ptp(slope, -1) > 0)
+    return move * gains[..., None]
+
+
+@eqx.filter_jit
+def _account(
+    space: _Space, point: Sides, met: _Outcome, expected: _Outcome
+) -> tuple[list, Float[Array, "S A"]]:
+    """The world's configurations, and how it performs unlike the model, row by row."""
+    world = space.world(point)
+    q = (space.rows * expected.worth).sum(-1)
+    # This is not 0 at the states from which the model may never end.
+    residual = (space.pairs.policy * q).sum(-1) - expected.v
+    surprise = ((world - space.rows) * expected.worth).sum(-1) + residual[..., None]
+    before, after = met.visits * surprise
+    configs = with_weights(space.pairs.config, world)
+    return [jax.tree.map(lambda x, i=i: x[i], configs) for i in (0, 1)], before - after
+
+
+def _stacked(before: Any, after: Any) -> Any:
+    return jax.tree.map(lambda *sides: jnp.stack(sides), before, after)
+
+
+def _is_paid(*pairs: Pair) -> bool:
+    return any(outcome_rewards(pair.config) is not None for pair in pairs)
+
+
+def _check(current: Evaluation, candidate: Pair, uncertainty: Uncertainty) -> None:
     if is_traced((current, candidate, uncertainty)):
-        raise ValueError("worst_world searches in NumPy, so it cannot run under jit, vmap or grad.")
-    mdp = current.mdp
+        raise ValueError("worst_world searches in Python, so it cannot run under jit or vmap.")
     states, actions = current.q.shape
     if states * actions * states > _MAX_TRANSITIONS:
         raise ValueError(
             f"The search for the worst world is too large: {states:,} × {actions} × {states:,} "
             f"transitions, and the limit is {_MAX_TRANSITIONS:,}."
         )
-    check_pair(mdp, candidate, "candidate")
+    model.check_pair(current.mdp, candidate, "candidate")
     check_shapes(uncertainty, weights(current.pair.config).shape)
-    check_limits(uncertainty, mdp)
-    old = absorbing(mdp, current.pair)
-    new = absorbing(mdp, candidate)
-    if outcome_rewards(old.config) is None and outcome_rewards(new.config) is None:
-        return mdp, old, new
-    before, after = (as_sparse(pair.config, paid=True) for pair in (old, new))
-    if uncertainty.wasserstein is not None or not np.array_equal(
-        before.next_state, after.next_state
-    ):
+    has_worlds(current.mdp, current.pair.config, candidate.config, uncertainty)
+    if not _is_paid(current.pair, candidate):
+        return
+    pairs = (model.absorbing(current.mdp, pair) for pair in (current.pair, candidate))
+    before, after = (model.as_sparse(pair.config).next_state for pair in pairs)
+    if uncertainty.wasserstein is not None or not np.array_equal(before, after):
         raise ValueError(
             "With Sparse.reward, the search moves probability between slots. So both pairs must "
             "have the same next_state, and the error cannot be a Wasserstein radius."
         )
-    return mdp, Pair(old.policy, before), Pair(new.policy, after)
 
 
-def _like(config: Config, probabilities: Any) -> Any:
-    return probabilities if outcome_rewards(config) is None else with_weights(config, probabilities)
+def _check_space(space: _Space, uncertainty: Uncertainty) -> None:
+    apart, missed = jax.device_get((space.apart, space.missed))
+    if apart.any() and not has_radius(uncertainty):
+        raise ValueError(
+            f"The candidate changes the configuration{locate(apart, AXES[:2])[1]}, but lower and "
+            "upper describe only the current one. If a changed row keeps its error, say "
+            "shared=True."
+        )
+    if missed.any():
+        raise ValueError(
+            f"No row was found{locate(missed, AXES[:2])[1]} that is in all of the sets, and that "
+            "remains a distribution if the candidate keeps its error. Widen the limits or radii."
+        )

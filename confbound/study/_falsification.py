@@ -23,6 +23,7 @@ from confbound.numerics import (
     refuse_large,
     select,
 )
+from confbound.robust import adverse_pairs
 from confbound.study._small_problems import Logits, random_logits, step_from
 from confbound.values import evaluate
 
@@ -35,13 +36,17 @@ _UPPER_END = np.int8(-1)
 
 
 class Counterexample(eqx.Module):
-    """A problem on which the true `improvement` lies outside `certificate`."""
+    """A problem on which the true `improvement` lies outside `certificate`.
+
+    For a robust bound, `world` holds the two pairs as they are in the world with that improvement.
+    """
 
     mdp: ConfMDP
     pair: Pair
     candidate: Pair
     certificate: Certificate
     improvement: Float[Array, ""]
+    world: tuple[Pair, Pair] | None = None
 
 
 def falsify(
@@ -62,6 +67,8 @@ def falsify(
     lower - Δ, measured in units of the penalty. If that finds nothing, it raises Δ - upper. The
     starts differ in scale by many orders of magnitude. Only a violation beyond the rounding of Δ
     counts. None is evidence, and no proof.
+
+    For a robust bound, Δ is the gain in the allowed world that is worst for it to first order.
 
     Args:
         bound: Any function `(current, candidate) -> Certificate` that works under `jit`.
@@ -121,12 +128,16 @@ def _search(
         if max_iterations is not None:
             given = evaluate(mdp, pair, max_iterations=max_iterations)
         certificate = bound(given, candidate)
+        world, exists = None, True
+        if certificate.worlds is not None:
+            world, exists = adverse_pairs(current, reached, certificate.worlds.uncertainty, side)
+            current, reached = (evaluate(mdp, each) for each in world)
         truth = reached.expected_return - current.expected_return
         truth_error = jax.lax.stop_gradient(current.error_bound + reached.error_bound)
-        usable = jnp.isfinite(certificate.penalty) & current.valid & reached.valid
+        usable = jnp.isfinite(certificate.penalty) & current.valid & reached.valid & exists
         penalty = jnp.where(usable, certificate.penalty, 1)
         ratio = side * (certificate.estimate - truth) / (penalty + truth_error) - 1
-        case = Counterexample(mdp, pair, candidate, certificate, truth)
+        case = Counterexample(mdp, pair, candidate, certificate, truth, world)
         return jnp.where(usable & ~jnp.isnan(ratio), ratio, -jnp.inf), case
 
     def step(_: Array, state: _Ascent) -> _Ascent:

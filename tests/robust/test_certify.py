@@ -269,7 +269,7 @@ def test_a_world_that_may_never_end_gives_no_certificate():
     assert not endless.applies and not endless.details["has_clock"]
 
 
-def test_tightness_and_falsify_take_it():
+def test_tightness_takes_it():
     mdp = cb.ConfMDP(np.array([[0, 1.0], [0.2, 0.1], [0, 0]]), 0.8, [1, 0, 0])
     along = cb.tightness(
         cb.evaluate(mdp, ring(3, 0.5)),
@@ -279,7 +279,6 @@ def test_tightness_and_falsify_take_it():
     )
     shares = along.certificates["robust"].lower / along.improvement
     assert ((shares > 0.8) & (shares < 1)).all()
-    assert cb.falsify(relative(0.01), starts=8, steps=10, episodic=False) is None
 
 
 @pytest.mark.parametrize(

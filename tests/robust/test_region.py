@@ -57,6 +57,12 @@ def test_a_rare_outcome_is_held_to_its_own_size():
     assert has_worlds(MDP, rare, rare, Uncertainty(relative=0.0, lower=rare, upper=rare))
 
 
+def test_a_row_that_may_be_anywhere_is_not_refused_for_its_rounding():
+    for rows in np.random.default_rng(0).dirichlet(np.ones(4), (10, 4, 2)):
+        anywhere = Uncertainty(lower=0 * rows, upper=0 * rows, elsewhere=1.0, total_variation=0.0)
+        assert has_worlds(MDP, rows, rows, anywhere)
+
+
 def exists(row, other, lower, upper, elsewhere, radii):
     """The variables are a plan that carries the row, and the excess over each upper limit."""
     leaving, arriving = np.kron(np.eye(4), np.ones(4)), np.kron(np.ones(4), np.eye(4))

@@ -11,7 +11,7 @@ from scipy.optimize import linprog
 import confbound as cb
 from benchmarks.logged_problems import wet_chicken
 from confbound.robust import Uncertainty, largest_error, scaled, worst_world
-from confbound.robust._row_sets import RowSets, cheapest, recentred
+from confbound.robust._region import Region, cheapest, recentred
 
 S, A = 4, 2
 POINTS = np.array([0.0, 0.4, 1.5, 2.0])
@@ -24,7 +24,7 @@ def random_rows(random, *shape):
     return rows / rows.sum(-1, keepdims=True)
 
 
-def least_cost(cost, centre, lower, upper, elsewhere, total_variation, wasserstein):
+def least_cost(cost, centre, lower, upper, cap, elsewhere, total_variation, wasserstein):
     """The variables are a plan that carries the centre, and the excess over each upper limit."""
     leaving, arriving = np.kron(np.eye(S), np.ones(S)), np.kron(np.ones(S), np.eye(S))
     plan = [arriving, -arriving, np.zeros(S * S), DISTANCE.ravel() > 0, DISTANCE.ravel()]
@@ -43,6 +43,11 @@ def work(one, other):
     return np.abs(np.cumsum(one - other, -1)[..., :-1]) @ np.diff(POINTS)
 
 
+@jax.jit
+def cheapest_rows(cost, region, distance):
+    return cheapest(cost, recentred(region, distance)[0], distance, S)
+
+
 @pytest.mark.parametrize(
     "kinds",
     ["limits", "limits elsewhere", "shifted elsewhere", "tv", "tv limits elsewhere", "w", "w floor"]
@@ -55,15 +60,20 @@ def test_the_cheapest_row_is_that_of_a_linear_programme(kinds):
     cost = random.normal(size=(count, S)).round(1)
     middle = 0.8 * centre + 0.2 * random_rows(random, count) if "shifted" in kinds else centre
     lower, upper = middle * random.random((count, S)), middle * (1 + random.random((count, S)))
-    sets = RowSets(
+    sets = Region(
         centre,
         lower * bool({"limits", "shifted", "floor"} & {*kinds}),
-        upper if {"limits", "shifted"} & {*kinds} else np.ones_like(upper),
+        np.minimum(upper, 1) if {"limits", "shifted"} & {*kinds} else np.ones_like(upper),
+        np.ones_like(upper),
         random.random(count) * 0.3 * ("elsewhere" in kinds),
         random.random(count) * 0.5 + 0.2 * ("shifted" in kinds) + (0 if "tv" in kinds else np.inf),
         random.random(count) * 0.9 + 0.4 * ("shifted" in kinds) + (0 if "w" in kinds else np.inf),
     )
-    rows = cheapest(cost, recentred(sets, DISTANCE), DISTANCE)
+    region = sets._replace(
+        total_variation=sets.total_variation if "tv" in kinds else None,
+        wasserstein=sets.wasserstein if "w" in kinds else None,
+    )
+    rows = np.asarray(cheapest_rows(cost, region, DISTANCE))
 
     assert rows.sum(-1) == pytest.approx(1, abs=1e-12)
     assert (rows >= sets.lower - 1e-12).all()

@@ -12,6 +12,7 @@ import confbound as cb
 from confbound.numerics import widened
 from confbound.robust import Uncertainty, certify, least_return
 from confbound.values import reconfigured
+from tests import oracle
 
 MOVES = np.array([[[0.8, 0.2], [0.4, 0.6]], [[0.7, 0.3], [0.5, 0.5]]])
 OTHER = MOVES + np.array([0.05, -0.05])
@@ -105,3 +106,21 @@ def test_no_least_return_where_a_world_may_never_end():
     mdp = cb.ConfMDP(MDP.reward, 1.0, [0.75, 0.25], terminal=[False, True])
     step = cb.evaluate(mdp, STAY), cb.Pair([0, 0], OTHER)
     assert least_return(*step, Uncertainty(total_variation=0.15)) == -np.inf
+
+
+def understating(current, candidate, share):
+    """It claims the worlds of a 10% error, and allows for a share of that."""
+    found = certify(current, candidate, uncertainty=Uncertainty(relative=0.1 * share))
+    return eqx.tree_at(lambda x: x.worlds.uncertainty, found, Uncertainty(relative=0.1))
+
+
+def test_falsify_tries_other_worlds_than_the_model():
+    ours, wrong = (partial(understating, share=np.array(share)) for share in (1.0, 0.5))
+    assert cb.falsify(ours, starts=16, steps=20, episodic=False) is None
+    found = cb.falsify(wrong, starts=16, steps=20, episodic=False)
+    for model, world in zip((found.pair, found.candidate), found.world, strict=True):
+        assert (np.abs(world.config - model.config) <= (0.1 + 1e-9) * model.config).all()
+    in_world = oracle.improvement(found.mdp, *found.world)
+    in_model = oracle.improvement(found.mdp, found.pair, found.candidate)
+    assert found.improvement == pytest.approx(in_world)
+    assert in_world < found.certificate.lower <= in_model
