@@ -34,7 +34,7 @@ from confbound.robust._region import (
 )
 from confbound.robust._sets import is_rounding
 from confbound.robust._uncertainty import AXES, Uncertainty, check_shapes, has_radius, used_rows
-from confbound.values import Evaluation, baseline_of, conform_step, evaluate
+from confbound.values import Evaluation, baseline_of, conform_step, evaluate_quietly
 
 Sides = Float[Array, "2 S A K"]
 
@@ -107,25 +107,23 @@ def worst_world(
             last, trial = trial, _step(space, trial, sources)
             if last.gain - trial.gain <= _TOLERANCE * (start.gain - trial.gain):
                 break
-        expected = _outcomes(space, space.rows)
-        world, loss = jax.device_get(_account(space, *trial[:2], expected))
-    return World(*world, trial.gain, loss)
+        loss = _loss(space, trial.point, trial.outcomes, _at(space, space.rows).outcomes)
+        before, after = jax.device_get(space.pairs_at(trial.point))
+    return World(before.config, after.config, trial.gain, np.asarray(loss))
 
 
 def adverse_pairs(
     current: Evaluation, reached: Evaluation, uncertainty: Uncertainty, sign: Array
-) -> tuple[tuple[Pair, Pair], Bool[Array, ""]]:
+) -> tuple[list[Pair], Bool[Array, ""]]:
     """Two dense pairs in the world that makes sign·Δ least to first order, and whether it exists.
 
     Pure. The slope is that of the model's rows, with their errors held still.
     """
     space = _space_of(current.mdp, current.pair, reached.pair, uncertainty, current.v.dtype)
-    still, outcomes = frozen((space, _stacked(_outcome(current), _outcome(reached))))
+    still, outcomes = frozen((space, _outcomes(current, reached)))
     centre = still.region.centre
     move = _downhill(still, centre, outcomes._replace(worth=sign * outcomes.worth), len(current.v))
-    before, after = with_slope_of(still.world(centre + move), space.rows)
-    pairs = Pair(current.pair.policy, before), Pair(reached.pair.policy, after)
-    return pairs, ~space.missed.any()
+    return space.pairs_at(centre + move), ~space.missed.any()
 
 
 class _Space(NamedTuple):
@@ -148,11 +146,17 @@ class _Space(NamedTuple):
     def rows(self) -> Sides:
         return weights(self.pairs.config)
 
-    @jax.jit
     def world(self, point: Sides) -> Sides:
         """A point's second side counts only for the rows that are apart."""
         kept = point[0] + (self.rows[1] - self.rows[0])
         return jnp.maximum(point.at[1].set(jnp.where(self.apart[..., None], point[1], kept)), 0)
+
+    @jax.jit
+    def pairs_at(self, point: Sides) -> list[Pair]:
+        """The pairs as they are in that world. Their slope is that of the model's rows."""
+        rows = with_slope_of(self.world(point), self.rows)
+        pairs = Pair(self.pairs.policy, with_weights(self.pairs.config, rows))
+        return [jax.tree.map(lambda x, side=side: x[side], pairs) for side in (0, 1)]
 
 
 @eqx.filter_jit
@@ -187,10 +191,12 @@ def _space_of(
         radii = jax.tree.leaves((region.total_variation, region.wasserstein))
         region = region._replace(total_variation=jnp.stack(radii).min(0), wasserstein=None)
     distance = None if region.wasserstein is None else slot_distances(mdp.state_metric, before)
-    region, fault = recentred(region, distance)
-    used = used_rows(mdp)
-    region = region._replace(centre=jnp.where(used[..., None], region.centre, rows))
-    return _Space(mdp, pairs, apart, used & (fault[0] > 4 * SUM_TOLERANCE), region, distance)
+    missed = jnp.zeros_like(apart)
+    if uncertainty.lower is not None:
+        region, fault = recentred(region, distance)
+        missed = used_rows(mdp) & (fault[0] > 4 * SUM_TOLERANCE)
+        region = region._replace(centre=jnp.where(used_rows(mdp)[..., None], region.centre, rows))
+    return _Space(mdp, pairs, apart, missed, region, distance)
 
 
 class _Outcome(NamedTuple):
@@ -207,20 +213,18 @@ class _Outcome(NamedTuple):
     worth: Float[Array, "*sides S A K"]
 
 
-def _outcome(evaluation: Evaluation) -> _Outcome:
-    mdp, pair, v = evaluation.mdp, evaluation.pair, evaluation.v
-    clock = baseline_of(evaluation).clock
-    is_accurate = clock.valid & ((mdp.discount < 1) | (clock.longest < _LONGEST_EPISODE))
-    earned = jnp.where(evaluation.valid & is_accurate, evaluation.expected_return, jnp.nan)
-    visits = evaluation.expected_steps * evaluation.occupancy[:, None] * pair.policy
-    worth = model.rewards(mdp, pair.config) + mdp.discount * v[model.successors(pair.config)]
-    return _Outcome(earned, v, visits * used_rows(mdp), worth)
-
-
 @eqx.filter_jit
-def _outcomes(space: _Space, rows: Sides) -> _Outcome:
-    pairs = Pair(space.pairs.policy, with_weights(space.pairs.config, rows))
-    return jax.lax.map(lambda pair: _outcome(evaluate(space.mdp, pair)), pairs)
+def _outcomes(before: Evaluation, after: Evaluation) -> _Outcome:
+    def outcome(evaluation: Evaluation) -> _Outcome:
+        mdp, pair, v = evaluation.mdp, evaluation.pair, evaluation.v
+        clock = baseline_of(evaluation).clock
+        is_accurate = clock.valid & ((mdp.discount < 1) | (clock.longest < _LONGEST_EPISODE))
+        earned = jnp.where(evaluation.valid & is_accurate, evaluation.expected_return, jnp.nan)
+        visits = evaluation.expected_steps * evaluation.occupancy[:, None] * pair.policy
+        worth = model.rewards(mdp, pair.config) + mdp.discount * v[model.successors(pair.config)]
+        return _Outcome(earned, v, visits * used_rows(mdp), worth)
+
+    return _stacked(outcome(before), outcome(after))
 
 
 class _Trial(NamedTuple):
@@ -230,7 +234,7 @@ class _Trial(NamedTuple):
 
 
 def _at(space: _Space, point: Sides) -> _Trial:
-    outcomes = _outcomes(space, space.world(point))
+    outcomes = _outcomes(*(evaluate_quietly(space.mdp, x) for x in space.pairs_at(point)))
     before, after = outcomes.expected_return.tolist()
     return _Trial(point, outcomes, after - before)
 
@@ -260,18 +264,15 @@ def _downhill(space: _Space, point: Sides, outcomes: _Outcome, sources: int) -> 
 
 
 @eqx.filter_jit
-def _account(
-    space: _Space, point: Sides, met: _Outcome, expected: _Outcome
-) -> tuple[list, Float[Array, "S A"]]:
-    """The world's configurations, and how it performs unlike the model, row by row."""
+def _loss(space: _Space, point: Sides, met: _Outcome, expected: _Outcome) -> Float[Array, "S A"]:
+    """The performance difference between the model and a world, row by row."""
     world = space.world(point)
     q = (space.rows * expected.worth).sum(-1)
     # This is not 0 at the states from which the model may never end.
     residual = (space.pairs.policy * q).sum(-1) - expected.v
     surprise = ((world - space.rows) * expected.worth).sum(-1) + residual[..., None]
     before, after = met.visits * surprise
-    configs = with_weights(space.pairs.config, world)
-    return [jax.tree.map(lambda x, i=i: x[i], configs) for i in (0, 1)], before - after
+    return before - after
 
 
 def _stacked(before: Any, after: Any) -> Any:

@@ -46,7 +46,7 @@ class Counterexample(eqx.Module):
     candidate: Pair
     certificate: Certificate
     improvement: Float[Array, ""]
-    world: tuple[Pair, Pair] | None = None
+    world: list[Pair] | None = None
 
 
 def falsify(
