@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from confbound.metrics import sinkhorn_divergence, wasserstein
     from confbound.model import ConfMDP, Pair, Problem, Sparse
     from confbound.numerics import Certificate, Interval
-    from confbound.optimize import Constraint, Improvement, improve, safe_update
+    from confbound.optimize import Constraint, improve, safe_update
+    from confbound.search import Improvement
     from confbound.statistics import certify_returns
     from confbound.study import Alternative, compare, falsify, tightness
     from confbound.values import Advantages, Evaluation, advantages, evaluate
@@ -73,7 +74,7 @@ _HOMES = {
     "ConfMDP": "model",
     "Constraint": "optimize",
     "Evaluation": "values",
-    "Improvement": "optimize",
+    "Improvement": "search",
     "Interval": "numerics",
     "Pair": "model",
     "Problem": "model",

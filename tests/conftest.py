@@ -1,4 +1,5 @@
 import os
+import re
 
 import jax
 import matplotlib
@@ -46,3 +47,19 @@ def fresh_caches():
 def in_32_bits():
     with jax.enable_x64(False):
         yield
+
+
+@pytest.fixture
+def run_page(tmp_path, monkeypatch):
+    """Runs a page's Python blocks as one script, beside the first table that it shows."""
+
+    def run(page):
+        text = (ROOT / page).read_text()
+        if table := re.search(r"Save this as `(.+?)`:\s+```csv\n(.*?)```", text, re.DOTALL):
+            (tmp_path / table[1]).write_text(table[2])
+        monkeypatch.chdir(tmp_path)
+        names = {}
+        exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
+        return names
+
+    return run

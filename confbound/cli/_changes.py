@@ -13,7 +13,7 @@ import confbound as cb
 from confbound.cli._report import Report, nearest
 from confbound.cli._sources import mixture_weights
 from confbound.model import Problem, live_states, weights
-from confbound.optimize import Improvement
+from confbound.search import Improvement
 
 _MOST_STATES = 10
 _MOST_ACTIONS = 2

@@ -17,7 +17,8 @@ from confbound.cli._request import Request, Side
 from confbound.cli._sources import Model, Source
 from confbound.cli._terminal import print_notice, wait_for, wait_with_progress
 from confbound.model import Problem
-from confbound.optimize import BrokenConstraint, Improvement, improve
+from confbound.optimize import BrokenConstraint, improve
+from confbound.search import Improvement
 
 _STOPS = {
     "converged": "converged: no further {gain} could be certified",

@@ -25,7 +25,7 @@ from confbound.continuous._sampling import Sampling, returns_of
 from confbound.continuous._simulator import Simulator
 from confbound.continuous._system import System, declared_constants, horizon_for
 from confbound.numerics import Certificate, checked_key, violated_names
-from confbound.optimize import Ascent, Improvement, Reason, check_stopping_rule
+from confbound.search import Ascent, Improvement, Reason, check_stopping_rule
 from confbound.statistics import failure_probability, samples_needed
 
 # The run ends after this many refused candidates in a row.

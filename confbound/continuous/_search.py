@@ -12,8 +12,8 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from confbound.continuous._params import Stack
 from confbound.continuous._sampling import returns_of
 from confbound.continuous._simulator import Simulator
-from confbound.numerics import Certificate, finite_or_zero
-from confbound.optimize import Ascent, ascend
+from confbound.numerics import finite_or_zero
+from confbound.search import Ascent, Height, ascend
 
 FIRST_SCALE = 0.1
 _GRADIENT_EPISODES = 256
@@ -63,8 +63,8 @@ def along_gradient(search: Search, start: Found, fixed: PyTree, key: PRNGKeyArra
 
     baseline = mean_return(start.free)
 
-    def gain(free: PyTree) -> Certificate:
-        return Certificate(mean_return(free) - baseline, jnp.zeros_like(baseline))
+    def gain(free: PyTree) -> Height:
+        return Height(mean_return(free) - baseline)
 
     return start._replace(free=ascend(gain, start.free, _on_free(search.ascent, fixed))[0])
 

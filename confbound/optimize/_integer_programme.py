@@ -14,7 +14,6 @@ from jaxtyping import Bool, Float, Int
 from confbound.optimize._limits import Limits, Policy, randomised
 from confbound.optimize._programme import Levels
 from confbound.optimize._tables import Run, Tables
-from confbound.values import baseline_of
 
 # A limit on nodes, unlike one on time, gives the same answer on every run.
 _SOLVER_OPTIONS = {"node_limit": 500, "mip_rel_gap": 1e-3}
@@ -52,8 +51,8 @@ def best_rows(
     Args:
         ideal: A policy whose rows are options too.
     """
-    evaluation = tables.evaluate(base.policy, tables.rewards[0])
-    owner, rows = _options(pool, base.policy, ideal, limits, tables.risky(evaluation))
+    risky = tables.risky(tables.values(base.policy, tables.rewards[0]))
+    owner, rows = _options(pool, base.policy, ideal, limits, risky)
     relaxation = _relaxation(tables, base, pool, owner, rows, levels)
     is_change = np.abs(rows - limits.start[pool[owner]]).max(-1) > limits.resolution
     budget = np.inf
@@ -88,15 +87,14 @@ def _relaxation(
     state = pool[owner]
 
     def advantages(reward: np.ndarray) -> ByOption:
-        q = np.asarray(baseline_of(tables.evaluate(base.policy, reward)).q, float)
+        q = tables.values(base.policy, reward).q
         return ((rows - base.policy[state]) * q[state]).sum(-1)
 
     def being_at(one: int) -> np.ndarray:
         return np.broadcast_to(np.arange(len(base.policy))[:, None] == one, base.policy.shape)
 
-    evaluation = tables.evaluate(base.policy, tables.rewards[0])
-    most = float(baseline_of(evaluation).clock.longest)
-    most *= 1 if evaluation.mdp.terminal is None else _LONGER_EPISODES
+    lengths = tables.values(base.policy, np.ones_like(base.policy)).v
+    most = lengths[base.visits > 0].max(initial=1) * (1 if tables.live.all() else _LONGER_EPISODES)
     belongs = (owner == np.arange(len(pool))[:, None]).astype(float)
     arrivals = np.array([advantages(being_at(one)) for one in pool])
     gains = np.array([advantages(reward) for reward in tables.rewards])

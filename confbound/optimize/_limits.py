@@ -6,9 +6,9 @@ import numpy as np
 from jaxtyping import Bool, Float, PyTree
 
 from confbound.families import Family, Tabular
-from confbound.model import live_states
+from confbound.model import ConfMDP
 from confbound.numerics import positive_integer
-from confbound.optimize._ascent import Ascent
+from confbound.search import Ascent
 from confbound.values import Evaluation
 
 Policy = Float[np.ndarray, "S A"]
@@ -25,6 +25,7 @@ class Limits:
             starting row cannot change.
         live: The states that count: those that are not terminal.
         resolution: Probabilities that are closer than this differ only by rounding.
+        moves_config: Whether the configuration is trained.
     """
 
     start: Policy
@@ -33,6 +34,7 @@ class Limits:
     deterministic: bool
     max_changes: int | None
     resolution: float
+    moves_config: bool
 
     @property
     def discrete(self) -> bool:
@@ -54,13 +56,12 @@ class Limits:
         return self.max_changes is None or changes <= self.max_changes
 
 
+def live_mask(mdp: ConfMDP) -> States:
+    return np.ones(len(mdp.initial), bool) if mdp.terminal is None else ~np.asarray(mdp.terminal)
+
+
 def randomised(policy: Policy) -> States:
-    return (policy > 0).sum(-1) > 1
-
-
-def is_trained(side: str, params: PyTree, ascent: Ascent) -> bool:
-    """Whether this side of a built-in family may move."""
-    return ascent.partition(params)[0].get(side) is not None
+    return np.count_nonzero(policy, -1) > 1
 
 
 def limits_of(
@@ -85,13 +86,16 @@ def limits_of(
         return None
     policy = np.asarray(start.pair.policy, float)
     ceiling = policy
-    if isinstance(family.policy, Tabular) and is_trained("policy", params, ascent):
+    trained = {side for side, free in ascent.partition(params)[0].items() if free is not None}
+    if isinstance(family.policy, Tabular) and "policy" in trained:
         ceiling = np.asarray(family.policy.ceilings, float)
-    live = np.asarray(live_states(start.mdp))
+    live = live_mask(start.mdp)
     resolution = 16 * float(np.finfo(start.v.dtype).eps)
     if deterministic:
         ceiling = _whole_actions(ceiling, live)
-    limits = Limits(policy, ceiling, live, bool(deterministic), max_changes, resolution)
+    limits = Limits(
+        policy, ceiling, live, bool(deterministic), max_changes, resolution, "config" in trained
+    )
     if max_changes is not None and (needed := (limits.must_change & live).sum()) > max_changes:
         raise ValueError(
             f"The starting policy is randomised in {needed:,} states, so a deterministic one "

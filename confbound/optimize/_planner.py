@@ -1,108 +1,126 @@
 """Updates for a built-in family that need no gradient: planned, then certified."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Float, PyTree
 
 from confbound.families import Family, Mixture, Tabular, softmax, to_logits
 from confbound.model import successors
-from confbound.optimize._ascent import Ascent
-from confbound.optimize._config_search import Shares, Trial, search_lines, uphill_targets
-from confbound.optimize._idle_changes import advantage_of, visits_of
-from confbound.optimize._limits import Limits, Policy, is_trained
+from confbound.optimize._judge import Iterate, Judge
+from confbound.optimize._limits import Limits, Policy
 from confbound.optimize._programme import Levels, Plan, best_plan, blend
 from confbound.optimize._selection import within_limits
-from confbound.optimize._steps import Iterate, Judge, Step
-from confbound.optimize._tables import Run, Tables
-from confbound.values import baseline_of, chain_of
+from confbound.optimize._tables import Run, Tables, TablesOf, Values
+from confbound.search import Ascent, search_sizes
+
+# The distributions that one side's logits stand for.
+Shares = Float[np.ndarray, "*rows options"]
 
 _RELATIVE_SLACK = 1e-7
-_REPLANS = 2
-_HALVINGS = 16
+_ATTEMPTS = 3
+_HALVINGS = 0.5 ** np.arange(1, 16)
+# A line to another configuration is tried at these, and then around the best at each spacing.
+_GRID = (1, 0.75, 0.5, 0.25)
+_SPACINGS = 0.25 * _HALVINGS[:10]
 # A probability of 0 has no logit to differentiate by, so slopes are taken this far inside.
 _INSIDE = 1e-4
 # Rows that are not visited yet count for this little, so that they are ready when they are.
 _FAINT_VISITS = 1e-12
 
 
-class Planner:
-    """Proposes the best pair that it can find, and shorter steps if that is not certified.
+class _Trial(NamedTuple):
+    """A configuration with its plan. The policy in `params` is not yet the plan's.
 
     Attributes:
-        settled: Whether the last call, if it gave no step, leaves nothing for gradients to find.
+        merit: First the shortfall from the levels, negated, and then the net return.
     """
 
-    def __init__(
-        self, judge: Judge, family: Family, limits: Limits, ascent: Ascent, start: Iterate
-    ) -> None:
+    params: PyTree
+    tables: Tables
+    plan: Plan
+    merit: tuple[float, float]
+
+
+class Planner:
+    """Proposes the best pair that it can find, and then a shorter step for a weak bound."""
+
+    def __init__(self, judge: Judge, limits: Limits, ascent: Ascent, tables: TablesOf) -> None:
+        assert isinstance(judge.family, Family)
         self._judge = judge
-        self._family = family
+        self._family = judge.family
         self._limits = limits
         self._ascent = ascent
-        self._start = start
-        self._moves_config = is_trained("config", start.params, ascent)
+        self._tables = tables
         at_least = np.array(judge.requirements.levels, float)
         self._levels = Levels(at_least, _RELATIVE_SLACK * np.abs(at_least))
-        self._keep_clear_of_rounding(start)
-        self._explored = False
-        self._arrived = False
-        self.settled = True
+        self._best: _Trial | None = None
 
-    def step(self, current: Iterate, negligible: float) -> Step | None:
-        if self._arrived:
-            return None
-        self.settled = self._is_exhaustive()
-        target = self._target(current, _REPLANS)
-        self._explored = True
-        if target is None:
-            self.settled = False
-            return None
-        if not target.net_return - current.net_return > negligible:
-            return None
-        if step := self._judge.step(current, target):
-            self._arrived = not self._moves_config
-            return step
-        self.settled = False
-        return self._best_shorter_step(current, target)
+    @property
+    def is_worthwhile(self) -> bool:
+        """A plan is the best for the model, so a robust bound has one only for constraints."""
+        requirements = self._judge.requirements
+        is_solvable = self._ascent.project is None and not self._limits.moves_config
+        is_priced = requirements.cost_function is not None
+        return bool(requirements.starts) or self._judge.trusts_model and (is_priced or is_solvable)
 
-    def _target(self, current: Iterate, replans: int) -> Iterate | None:
-        """The best plan's pair. If rounding costs it a constraint, it is planned again."""
-        if (best := self._best_trial(current)) is None:
-            return None
-        target = self._judge.at(self._with_policy(best.params, best.plan.run.policy))
-        if replans and (target.margins < 0).any() and self._keep_clear_of_rounding(target):
-            return self._target(current, replans - 1)
-        return target
+    def __call__(self, current: Iterate, negligible: float) -> Iterator[PyTree]:
+        if self._best is None or self._limits.moves_config:
+            self._best = self._clear_of_rounding(current)
+        if self._best is None:
+            return
+        run = self._best.plan.run
+        target = self._with_policy(self._best.params, run.policy)
+        net_return = run.returns[0] - float(self._judge.requirements.cost(target))
+        if net_return - current.net_return > negligible + current.noise:
+            yield target
+            yield self._shorter_step(current, target, run)
+        elif self._judge.trusts_model and self._is_exhaustive() and not run.is_blocked:
+            yield None
 
-    def _is_exhaustive(self) -> bool:
-        """Plans ignore projections and costs of the policy, and lines may miss a narrow way."""
-        params = self._start.params
-        is_priced = "policy" in params and self._cost_slopes(params, "policy").any()
-        one_line = not self._moves_config or params["config"].size == 2
-        is_smooth = isinstance(self._family.config, Mixture) and not len(self._levels.aim)
-        return self._ascent.project is None and not is_priced and (one_line or is_smooth)
+    def _clear_of_rounding(self, current: Iterate) -> _Trial | None:
+        """The best trial. If rounding costs it a constraint, it is planned again."""
+        if not len(self._levels.aim):
+            return self._best_trial(current)
+        if run := self._tables(current.params).run(current.policy):
+            self._widen_slack(run, current.margins)
+        best = None
+        for _ in range(_ATTEMPTS):
+            if (best := self._best_trial(current)) is None:
+                break
+            pair = self._family(self._with_policy(best.params, best.plan.run.policy))
+            margins = np.array(self._judge.requirements.margins(pair), float)
+            if (margins >= 0).all() or not self._widen_slack(best.plan.run, margins):
+                break
+        return best
 
-    def _keep_clear_of_rounding(self, iterate: Iterate) -> bool:
-        """Widens the slack to suit this pair's error bounds. Says whether it had to."""
-        returns = np.array([float(x.expected_return) for x in iterate.constrained])
-        errors = np.nan_to_num(returns - self._levels.at_least - iterate.margins, posinf=0)
+    def _widen_slack(self, run: Run, margins: np.ndarray) -> bool:
+        """Makes it twice what these margins fall short of the run's. Says whether it had to."""
+        errors = np.nan_to_num(run.returns[1:] - self._levels.at_least - margins, posinf=0)
         too_narrow = self._levels.slack < 2 * errors
         self._levels = self._levels._replace(slack=np.maximum(self._levels.slack, 2 * errors))
         return bool(too_narrow.any())
 
-    def _best_trial(self, current: Iterate) -> Trial | None:
+    def _is_exhaustive(self) -> bool:
+        """Plans ignore projections and costs of the policy, and lines may miss a narrow way."""
+        params = self._judge.start.params
+        is_priced = "policy" in params and self._cost_slopes(params, "policy").any()
+        one_line = not self._limits.moves_config or params["config"].size == 2
+        is_smooth = isinstance(self._family.config, Mixture) and not len(self._levels.aim)
+        return self._ascent.project is None and not is_priced and (one_line or is_smooth)
+
+    def _best_trial(self, current: Iterate) -> _Trial | None:
         ceiling = self._limits.ceiling
         if (here := self._planned(current.params, ceiling, [current.policy])) is None:
             return None
-        self.settled &= not here.plan.run.is_blocked
         if not self._limits.discrete:
             return self._with_better_config(here, ceiling)
         free = [here]
-        if self._moves_config and not self._explored:
+        if self._limits.moves_config and self._best is None:
             free.append(self._with_better_config(here, ceiling))
         trials = []
         for trial in free:
@@ -115,42 +133,41 @@ class Planner:
                 trials.append(self._with_better_config(limited, ceiling=run.policy))
         return max(trials, key=lambda trial: trial.merit, default=None)
 
-    def _planned(self, params: PyTree, ceiling: Policy, seeds: list[Policy]) -> Trial | None:
+    def _planned(self, params: PyTree, ceiling: Policy, seeds: list[Policy]) -> _Trial | None:
         tables = self._tables(params)
         plan = best_plan(tables, ceiling, self._levels, seeds)
         return None if plan is None else self._trial(params, tables, plan)
 
-    def _tables(self, params: PyTree) -> Tables:
-        start = self._start.evaluation
-        chain = baseline_of(start).chain
-        if self._moves_config:
-            chain = chain_of(start.mdp, self._family(params))
-        return Tables(start.mdp, self._judge.requirements.problems, chain.config)
-
-    def _trial(self, params: PyTree, tables: Tables, plan: Plan) -> Trial:
+    def _trial(self, params: PyTree, tables: Tables, plan: Plan) -> _Trial:
         feasibility, gross = self._levels.merit(plan.run)
         net = gross - float(self._judge.requirements.cost(params))
-        return Trial(params, tables, plan, (feasibility if np.isfinite(net) else -np.inf, net))
+        return _Trial(params, tables, plan, (feasibility if np.isfinite(net) else -np.inf, net))
 
-    def _with_better_config(self, origin: Trial, ceiling: Policy) -> Trial:
-        if not self._moves_config:
+    def _with_better_config(self, origin: _Trial, ceiling: Policy) -> _Trial:
+        """Plans anew at each trial: at a constraint, neither side can move without the other."""
+        if not self._limits.moves_config:
             return origin
 
-        def attempt(shares: Shares, near: Trial) -> Trial | None:
-            return self._planned(self._with_config(origin.params, shares), ceiling, near.plan.parts)
-
         shares = self._shares(origin.params, "config")
-        targets = uphill_targets(shares, self._config_slopes(origin), self._allowed("config"))
-        if isinstance(self._family.config, Mixture) and not self._explored:
+        targets = _uphill_targets(shares, self._config_slopes(origin), self._allowed("config"))
+        if isinstance(self._family.config, Mixture) and self._best is None:
             # With a policy to suit it, a configuration may be the best even if the slope is down.
             targets += list(np.eye(len(shares)))
-        return search_lines(attempt, origin, shares, targets)
 
-    def _config_slopes(self, trial: Trial) -> Shares:
+        def attempt(target: Shares, size: float, near: _Trial) -> _Trial | None:
+            params = self._with_config(origin.params, (1 - size) * shares + size * target)
+            return self._planned(params, ceiling, near.plan.parts)
+
+        return _best_on_lines(attempt, origin, shares, targets)
+
+    def _config_slopes(self, trial: _Trial) -> Shares:
         """Those of the plan's net return, which by the envelope theorem are the Lagrangian's."""
         tables, (run, prices, _) = trial.tables, trial.plan
-        values = np.asarray(tables.priced(run.policy, prices).v, float)
-        future = float(self._judge.mdp.discount) * values[np.asarray(successors(tables.config))]
+        values = np.nan_to_num(tables.priced(run.policy, prices).v, neginf=0)
+        future = (
+            float(self._judge.start.evaluation.mdp.discount)
+            * values[np.asarray(successors(tables.config))]
+        )
         paid = sum(price * each for price, each in zip(prices, tables.paid, strict=True))
         slopes = (run.visits[:, None] * run.policy + _FAINT_VISITS)[..., None] * (paid + future)
         if isinstance(self._family.config, Mixture):
@@ -170,37 +187,36 @@ class Planner:
         slopes = jax.grad(cost)(jnp.asarray(np.log(inside), params[side].dtype))
         return np.nan_to_num(np.asarray(slopes, float)) / inside
 
-    def _best_shorter_step(self, current: Iterate, target: Iterate) -> Step | None:
+    def _shorter_step(self, current: Iterate, target: PyTree, run: Run) -> PyTree:
         """A weak bound certifies only part of the way. Stops once shorter steps certify less."""
-        best = None
-        shorter = self._fewer_changes if self._limits.discrete else self._blends
-        for params in shorter(current, target):
-            step = self._judge.step(current, self._judge.at(params))
-            if best and not (step and step.certificate.lower > best.certificate.lower):
-                break
-            best = step
-        return best
-
-    def _blends(self, current: Iterate, target: Iterate) -> Iterator[PyTree]:
-        """Under one configuration, every return is linear along a blend of the visits."""
-        ends = [Run(x.policy, visits_of(x.evaluation), np.zeros(0)) for x in (current, target)]
-        shares = functools.partial(self._shares, side="config")
-        for size in 0.5 ** np.arange(1, _HALVINGS):
-            params = current.params
-            if self._moves_config:
-                mixed = (1 - size) * shares(current.params) + size * shares(target.params)
-                params = self._with_config(params, mixed)
-            yield self._with_policy(params, blend(ends, [1 - size, size], current.policy).policy)
-
-    def _fewer_changes(self, current: Iterate, target: Iterate) -> Iterator[PyTree]:
-        gains = visits_of(current.evaluation) * advantage_of(target.policy, current.evaluation)
+        here = Values.of(current.evaluation)
+        gains = here.visits * here.advantage_of(run.policy)
         order = np.argsort(-gains)
-        count = (gains > 0).sum()
-        while count:
-            policy = current.policy.copy()
-            policy[order[:count]] = target.policy[order[:count]]
-            yield self._with_policy(current.params, policy)
-            count //= 2
+
+        def fewer_changes(share: float) -> PyTree:
+            chosen = order[: int(np.ceil(share * (gains > 0).sum()))]
+            policy = here.policy.copy()
+            policy[chosen] = run.policy[chosen]
+            return self._with_policy(current.params, policy)
+
+        def blended(share: float) -> PyTree:
+            """Under one configuration, every return is linear along a blend of the visits."""
+            params = current.params
+            if self._limits.moves_config:
+                old, new = (self._shares(each, "config") for each in (params, target))
+                params = self._with_config(params, (1 - share) * old + share * new)
+            ends = run._replace(policy=here.policy, visits=here.visits), run
+            return self._with_policy(params, blend(ends, [1 - share, share], here.policy).policy)
+
+        def attempt(share: float, _: object) -> tuple[float, PyTree]:
+            params = fewer_changes(share) if self._limits.discrete else blended(share)
+            return self._judge(current, params, 0).gain, params
+
+        sizes = _HALVINGS
+        if self._limits.discrete:
+            sizes = np.r_[1, sizes[sizes * (gains > 0).sum() > 0.5]]
+        standing = 0.0, current.params
+        return search_sizes(attempt, sizes, standing, lambda x, y: x[0] > y[0], patience=1).trial[1]
 
     def _allowed(self, side: str) -> np.ndarray:
         rule = getattr(self._family, side)
@@ -219,5 +235,50 @@ class Planner:
             return params
         logits = to_logits(jnp.asarray(policy, params["policy"].dtype))
         moved = self._limits.changed(policy) | self._limits.must_change
-        logits = jnp.where(moved[:, None], logits, self._start.params["policy"])
+        logits = jnp.where(moved[:, None], logits, self._judge.start.params["policy"])
         return self._ascent.constrain(params | {"policy": logits}, params)
+
+
+def _best_on_lines(
+    attempt: Callable[[Shares, float, _Trial], _Trial | None],
+    origin: _Trial,
+    shares: Shares,
+    targets: list[Shares],
+) -> _Trial:
+    """The best of a grid on the lines to the targets, refined on its line, or else on the first."""
+    distinct = []
+    for target in targets:
+        if not any(np.allclose(target, other, 0, 1e-9) for other in [shares, *distinct]):
+            distinct.append(target)
+    if not distinct:
+        return origin
+
+    def is_better(trial: _Trial | None, best: _Trial | None) -> bool:
+        return bool(trial and best and trial.merit > best.merit)
+
+    best, line, place = origin, distinct[0], 0.0
+    for target in distinct:
+        best, rung, _ = search_sizes(functools.partial(attempt, target), _GRID, best, is_better)
+        if rung >= 0:
+            line, place = target, _GRID[rung]
+    along = functools.partial(attempt, line)
+    for spacing in _SPACINGS:
+        sizes = [size for size in (place - spacing, place + spacing) if 0 < size <= 1]
+        best, rung, _ = search_sizes(along, sizes, best, is_better, patience=0)
+        place = place if rung < 0 else sizes[rung]
+    return best
+
+
+def _uphill_targets(shares: Shares, slopes: Shares, allowed: np.ndarray) -> list[Shares]:
+    """Two ways to move each row's weight to its best option.
+
+    The first takes from the others in proportion to how much worse they are, so that it can reach
+    a face of the simplex without zigzags. The second takes everything.
+    """
+    slopes = np.where(allowed, slopes, -np.inf)
+    is_best = np.arange(shares.shape[-1]) == slopes.argmax(-1)[..., None]
+    gaps = np.where(shares > 0, slopes.max(-1, keepdims=True) - slopes, 0)
+    widest = gaps.max(-1, keepdims=True)
+    graded = np.divide(gaps, widest, out=np.zeros_like(gaps), where=widest > 0)
+    takings = shares * graded, shares * (gaps > 0)
+    return [shares - taken + is_best * taken.sum(-1, keepdims=True) for taken in takings]

@@ -1,10 +1,12 @@
 """How much any policy could still gain, under a fixed configuration."""
 
+from collections.abc import Callable
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from confbound.bounds import range_bound
 from confbound.model import (
@@ -15,99 +17,117 @@ from confbound.model import (
     live_states,
     safe_discount,
     safe_initial,
+    successors,
+    weights,
 )
 from confbound.numerics import total
+from confbound.optimize._requirements import Requirements
 from confbound.optimize._tables import Tables
-from confbound.values import Evaluation, baseline_of, evaluate_quietly, gain_error
+from confbound.values import Critic, Evaluation, baseline_of, evaluate_quietly, gain_error
+
+Actions = Bool[Array, "S A"]
 
 _CLOCK_SWEEPS = 1000
 _HOPELESS = 64
 
 
-def policy_gap(current: Evaluation, near_best: Evaluation | None = None) -> float:
-    """`greedy_gap`, made tight by policy iteration.
-
-    Args:
-        near_best: A policy to start that from, under the same configuration.
-    """
-    best = current if near_best is None else near_best
-    if _can_gain(best):
-        best = _best_from(best)
+def policy_gap(current: Evaluation) -> float:
+    """The range bound at the best policy that can be found, plus what that gains."""
+    baseline = baseline_of(current)
+    tables = Tables(current.mdp, Requirements(), baseline.chain.config)
+    available = allowed_actions(current.mdp)
+    allowed = np.broadcast_to(True if available is None else available, current.q.shape)
+    loops = None if current.mdp.terminal is None else _free_loops(current, tables, allowed)
+    gap = float(_greedy_gap(current, allowed, loops))
+    policy = np.asarray(baseline.chain.policy, float)
+    run = tables.best_response(np.ones(1), policy, allowed.astype(float))
+    if run is None or np.array_equal(run.policy, policy):
+        return gap
+    greedy = jax.device_put(run.policy.astype(current.v.dtype))
+    best = evaluate_quietly(current.mdp, Pair(greedy, current.pair.config))
     gain = float(best.expected_return) - float(current.expected_return)
     error = float(best.error_bound) + float(current.error_bound)
-    return min(gain + error + float(greedy_gap(best, _CLOCK_SWEEPS)), float(greedy_gap(current)))
+    return min(gap, gain + error + float(_greedy_gap(best, allowed, loops)))
 
 
-@eqx.filter_jit
-def _can_gain(current: Evaluation) -> Bool[Array, ""]:
-    """By more than rounding."""
-    return _gains(current).max() > gain_error(baseline_of(current))
+def _free_loops(
+    current: Evaluation, tables: Tables, allowed: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Groups of states in which a policy can wander for ever at no gain or loss.
 
+    No clock serves such a policy. But all states of a group are worth the same, so it counts as
+    one state, and only the actions that may leave it count as steps.
 
-def _best_from(start: Evaluation) -> Evaluation:
-    available = allowed_actions(start.mdp)
-    ceiling = np.ones(start.q.shape) if available is None else np.asarray(available, float)
-    tables = Tables(start.mdp, (), baseline_of(start).chain.config)
-    best = tables.best_response(np.ones(1), np.asarray(baseline_of(start).chain.policy), ceiling)
-    if best is None:
-        return start
-    policy = jnp.asarray(best.policy, start.v.dtype)
-    return evaluate_quietly(start.mdp, Pair(policy, start.pair.config))
-
-
-def greedy_gap(current: Evaluation, sweeps: int = 0) -> Float[Array, ""]:
-    """The range bound, with an advantage that is at least that of every policy.
-
-    Args:
-        sweeps: The most that may go into finding a clock that serves every policy.
+    Returns:
+        Each state's group, and the actions that pay nothing and stay in it for certain.
     """
-    return _greedy_gap(current, jnp.array(sweeps))
+    from scipy.sparse import csr_array
+    from scipy.sparse.csgraph import connected_components
+
+    possible = np.asarray(weights(tables.config)) > 0
+    idle = allowed & tables.live[:, None] & (float(current.mdp.discount) == 1)
+    idle &= ~(possible & (tables.paid[0] != 0)).any(-1)
+    state, action, slot = (possible & idle[..., None]).nonzero()
+    following = np.broadcast_to(successors(tables.config), possible.shape)[state, action, slot]
+    while True:
+        kept = idle[state, action]
+        moves = csr_array((np.ones(kept.sum()), (state[kept], following[kept])), (len(idle),) * 2)
+        _, group = connected_components(moves, connection="strong")
+        leaves = kept & (group[state] != group[following])
+        if not leaves.any():
+            return group, idle
+        idle[state[leaves], action[leaves]] = False
 
 
 @eqx.filter_jit
-def _greedy_gap(current: Evaluation, sweeps: Array) -> Float[Array, ""]:
+def _greedy_gap(
+    current: Evaluation, allowed: Actions, loops: tuple[Int[Array, " S"], Actions] | None
+) -> Float[Array, ""]:
+    """The range bound, with an advantage that is at least that of every policy."""
     baseline = baseline_of(current)
     initial = safe_initial(current.mdp)
-    gains = _gains(current) + baseline.unvisited_residual[:, None] + gain_error(baseline)
-    best = jnp.maximum(gains.max(-1), 0)
-    if not isinstance(baseline.clock, EpisodeClock):
+    if loops is None:
+        gains = baseline.q - total(baseline.chain.policy * baseline.q)[:, None]
+        best = jnp.where(allowed, gains + gain_error(baseline), 0).max(-1).clip(0)
         return range_bound(baseline.clock, initial, 0 * best, best).upper
+    assert isinstance(baseline.clock, EpisodeClock)
+    group, idle = loops
+
+    def pooled(values: Array) -> Array:
+        return jax.ops.segment_max(values, group, len(group))[group]
+
+    # With one value for each group, an idle action's advantage is exactly 0.
+    values = pooled(baseline.critic.values)
+    q = Critic(baseline.critic.offset, values).q(current.mdp, baseline.chain.config)
+    gains = jnp.where(allowed & ~idle, q - values[:, None] + gain_error(baseline), -jnp.inf)
+    best = pooled(gains.max(-1).clip(0))
     # Actions that lose more than any episode could gain need no clock, and may loop for ever.
     contenders = gains > -_HOPELESS * best.max() * baseline.clock.longest
-    clock = _common_clock(current, baseline.clock, contenders, sweeps)
-    most = clock.rates(best).upper * clock.remaining.max()
-    holds = clock.valid & (contenders | (gains + 2 * most <= 0)).all()
-    gap = range_bound(clock, initial, 0 * best, best).upper + current.error_bound
-    return jnp.where(holds, gap, jnp.inf)
-
-
-def _common_clock(
-    current: Evaluation, own: EpisodeClock, actions: Bool[Array, "S A"], sweeps: Array
-) -> EpisodeClock:
-    """A clock for every policy that keeps to these actions, at every state."""
-    chain = baseline_of(current).chain
-    live = live_states(current.mdp)
 
     def slowest(remaining: Array) -> Array:
-        return jnp.where(actions, backup(chain.config, remaining), 0).max(-1)
+        return pooled(jnp.where(contenders, backup(baseline.chain.config, remaining), 0).max(-1))
+
+    remaining = _longest_stay(current, slowest, pooled(baseline.clock.remaining))
+    everywhere = baseline.clock.reach._replace(visited=live_states(current.mdp))
+    roundings = baseline.chain.backup_roundings()
+    clock = EpisodeClock(current.mdp, everywhere, remaining, slowest, roundings)
+    most = clock.rates(best).upper * clock.remaining.max()
+    holds = current.valid & clock.valid & (contenders | (gains + 2 * most <= 0)).all()
+    gap = range_bound(clock, initial, values - baseline.critic.values, best).upper
+    return jnp.where(holds, gap + current.error_bound, jnp.inf)
+
+
+def _longest_stay(current: Evaluation, slowest: Callable[[Array], Array], guess: Array) -> Array:
+    """Value iteration on the length of an episode, until it is near enough to be a clock."""
+    live = live_states(current.mdp)
 
     def sweep(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         remaining, _, count = state
-        following = live + safe_discount(current.mdp) * slowest(remaining)
+        following = live * (1 + safe_discount(current.mdp) * slowest(remaining))
         return following, (following - remaining).max(), count + 1
 
-    def unfinished(state: tuple[Array, Array, Array]) -> Array:
-        return (state[1] > 0.5) & (state[2] < sweeps)
+    def is_unfinished(state: tuple[Array, Array, Array]) -> Array:
+        return (state[1] > 0.5) & (state[2] < _CLOCK_SWEEPS)
 
-    start = own.remaining, jnp.ones_like(own.steps), jnp.array(0)
-    remaining, *_ = jax.lax.while_loop(unfinished, sweep, start)
-    everywhere = own.reach._replace(visited=live)
-    return EpisodeClock(current.mdp, everywhere, remaining, slowest, chain.backup_roundings())
-
-
-def _gains(current: Evaluation) -> Float[Array, "S A"]:
-    """Each available action's advantage, and -inf for the others."""
-    baseline = baseline_of(current)
-    gains = baseline.q - total(baseline.chain.policy * baseline.q)[:, None]
-    available = allowed_actions(current.mdp)
-    return gains if available is None else jnp.where(available, gains, -jnp.inf)
+    start = guess, jnp.ones((), guess.dtype), jnp.array(0)
+    return jax.lax.while_loop(is_unfinished, sweep, start)[0]

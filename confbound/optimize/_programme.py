@@ -11,9 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from confbound.optimize._choices import exceeds
 from confbound.optimize._limits import Policy
-from confbound.optimize._tables import ByReward, Run, Tables
+from confbound.optimize._tables import ByReward, Run, Tables, exceeds
 
 _MAX_COLUMNS = 200
 # A policy that adds less than this share of the spread in returns is not worth a column.

@@ -1,5 +1,6 @@
 """What a decision costs, and the levels that it must keep."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -7,14 +8,17 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
-from confbound.model import ConfMDP, Pair, without_rewards
+from confbound.model import ConfMDP, Pair, closure, live_states, rewards, weights, without_rewards
 from confbound.numerics import Certificate, as_array, as_function, concrete, growth, known_true
+from confbound.robust import least_return
 from confbound.values import (
     Evaluation,
+    baseline_of,
     evaluate,
     evaluate_quietly,
+    recompilation_error,
 )
 
 Cost = Callable[[PyTree], ArrayLike]
@@ -23,11 +27,22 @@ Cost = Callable[[PyTree], ArrayLike]
 class Constraint(NamedTuple):
     """The return under another reward must stay at or above a level.
 
-    For a ceiling, negate both. Rewards that a configuration pays on its outcomes do not count.
+    For a ceiling, negate both. Rewards that a configuration pays on its outcomes do not count. A
+    level of 0 on a reward that is never positive says "never", and is kept exactly.
 
     Attributes:
         reward: In any form that `ConfMDP` takes. It is discounted like the problem's own.
         at_least: The level, in units of that return.
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+        >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
+        >>> family, params = cb.families.tabular(mdp, cb.Pair([0, 0], moves), change="policy")
+        >>> rarely_push = cb.Constraint([[0.0, -1.0], [0.0, 0.0]], at_least=-0.5)
+        >>> result = cb.improve(mdp, family, params, constraints=[rarely_push])
+        >>> round(float(result.pair.policy[0, 1]), 2)
+        0.29
     """
 
     reward: Any
@@ -55,12 +70,14 @@ class Requirements(eqx.Module):
     """A cost and constraints, checked against the params and the evaluation at the start.
 
     Attributes:
-        problems: For each constraint, the problem with its reward.
+        starts: For each constraint, the start's evaluation under its reward.
+        worlds: Those of a robust bound, in all of which the constraints must hold.
     """
 
     cost_function: Cost | None = None
-    problems: tuple[ConfMDP, ...] = ()
+    starts: tuple[Evaluation, ...] = ()
     levels: tuple[Float[Array, ""], ...] = ()
+    worlds: Any = None
 
     @staticmethod
     def checked(
@@ -68,7 +85,7 @@ class Requirements(eqx.Module):
     ) -> "Requirements":
         if isinstance(constraints, Constraint):
             constraints = [constraints]
-        problems = []
+        starts = []
         levels = []
         for index, constraint in enumerate(constraints):
             try:
@@ -78,13 +95,17 @@ class Requirements(eqx.Module):
             # A start that is within rounding of its level passes.
             if known_true(evaluation.expected_return + evaluation.error_bound < level):
                 raise BrokenConstraint(index, float(evaluation.expected_return), float(level))
-            problems.append(evaluation.mdp)
+            starts.append(evaluation)
             levels.append(level)
         cost = None if cost is None else as_function("cost", cost)
-        requirements = Requirements(cost, tuple(problems), tuple(levels))
+        requirements = Requirements(cost, tuple(starts), tuple(levels))
         if (paid := concrete(requirements.cost(params))) is not None and not abs(paid) < jnp.inf:
             raise ValueError(f"cost(params) is {paid} at the start, but must be finite.")
         return requirements
+
+    def under(self, certificate: Certificate) -> "Requirements":
+        """The same, for whatever a bound that gives this certificate is about."""
+        return dataclasses.replace(self, worlds=certificate.worlds)
 
     def cost(self, params: PyTree) -> Array | float:
         if self.cost_function is None:
@@ -115,21 +136,57 @@ class Requirements(eqx.Module):
             worlds=gross.worlds,
         )
 
-    def evaluations(self, pair: Pair) -> list[Evaluation]:
-        return [evaluate_quietly(problem, _unpaid(pair)) for problem in self.problems]
+    def margins(self, pair: Pair, *, recompiled: bool = False) -> list[Float[Array, ""]]:
+        """Each return is at least this far above its level. -inf stands for unknown.
 
-    def margins(self, evaluations: list[Evaluation]) -> Float[Array, " constraints"]:
-        """Each return is at least this far above its level. -inf stands for unknown."""
-        return jnp.array(list(map(_margin, evaluations, self.levels)))
+        Args:
+            recompiled: Whether to leave room for a family that is compiled anew.
+        """
+        pair = _unpaid(pair)
+        margins = []
+        for start, level in zip(self.starts, self.levels, strict=True):
+            worst = None
+            if self.worlds is not None:
+                worst = least_return(start, pair, self.worlds.uncertainty)
+            margins.append(_margin(evaluate_quietly(start.mdp, pair), worst, level, recompiled))
+        return margins
+
+
+def checked_certificate(certificate: object) -> Certificate:
+    if not isinstance(certificate, Certificate):
+        raise ValueError(f"bound must return a Certificate, not {type(certificate).__name__}.")
+    return certificate
 
 
 @eqx.filter_jit
-def _margin(evaluation: Evaluation, level: Array) -> Float[Array, ""]:
-    reached = evaluation.expected_return
-    error = evaluation.error_bound
+def _margin(
+    evaluation: Evaluation, worst: Array | None, level: Array, recompiled: bool
+) -> Float[Array, ""]:
+    """`worst` is at most the return in any world, if there are others than the model."""
+    reached = evaluation.expected_return if worst is None else worst
+    error = evaluation.error_bound if worst is None else 0
+    error += recompiled * recompilation_error(baseline_of(evaluation))
     error += growth(4, reached.dtype) * (jnp.abs(reached) + jnp.abs(level) + error)
     margin = reached - level - jax.lax.stop_gradient(error)
-    return jnp.where(evaluation.valid & jnp.isfinite(margin), margin, -jnp.inf)
+    margin = jnp.where(evaluation.valid & jnp.isfinite(margin), margin, -jnp.inf)
+    is_in_doubt = evaluation.valid & (margin < 0) & (level <= 0)
+    return jnp.where(_never_loses(evaluation, is_in_doubt, worst is not None), abs(level), margin)
+
+
+def _never_loses(evaluation: Evaluation, is_asked: Array, is_robust: bool) -> Bool[Array, ""]:
+    """Whether no step that can happen pays less than 0, which no rounding can change."""
+    mdp = evaluation.mdp
+    moves = jax.lax.stop_gradient(baseline_of(evaluation).chain).possible_moves()
+    loses = ((weights(moves.config) > 0) & (rewards(mdp, moves.config) < 0)).any(-1)
+    may_lose = live_states(mdp) & (loses & (moves.policy > 0)).any(-1)
+    if is_robust:
+        # Another world may go anywhere, so the reward must not depend on the next state.
+        return is_asked & ~may_lose.any() & (not callable(mdp.reward) and mdp.reward.ndim < 3)
+    # The search for the visited states can be long, so it is left out where the answer is known.
+    is_asked &= evaluation.expected_return + evaluation.error_bound >= 0
+    initial = is_asked & (mdp.initial > 0)
+    visited, _ = closure(initial, lambda states: moves.push(states.astype(mdp.initial.dtype)) > 0)
+    return is_asked & ~(visited & may_lose).any()
 
 
 def _unpaid(pair: Pair) -> Pair:

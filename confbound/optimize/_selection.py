@@ -2,12 +2,10 @@
 
 import numpy as np
 
-from confbound.optimize._idle_changes import ByState, advantage_of, visits_of
 from confbound.optimize._integer_programme import best_rows
 from confbound.optimize._limits import Limits, Policy, States, randomised
-from confbound.optimize._policy_iteration import endangered
 from confbound.optimize._programme import Levels, Plan, best_plan
-from confbound.optimize._tables import Run, Tables
+from confbound.optimize._tables import ByState, Run, Tables
 
 # The integer programme chooses among this many states.
 _POOL = 32
@@ -73,7 +71,7 @@ def _stakes(tables: Tables, plan: Plan, limits: Limits) -> ByState:
     needed all the same. So each reward counts on its own too.
     """
     prices = [plan.prices, *np.diag(plan.prices)[plan.prices > 0]]
-    gaps = [advantage_of(limits.start, tables.priced(plan.run.policy, x)) for x in prices]
+    gaps = [tables.priced(plan.run.policy, x).advantage_of(limits.start) for x in prices]
     return plan.run.visits * np.abs(gaps).max(0)
 
 
@@ -93,9 +91,9 @@ def _rearranged(tables: Tables, base: Run, free: Plan, limits: Limits, levels: L
 
 def _pool(tables: Tables, base: Run, free: Plan, limits: Limits) -> np.ndarray:
     """The states that come first by any of several signs that their choice matters."""
-    evaluation = tables.priced(base.policy, free.prices)
-    q = np.where(limits.ceiling > 0, np.asarray(evaluation.q, float), -np.inf)
-    promise = visits_of(evaluation) * (q.max(-1) - np.asarray(evaluation.v))
+    values = tables.priced(base.policy, free.prices)
+    best = np.where(limits.ceiling > 0, values.q, -np.inf).max(-1)
+    promise = values.visits * (best - (base.policy * values.q).sum(-1))
     signs = (
         _stakes(tables, free, limits),
         promise,
@@ -105,6 +103,5 @@ def _pool(tables: Tables, base: Run, free: Plan, limits: Limits) -> np.ndarray:
     )
     ranks = [np.where(sign > 0, np.argsort(np.argsort(-sign)), len(sign)) for sign in signs]
     order = np.argsort(np.min(ranks, axis=0), kind="stable")
-    ends = ~np.asarray(endangered(evaluation))
-    has_choice = limits.live & ends & (limits.ceiling.sum(-1) > 1 + 1e-4)
+    has_choice = limits.live & ~tables.doomed(values) & (limits.ceiling.sum(-1) > 1 + 1e-4)
     return order[has_choice[order]][:_POOL]

@@ -1,34 +1,80 @@
 """The choice of a policy under one configuration, with a table for the gain and each constraint.
 
+Each policy is solved as a chain with a single action, which is far smaller than the problem.
 Nothing here is certified: it serves to make proposals.
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
+from confbound.families import greedy_rows
 from confbound.model import (
+    Clock,
     Config,
     ConfMDP,
+    EpisodeClock,
     Pair,
+    average,
     backup,
     rewards,
     weights,
     without_rewards,
 )
-from confbound.optimize._choices import Choices, Solved
-from confbound.optimize._idle_changes import ByState
-from confbound.optimize._limits import Policy, randomised
-from confbound.optimize._policy_iteration import endangered
-from confbound.values import Evaluation, evaluate_quietly, mean_reward
+from confbound.numerics import is_traced
+from confbound.optimize._limits import Policy, States, live_mask, randomised
+from confbound.optimize._requirements import Requirements
+from confbound.search import choose, repeat
+from confbound.values import Evaluation, baseline_of, chain_of, evaluate_quietly, mean_reward
 
+ByState = Float[np.ndarray, " S"]
+ByAction = Float[np.ndarray, "S A"]
 # One number for the problem's own reward, and then one for each constraint's.
 ByReward = Float[np.ndarray, " rewards"]
+
+_NOISE_EPSILONS = 16
+# More than the rounding of a probability in any dtype.
+_OVER_THE_CEILING = 1e-6
+# A gain may travel only one state in each step, so there are these and one for each state.
+_SPARE_ITERATIONS = 200
+
+
+class Values(NamedTuple):
+    """What a policy is worth under one reward. `q` is known up to a constant.
+
+    Attributes:
+        v: It is -inf where the policy may never end.
+        noise: Advantages within this may be rounding.
+    """
+
+    policy: Policy
+    v: ByState
+    q: ByAction
+    visits: ByState
+    noise: float
+    valid: bool
+
+    @staticmethod
+    def of(evaluation: Evaluation) -> "Values":
+        baseline = baseline_of(evaluation)
+        return Values(
+            policy=np.asarray(evaluation.pair.policy, float),
+            v=np.where(endangered(baseline.clock), -np.inf, np.asarray(evaluation.v, float)),
+            q=np.asarray(baseline.q, float),
+            visits=np.asarray(evaluation.occupancy, float) * float(evaluation.expected_steps),
+            noise=_NOISE_EPSILONS * float(np.finfo(baseline.q.dtype).eps) * float(baseline.scale),
+            valid=bool(evaluation.valid),
+        )
+
+    def advantage_of(self, policy: Policy) -> ByState:
+        """What one step of another policy gains, in each state."""
+        return np.einsum("sa,sa->s", policy - self.policy, self.q)
 
 
 class Run(NamedTuple):
@@ -44,67 +90,229 @@ class Run(NamedTuple):
 
 
 class Tables:
-    """The problem and its constraints under one configuration.
+    """The problem and its constraints under one configuration, which is that of a `Chain`.
 
     Attributes:
         rewards: The mean of each reward, by state and action.
+        live: The states that are not terminal.
     """
 
-    def __init__(self, mdp: ConfMDP, constraints: tuple[ConfMDP, ...], config: Config) -> None:
-        """The configuration is that of a `Chain`."""
-        self._mdp = mdp
+    def __init__(self, mdp: ConfMDP, requirements: Requirements, config: Config) -> None:
+        def about_actions(mdp: ConfMDP) -> tuple[Any, ...]:
+            return mdp.reward, mdp.available, mdp.action_metric
+
+        blank = mdp.initial, None, None
+        self._outline = eqx.tree_at(about_actions, mdp, blank, is_leaf=lambda part: part is None)
+        self._rewarded = mdp, tuple(start.mdp for start in requirements.starts), config
+        self._last: tuple[Values, ByAction] | None = None
         self.config = without_rewards(config)
-        self._rewarded = mdp, constraints, config
-        self.rewards = np.asarray(_mean_rewards(*self._rewarded), float)
+        self.rewards = np.array(_mean_rewards(*self._rewarded), float)
+        self.live = live_mask(mdp)
+        # A level of 0 on a reward that is never positive leaves no room for rounding. So it is
+        # kept by ruling out the actions that would break it, and needs no price.
+        levels = np.array([np.nan, *requirements.levels], float)
+        is_ban = (levels == 0) & (self.rewards.max((1, 2)) <= 0)
+        self._banned = (self.rewards[is_ban] < 0).any(0)
+        self.rewards[is_ban] = 0
 
     @functools.cached_property
     def paid(self) -> list[Float[np.ndarray, "S #A #K"]]:
         """Each reward, beside the weights of the configuration."""
         return [np.asarray(each, float) for each in _paid(*self._rewarded)]
 
-    def evaluate(self, policy: Policy, reward: Float[np.ndarray, "S A"]) -> Evaluation:
-        dtype = self._mdp.initial.dtype
-        mdp = eqx.tree_at(lambda mdp: mdp.reward, self._mdp, jnp.asarray(reward.astype(dtype)))
-        return evaluate_quietly(mdp, Pair(jnp.asarray(policy.astype(dtype)), self.config))
+    def values(self, policy: Policy, reward: ByAction) -> Values:
+        last = self._last
+        if last and np.array_equal(last[0].policy, policy) and np.array_equal(last[1], reward):
+            return last[0]
+        dtype = self._outline.initial.dtype
+        is_thin = not (randomised(policy) & self.live).any()
+        single = _single_action(self.config, policy.astype(dtype), is_thin)
+        mean = np.einsum("sa,sa->s", policy, reward).astype(dtype)
+        mdp = eqx.tree_at(lambda mdp: mdp.reward, self._outline, jax.device_put(mean))
+        evaluation = evaluate_quietly(mdp, single)
+        critic = baseline_of(evaluation).critic
+        future = float(mdp.discount) * np.asarray(_backup(self.config, critic.values), float)
+        q = reward - float(critic.offset) + future
+        self._last = Values.of(evaluation)._replace(policy=policy, q=q), reward
+        return self._last[0]
 
-    def priced(self, policy: Policy, prices: ByReward) -> Evaluation:
-        """The evaluation under a weighted sum of the rewards."""
-        return self.evaluate(policy, np.tensordot(prices, self.rewards, 1))
+    def priced(self, policy: Policy, prices: ByReward) -> Values:
+        """The values under a weighted sum of the rewards."""
+        return self.values(policy, np.tensordot(prices, self.rewards, 1))
 
     def run(self, policy: Policy) -> Run | None:
-        """None if the policy may never end."""
-        return self._run(self._choices(self.rewards[0], policy).visit(policy).point)
+        """None if the policy may never end, or may take a banned action."""
+        if self._without_bans(policy) is None:
+            return None
+        return self._run(self.values(policy, self.rewards[0]))
 
     def best_response(self, prices: ByReward, policy: Policy, ceiling: Policy) -> Run | None:
         """Policy iteration on the priced reward, from this policy and within the ceilings."""
-        choices = self._choices(np.tensordot(prices, self.rewards, 1), ceiling)
-        return self._run(*choices.best_from(policy))
+        if (within := self._without_bans(ceiling)) is None:
+            return None
+        reward = np.tensordot(prices, self.rewards, 1)
+        is_whole = bool(((within == 0) | (within == 1)).all())
 
-    def risky(self, evaluation: Evaluation) -> Bool[np.ndarray, "S A"]:
-        """The actions after which the evaluated policy may never end."""
-        stuck = np.asarray(endangered(evaluation))
-        if not stuck.any():
-            return np.zeros(evaluation.q.shape, bool)
-        return np.asarray(backup(self.config, jnp.asarray(stuck, evaluation.v.dtype))) > 0
+        def visit(policy: Policy) -> Visit:
+            values = self.values(policy, reward)
+            q = values.q
+            if (risky := self.leads_to(np.isneginf(values.v))).any():
+                # An action after which the policy may never end is worth less than any other.
+                q = np.where(risky, q.min() - np.abs(q).max() - 1, q)
+            if is_whole:
+                greedy = np.eye(q.shape[-1])[np.where(within > 0, q, -np.inf).argmax(-1)]
+            else:
+                greedy = np.asarray(greedy_rows(q, within), float)
+            switches = np.einsum("sa,sa->s", greedy - policy, q) > values.noise
+            greedy[~switches] = policy[~switches]
+            return Visit(values, np.bool(values.valid), values.v, greedy, switches.any())
+
+        first = visit(policy)
+        # Rows that may never end, or are over a ceiling, start afresh.
+        if (afresh := np.isneginf(first.values) | exceeds(policy, within)).any():
+            spread = within / within.sum(-1, keepdims=True)
+            first = visit(np.where(afresh[:, None], spread, policy))
+        return self._run(*policy_iteration(visit, first, first.point.noise / 2))
+
+    def leads_to(self, states: States) -> Bool[np.ndarray, "S A"]:
+        """The actions after which the next state may be one of these."""
+        if not states.any():
+            return np.zeros(self._banned.shape, bool)
+        return np.asarray(_backup(self.config, states.astype(self._outline.initial.dtype))) > 0
+
+    def doomed(self, values: Values) -> States:
+        """The states from which the policy may never end, or may break a ban."""
+        return np.isneginf(values.v) | self._within_bans(values.policy)[0]
+
+    def risky(self, values: Values) -> Bool[np.ndarray, "S A"]:
+        return self._banned | self.leads_to(self.doomed(values))
 
     def rounded(self, policy: Policy) -> Policy:
         """The likeliest action in each state. In an episode the quickest, so that it still ends."""
         preference = policy
-        if self._mdp.terminal is not None and randomised(policy).any():
-            hurry = self.evaluate(policy, -np.ones_like(policy))
-            preference = np.where(policy > 0, np.asarray(hurry.q), -np.inf)
+        if self._outline.terminal is not None and randomised(policy).any():
+            hurry = self.values(policy, -np.ones_like(policy))
+            preference = np.where(policy > 0, hurry.q, -np.inf)
         return np.eye(policy.shape[-1])[preference.argmax(-1)]
 
-    def _choices(self, reward: Float[np.ndarray, "S A"], ceiling: Policy) -> Choices:
-        return Choices.of(self._mdp, self.config, reward, ceiling)
+    def _within_bans(self, ceiling: Policy) -> tuple[States, Policy]:
+        """Where no policy within the ceilings keeps the bans, and the ceilings that keep them."""
+        doomed = np.zeros(len(ceiling), bool)
+        while self._banned.any():
+            safe = ceiling * ~(self._banned | self.leads_to(doomed))
+            short = self.live & (safe.sum(-1) < np.minimum(ceiling.sum(-1), 1))
+            if (short == doomed).all():
+                return doomed, np.where((doomed | ~self.live)[:, None], ceiling, safe)
+            doomed = short
+        return doomed, ceiling
 
-    def _run(self, solved: Solved, is_blocked: ArrayLike = False) -> Run | None:
-        if not solved.valid:
+    def _without_bans(self, ceiling: Policy) -> Policy | None:
+        """None if the start is doomed."""
+        doomed, safe = self._within_bans(ceiling)
+        return None if np.asarray(self._outline.initial)[doomed].any() else safe
+
+    def _run(self, values: Values, is_blocked: Any = False) -> Run | None:
+        if not values.valid:
             return None
-        policy = np.asarray(solved.policy, float)
-        visits = np.asarray(solved.visits, float)
-        returns = np.tensordot(self.rewards, visits[:, None] * policy)
-        return Run(policy, visits, returns, bool(is_blocked))
+        returns = np.tensordot(self.rewards, values.visits[:, None] * values.policy)
+        return Run(values.policy, values.visits, returns, bool(is_blocked))
+
+
+class TablesOf:
+    """The tables for some params of a built-in family. They are shared if its config is fixed."""
+
+    def __init__(
+        self, start: Evaluation, requirements: Requirements, family: Any, moves_config: bool
+    ) -> None:
+        self._build = functools.partial(Tables, start.mdp, requirements)
+        self._start = start
+        self._family = family
+        self._moves_config = moves_config
+
+    @functools.cached_property
+    def at_start(self) -> Tables:
+        return self._build(baseline_of(self._start).chain.config)
+
+    def __call__(self, params: PyTree) -> Tables:
+        if not self._moves_config:
+            return self.at_start
+        return self._build(chain_of(self._start.mdp, self._family(params)).config)
+
+
+def exceeds(policy: Policy, ceiling: Policy) -> States:
+    return np.asarray((policy > ceiling * (1 + _OVER_THE_CEILING)).any(-1))
+
+
+def endangered(clock: Clock) -> Bool[Array, " S"] | bool:
+    """The states from which the chain may never end."""
+    return isinstance(clock, EpisodeClock) and clock.reach.endangered
+
+
+class Visit(NamedTuple):
+    """What evaluating one iterate of policy iteration shows.
+
+    Attributes:
+        point: The iterate, with whatever else is worth keeping if it is the last.
+        values: A state from which it may never end counts as worse than any other.
+        greedy: The next iterate.
+        moves: False if that is known to be the same.
+    """
+
+    point: PyTree
+    valid: Any
+    values: Any
+    greedy: PyTree
+    moves: Any
+
+
+class _Iteration(NamedTuple):
+    best: Visit
+    steps: Any
+    is_rising: Any
+    is_blocked: Any
+
+
+def policy_iteration(
+    visit: Callable[[PyTree], Visit], first: Visit, negligible: Any
+) -> tuple[PyTree, Any]:
+    """Repeats greedy steps until no state's value rises, on NumPy or on traced arrays.
+
+    States count whether they are visited or not: their gains reach the return only after several
+    steps.
+
+    Returns:
+        The last valid `point`, and whether the step from it was invalid, as one into a loop that
+        pays is.
+    """
+    library, loop = (jnp, jax.lax.while_loop) if is_traced(first) else (np, repeat)
+
+    def iterate(last: _Iteration) -> _Iteration:
+        reached = visit(last.best.greedy)
+        old, new = last.best.values, reached.values
+        # No value falls in exact arithmetic, so a fall shows how inexact the solves are.
+        is_known = library.isfinite(old) & library.isfinite(new)
+        noise = (library.where(is_known, old, 0) - library.where(is_known, new, 0)).max()
+        rises = new > old + library.maximum(negligible, noise)
+        is_rising = reached.valid & reached.moves & rises.any()
+        is_rising &= last.steps < _SPARE_ITERATIONS + len(rises)
+        best = choose(reached.valid, reached, last.best)
+        return _Iteration(best, last.steps + 1, is_rising, ~reached.valid)
+
+    end = loop(lambda last: last.is_rising, iterate, _Iteration(first, 1, first.moves, False))
+    return end.best.point, end.is_blocked
+
+
+_backup = jax.jit(backup)
+
+
+@eqx.filter_jit
+def _single_action(config: Config, policy: Array, is_thin: bool) -> Pair:
+    """A thin policy takes one action in each state, so its rows need only be picked out."""
+    one = jnp.ones_like(policy[:, :1])
+    if not is_thin:
+        return Pair(one, average(config, policy))
+    taken = jnp.arange(len(policy))[:, None], policy.argmax(-1, keepdims=True)
+    return Pair(one, jax.tree.map(lambda rows: rows[taken], config))
 
 
 @eqx.filter_jit

@@ -10,7 +10,6 @@ from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 
 from confbound.numerics import Basis, Certificate
-from confbound.optimize import Improvement
 from confbound.plot._axes import (
     Labels,
     by_state,
@@ -21,6 +20,7 @@ from confbound.plot._axes import (
     side_legend,
     whole_ticks,
 )
+from confbound.search import Improvement
 from confbound.study import Tightness
 from confbound.values import Evaluation
 

@@ -242,3 +242,54 @@ def test_a_projection_holds_even_where_a_change_is_idle():
 
     result = cb.improve(mdp, *cb.families.tabular(mdp, pair, change="policy"), project=tied)
     np.testing.assert_allclose(result.pair.policy, [[0, 1], [0, 1]], atol=1e-4)
+
+
+def machine():
+    """Actions: run, mend, overhaul. Run while worn, it breaks and must be overhauled.
+
+    The third state's overhaul is in the start policy, but the start never gets there.
+    """
+    moves = np.zeros((3, 3, 3))
+    moves[:, 0] = [[0.7, 0.3, 0], [0, 0.9, 0.1], [0, 0, 1]]
+    moves[:, 1] = [[1, 0, 0], [0.6, 0.4, 0], [0, 0, 1]]
+    moves[:, 2, 0] = 1
+    reward = np.array([[10, 5, 0], [9.9, 4, 9.0], [0, 0, 3]])
+    available = np.array([[True] * 3, [True] * 3, [False, False, True]])
+    mdp = cb.ConfMDP(reward, 0.9, [1, 0, 0], available=available)
+    return mdp, moves, cb.Constraint(np.tile([0, 0, -1.0], (3, 1)), 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"deterministic": True}, {"max_changes": 1}])
+def test_a_level_of_zero_says_never_and_is_kept_exactly(options):
+    mdp, moves, never = machine()
+    start, best = (cb.Pair(np.eye(3)[[first, 1, 2]], moves) for first in (1, 0))
+    family, params = cb.families.tabular(mdp, start, change="policy")
+    assert cb.improve(mdp, family, params).pair.policy[1, 2] == 1
+    result = cb.improve(mdp, family, params, constraints=[never], **options)
+    np.testing.assert_array_equal(result.pair.policy, best.policy)
+    assert result.certified.sum() == pytest.approx(oracle.improvement(mdp, start, best))
+    assert result.margins.tolist() == [[0], [0]] and result.reason == "converged"
+
+
+def test_never_is_not_proved_for_a_rare_breach_and_the_reason_says_so():
+    mdp, moves, never = machine()
+    moves[1, 1] = 0.6, 0.4, 1e-30
+    moves[0, 1] = 1, 1e-30, 0
+    start = cb.Pair(np.eye(3)[[1, 1, 2]], moves)
+    result = cb.improve(mdp, *cb.families.tabular(mdp, start, change="policy"), constraints=[never])
+    assert result.reason == "could not certify" and len(result.returns) == 1
+    assert result.margins[0, 0] < 0
+
+
+def test_a_constraint_under_a_robust_bound_holds_in_every_world():
+    """Haste pays, but leads to an accident with a chance of 0.2, give or take half of that."""
+    mdp = cb.ConfMDP([[0, 1.0], [0, 0]], 0.5, [1, 0])
+    moves = np.array([[[1, 0], [0.8, 0.2]], [[1, 0], [1, 0]]])
+    accidents = cb.Constraint([0, -1.0], -0.1)
+    bound = functools.partial(cb.robust.certify, uncertainty=cb.robust.Uncertainty(relative=0.5))
+    family, params = cb.families.tabular(mdp, cb.Pair([0, 0], moves), change="policy")
+    result = cb.improve(mdp, family, params, bound=bound, constraints=[accidents])
+    # The discounted accidents are 2q/(2 + q), at a chance q = 0.3·haste in the worst world.
+    chance = 0.3 * float(result.pair.policy[0, 1])
+    margin = 0.1 - 2 * chance / (2 + chance)
+    assert 0 <= result.margins[-1, 0] <= margin < 1e-3

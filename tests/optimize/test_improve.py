@@ -211,7 +211,7 @@ def never_positive(current, candidate):
 
 
 def boastful(current, candidate):
-    return cb.Certificate(100 * candidate.policy[0, 0], 0.0)
+    return cb.Certificate(100 * (1 + candidate.policy[0, 0]), 0.0)
 
 
 @pytest.mark.parametrize(
@@ -244,3 +244,21 @@ def test_the_frozen_lake_is_gymnasiums():
         (1 - weight) * tables[0] + weight * tables[1],
         atol=1e-15,
     )
+
+
+def test_an_equal_bound_makes_the_same_run():
+    lake = cb.io.from_gymnasium("FrozenLake-v1", 0.99)
+    bounds = None, cb.certify, partial(cb.certify), lambda *step: cb.certify(*step)
+    runs = [cb.improve(lake.mdp, lake.family, lake.params, bound=bound) for bound in bounds]
+    assert [run.certified.tolist() for run in runs] == 4 * [[runs[0].certified[0]]]
+    assert runs[0].returns[-1] == pytest.approx(0.542026, abs=1e-6)
+
+
+@pytest.mark.clamped
+def test_no_certified_gain_is_above_the_rise_in_the_rounded_returns():
+    """At this level the returns are rounded more coarsely than the certificate."""
+    mdp = eqx.tree_at(lambda mdp: mdp.reward, MDP, MDP.reward + 1e9)
+    for seed in range(8):
+        start = cb.Pair(np.random.default_rng(seed).dirichlet([1, 1, 1], 5), PAIR.config)
+        result = cb.improve(mdp, *cb.families.tabular(mdp, start, change="policy"))
+        assert len(result.certified) and (np.diff(result.returns) >= result.certified).all()

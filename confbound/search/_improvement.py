@@ -1,13 +1,16 @@
 """What an improvement loop returns, on finite and continuous problems alike."""
 
-from typing import Literal
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
 
 import equinox as eqx
+import jax
 import numpy as np
 from jaxtyping import Float, PyTree
 
 from confbound.model import Pair
-from confbound.numerics import Basis, Certificate, positive_integer
+from confbound.numerics import Basis, Certificate
 
 Reason = Literal[
     "converged",
@@ -17,6 +20,21 @@ Reason = Literal[
     "the bound was wrong",
     "in progress",
 ]
+
+
+class _Later:
+    """A number that is worked out when it is first read."""
+
+    def __init__(self, compute: Callable[[], float]) -> None:
+        self.value = functools.cache(compute)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return float, (self.value(),)
+
+
+jax.tree_util.register_pytree_node(
+    _Later, lambda later: ([later.value()], None), lambda _, leaves: next(iter(leaves))
+)
 
 
 class Improvement(eqx.Module):
@@ -31,11 +49,12 @@ class Improvement(eqx.Module):
         reason: Why the run stopped. "converged" means that no further gain could be certified.
             On a simulator it means that no better candidate was found, and "could not certify" that
             one was. On a model, the latter means that the policy is not yet deterministic as
-            asked. A callback sees "in progress".
+            asked, or that no pair could be proved to meet the constraints. A callback sees "in
+            progress".
         basis: What the certificates rest on.
         policy_gap: No policy beats the final one by more than this under the final
-            configuration. With terminal states it can be `inf`, for unknown. None for a
-            continuous system.
+            configuration. It is worked out when it is first read. With terminal states it can be
+            `inf`, for unknown. None for a continuous system.
         refused: On a simulator, the best certificate among those that ended the run.
         samples_needed: About how many `samples` would have passed it, if it looked better.
         margins: For the start and each update, how far each constraint's return is certain to be
@@ -43,6 +62,13 @@ class Improvement(eqx.Module):
         gain_by_state: How much of the gain each state's change of policy brings, under the final
             configuration. None while in progress, for a continuous system, or if the starting
             policy may never end under that configuration.
+
+    Example:
+        >>> import confbound as cb
+        >>> problem = cb.problems.teacher_student()
+        >>> result = cb.improve(problem.mdp, problem.family, problem.params)
+        >>> result.returns[[0, -1]].round(1), result.reason, result.basis
+        (array([33.3, 99.8]), 'converged', 'proved')
     """
 
     params: PyTree
@@ -57,6 +83,15 @@ class Improvement(eqx.Module):
     margins: Float[np.ndarray, "updates+1 constraints"] | None = None
     gain_by_state: Float[np.ndarray, " S"] | None = None
 
+    def _with_gap_from(self, compute: Callable[[], float]) -> "Improvement":
+        """The gap takes programs of its own to compile, and few callers read it."""
+        object.__setattr__(self, "policy_gap", _Later(compute))
+        return self
+
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        return value.value() if isinstance(value, _Later) else value
+
     def __repr__(self) -> str:
         text = f"returns={self.returns}, reason={self.reason!r}, basis={self.basis!r}"
         if self.margins is not None and self.margins.size:
@@ -66,10 +101,3 @@ class Improvement(eqx.Module):
         if self.samples_needed is not None:
             text += f", samples_needed={self.samples_needed}"
         return f"Improvement({text})"
-
-
-def check_stopping_rule(max_updates: int, tolerance: float) -> None:
-    if max_updates != 0:
-        positive_integer("max_updates", max_updates)
-    if not 0 <= tolerance < 1:
-        raise ValueError(f"tolerance must be in [0, 1), not {tolerance}.")

@@ -1,0 +1,234 @@
+"""Proposals by gradients, for any family: on the return itself, or on a bound. They are pure."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PyTree
+
+from confbound.bounds import Bound
+from confbound.model import Chain, Pair
+from confbound.numerics import Certificate, frozen, normalise, select, with_slope_of
+from confbound.optimize._requirements import Requirements, checked_certificate
+from confbound.optimize._tables import Visit, endangered, policy_iteration
+from confbound.search import GOOD_ENOUGH, Ascent, Height, ascend, search_sizes
+from confbound.values import (
+    Critic,
+    Evaluation,
+    baseline_of,
+    evaluate_quietly,
+    recompilation_error,
+    shares_config,
+    up_to_date,
+)
+
+Policy = Float[Array, "S A"]
+
+# From steps that are lost in rounding up to one that is greedy for any advantage that is not.
+_NATURAL_SIZES = (1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 4e-3, 0.016, 0.06, 0.25, 1, 4, 16, 64, 1e3, 1e6)
+_GREEDY = 1e12
+# The share that is moved from an action that is left alone, to see the slope beyond a kink.
+_PROBE = 1e-3
+
+
+class Climber(eqx.Module):
+    """What stays the same from one climb to the next.
+
+    Attributes:
+        config_is_fixed: Whether the family returns the start's configuration itself. That spares
+            comparing the two, but arrays lose their identity on the way into `jit`.
+    """
+
+    family: Any
+    ascent: Ascent
+    requirements: Requirements
+    config_is_fixed: bool
+
+    @staticmethod
+    def of(
+        start: Evaluation, family: Any, params: PyTree, ascent: Ascent, requirements: Requirements
+    ) -> "Climber":
+        is_fixed = eqx.filter_eval_shape(lambda x: shares_config(start, family(x)), params)
+        return Climber(family, ascent, requirements, is_fixed)
+
+    @eqx.filter_jit
+    def climb(
+        self, current: Evaluation, params: PyTree, bound: Bound | None, negligible: Array | float
+    ) -> tuple[PyTree, Height]:
+        """Climbs the net gain within the constraints: the bound's, or with None the true one.
+
+        Args:
+            negligible: A natural step that gains no more has stalled.
+
+        Returns:
+            Where it ends, and the height there. Its `aux` is the bound's certificate.
+        """
+        current = up_to_date(current)
+
+        def pair_of(params: PyTree) -> Pair:
+            pair = self.family(params)
+            return Pair(pair.policy, current.pair.config) if self.config_is_fixed else pair
+
+        requirements = self.requirements
+        if bound is not None:
+            requirements = requirements.under(checked_certificate(bound(current, pair_of(params))))
+        old_cost = requirements.cost(params)
+
+        def objective(params: PyTree) -> Height:
+            pair = pair_of(params)
+            cost = requirements.cost(params)
+            margins = requirements.margins(pair, recompiled=True)
+            margins = jnp.stack(margins) if margins else None
+            if bound is None:
+                return Height(_true_gain(current, pair) - (cost - old_cost), margins)
+            certificate = requirements.net(bound(current, pair), old_cost, cost)
+            return Height(certificate.lower, margins, certificate)
+
+        is_natural = hasattr(self.family, "natural_step")
+        start = params
+        if requirements.worlds is not None:
+            start = self._selective_start(current, params, bound)
+            if requirements.starts and start is not params:
+                start = select(objective(start).is_feasible, start, params)
+            is_natural &= self.config_is_fixed
+        elif is_natural:
+            start = self._natural_start(current, params, objective, negligible)
+        return ascend(objective, start, self.ascent, explore=not is_natural)
+
+    def _natural_start(
+        self,
+        current: Evaluation,
+        params: PyTree,
+        objective: Callable[[PyTree], Height],
+        negligible: Array | float,
+    ) -> PyTree:
+        """The shortest natural step with nearly the best gain: longer ones only saturate logits.
+
+        If none gains, policy iteration may: it finds the gains in states that are not reached.
+        """
+        free, fixed = self.ascent.partition(params)
+        least = recompilation_error(baseline_of(current)) + negligible
+        greedy = jnp.array(_GREEDY, current.v.dtype)
+
+        def step(free: PyTree, evaluation: Evaluation, size: Array) -> PyTree:
+            moved = self.family.natural_step(eqx.combine(free, fixed), evaluation, size)
+            return self.ascent.partition(self.ascent.constrain(moved, params))[0]
+
+        def visit(free: PyTree, evaluation: Evaluation) -> Visit:
+            values = jnp.where(endangered(baseline_of(evaluation).clock), -jnp.inf, evaluation.v)
+            following = step(free, evaluation, greedy)
+            return Visit(free, evaluation.valid, values, following, jnp.array(True))
+
+        def evaluated(free: PyTree) -> Visit:
+            return visit(free, evaluate_quietly(current.mdp, self.family(eqx.combine(free, fixed))))
+
+        def iterated() -> PyTree:
+            return policy_iteration(evaluated, visit(free, current), least)[0]
+
+        def attempt(size: Array, best: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
+            is_stalled = jnp.isinf(size) & (best[0] <= least)
+            bounded = jnp.minimum(size, greedy)
+            trial = jax.lax.cond(is_stalled, iterated, lambda: step(free, current, bounded))
+            height = objective(eqx.combine(trial, fixed))
+            return jnp.where(height.is_feasible, height.value, -jnp.inf).astype(least.dtype), trial
+
+        # An infinite size stands for policy iteration, so that the objective is compiled once.
+        sizes = jnp.array([*_NATURAL_SIZES, _GREEDY, jnp.inf], current.v.dtype)
+        found = search_sizes(attempt, sizes, (least, free), lambda x, y: GOOD_ENOUGH * x[0] > y[0])
+        return eqx.combine(found.trial[1], fixed)
+
+    def _selective_start(self, current: Evaluation, params: PyTree, bound: Any) -> PyTree:
+        """Only a family that can take on any policy has one."""
+        allowed = getattr(self.family, "free_actions", None)
+        if allowed is None:
+            return params
+
+        def judge(policy: Array) -> Certificate:
+            return bound(current, Pair(policy, current.pair.config))
+
+        policy = _selective_policy(judge, current.pair.policy, baseline_of(current).q, allowed)
+        return self.ascent.constrain(self.family.with_policy(params, policy), params)
+
+
+def _true_gain(current: Evaluation, candidate: Pair) -> Float[Array, ""]:
+    """Theorem 6.1 gives its value, and the policy gradient theorem its slope."""
+    mdp = current.mdp
+    reached = evaluate_quietly(mdp, frozen(candidate))
+    chain = Chain.of(mdp, candidate)
+
+    def gain_over(critic: Critic) -> Array:
+        residual = (chain.policy * critic.q(mdp, chain.config)).sum(-1) - critic.values
+        return (reached.occupancy * residual).sum() * reached.expected_steps
+
+    old = baseline_of(current)
+    unsolved = (current.occupancy * old.residual).sum() * current.expected_steps
+    gain = with_slope_of(gain_over(old.critic) - unsolved, gain_over(baseline_of(reached).critic))
+    return jnp.where(reached.valid, gain, -jnp.inf)
+
+
+class _Move(NamedTuple):
+    """How `_selective_policy` makes one trial from the last.
+
+    Attributes:
+        share: What is moved from each chosen action to its state's best one.
+        everything: Whether all actions are chosen, and not those that the last slope favours.
+        cautious: Whether the best action is chosen afresh, in the last policy's worst world.
+    """
+
+    share: float
+    everything: bool = False
+    cautious: bool = False
+
+
+# The bound is not concave, so the search starts from the kink, and again from the far end.
+_MOVES = (
+    *map(_Move, (0, 1, 1, 0.3, 0.1)),
+    _Move(1, everything=True),
+    *[_Move(1, everything=True, cautious=True)] * 5,
+    *map(_Move, (1, 1, 1, 0.3)),
+)
+
+
+class _Selection(NamedTuple):
+    worth: Float[Array, "S A"]
+    worst_worth: Float[Array, "S A"]
+    chosen: Bool[Array, "S A"]
+    best: Policy
+    best_gain: Float[Array, ""]
+
+
+def _selective_policy(
+    judge: Callable[[Policy], Certificate], policy: Policy, q: Array, allowed: Array
+) -> Policy:
+    """A first step for a robust bound, which has a kink at the current pair. `q` is the model's.
+
+    Moving probability between two actions of nearly equal worth loses in some world, however little
+    is moved. So no step along all of the advantages may be certified, while one that leaves those
+    actions alone is. The bound's own slope, just off the kink, tells which they are.
+    """
+    policy = normalise(policy)
+
+    def gain(policy: Policy) -> tuple[Array, Any]:
+        certificate = judge(policy)
+        return certificate.lower, certificate.worlds
+
+    def attempt(last: _Selection, move: _Move) -> tuple[_Selection, None]:
+        share = jnp.where(last.chosen | move.everything, move.share, 0).astype(policy.dtype)
+        worth = jnp.where(move.cautious, last.worst_worth, last.worth)
+        best_action = jnp.where(allowed, worth, -jnp.inf).argmax(-1, keepdims=True)
+        target = jnp.arange(policy.shape[-1]) == best_action
+
+        def moved(least: float) -> Policy:
+            taken = policy * jnp.maximum(share, least)
+            return policy - taken + target * taken.sum(-1, keepdims=True)
+
+        (value, worlds), slope = jax.value_and_grad(gain, has_aux=True)(moved(_PROBE))
+        chosen = jnp.take_along_axis(slope, best_action, -1) > slope
+        best = select(value > last.best_gain, (moved(0), value), last[-2:])
+        return _Selection(worth, worlds.worst_action_values, chosen, *best), None
+
+    start = _Selection(q, q, jnp.zeros(q.shape, bool), policy, jnp.zeros((), policy.dtype))
+    moves = jax.tree.map(lambda *column: jnp.array(column), *_MOVES)
+    return jax.lax.scan(attempt, start, moves)[0].best

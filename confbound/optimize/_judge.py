@@ -1,0 +1,136 @@
+"""The test that every candidate must pass, as the very pair that would be returned."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, PyTree
+
+from confbound.bounds import Bound
+from confbound.model import Pair, check_pair
+from confbound.numerics import Certificate, widened
+from confbound.optimize._limits import Limits, Policy
+from confbound.optimize._requirements import Requirements, checked_certificate
+from confbound.search import Verdict
+from confbound.values import (
+    Evaluation,
+    baseline_of,
+    evaluate_quietly,
+    recompilation_error,
+    reconfigured,
+)
+
+FamilyFunction = Callable[[PyTree], Pair]
+
+_NOISE_EPSILONS = 16
+# A certificate's allowance is seldom more than this many of the two returns' error bounds.
+_ALLOWANCE = 4
+
+
+class Iterate(NamedTuple):
+    """Params, with what is known of their pair."""
+
+    params: PyTree
+    evaluation: Evaluation
+    cost: ArrayLike
+    margins: Float[np.ndarray, " constraints"]
+
+    @property
+    def net_return(self) -> float:
+        return float(self.evaluation.expected_return) - float(np.asarray(self.cost))
+
+    @property
+    def policy(self) -> Policy:
+        return np.asarray(self.evaluation.pair.policy, float)
+
+    @property
+    def noise(self) -> float:
+        """A gain of this size is too small to certify."""
+        size = float(baseline_of(self.evaluation).scale) * float(self.evaluation.expected_steps)
+        return _NOISE_EPSILONS * float(np.finfo(self.evaluation.v.dtype).eps) * size
+
+
+class Judge:
+    """Holds candidates to the bound, the constraints and the limits.
+
+    Attributes:
+        standing: The certificate for standing still at the start. It shows what the bound's
+            certificates are about, and what they rest on.
+    """
+
+    def __init__(
+        self,
+        start: Evaluation,
+        family: FamilyFunction,
+        params: PyTree,
+        bound: Bound,
+        requirements: Requirements,
+        limits: Limits | None,
+    ) -> None:
+        self.family = family
+        self.bound = bound
+        self.limits = limits
+        # The family's own arrays make this the program that later candidates need.
+        self.standing = checked_certificate(bound(start, family(params)))
+        self.requirements = requirements.under(self.standing)
+        self.start = self._iterate(params, start)
+
+    @property
+    def trusts_model(self) -> bool:
+        """Whether no certificate can be above the gain in the model."""
+        return self.standing.about == "model"
+
+    def __call__(self, current: Iterate, params: PyTree, negligible: float) -> Verdict:
+        before = current.evaluation
+        after = evaluate_quietly(before.mdp, self.family(params))
+        after = reconfigured(after, self.start.evaluation.pair.config)
+        reached = self._iterate(params, after)
+        gross = self.bound(before, after.pair)
+        certificate, lower = _net(self.requirements, gross, before, current.cost, reached.cost)
+        gain = float(lower)
+        if not (gain > 0 and self.admits(reached)):
+            return Verdict(reached, certificate, -np.inf, is_final=False)
+        if not self.trusts_model:
+            return Verdict(reached, certificate, gain, is_final=False)
+
+        rise = reached.net_return - current.net_return
+        error = float(before.error_bound) + float(after.error_bound)
+        if not after.valid or gain > rise + error:
+            check_pair(after.mdp, after.pair)
+            return Verdict(reached, certificate, gain, is_final=True, halt="the bound was wrong")
+        # A weak bound may certify more of another step.
+        is_sharp = gain + _ALLOWANCE * error >= 2 * float(certificate.penalty)
+        gain = at_most_the_rise(gain, rise)
+        return Verdict(reached, certificate, gain, is_final=is_sharp and gain > negligible)
+
+    def _iterate(self, params: PyTree, evaluation: Evaluation) -> Iterate:
+        margins = np.array(self.requirements.margins(evaluation.pair), float)
+        return Iterate(params, evaluation, self.requirements.cost(params), margins)
+
+    def admits(self, iterate: Iterate) -> bool:
+        within_limits = self.limits is None or self.limits.admits(iterate.policy)
+        return bool(within_limits and (iterate.margins >= 0).all())
+
+
+def at_most_the_rise(gain: float, rise: float) -> float:
+    """A certificate can be sharper than the difference of two rounded returns."""
+    return min(gain, rise)
+
+
+@eqx.filter_jit
+def _net(
+    requirements: Requirements,
+    gross: Certificate,
+    current: Evaluation,
+    old_cost: ArrayLike,
+    new_cost: ArrayLike,
+) -> tuple[Certificate, Array]:
+    certificate = for_any_compilation(requirements.net(gross, old_cost, new_cost), current)
+    return certificate, certificate.lower
+
+
+def for_any_compilation(certificate: Certificate, current: Evaluation) -> Certificate:
+    """The certificate of a pair, made to hold for its params however the family is compiled."""
+    return widened(certificate, recompilation_error(baseline_of(current), certificate))

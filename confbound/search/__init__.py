@@ -1,0 +1,26 @@
+"""The search that models, simulators and logs share: propose, judge, accept.
+
+A proposer is never trusted, and the judge is never skipped. So only a judge needs care.
+"""
+
+from confbound.search._ascent import GOOD_ENOUGH, Ascent, Height, ascend
+from confbound.search._improvement import Improvement, Reason
+from confbound.search._loop import Proposer, Run, Verdict, check_stopping_rule, search
+from confbound.search._sizes import choose, repeat, search_sizes
+
+__all__ = [
+    "GOOD_ENOUGH",
+    "Ascent",
+    "Height",
+    "Improvement",
+    "Proposer",
+    "Reason",
+    "Run",
+    "Verdict",
+    "ascend",
+    "check_stopping_rule",
+    "choose",
+    "repeat",
+    "search",
+    "search_sizes",
+]

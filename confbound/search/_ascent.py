@@ -1,0 +1,227 @@
+"""Climbs a differentiable objective, within constraints if it has any. It is pure."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float, PyTree
+
+from confbound.numerics import MAX_COUNT, finite_or_zero, positive_integer, refuse_wrapping, select
+from confbound.search._directions import Flat, Margins, Optimised, Point, Sliding
+from confbound.search._sizes import search_sizes
+
+if TYPE_CHECKING:
+    import optax
+
+GOOD_ENOUGH = 0.9
+
+_GROW = 2.0
+# Each trial that fails quarters the step. These reach below the rounding of any dtype.
+_BACKTRACKING = 0.25 ** np.arange(32)
+_FEW_PARTS = 6
+_FOLLOWER_WEIGHT = 0.25
+_FORCED_STEP_SCALE = 2
+
+
+class Height(NamedTuple):
+    """What an objective gives.
+
+    Attributes:
+        value: The gain over standing still, or -inf where the params are of no use.
+        margins: One for each constraint. A step is taken only if none is negative.
+        aux: Any arrays to keep with them.
+    """
+
+    value: Float[Array, ""]
+    margins: Margins | None = None
+    aux: PyTree = None
+
+    @property
+    def is_feasible(self) -> Array:
+        return jnp.array(True) if self.margins is None else (self.margins >= 0).all()
+
+
+class Ascent(eqx.Module):
+    """How to climb: the options of `safe_update`, which documents them.
+
+    `longest_step` caps the change of any one parameter in a step, unless the params are large.
+    Much more than the default saturates a softmax.
+    """
+
+    optimizer: "optax.GradientTransformation | None"
+    steps: int
+    trainable: PyTree | None = None
+    project: Callable[[PyTree], PyTree] | None = None
+    longest_step: float = 1.0
+
+    def __check_init__(self) -> None:
+        positive_integer("steps", self.steps)
+        if self.optimizer is not None and not hasattr(self.optimizer, "update"):
+            raise ValueError("optimizer must be an optax optimiser, such as optax.adam(0.1).")
+        if not all(isinstance(x, bool) or callable(x) for x in jax.tree.leaves(self.trainable)):
+            raise ValueError(
+                "trainable must be booleans in the shape of params, such as "
+                '{"policy": True, "config": False}, or a predicate on leaves.'
+            )
+
+    def partition(self, params: PyTree) -> tuple[PyTree, PyTree]:
+        """The floating arrays that may move, and everything else."""
+        refuse_wrapping("params", params)
+        chosen, frozen = eqx.partition(params, True if self.trainable is None else self.trainable)
+        free, others = eqx.partition(chosen, eqx.is_inexact_array)
+        if not jax.tree.leaves(free):
+            raise ValueError(
+                "params holds nothing to train: only floating arrays that `trainable` selects "
+                "are trained. Write jnp.array(0.5) for a Python number."
+            )
+        # Weakly typed arrays would change type at the first step, and compile everything again.
+        free = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), free)
+        return free, eqx.combine(frozen, others)
+
+    def constrain(self, moved: PyTree, params: PyTree) -> PyTree:
+        """`moved`, projected, with its frozen parts put back as they are in `params`."""
+        free, fixed = self.partition(params)
+        if self.project is not None:
+            moved = self.project(eqx.combine(self.partition(moved)[0], fixed))
+        kept = jax.tree.map(lambda new, old: new.astype(old.dtype), self.partition(moved)[0], free)
+        return eqx.combine(kept, fixed)
+
+
+def ascend(
+    objective: Callable[[PyTree], Height], params: PyTree, ascent: Ascent, *, explore: bool = False
+) -> tuple[PyTree, Height]:
+    """Params whose value is nearly the highest that was found, and their height.
+
+    They need not gain: that is for the caller to check. To `explore` is to climb several times,
+    with each part of the params in turn moving fastest. Where a climb ends depends on which part
+    adapts first: a policy can settle on a poor configuration, or run into the edge of the paper's
+    hypothesis. Constraints set the directions themselves, so there is then one climb.
+    """
+    free, fixed = ascent.partition(params)
+    start, unflatten = ravel_pytree(free)
+
+    def whole(flat: Flat) -> PyTree:
+        return eqx.combine(unflatten(flat), fixed)
+
+    def projected(flat: Flat) -> Flat:
+        return ravel_pytree(ascent.partition(ascent.constrain(whole(flat), params))[0])[0]
+
+    @jax.jit
+    def survey(flat: Flat) -> Point:
+        return _surveyed(lambda flat: objective(whole(flat)), flat)
+
+    shapes = jax.eval_shape(survey, start)
+    blank = jax.tree.map(jnp.zeros_like, shapes)._replace(flat=start)
+    if len(blank.margins):
+        best = _climb(survey, projected, blank, Sliding(), False, ascent).best
+        return whole(best.flat), Height(best.value, best.margins, best.aux)
+
+    parts = _parts(free) if explore else np.zeros(len(start), int)
+    optimizer = _directing(ascent.optimizer)
+    value = jax.jit(lambda free: objective(eqx.combine(free, fixed)).value)
+
+    def climb(leader: Array, best: Point) -> Point:
+        weights = jnp.where(parts == leader, 1, _FOLLOWER_WEIGHT).astype(start.dtype)
+        rule = Optimised(optimizer, unflatten, value, weights)
+        found = _climb(survey, projected, blank, rule, leader >= 0, ascent).kept
+        return select((leader < 0) | (found.value > best.value), found, best)
+
+    leaders = int(parts.max()) + 1 if parts.any() else 0
+    best = jax.lax.fori_loop(-1, leaders, climb, blank)
+    return whole(best.flat), Height(best.value, None, best.aux)
+
+
+def _surveyed(objective: Callable[[Flat], Height], flat: Flat) -> Point:
+    def heights(flat: Flat) -> tuple[Array, tuple[Array, Array, PyTree]]:
+        value, margins, aux = objective(flat)
+        margins = jnp.zeros(0, value.dtype) if margins is None else margins
+        return jnp.append(value, margins), (value, margins, aux)
+
+    outputs, pull_back, height = jax.vjp(heights, flat, has_aux=True)
+    seeds = jnp.eye(len(outputs), dtype=outputs.dtype)
+    # One row needs no `vmap`, which is slow to trace.
+    slopes = jax.vmap(pull_back)(seeds)[0] if len(seeds) > 1 else pull_back(seeds[0])[0][None]
+    return Point(flat, *height, finite_or_zero(slopes), jnp.zeros_like(height[1]))
+
+
+def _directing(optimizer: "optax.GradientTransformation | None") -> Any:
+    import optax
+
+    # The tiny eps lets rarely visited states move as fast as the others.
+    return optax.with_extra_args_support(optimizer or optax.adam(1.0, b1=0.5, b2=0.9, eps=1e-30))
+
+
+def _parts(free: PyTree) -> np.ndarray:
+    """Numbers the single parameters if they are few, or else the leaves if those are."""
+    sizes = [leaf.size for leaf in jax.tree.leaves(free)]
+    if sum(sizes) <= _FEW_PARTS:
+        return np.arange(sum(sizes))
+    return np.repeat(np.arange(len(sizes)), sizes) * (len(sizes) <= _FEW_PARTS)
+
+
+class _Climb(NamedTuple):
+    """`kept` leaves the last tenth of the gain to the next update: it costs most saturation."""
+
+    best: Point
+    kept: Point
+    memory: Any
+    size: Array
+    steps: Array
+
+
+def _climb(
+    survey: Callable[[Flat], Point],
+    projected: Callable[[Flat], Flat],
+    start: Point,
+    rule: Optimised | Sliding,
+    force_first_step: Array | bool,
+    ascent: Ascent,
+) -> _Climb:
+    """Each step begins its search at twice the size of the last.
+
+    The first trial is the start itself, so that the objective is compiled once. With
+    `force_first_step` a long first step is taken even downhill, to reach another hill.
+    """
+    fresh_memory = rule.fresh_memory(start.flat)
+    scale = jnp.abs(start.flat).max()
+    longest = jnp.maximum(ascent.longest_step, scale / 16)
+    shortest = jnp.finfo(scale.dtype).eps ** 0.75 * jnp.clip(scale, 1e-4, 1)
+
+    def advance(climb: _Climb) -> _Climb:
+        is_first = climb.steps < 0
+        is_forced = is_first | force_first_step & (climb.steps == 0)
+
+        def visit(step: Flat) -> Point:
+            return survey(jnp.where(is_first, start.flat, projected(climb.best.flat + step)))
+
+        def attempt(size: Array, _: Point) -> Point:
+            return rule.attempt(visit, climb.best, climb.memory, size)
+
+        def is_better(trial: Point, best: Point) -> Array:
+            rises = trial.is_feasible & (trial.value > best.value)
+            return is_first | is_forced & jnp.isfinite(trial.value) | rises
+
+        sizes = climb.size * _BACKTRACKING.astype(scale.dtype)
+        found = search_sizes(attempt, sizes, climb.best, is_better, patience=0, shortest=shortest)
+        best = found.trial
+        cap = jnp.where(is_first & force_first_step, _FORCED_STEP_SCALE, 1) * longest
+        goes_on = (found.rung >= 0) & best.slopes.any()
+        return _Climb(
+            best=best,
+            kept=select(
+                is_forced | (GOOD_ENOUGH * best.value > climb.kept.value), best, climb.kept
+            ),
+            memory=rule.observe(best, select(is_forced, fresh_memory, climb.memory)),
+            size=jnp.where(goes_on, jnp.minimum(_GROW * sizes[found.rung], cap), 0),
+            steps=climb.steps + 1,
+        )
+
+    def is_unfinished(climb: _Climb) -> Array:
+        return (climb.steps < min(ascent.steps, MAX_COUNT)) & (climb.size > shortest)
+
+    standing = _Climb(start, start, fresh_memory, longest, jnp.array(-1))
+    return jax.lax.while_loop(is_unfinished, advance, standing)

@@ -1,0 +1,151 @@
+"""Where a climb steps next: along an optax optimiser's direction, or along the constraints."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from confbound.numerics import FULL, finite_or_zero
+
+Flat = Float[Array, " n"]
+Margins = Float[Array, " constraints"]
+
+_MEMORY = 0.8
+# A step may use up all but this share of a margin, which is left for what it does not foresee.
+_RESERVE = 0.1
+_CORRECTIONS = 3
+_OVERCORRECTION = 1.25
+_DUAL_SWEEPS = 64
+# No parameter's slope counts as less than this share of the largest.
+_LEAST_SLOPE = 1e-6
+
+
+class Point(NamedTuple):
+    """The trained params in one vector, and the objective there.
+
+    Attributes:
+        slopes: The gradient of the value, and then those of the margins.
+        prices: What the step that led here paid for each constraint.
+    """
+
+    flat: Flat
+    value: Float[Array, ""]
+    margins: Margins
+    aux: PyTree
+    slopes: Float[Array, "constraints+1 n"]
+    prices: Margins
+
+    @property
+    def is_feasible(self) -> Array:
+        return (self.margins >= 0).all()
+
+
+class Optimised(NamedTuple):
+    """The optimiser gives only directions, so its learning rate does not matter.
+
+    Attributes:
+        weights: How fast each parameter moves, relative to what the optimiser says.
+    """
+
+    optimizer: Any
+    unflatten: Callable[[Flat], PyTree]
+    value: Callable[[PyTree], Array]
+    weights: Flat
+
+    def fresh_memory(self, flat: Flat) -> tuple[Flat, Any]:
+        return jnp.zeros_like(flat), self.optimizer.init(self.unflatten(flat))
+
+    def attempt(self, visit: Callable[[Flat], Point], _: Point, memory: Any, size: Array) -> Point:
+        return visit(size * memory[0])
+
+    def observe(self, here: Point, memory: tuple[Flat, Any]) -> tuple[Flat, Any]:
+        uphill = here.slopes[0]
+        update, state = self._update(here, memory[1])
+        update = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(update)])
+        update = _unit(self.weights * finite_or_zero(update))
+        # Momentum, or a warm-up at rate zero, can give a direction that does not climb.
+        direction = jnp.where((update * _unit(uphill)).sum() > 0, update, _unit(uphill))
+        return _cast_like((direction, state), memory)
+
+    def _update(self, here: Point, state: Any) -> tuple[PyTree, Any]:
+        gradient = self.unflatten(-here.slopes[0])
+        extras = {"value": -here.value, "grad": gradient, "value_fn": lambda x: -self.value(x)}
+        try:
+            return self.optimizer.update(gradient, state, self.unflatten(here.flat), **extras)
+        except (AttributeError, TypeError, ValueError) as error:
+            raise ValueError(
+                "optimizer must give a direction from the plain params, gradient and value. One "
+                "that needs params of its own kind or gradients elsewhere cannot, such as "
+                "optax.lookahead or optax.contrib.sam: pass the optimiser that it wraps. It failed "
+                f"with: {error}"
+            ) from error
+
+
+class Sliding:
+    """Each step solves the linearised problem. Its memory is the mean square of each slope."""
+
+    def fresh_memory(self, flat: Flat) -> Flat:
+        return jnp.zeros_like(flat)
+
+    def attempt(
+        self, visit: Callable[[Flat], Point], here: Point, memory: Flat, size: Array
+    ) -> Point:
+        """A step that a curved constraint refuses is corrected by what the linearisation missed."""
+
+        def correct(state: tuple[Point, Margins, Array]) -> tuple[Point, Margins, Array]:
+            _, curvature, count = state
+            step, prices = _linearised_step(here, memory, size, curvature)
+            trial = visit(step)._replace(prices=prices)
+            foreseen = here.margins + jnp.matmul(here.slopes[1:], step, precision=FULL)
+            missed = _OVERCORRECTION * jnp.maximum(finite_or_zero(foreseen - trial.margins), 0)
+            return _cast_like((trial, missed, count + 1), state)
+
+        def is_refused(state: tuple[Point, Margins, Array]) -> Array:
+            trial, _, count = state
+            return (count == 0) | ~trial.is_feasible & (count <= _CORRECTIONS)
+
+        straight = here, jnp.zeros_like(here.margins), jnp.array(0, int)
+        return jax.lax.while_loop(is_refused, correct, straight)[0]
+
+    def observe(self, here: Point, memory: Flat) -> Flat:
+        square = ((jnp.append(1, here.prices)[:, None] * here.slopes) ** 2).sum(0)
+        return _cast_like(_MEMORY * memory + (1 - _MEMORY) * square, memory)
+
+
+def _linearised_step(
+    here: Point, mean_square: Flat, size: Array, curvature: Margins
+) -> tuple[Flat, Margins]:
+    """Maximises g·d - Σ dᵢ²/(2 rateᵢ) within the linearised constraints, with their prices.
+
+    The rates are RMSProp's, so that rarely visited states move as fast as the others.
+    """
+    gradient = here.slopes[0]
+    normals = here.slopes[1:]
+    typical = jnp.sqrt(mean_square)
+    typical = jnp.maximum(typical, _LEAST_SLOPE * typical.max())
+    rate = size / jnp.where(typical > 0, typical, jnp.inf)
+    margins = finite_or_zero(here.margins)
+    room = margins - _RESERVE * jnp.abs(margins) - curvature
+    unpriced = room + jnp.matmul(normals, rate * gradient, precision=FULL)
+    coupling = jnp.matmul(normals * rate, normals.T, precision=FULL)
+
+    def adjust(turn: Array, prices: Margins) -> Margins:
+        k = turn % len(prices)
+        slack = unpriced[k] + (coupling[k] * prices).sum()
+        return prices.at[k].set(jnp.maximum(prices[k] - finite_or_zero(slack / coupling[k, k]), 0))
+
+    prices = jax.lax.fori_loop(0, _DUAL_SWEEPS * len(room), adjust, jnp.zeros_like(unpriced))
+    step = rate * (gradient + jnp.matmul(prices, normals, precision=FULL))
+    return finite_or_zero(step).astype(here.flat.dtype), prices
+
+
+def _unit(direction: Flat) -> Flat:
+    largest = jnp.abs(direction).max()
+    return direction / jnp.where(largest > 0, largest, 1)
+
+
+def _cast_like(tree: PyTree, like: PyTree) -> PyTree:
+    """A loop's state must keep its dtypes."""
+    return jax.tree.map(lambda new, old: jnp.asarray(new, jnp.result_type(old)), tree, like)

@@ -1,0 +1,101 @@
+"""The loop over updates."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from confbound.numerics import Certificate, positive_integer
+from confbound.search._improvement import Reason
+
+# From the current point and the largest gain that is negligible, to candidates. A candidate of
+# None says that there is no better point, so that the later proposers need not look for one.
+Proposer = Callable[[Any, float], Iterable[Any]]
+
+# A candidate is preferred to an earlier one only if this share of its gain is still more.
+_CLEARLY = 0.99
+
+
+class Verdict(NamedTuple):
+    """What a judge makes of one candidate.
+
+    Attributes:
+        reached: The point that the search goes on from, if it accepts the candidate.
+        gain: What is certified. The candidate passes if this is more than negligible.
+        is_final: Whether other candidates for this update are not worth judging.
+        halt: A reason to end the run at once, such as an assumption that was seen to fail.
+    """
+
+    reached: Any
+    certificate: Certificate
+    gain: float
+    is_final: bool
+    halt: Reason | None = None
+
+
+class Run(NamedTuple):
+    """How far a search has come.
+
+    Attributes:
+        point: The start, or what the last update reached.
+        certified: The gain of each update.
+        refused: Once it has stopped, the verdicts that led to no update.
+    """
+
+    point: Any
+    certified: tuple[float, ...] = ()
+    reason: Reason = "in progress"
+    refused: tuple[Verdict, ...] = ()
+
+
+def search(
+    start: Any,
+    proposers: Sequence[Proposer],
+    judge: Callable[[Any, Any, float], Verdict],
+    *,
+    max_updates: int,
+    tolerance: float = 0.0,
+    callback: Callable[[Run], object] = lambda run: None,
+) -> Run:
+    """Accepts the best candidate that passes, for as long as one does.
+
+    Args:
+        proposers: They are asked in order, and only until a verdict is final.
+        judge: `(point, candidate, negligible) -> Verdict`.
+        tolerance: A gain is negligible up to this share of all that has been certified.
+        callback: Called at the start, and after each update.
+    """
+    run = Run(start)
+    while True:
+        callback(run)
+        if len(run.certified) == max_updates:
+            return run._replace(reason="reached max_updates")
+        negligible = tolerance * sum(run.certified)
+        candidates = (each for propose in proposers for each in propose(run.point, negligible))
+        verdicts = []
+        best = None
+        for candidate in candidates:
+            if candidate is None:
+                break
+            verdict = judge(run.point, candidate, negligible)
+            verdicts.append(verdict)
+            if verdict.halt is not None:
+                return run._replace(reason=verdict.halt, refused=tuple(verdicts))
+            if verdict.gain > negligible and (best is None or _CLEARLY * verdict.gain > best.gain):
+                best = verdict
+            if verdict.is_final:
+                break
+        if best is None:
+            return run._replace(reason=_why_none_passed(verdicts), refused=tuple(verdicts))
+        run = Run(best.reached, (*run.certified, best.gain))
+
+
+def _why_none_passed(verdicts: list[Verdict]) -> Reason:
+    if verdicts and not any(verdict.certificate.applies for verdict in verdicts):
+        return "the bound does not apply"
+    return "converged"
+
+
+def check_stopping_rule(max_updates: int, tolerance: float) -> None:
+    if max_updates != 0:
+        positive_integer("max_updates", max_updates)
+    if not 0 <= tolerance < 1:
+        raise ValueError(f"tolerance must be in [0, 1), not {tolerance}.")

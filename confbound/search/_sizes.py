@@ -1,0 +1,81 @@
+"""The step-size search. Sizes in a JAX array make it one compiled loop; others run it in Python."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from confbound.numerics import is_traced, select
+
+Trial = TypeVar("Trial")
+State = TypeVar("State")
+
+
+class Found(NamedTuple):
+    """The best trial. If none beat the start, it is the start, and `rung` is -1.
+
+    Attributes:
+        rung: Which of the sizes gave it.
+        tried: How many sizes were tried.
+    """
+
+    trial: Any
+    rung: Any
+    tried: Any
+
+
+def search_sizes(
+    attempt: Callable[[Any, Trial], Trial],
+    sizes: Sequence[float] | np.ndarray | jax.Array,
+    start: Trial,
+    is_better: Callable[[Trial, Trial], Any],
+    *,
+    patience: int | None = None,
+    shortest: ArrayLike | None = None,
+) -> Found:
+    """Tries the sizes in order, and keeps the best trial.
+
+    Args:
+        attempt: From a size and the best trial so far, to the trial of that size.
+        is_better: Whether a trial beats the best so far.
+        patience: Once the start is beaten, stop after so many in a row that are no better. So 0
+            backtracks to the first improvement. By default every size is tried.
+        shortest: Stop at the first size that is no longer than this.
+    """
+    count = len(sizes)
+
+    def is_unfinished(found: Found) -> Any:
+        unfinished = found.tried < count
+        if patience is not None:
+            unfinished &= (found.rung < 0) | (found.tried <= found.rung + patience)
+        if shortest is not None:
+            unfinished &= sizes[found.tried % count] > shortest
+        return unfinished
+
+    def try_next(found: Found) -> Found:
+        trial = attempt(sizes[found.tried], found.trial)
+        new = Found(trial, found.tried, found.tried + 1)
+        old = found._replace(tried=new.tried)
+        return choose(is_better(trial, found.trial), new, old)
+
+    loop = jax.lax.while_loop if isinstance(sizes, jax.Array) else repeat
+    return loop(is_unfinished, try_next, Found(start, -1, 0))
+
+
+def repeat(
+    condition: Callable[[State], Any], step: Callable[[State], State], state: State
+) -> State:
+    """`lax.while_loop` in Python, where the state may be any object."""
+    while condition(state):
+        state = step(state)
+    return state
+
+
+def choose(condition: Any, chosen: State, otherwise: State) -> State:
+    """`select`, which takes any objects if the condition is known."""
+    if is_traced(condition):
+        return select(condition, *jax.tree.map(jnp.asarray, (chosen, otherwise)))
+    return chosen if condition else otherwise
