@@ -1,18 +1,18 @@
 """Ready-made maps from parameters to pairs. They know their natural step, and can be saved."""
 
 from confbound.families._build import mixture, rising_only as rising_only, tabular
-from confbound.families._ceilings import greedy_rows as greedy_rows
-from confbound.families._family import Family
-from confbound.families._finite_horizon import (
-    STEP_PREFIX as STEP_PREFIX,
-    with_horizon as with_horizon,
-)
-from confbound.families._sides import (
+from confbound.families._family import (
+    Family,
     Fixed as Fixed,
     Mixture as Mixture,
     Tabular as Tabular,
+    greedy_rows as greedy_rows,
     softmax as softmax,
     to_logits as to_logits,
+)
+from confbound.families._finite_horizon import (
+    STEP_PREFIX as STEP_PREFIX,
+    with_horizon as with_horizon,
 )
 
 __all__ = ["Family", "mixture", "tabular"]

@@ -9,8 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from confbound import model
-from confbound.families._family import Family, Params
-from confbound.families._sides import Fixed, Mixture, Tabular, to_logits
+from confbound.families._family import Family, Fixed, Mixture, Params, Tabular, to_logits
 from confbound.model import Config, ConfMDP, Pair, Sparse, check_pair, conform
 from confbound.numerics import as_array, check_rows, concrete, is_traced, known_true
 
@@ -20,7 +19,7 @@ Side = Literal["policy", "config", "both"]
 def tabular(
     mdp: ConfMDP, pair: Pair, *, change: Side = "both", support: Any = None, allowed: Any = None
 ) -> tuple[Family, Params]:
-    """A free distribution in every row, and the params at which the family gives `pair`.
+    """A free distribution in every row of the policy, of the configuration, or of both.
 
     Args:
         mdp: Its available actions are the ones that the policy may use.
@@ -30,6 +29,17 @@ def tabular(
             transitions. By default those that are possible in `pair`.
         allowed: Booleans `[S, A]` for the only actions whose probability may rise. The others
             keep at most what they have at the start.
+
+    Returns:
+        The family, and the params at which it gives the start.
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+        >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
+        >>> family, params = cb.families.tabular(mdp, cb.Pair([1, 0], moves), change="policy")
+        >>> family(params).policy.tolist()
+        [[0.0, 1.0], [1.0, 0.0]]
     """
     pair = _checked(mdp, pair, change, "pair")
     policy, params = _policy_side(mdp, pair.policy, change, allowed)
@@ -57,7 +67,7 @@ def mixture(
     change: Side = "both",
     allowed: Any = None,
 ) -> tuple[Family, Params]:
-    """A tabular policy with a weighted mean of configurations, and the starting params.
+    """A tabular policy with a weighted mean of configurations.
 
     Args:
         mdp: Its available actions are the ones that the policy may use.
@@ -68,6 +78,17 @@ def mixture(
         change: Which side may change. The other is fixed.
         allowed: Booleans `[S, A]` for the only actions whose probability may rise. The others
             keep at most what they have at the start.
+
+    Returns:
+        The family, and the params at which it gives the start.
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+        >>> stay, swap = [[[1.0, 0.0]], [[0.0, 1.0]]], [[[0.0, 1.0]], [[1.0, 0.0]]]
+        >>> family, params = cb.families.mixture(mdp, [0, 0], [stay, swap])
+        >>> family(params).config[0, 0].tolist()
+        [0.5, 0.5]
     """
     pairs = [_checked(mdp, Pair(policy, c), change, f"configs[{i}]") for i, c in enumerate(configs)]
     if not pairs:

@@ -1,29 +1,116 @@
-"""A family: one rule for the policy and one for the configuration."""
+"""A family: one rule from logits to the policy, and one to the configuration."""
+
+from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float, Int
 
-from confbound.families._ceilings import greedy_rows, under_ceiling
-from confbound.families._sides import (
-    FLOOR,
-    Fixed,
-    Mixture,
-    Tabular,
-    natural_step,
-    softmax,
-    to_logits,
-)
-from confbound.model import EpisodeClock, Pair, backup, successors
+from confbound.model import Config, EpisodeClock, Pair, backup, on_support, successors
+from confbound.numerics import FULL, numpy_unless_traced
 from confbound.values import Baseline, Evaluation, baseline_of
 
+# A logit this far below its row's largest stands for probability 0, exactly.
+FLOOR = -40.0
 Params = dict[str, Array]
+
+
+@jax.jit
+def to_logits(probabilities: Array) -> Array:
+    return _floored(jnp.log(jnp.maximum(probabilities, 0)), True)
+
+
+def _floored(logits: Array, allowed: Array | bool) -> Array:
+    logits = jnp.where(allowed, logits, -jnp.inf)
+    return jnp.maximum(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)), FLOOR)
+
+
+@jax.jit
+def softmax(logits: Array, allowed: Array | bool) -> Array:
+    logits = _floored(logits, allowed)
+    # Written so that a NaN logit gives NaN, which `evaluate` reports.
+    weights = jnp.where(logits <= FLOOR, 0, jnp.exp(logits))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def _natural_step(logits: Array, allowed: Array | bool, worth: Array, size: Array) -> Array:
+    """Moves the logits along each option's advantage; as the size grows, the rows turn greedy.
+
+    An option that is worth more than its row's mean also gets a little weight outright, since
+    no factor could revive one at probability 0.
+    """
+    probabilities = softmax(logits, allowed)
+    advantage = jnp.where(allowed, worth - (probabilities * worth).sum(-1, keepdims=True), 0)
+    best = advantage.max()
+    advantage = size * advantage / jnp.where(best > 0, best, jnp.inf)
+    revived = probabilities + jnp.clip(advantage, 0, 1)
+    return _floored(jnp.log(revived) + advantage, allowed).astype(logits.dtype)
+
+
+class Fixed(eqx.Module):
+    """A side that never changes."""
+
+    value: Array | Config
+
+    def __call__(self, logits: None) -> Array | Config:
+        return self.value
+
+
+class Tabular(eqx.Module):
+    """One logit for each allowed entry. With `next_state`, the entries are a `Sparse`'s slots.
+
+    A policy may have a `ceiling` on each probability.
+    """
+
+    allowed: Bool[Array, "S ..."]
+    next_state: Int[Array, "S A K"] | None = None
+    reward: Float[Array, "S A K"] | None = None
+    ceiling: Float[Array, "S A"] | None = None
+
+    def __call__(self, logits: Float[Array, "S ..."]) -> Array | Config:
+        rows = softmax(logits, self.allowed)
+        if self.ceiling is not None:
+            rows = _under_ceiling(rows, self.ceiling)
+        return on_support(self.next_state, rows, self.reward)
+
+    @property
+    def ceilings(self) -> Array:
+        """The most that each probability can be."""
+        return self.allowed if self.ceiling is None else self.ceiling
+
+
+class Mixture(eqx.Module):
+    """One logit for each of several configurations. Sparse ones share their slots."""
+
+    vertices: Float[Array, "vertices S A K"]
+    next_state: Int[Array, "S A K"] | None = None
+    reward: Float[Array, "S A K"] | None = None
+
+    def __call__(self, logits: Float[Array, " vertices"]) -> Config:
+        mixed = jnp.tensordot(softmax(logits, True), self.vertices, 1, precision=FULL)
+        return on_support(self.next_state, mixed, self.reward)
+
+    def vertex(self, index: int) -> Config:
+        """One of the configurations that are mixed."""
+        return on_support(self.next_state, self.vertices[index], self.reward)
 
 
 class Family(eqx.Module):
     """A callable pytree `params -> Pair`, built by `tabular` or `mixture`.
 
     The params are logits under the keys "policy" and "config". A fixed side has no key.
+
+    Attributes:
+        policy, config: The rule for each side. They are not a stable interface.
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+        >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
+        >>> family, params = cb.families.tabular(mdp, cb.Pair([1, 0], moves))
+        >>> isinstance(family, cb.families.Family), sorted(params)
+        (True, ['config', 'policy'])
     """
 
     policy: Fixed | Tabular
@@ -58,19 +145,19 @@ class Family(eqx.Module):
         config = current.pair.config
         u = critic.rewards(mdp, config) + mdp.discount * critic.values[successors(config)]
         if isinstance(self.config, Tabular):
-            moved["config"] = natural_step(params["config"], self.config.allowed, u, size)
+            moved["config"] = _natural_step(params["config"], self.config.allowed, u, size)
         else:
             visits = current.occupancy[:, None] * current.pair.policy
             worth = (self.config.vertices * (visits[..., None] * u)).sum((1, 2, 3))
-            moved["config"] = natural_step(params["config"], True, worth, size)
+            moved["config"] = _natural_step(params["config"], True, worth, size)
         return moved
 
 
 def _policy_step(side: Tabular, logits: Array, q: Array, size: Array) -> Array:
     """Under ceilings, the step is a straight one towards the greedy policy."""
     if side.ceiling is None:
-        return natural_step(logits, side.allowed, q, size)
-    policy = under_ceiling(softmax(logits, side.allowed), side.ceiling)
+        return _natural_step(logits, side.allowed, q, size)
+    policy = _under_ceiling(softmax(logits, side.allowed), side.ceiling)
     step = greedy_rows(q, side.ceiling) - policy
     gains = (step * q).sum(-1, keepdims=True) > 0
     return to_logits(policy + gains * jnp.minimum(size, 1) * step).astype(logits.dtype)
@@ -89,3 +176,24 @@ def _steered_from_traps(logits: Array, allowed: Array, baseline: Baseline) -> tu
     safe = allowed & (backup(baseline.chain.config, stuck.astype(q.dtype)) == 0)
     afresh = jnp.where(safe | ~safe.any(-1, keepdims=True), 0, FLOOR)
     return jnp.where(stuck[:, None], afresh, logits), jnp.where(safe, q, q.min(-1, keepdims=True))
+
+
+def greedy_rows(worth: Any, ceiling: Any) -> Any:
+    """The best row within the ceilings: it fills the options in the order of their worth."""
+    library, worth = numpy_unless_traced(worth)
+    order = library.argsort(-worth, axis=-1, stable=True)
+    room = library.take_along_axis(library.asarray(ceiling), order, -1)
+    taken = library.zeros_like(room[..., :1]), room[..., :-1].cumsum(-1)
+    filled = library.clip(1 - library.concatenate(taken, -1), 0, room)
+    return library.take_along_axis(filled, library.argsort(order, axis=-1), -1)
+
+
+def _under_ceiling(rows: Float[Array, "S A"], ceiling: Float[Array, "S A"]) -> Float[Array, "S A"]:
+    """Hands what is over a ceiling to the entries that have none, which is marked by 1."""
+    free = ceiling >= 1
+    kept = jnp.minimum(rows, ceiling)
+    excess = (rows - kept).sum(-1, keepdims=True)
+    claims = jnp.where((rows * free).any(-1, keepdims=True), rows * free, free)
+    total = claims.sum(-1, keepdims=True)
+    shared_out = kept + excess * (claims / jnp.where(total > 0, total, 1))
+    return jnp.where(total > 0, shared_out, ceiling)

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from confbound.families._family import Family
-from confbound.families._sides import Fixed, Mixture, Tabular
+from confbound.families._family import Family, Fixed, Mixture, Tabular
 from confbound.model import (
     Config,
     ConfMDP,
@@ -35,16 +34,27 @@ STEP_PREFIX = re.compile(r"step \d+: ")
 def with_horizon(problem: Problem, steps: int) -> Problem:
     """The problem, ended after so many steps. Its discount and its terminal states still count.
 
-    State t·S + s stands for state s at step t, and the states of step `steps` are terminal. A
-    tabular policy starts out the same at every step, and is free to differ. Any other family
+    A tabular policy starts out the same at every step, and is free to differ. Any other family
     keeps its params, and so cannot tell the time.
 
-    >>> import confbound as cb
-    >>> brief = cb.with_horizon(cb.problems.teacher_student(), 3)
-    >>> brief.state_labels[12]
-    'step 1: target 0 bits 00'
-    >>> round(float(cb.evaluate(brief.mdp, brief.pair).expected_return), 3)
-    0.99
+    Args:
+        problem: Any finite problem.
+        steps: The most steps in an episode.
+
+    Returns:
+        A `Problem` whose state t·S + s stands for state s at step t. Those of the last step are
+        terminal.
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+        >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
+        >>> problem = cb.Problem(mdp, *cb.families.tabular(mdp, cb.Pair([1, 0], moves)))
+        >>> brief = cb.with_horizon(problem, 2)
+        >>> brief.state_labels[3]
+        'step 1: 1'
+        >>> round(float(cb.evaluate(brief.mdp, brief.pair).expected_return), 3)
+        0.3
     """
     if not isinstance(problem, Problem):
         raise ValueError(f"problem must be a Problem, not {type(problem).__name__}.")

@@ -1,25 +1,236 @@
-"""The constants of input that has been checked. On a product, the steepest axis decides."""
+"""Lipschitz constants. On a product, the steepest axis decides.
 
-from collections.abc import Sequence
+Each public one checks its input, and calls a compiled formula that the bounds use too.
+"""
 
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from confbound.metrics import Metric, RowSlopes, steepest
+from confbound.metrics import Metric, RowSlopes, require_metric, steepest
 from confbound.model import (
     Chain,
     Config,
     ConfMDP,
+    Pair,
     action_metric,
     all_rewards,
+    check_pair,
+    conform,
     outcome_rewards,
+    pair_is_valid,
     safe_discount,
     support,
     weights,
 )
-from confbound.numerics import depth, finite_or_zero, growth
+from confbound.numerics import (
+    as_array,
+    as_floats,
+    concrete,
+    depth,
+    finite_or_zero,
+    float_dtype,
+    growth,
+    known_true,
+    locate,
+    pinned,
+    round_up,
+)
 from confbound.values import Critic
+
+_Formula = Callable[[ConfMDP, Chain], Array]
+
+
+def seminorm(values: ArrayLike, metric: Metric | Sequence[Metric]) -> Float[Array, ""]:
+    """max |f(x) - f(y)| / d(x, y), rounded up.
+
+    Args:
+        values: f at each point.
+        metric: The distances. For a function on a product, give one metric for each axis.
+
+    Returns:
+        The Lipschitz constant, under the sum of the metrics.
+
+    Example:
+        >>> import confbound as cb
+        >>> round(float(cb.lipschitz.seminorm([0.0, 1.0, 7.0], cb.metrics.line([0, 1, 3]))), 4)
+        3.0
+    """
+    metrics = list(metric) if isinstance(metric, Sequence) else [metric]
+    for one in metrics:
+        require_metric("metric", one)
+    values = as_floats("values", values)
+    if values.shape != (sizes := tuple(one.size for one in metrics)):
+        raise ValueError(f"values has shape {values.shape}, but the metric calls for {sizes}.")
+    if (known := concrete(values)) is not None and (bad := ~np.isfinite(known)).any():
+        raise ValueError(f"values is not finite{locate(bad, ['point'] * known.ndim)[1]}.")
+    return _seminorm(values, metrics)
+
+
+def reward(mdp: ConfMDP, pair: Pair) -> Float[Array, ""]:
+    """L_r: the constant of r(s, a, s') under the sum of the three distances.
+
+    Args:
+        mdp: Its metrics give the distances. They are discrete by default.
+        pair: The policy and the configuration.
+
+    Returns:
+        An upper bound. It is `inf` if the configuration has rewards on outcomes.
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+        >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
+        >>> round(float(cb.lipschitz.reward(mdp, cb.Pair([1, 0], moves))), 3)
+        1.0
+    """
+    return _checked(reward_constant, mdp, pair)
+
+
+def policy(mdp: ConfMDP, pair: Pair) -> Float[Array, ""]:
+    """L_π = max W(π(s), π(s̄)) / d(s, s̄).
+
+    Args:
+        mdp: Its metrics give the distances. They are discrete by default.
+        pair: The policy and the configuration.
+
+    Returns:
+        An upper bound, which is tight if W is exact.
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+        >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
+        >>> round(float(cb.lipschitz.policy(mdp, cb.Pair([1, 0], moves))), 3)
+        1.0
+    """
+    return _checked(policy_constant, mdp, pair)
+
+
+def config(mdp: ConfMDP, pair: Pair) -> Float[Array, ""]:
+    """L_p = max W(p(s, a), p(s̄, ā)) / (d(s, s̄) + d(a, ā)).
+
+    Args:
+        mdp: Its metrics give the distances. They are discrete by default.
+        pair: The policy and the configuration.
+
+    Returns:
+        An upper bound, which is tight if W is exact.
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+        >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
+        >>> round(float(cb.lipschitz.config(mdp, cb.Pair([1, 0], moves))), 3)
+        0.6
+    """
+    return _checked(config_constant, mdp, pair)
+
+
+def kernel(mdp: ConfMDP, pair: Pair) -> Float[Array, ""]:
+    """ℓ = max W(P(s), P(s̄)) / d(s, s̄) for the pair's state kernel P. At most L_p(1 + L_π).
+
+    Args:
+        mdp: Its metrics give the distances. They are discrete by default.
+        pair: The policy and the configuration.
+
+    Returns:
+        An upper bound, which is tight if W is exact.
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+        >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
+        >>> round(float(cb.lipschitz.kernel(mdp, cb.Pair([1, 0], moves))), 3)
+        0.6
+    """
+    return _checked(kernel_constant, mdp, pair)
+
+
+@eqx.filter_jit
+def _seminorm(values: Array, metrics: list[Metric]) -> Array:
+    valid = jnp.stack([jnp.isfinite(values).all(), *(one.is_valid() for one in metrics)])
+    constant = product_seminorm(finite_or_zero(values), metrics)
+    return jnp.where(valid.all(), constant, jnp.inf)
+
+
+def _checked(formula: _Formula, mdp: ConfMDP, pair: Pair) -> Array:
+    mdp, pair = conform(mdp, pair)
+    constant, valid = _compiled(formula, mdp, pair)
+    if not known_true(valid):
+        check_pair(mdp, pair)
+    return constant
+
+
+@eqx.filter_jit
+def _compiled(formula: _Formula, mdp: ConfMDP, pair: Pair) -> tuple[Array, Array]:
+    valid = pair_is_valid(mdp, pair)
+    return jnp.where(valid, formula(mdp, Chain.of(mdp, pinned(pair))), jnp.inf), valid
+
+
+class ValueBounds(NamedTuple):
+    v: Array
+    q: Array
+    u: Array
+
+
+def contraction_margin(discount: Array, policy: Array, config: Array) -> Array:
+    """σ = 1 - γL_p(1 + L_π), rounded down. The paper's hypothesis is σ > 0."""
+    # Three roundings in the product, and one in storing each factor.
+    product = round_up(discount * config * (1 + policy), 6)
+    return (1 - product) * (1 - jnp.finfo(product.dtype).eps)
+
+
+def value_bounds(
+    discount: ArrayLike, reward: ArrayLike, policy: ArrayLike, config: ArrayLike
+) -> ValueBounds:
+    """The Lipschitz constants of the value functions, from those of the problem.
+
+        ‖q‖ ≤ L_r(1 + L_p)/σ      ‖v‖ ≤ (1 + L_π)‖q‖      ‖u‖ ≤ L_r(1 + γ(1 + L_π))/σ
+
+    Here σ = 1 - γL_p(1 + L_π). These correct the paper's forms, which hold only if the reward
+    ignores the next state.
+
+    Args:
+        discount: γ, in [0, 1).
+        reward, policy, config: L_r, L_π and L_p.
+
+    Returns:
+        Upper bounds `.v`, `.q` and `.u`, which are `inf` unless σ > 0.
+
+    Example:
+        >>> import confbound as cb
+        >>> [round(float(x)) for x in cb.lipschitz.value_bounds(0.9, 1.0, 0.0, 1.0)]
+        [20, 20, 19]
+    """
+    given = {"discount": discount, "reward": reward, "policy": policy, "config": config}
+    arrays = {name: as_array(name, value) for name, value in given.items()}
+    for name, array in arrays.items():
+        limit = "in [0, 1)" if name == "discount" else "non-negative"
+        known = concrete(array)
+        if known is not None and not ((known >= 0) & ((known < 1) | (name != "discount"))).all():
+            raise ValueError(f"{name} must be {limit}, but it is {known}.")
+    dtype = float_dtype(*arrays.values())
+    constants = jnp.stack(jnp.broadcast_arrays(*(x.astype(dtype) for x in arrays.values())))
+    valid = (jnp.isfinite(constants) & (constants >= 0)).all(0) & (constants[0] < 1)
+    return _closed_forms(valid, jnp.where(valid, constants, 0))
+
+
+def _closed_forms(valid: Array, constants: Array) -> ValueBounds:
+    discount, reward, policy, config = constants
+    margin = contraction_margin(discount, policy, config)
+    holds = valid & (margin > 0)
+    margin = jnp.where(holds, margin, 1)
+    q = reward * (1 + config) / margin
+    u = reward * (1 + discount * (1 + policy)) / margin
+    return ValueBounds(
+        *(jnp.where(holds, round_up(x, 16), jnp.inf) for x in ((1 + policy) * q, q, u))
+    )
 
 
 def product_seminorm(

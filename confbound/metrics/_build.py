@@ -13,13 +13,14 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from confbound.metrics._base import Metric
-from confbound.metrics._closed_form import Discrete, Line
-from confbound.metrics._general import (
+from confbound.metrics._metric import Metric
+from confbound.metrics._spaces import (
     MAX_TABLE_POINTS,
+    Discrete,
     Euclidean,
     Graph,
     Grid,
+    Line,
     Table,
     refuse_large_table,
 )
@@ -40,20 +41,56 @@ _TRIANGLE_EPSILONS = 8
 
 
 def discrete(n: int) -> Metric:
-    """`n` points, each at distance 1 from the others. W₁ is then the total variation."""
+    """Points that are each at distance 1 from the others. W₁ is then the total variation.
+
+    Args:
+        n: The number of points.
+
+    Returns:
+        A `Metric`, for `ConfMDP`, `wasserstein` or `lipschitz.seminorm`.
+
+    Example:
+        >>> import confbound as cb
+        >>> metric = cb.metrics.discrete(3)
+        >>> round(float(cb.lipschitz.seminorm([0.0, 1.0, 7.0], metric)), 3)
+        7.0
+    """
     return Discrete(as_count("n", n))
 
 
 def line(points: ArrayLike | Sequence[float]) -> Metric:
-    """Distinct points on the real line, in any order. W₁ is exact."""
+    """Points on the real line. W₁ is exact.
+
+    Args:
+        points: Distinct positions `[n]`, in any order.
+
+    Returns:
+        A `Metric`, for `ConfMDP`, `wasserstein` or `lipschitz.seminorm`.
+
+    Example:
+        >>> import confbound as cb
+        >>> metric = cb.metrics.line([0, 1, 3])
+        >>> round(float(cb.lipschitz.seminorm([0.0, 1.0, 7.0], metric)), 3)
+        3.0
+    """
     return Line(*_distinct_points(_floats("points", points, "[n]", 1)))
 
 
 def euclidean(points: ArrayLike | Sequence[Any], *, iterations: int | None = None) -> Metric:
-    """Distinct points `[n, dimension]` with the Euclidean distance.
+    """Points with the Euclidean distance.
 
-    Here and in `grid`, `graph` and `matrix`, `iterations` cuts Sinkhorn's algorithm short. That
-    widens the brackets on W₁, which stay true.
+    Args:
+        points: Distinct positions `[n, dimension]`.
+        iterations: Cuts Sinkhorn's algorithm short. The brackets on W₁ widen, and stay true.
+
+    Returns:
+        A `Metric`, for `ConfMDP`, `wasserstein` or `lipschitz.seminorm`.
+
+    Example:
+        >>> import confbound as cb
+        >>> metric = cb.metrics.euclidean([[0, 0], [3, 4]])
+        >>> round(float(cb.lipschitz.seminorm([0.0, 1.0], metric)), 3)
+        0.2
     """
     points, _, valid = _distinct_points(_floats("points", points, "[n, dimension]", 2))
     return Euclidean(valid, _iterations(iterations), points)
@@ -65,7 +102,22 @@ def grid(
     *,
     iterations: int | None = None,
 ) -> Metric:
-    """A lattice in row-major order with the L1 distance. `spacing` may be given for each axis."""
+    """A lattice in row-major order, with the L1 distance.
+
+    Args:
+        shape: The number of points along each axis.
+        spacing: The distance between neighbours: one number, or one for each axis.
+        iterations: Cuts Sinkhorn's algorithm short. The brackets on W₁ widen, and stay true.
+
+    Returns:
+        A `Metric`, for `ConfMDP`, `wasserstein` or `lipschitz.seminorm`.
+
+    Example:
+        >>> import confbound as cb
+        >>> metric = cb.metrics.grid((2, 2), spacing=[2.0, 0.5])
+        >>> round(float(cb.lipschitz.seminorm([0.0, 0.0, 1.0, 1.0], metric)), 3)
+        0.5
+    """
     shape = tuple(positive_integer("each entry of shape", n) for n in np.atleast_1d(shape))
     if not shape:
         raise ValueError("shape must have at least one axis.")
@@ -81,7 +133,23 @@ def graph(
     *,
     iterations: int | None = None,
 ) -> Metric:
-    """Shortest paths on a connected, undirected graph. Edges have length 1 unless given."""
+    """Shortest paths on a connected, undirected graph.
+
+    Args:
+        n: The number of points.
+        edges: Pairs of points `[edges, 2]`.
+        lengths: One positive number, or one for each edge. 1 by default.
+        iterations: Cuts Sinkhorn's algorithm short. The brackets on W₁ widen, and stay true.
+
+    Returns:
+        A `Metric`, for `ConfMDP`, `wasserstein` or `lipschitz.seminorm`.
+
+    Example:
+        >>> import confbound as cb
+        >>> metric = cb.metrics.graph(3, [(0, 1), (1, 2)], lengths=[1.0, 2.0])
+        >>> round(float(cb.lipschitz.seminorm([0.0, 1.0, 7.0], metric)), 3)
+        3.0
+    """
     n = as_count("n", n)
     if as_array("edges", edges).size == 0:
         edges = np.zeros((0, 2), int)
@@ -107,7 +175,21 @@ def graph(
 
 
 def matrix(distances: ArrayLike | Sequence[Any], *, iterations: int | None = None) -> Metric:
-    """Any metric, as a symmetric table `[n, n]` that meets the triangle inequality."""
+    """Any metric, as a table of distances.
+
+    Args:
+        distances: Symmetric `[n, n]`, and meeting the triangle inequality. n is at most 4,096.
+        iterations: Cuts Sinkhorn's algorithm short. The brackets on W₁ widen, and stay true.
+
+    Returns:
+        A `Metric`, for `ConfMDP`, `wasserstein` or `lipschitz.seminorm`.
+
+    Example:
+        >>> import confbound as cb
+        >>> metric = cb.metrics.matrix([[0, 4], [4, 0]])
+        >>> round(float(cb.lipschitz.seminorm([0.0, 1.0], metric)), 3)
+        0.25
+    """
     distances = _floats("distances", distances, "[n, n]", 2)
     n = len(distances)
     if distances.shape != (n, n):

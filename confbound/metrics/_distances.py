@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from confbound import transport
-from confbound.metrics._base import Metric
-from confbound.metrics._general import all_distances
+from confbound.metrics._metric import Metric
+from confbound.metrics._spaces import all_distances
 from confbound.numerics import (
     Interval,
     are_distributions,
@@ -36,15 +36,24 @@ _USELESS = 1e-2
 
 
 def wasserstein(p: ArrayLike, q: ArrayLike, metric: Metric) -> Interval:
-    """An interval around the exact W₁(p, q), over any leading axes.
+    """Brackets the exact 1-Wasserstein distance W₁(p, q).
 
-    On the line and the discrete metric its width is rounding alone. Elsewhere it is a Sinkhorn
-    plan made feasible, and a Sinkhorn potential made 1-Lipschitz, which is also the gradient.
+    On the line and the discrete metric the width is rounding alone. Elsewhere the ends are a
+    Sinkhorn plan made feasible, and a potential made 1-Lipschitz, which is also the gradient.
 
-    >>> import confbound as cb
-    >>> distance = cb.wasserstein([1.0, 0.0, 0.0], [0.0, 0.5, 0.5], cb.metrics.line([0, 1, 3]))
-    >>> bool(distance.lower <= 2 <= distance.upper < 2.0001)
-    True
+    Args:
+        p, q: Distributions `[..., n]`, whose leading axes broadcast.
+        metric: The distances between the n points.
+
+    Returns:
+        An `Interval` with the leading axes.
+
+    Example:
+        >>> import confbound as cb
+        >>> line = cb.metrics.line([0, 1, 3])
+        >>> distance = cb.wasserstein([1.0, 0.0, 0.0], [0.0, 0.5, 0.5], line)
+        >>> bool(distance.lower <= 2 <= distance.upper < 2.0001)
+        True
     """
     p, q = _conform(p, q, metric)
     interval, valid = _wasserstein(p, q, metric)
@@ -57,9 +66,20 @@ def sinkhorn_divergence(
 ) -> Float[Array, "*batch"]:
     """OT_ε(p, q) - OT_ε(p, p)/2 - OT_ε(q, q)/2: a smooth loss, and no bound on W₁.
 
-    `epsilon` is in units of distance, and a twentieth of the mean distance by default. If it is
-    too small to converge there is a warning, unless the input is traced. Either way the result is
-    `inf` if the plan misplaces 1% of the mass.
+    Args:
+        p, q: Distributions `[..., n]`, whose leading axes broadcast.
+        metric: The distances between the n points.
+        epsilon: In units of distance, and a twentieth of the mean distance by default. If it is
+            too small to converge there is a warning, unless the input is traced.
+
+    Returns:
+        The divergence, with the leading axes. It is `inf` if the plan misplaces 1% of the mass.
+
+    Example:
+        >>> import confbound as cb
+        >>> line = cb.metrics.line([0, 2])
+        >>> round(float(cb.sinkhorn_divergence([1.0, 0.0], [0.0, 1.0], line)), 3)
+        2.0
     """
     p, q = _conform(p, q, metric)
     if epsilon is not None:

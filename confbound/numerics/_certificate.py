@@ -21,7 +21,18 @@ Subject = Literal["model", "worlds", "simulator", "log"]
 
 
 class Interval(NamedTuple):
-    """Two ends that enclose an exact value."""
+    """Two ends that enclose an exact value.
+
+    Attributes:
+        lower: At most the value.
+        upper: At least the value.
+
+    Example:
+        >>> import confbound as cb
+        >>> lower, upper = cb.Interval(1.0, 3.0)
+        >>> upper - lower
+        2.0
+    """
 
     lower: Float[Array, "*batch"]
     upper: Float[Array, "*batch"]
@@ -59,6 +70,12 @@ class Certificate(eqx.Module):
         details: The constants that were used, by name. Not a stable interface.
         worlds: For a robust certificate, its `.uncertainty` and the `.worst_action_values` of the
             candidate. Otherwise None.
+
+    Example:
+        >>> import confbound as cb
+        >>> certificate = cb.Certificate(estimate=2.0, penalty=0.5)
+        >>> float(certificate.lower), float(certificate.upper), bool(certificate.improves)
+        (1.5, 2.5, True)
     """
 
     estimate: Float[Array, "*batch"]

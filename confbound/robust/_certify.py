@@ -1,14 +1,17 @@
-"""The certificate that holds in every world: the best of three rules, state by state."""
+"""The certificate that holds in every world, and the largest error that it bears."""
 
+import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from confbound.model import Pair, safe_initial, weights
+from confbound.model import Pair, absorbing, safe_initial, weights
 from confbound.numerics import (
     Certificate,
     WorldSet,
@@ -17,17 +20,16 @@ from confbound.numerics import (
     growth,
     is_traced,
     known_true,
+    normalise,
     refuse_narrowing,
     select,
     total,
 )
-from confbound.robust import _mixing
-from confbound.robust._fixed_point import lower_solution
 from confbound.robust._region import has_worlds
-from confbound.robust._rules import Rule, Values, coupled, naive
+from confbound.robust._rules import MOST_MIXING_STATES, Rule, Values, coupled, mixing_aware, naive
 from confbound.robust._sets import Sets, is_anchored, sets_of
 from confbound.robust._uncertainty import Uncertainty, check_shapes
-from confbound.robust._worlds import Worlds, visited_states
+from confbound.robust._worlds import Worlds, lower_solution, visited_states
 from confbound.values import (
     Change,
     Evaluation,
@@ -38,6 +40,9 @@ from confbound.values import (
 )
 
 _MAX_ITERATIONS = 4096
+# The search covers multiples from 2⁻³² to 2³², and halves that range to a part in a thousand.
+_OCTAVES = 32
+_HALVINGS = 16
 
 
 def certify(
@@ -59,21 +64,19 @@ def certify(
         max_iterations: The most sweeps of each robust iteration, 4,096 by default. Fewer widen the
             certificate, and leave it true.
 
-    >>> import confbound as cb
-    >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
-    >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
-    >>> current = cb.evaluate(mdp, cb.Pair([0, 0], moves))
-    >>> error = cb.robust.Uncertainty(relative=0.1)
-    >>> bool(cb.robust.certify(current, cb.Pair([1, 0], moves), uncertainty=error).improves)
-    True
+    Returns:
+        A `Certificate` about "worlds". Its `.worlds.uncertainty` is the one that was given.
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+        >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
+        >>> current = cb.evaluate(mdp, cb.Pair([0, 0], moves))
+        >>> error = cb.robust.Uncertainty(relative=0.1)
+        >>> bool(cb.robust.certify(current, cb.Pair([1, 0], moves), uncertainty=error).improves)
+        True
     """
-    certificate, paid = _on_worlds(_certify, current, candidate, uncertainty, max_iterations)
-    if not (is_traced(paid) or paid):
-        raise ValueError(
-            "reward must be finite for every next state, since this error lets the world reach "
-            "states that the model rules out. To keep it from them, use a relative error or limits."
-        )
-    return certificate
+    return _judge(current, candidate, uncertainty, max_iterations)[0]
 
 
 def least_return(
@@ -84,6 +87,81 @@ def least_return(
     The worlds are those of `certify(current, candidate, uncertainty=uncertainty)`.
     """
     return _on_worlds(_least_return, current, candidate, uncertainty, None)
+
+
+def largest_error(
+    current: Evaluation, candidate: Pair, *, uncertainty: Uncertainty, cost: float = 0.0
+) -> float | None:
+    """The largest multiple of `uncertainty` under which the gain is certified to exceed `cost`.
+
+    All radii are multiplied, and so is each limit's distance from the model. A bisection finds the
+    multiple to three digits, so this does not run under `jit`.
+
+    Args:
+        current: The result of `evaluate`, on the model.
+        candidate: The pair to judge.
+        uncertainty: The error to take multiples of.
+        cost: What the change costs, in units of return.
+
+    Returns:
+        A multiple that `certify` has passed. It is None if the change is not certified even with
+        no error, and infinite if it is certified at any multiple.
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+        >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
+        >>> current = cb.evaluate(mdp, cb.Pair([0, 0], moves))
+        >>> percent = cb.robust.Uncertainty(relative=0.01)
+        >>> round(cb.robust.largest_error(current, cb.Pair([1, 0], moves), uncertainty=percent))
+        67
+    """
+    current, candidate = conform_step(current, candidate, "candidate")
+    check_shapes(uncertainty, weights(current.pair.config).shape)
+    if is_traced((current, candidate, uncertainty, cost)):
+        raise ValueError("largest_error searches in Python, so it cannot run under jit or vmap.")
+    has_worlds(current.mdp, current.pair.config, candidate.config, uncertainty)
+    if np.ndim(cost) or not math.isfinite(cost):
+        raise ValueError(f"cost must be one finite number, not {cost}.")
+
+    def is_certified(multiple: float) -> bool:
+        error = scaled(uncertainty, multiple, current)
+        certificate, uncovered = _judge(current, candidate, error, None)
+        if uncovered:
+            raise ValueError(
+                "The uncertainty says nothing of some row that the candidate changes. If such a "
+                "row keeps its slots and its error, say shared=True."
+            )
+        return float(certificate.lower) > cost
+
+    if not is_certified(0):
+        return None
+    most = 2.0**_OCTAVES
+    if is_certified(most):
+        return math.inf if _stops_growing(uncertainty, most, current, candidate) else most
+    passed = 0.0
+    low, high = -_OCTAVES, _OCTAVES
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        if is_certified(2**middle):
+            low, passed = middle, 2**middle
+        else:
+            high = middle
+    return passed
+
+
+def _judge(
+    current: Evaluation, candidate: Pair, uncertainty: Uncertainty, max_iterations: int | None
+) -> tuple[Certificate, Bool[Array, ""]]:
+    """And whether the candidate uses a row of which the sets say nothing."""
+    found = _on_worlds(_certify, current, candidate, uncertainty, max_iterations)
+    certificate, uncovered, paid = found
+    if not (is_traced(paid) or paid):
+        raise ValueError(
+            "reward must be finite for every next state, since this error lets the world reach "
+            "states that the model rules out. To keep it from them, use a relative error or limits."
+        )
+    return certificate, uncovered
 
 
 def _on_worlds(
@@ -109,8 +187,8 @@ def _on_worlds(
 
 def _certify(
     change: Change, uncertainty: Uncertainty, usable: Array, iterations: int
-) -> tuple[Certificate, Bool[Array, ""]]:
-    """And whether the rewards are known."""
+) -> tuple[Certificate, Bool[Array, ""], Bool[Array, ""]]:
+    """The best of three rules, state by state. `_judge` says what the flags are."""
     sets = sets_of(change, uncertainty)
     visited = visited_states(change, (change.old, sets.old), (change.new, sets.new))
     before = Worlds(change, change.old, sets.old, visited, iterations)
@@ -119,10 +197,10 @@ def _certify(
     new = Values(*after.values())
 
     rules = [naive(old, new), coupled(change, old, new, sets.kept, before.precision)]
-    if len(visited) <= _mixing.MOST_STATES:
+    if len(visited) <= MOST_MIXING_STATES:
         taken = change.old.policy + change.new.policy > 0
         keeps_errors = (sets.kept | ~taken).all(-1)
-        mixing = _mixing.mixing_aware(before, old)
+        mixing = mixing_aware(before, old)
         source = select(keeps_errors, mixing.source, rules[0].source)
         rules.append(Rule(source, jnp.where(keeps_errors[:, None], mixing.shares, 0)))
     gains = _gains(after, rules)
@@ -141,7 +219,8 @@ def _certify(
         worlds=WorldSet(uncertainty, new.q[0]),
     )
     scale = change.scale + jnp.abs(jnp.stack([old.v, new.v])).max()
-    return robust_allowance(change, gains, scale, clocks[1].longest).widen(exact), sets.paid
+    allowance = robust_allowance(change, gains, scale, clocks[1].longest)
+    return allowance.widen(exact), uncovered, sets.paid
 
 
 def _least_return(
@@ -180,3 +259,43 @@ def _gains(worlds: Worlds, rules: list[Rule]) -> Array:
         return lower_solution(bounds, start, ticks, worlds.iterations)
 
     return jax.vmap(solve)(jnp.stack([rule.source for rule in rules], 1))
+
+
+def scaled(uncertainty: Uncertainty, multiple: float, current: Evaluation) -> Uncertainty:
+    """So many times the error. Limits that exclude the model are first stretched to include it."""
+
+    def times(size: Array | None, most: Array | float) -> Array | None:
+        return None if size is None else jnp.minimum(multiple * size, most)
+
+    model = _probabilities(current, current.pair)
+    diameter = current.mdp.state_metric.diameter_bound(model.dtype)
+    sizes = {
+        "relative": times(uncertainty.relative, jnp.inf),
+        "total_variation": times(uncertainty.total_variation, 1),
+        "wasserstein": times(uncertainty.wasserstein, diameter),
+        "elsewhere": times(uncertainty.elsewhere, 1),
+    }
+    if uncertainty.lower is not None and uncertainty.upper is not None:
+        sizes["lower"] = jnp.clip(model - multiple * (model - uncertainty.lower), 0, model)
+        sizes["upper"] = jnp.clip(model + multiple * (uncertainty.upper - model), model, 1)
+    return dataclasses.replace(uncertainty, **sizes)
+
+
+def _stops_growing(
+    uncertainty: Uncertainty, multiple: float, current: Evaluation, candidate: Pair
+) -> bool:
+    """Whether no larger multiple allows any further world."""
+    here = scaled(uncertainty, multiple, current)
+    further = scaled(uncertainty, 2 * multiple, current)
+    if here.relative is None:
+        return bool(eqx.tree_equal(here, further))
+    # A relative error has no cap. It has done all that it can once every limit is past 0 and 1.
+    for pair in (current.pair, candidate):
+        errors = here.relative[..., None] * _probabilities(current, pair)
+        if ((errors > 0) & (errors < 1)).any():
+            return False
+    return bool(eqx.tree_equal(here, dataclasses.replace(further, relative=here.relative)))
+
+
+def _probabilities(current: Evaluation, pair: Pair) -> Array:
+    return normalise(weights(absorbing(current.mdp, pair).config))

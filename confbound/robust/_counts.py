@@ -1,19 +1,48 @@
-"""A model fitted to counts, with limits that hold the world with some confidence."""
+"""A model fitted to counts or to a log, with limits that hold the world with some confidence."""
 
 import math
-from typing import Any
+import warnings
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from confbound.model import Config, ConfMDP, live_states, on_support
-from confbound.numerics import locate
-from confbound.robust._tally import Steps, Tally, tally_of_counts, tally_of_steps
-from confbound.robust._uncertainty import Uncertainty
+from confbound.model import Config, ConfMDP, Sparse, live_states, on_support
+from confbound.numerics import locate, refuse_large
+from confbound.robust._uncertainty import AXES, Uncertainty, used_rows
 from confbound.statistics import failure_probability, probability_limits
 
 Mask = Bool[np.ndarray, "S A K"]
+
+
+@runtime_checkable
+class _Steps(Protocol):
+    """What is read of a `logs.Log`, whose package lies above this one."""
+
+    state: np.ndarray
+    action: np.ndarray
+    next_state: np.ndarray
+    terminated: np.ndarray
+    states: int
+    actions: int
+    configs: int
+    state_labels: tuple[str, ...]
+    action_labels: tuple[str, ...]
+    inferred: tuple[str, ...]
+
+
+class _Tally(NamedTuple):
+    """Counts in the layout of a configuration.
+
+    Attributes:
+        next_state: None if the layout is dense.
+        unknown: The steps of each row whose successor was not recorded.
+    """
+
+    counts: Float[np.ndarray, "S A K"]
+    next_state: Int[np.ndarray, "S A K"] | None
+    unknown: Float[np.ndarray, "S A"]
 
 
 def from_counts(
@@ -38,21 +67,28 @@ def from_counts(
             default any row may lead to any state.
         confidence: The chance that all of the limits hold.
 
-    >>> import confbound as cb
-    >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
-    >>> config, limits = cb.robust.from_counts(mdp, [[[700, 300]], [[0, 50]]])
-    >>> [round(float(x[0, 0, 1]), 2) for x in (limits.lower, config, limits.upper)]
-    [0.25, 0.3, 0.36]
+    Returns:
+        The configuration of frequencies, and an `Uncertainty` whose basis is "statistical".
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+        >>> config, limits = cb.robust.from_counts(mdp, [[[700, 300]], [[0, 50]]])
+        >>> [round(float(x[0, 0, 1]), 2) for x in (limits.lower, config, limits.upper)]
+        [0.25, 0.3, 0.36]
     """
     if not isinstance(mdp, ConfMDP):
         raise ValueError(f"mdp must be a ConfMDP, not {type(mdp).__name__}.")
     failure_probability(confidence)
     log_failure = math.log1p(-confidence)
-    if isinstance(counts, Steps):
-        tally = tally_of_steps(mdp, counts, dense=possible is not None)
+    if isinstance(counts, _Steps):
+        tally = _tally_of_steps(mdp, counts, dense=possible is not None)
     else:
-        tally = tally_of_counts(mdp, counts)
-    used = _used_rows(mdp, tally.counts.shape[1])
+        tally = _tally_of_counts(mdp, counts)
+    actions = tally.counts.shape[1]
+    if mdp.action_metric is not None and mdp.action_metric.size != actions:
+        raise ValueError(f"counts has {actions} actions, but mdp has {mdp.action_metric.size}.")
+    used = np.asarray(used_rows(mdp)) & np.ones(actions, bool)
     elsewhere = None
     if possible is None and tally.next_state is not None:
         # Half of the risk goes to the successors that were seen, and half to all of the others.
@@ -79,21 +115,113 @@ def from_counts(
     return on_support(next_state, jnp.asarray(_frequencies(tally, allowed), dtype)), uncertainty
 
 
-def _used_rows(mdp: ConfMDP, actions: int) -> Bool[np.ndarray, "S A"]:
-    """Those that a policy can use. The limits of the others may fail without harm."""
-    if mdp.action_metric is not None and mdp.action_metric.size != actions:
-        raise ValueError(f"counts has {actions} actions, but mdp has {mdp.action_metric.size}.")
-    available = np.ones(actions, bool) if mdp.available is None else np.asarray(mdp.available)
-    return np.asarray(live_states(mdp))[:, None] & available
+def _tally_of_counts(mdp: ConfMDP, given: Any) -> _Tally:
+    states = len(mdp.initial)
+    is_sparse = isinstance(given, Sparse)
+    if is_sparse and given.reward is not None:
+        raise ValueError("counts cannot have rewards on outcomes. Put the rewards in mdp.")
+    counts = np.asarray(given.probability if is_sparse else given)
+    if counts.dtype.kind not in "iuf":
+        raise ValueError(f"counts must be numbers, a Sparse of them or a Log, not {counts.dtype}.")
+    if counts.ndim != 3 or len(counts) != states or not (is_sparse or counts.shape[2] == states):
+        raise ValueError(f"counts must be [S, A, S] with S = {states}, not {counts.shape}.")
+    if (bad := ~np.isfinite(counts) | (counts < 0) | (counts != counts.round())).any():
+        index, place = locate(bad, AXES)
+        raise ValueError(f"counts is {counts[index]:g}{place}, but must be 0, 1, 2 and so on.")
+    next_state = _checked_successors(given.next_state, counts) if is_sparse else None
+    return _Tally(counts.astype(float), next_state, np.zeros(counts.shape[:2]))
 
 
-def _checked_possible(possible: Any, tally: Tally) -> Mask:
+def _checked_successors(given: Any, counts: np.ndarray) -> np.ndarray:
+    next_state = np.asarray(given)
+    states = len(counts)
+    if next_state.shape != counts.shape or not np.isin(next_state, np.arange(states)).all():
+        raise ValueError(f"counts.next_state must be {counts.shape}, from 0 to {states - 1}.")
+    seen = np.sort(np.where(counts > 0, next_state, states), -1)
+    if (again := ((np.diff(seen) == 0) & (seen[..., 1:] < states)).any(-1)).any():
+        place = locate(again, AXES[:2])[1]
+        raise ValueError(f"counts has one successor in two slots{place}. Add them up in one.")
+    return next_state
+
+
+def _tally_of_steps(mdp: ConfMDP, log: _Steps, *, dense: bool) -> _Tally:
+    states = len(mdp.initial)
+    actions = log.actions
+    if log.states > states:
+        raise ValueError(f"The log has {log.states} states, but mdp has only {states}.")
+    if log.configs > 1:
+        raise ValueError(
+            "The log covers several configurations, and a model is of one. Make a Log of the "
+            "episodes in one of them."
+        )
+    _check_order(mdp, log)
+    following = _successors(mdp, log)
+    known = following >= 0
+    row = log.state.astype(np.int64) * actions + log.action
+    unknown = np.bincount(row[~known], minlength=states * actions).reshape(states, actions)
+    transitions, times = np.unique(row[known] * states + following[known], return_counts=True)
+    row, successor = np.divmod(transitions, states)
+    slot = successor if dense else np.arange(len(row)) - np.searchsorted(row, row)
+    shape = states, actions, states if dense else int(slot.max(initial=0)) + 1
+    refuse_large("A table of these counts", "Group the states.", elements=int(np.prod(shape)))
+    where = *np.divmod(row, actions), slot
+    counts = np.zeros(shape)
+    counts[where] = times
+    if dense:
+        return _Tally(counts, None, unknown)
+    next_state = np.zeros(shape, "int32")
+    next_state[where] = successor
+    return _Tally(counts, next_state, unknown)
+
+
+def _check_order(mdp: ConfMDP, log: _Steps) -> None:
+    """A model has no labels, so an order that only the reader chose may not be the model's."""
+    for kind, labels in (("states", log.state_labels), ("actions", log.action_labels)):
+        if kind not in log.inferred or labels == tuple(map(str, range(len(labels)))):
+            continue
+        shown = ", ".join(map(repr, labels[:5])) + ", ..." * (len(labels) > 5)
+        remedy = f"Give read_log `{kind}`: all of the model's labels in its order, or their number."
+        if kind == "states" and _may_skip_states(mdp, labels):
+            raise ValueError(
+                f"The log shows the states {shown}, and nothing says which of the "
+                f"{len(mdp.initial)} in mdp they are. {remedy}"
+            )
+        warnings.warn(
+            f"The log's {kind} {shown} are taken to be the model's 0, 1 and so on, in that order. "
+            + remedy,
+            stacklevel=4,
+        )
+
+
+def _may_skip_states(mdp: ConfMDP, labels: tuple[str, ...]) -> bool:
+    """A model may add terminal states after the log's own, unless those read as its indices."""
+    live = np.asarray(live_states(mdp))
+    are_indices = set(labels) <= set(map(str, range(len(live))))
+    return are_indices or live[len(labels) :].any()
+
+
+def _successors(mdp: ConfMDP, log: _Steps) -> np.ndarray:
+    """A step that ends its episode leads to a terminal state. Negative where it is not known."""
+    terminal = np.flatnonzero(~np.asarray(live_states(mdp)))
+    astray = log.terminated & ~np.isin(log.next_state, terminal)
+    if not astray.any():
+        return log.next_state
+    if len(terminal) != 1:
+        raise ValueError(
+            f"Step {astray.argmax()} of the log ends its episode, but not in a terminal state of "
+            "mdp. Mark the states in which episodes end with `terminal`, or give mdp just one "
+            "terminal state, after the log's own."
+        )
+    return np.where(astray, terminal[0], log.next_state)
+
+
+def _checked_possible(possible: Any, tally: _Tally) -> Mask:
     shape = tally.counts.shape
     allowed = np.ones(shape, bool) if possible is None else np.asarray(possible)
     if allowed.shape != shape or allowed.dtype != bool:
         raise ValueError(f"possible must be booleans {shape}, not {allowed.dtype} {allowed.shape}.")
     if (seen := ~allowed & (tally.counts > 0)).any():
-        place = locate(seen, ("state", "action", "successor"))[1]
+        place = locate(seen, AXES)[1]
         raise ValueError(f"possible is false{place}, but that transition was seen.")
     # A row in which nothing is possible belongs to a terminal state or an unavailable action.
     return allowed | ~allowed.any(-1, keepdims=True)
@@ -105,7 +233,7 @@ def _free_entries(allowed: Mask) -> np.ndarray:
     return np.where(successors > 2, successors, successors - 1)
 
 
-def _limits(tally: Tally, allowed: Mask, log_failure: float) -> tuple[np.ndarray, np.ndarray]:
+def _limits(tally: _Tally, allowed: Mask, log_failure: float) -> tuple[np.ndarray, np.ndarray]:
     """A step with no recorded successor counts against whichever limit is being set.
 
     To drop such steps would favour the successors that do get recorded, such as an episode's end.
@@ -118,7 +246,7 @@ def _limits(tally: Tally, allowed: Mask, log_failure: float) -> tuple[np.ndarray
     return lower, upper * allowed
 
 
-def _unseen_mass(tally: Tally, log_failure: float) -> Float[np.ndarray, "S A"]:
+def _unseen_mass(tally: _Tally, log_failure: float) -> Float[np.ndarray, "S A"]:
     """At least the chance of all the successors that a row has not been seen to reach.
 
     Which those are depends on the counts, so the risk is spread over every set that they could be:
@@ -135,7 +263,7 @@ def _unseen_mass(tally: Tally, log_failure: float) -> Float[np.ndarray, "S A"]:
     return np.where(seen < states, upper, 0)
 
 
-def _frequencies(tally: Tally, allowed: Mask) -> np.ndarray:
+def _frequencies(tally: _Tally, allowed: Mask) -> np.ndarray:
     """A row with no counts is uniform."""
     uniform = allowed | ~allowed.any(-1, keepdims=True)
     counts = np.where(tally.counts.any(-1, keepdims=True), tally.counts, uniform)

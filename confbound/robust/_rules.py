@@ -9,9 +9,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from confbound.model import backup, on_support
-from confbound.numerics import total
-from confbound.values import Change
+from confbound.model import Chain, Config, average, backup, dense, on_support
+from confbound.numerics import FULL, Interval, finite_or_zero, growth, total
+from confbound.robust._worlds import Worlds
+from confbound.values import Change, Method, solvers
+
+# The mixing-aware rule costs a few products of S×S matrices.
+MOST_MIXING_STATES = 1024
+_ROUNDS = 5
 
 
 class Rule(NamedTuple):
@@ -36,16 +41,16 @@ def coupled(
 ) -> Rule:
     """Where both pairs take the same action on a row that keeps its error, they move together."""
     before, after = change.old.policy, change.new.policy
-    added, removed = parts(change.policy_step.rows)
+    added, removed = _parts(change.policy_step.rows)
     added = jnp.where(kept, added, after)
     removed = jnp.where(kept, removed, before)
     common = jnp.where(kept, jnp.minimum(before, after), 0)
 
     # (p' - p)·u on such a row is the model's, but for the world's values.
-    deviation = old.v - signed(change.baseline.critic.values)
-    rises, falls = (on_support(change.support, x) for x in parts(change.config_step.rows))
+    deviation = old.v - _signed(change.baseline.critic.values)
+    rises, falls = (on_support(change.support, x) for x in _parts(change.config_step.rows))
     moved = jax.vmap(lambda x, y: backup(rises, x) + backup(falls, y))(deviation, deviation[::-1])
-    shift = signed(change.config_advantage) + change.discount * moved
+    shift = _signed(change.config_advantage) + change.discount * moved
 
     source = total(common * shift + added * new.q + removed * old.q[::-1])
     step = change.moved + total(added + removed)
@@ -54,11 +59,98 @@ def coupled(
     return Rule(source - precision * jax.lax.stop_gradient(step * size), common)
 
 
-def signed(exact: Array) -> Array:
+def mixing_aware(worlds: Worlds, values: Values) -> Rule:
+    """For states whose rows all keep their errors. The error that all states share cancels.
+
+    With the critic w, write x = v - w. In any world x = f + γP̂x, where f is the critic's residual
+    plus Σₐ π E·u. The true advantage is the model's, plus Σₐ (π' - π) E·u, plus γ(P̂' - P̂)x.
+    `worlds` and `values` are the current pair's.
+    """
+    change = worlds.change
+    critic = change.baseline.critic
+    known = jnp.where(worlds.visited, critic.values, 0)
+    deviation = jnp.abs(values.v - _signed(known)).max()
+    transfer = _Transfer(worlds, jax.lax.stop_gradient(deviation))
+
+    def sources(errors: Array) -> Array:
+        policy = change.old.policy
+        size = change.scale + total(policy * jnp.abs(errors))
+        sums = _signed(change.baseline.residual) + total(policy * errors)
+        return jnp.where(worlds.visited, sums - worlds.precision * jax.lax.stop_gradient(size), 0)
+
+    # E·u ignores a constant, so the values may be known only up to one.
+    centred = transfer.of(jnp.eye(len(known), dtype=known.dtype) - change.occupancy)
+
+    signs = _signed(jnp.ones_like(deviation))
+
+    def refine(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+        errors, ends = state
+        onward = change.discount * ends
+
+        def row_errors(sign: Array, lower: Array, negated: Array) -> Array:
+            return -worlds.drop(Interval(lower, -negated), sign)
+
+        errors = jnp.maximum(errors, jax.vmap(row_errors)(signs, onward, onward[::-1]))
+        ends = _signed(known) + centred(sources(errors))
+        return (errors, ends - worlds.precision * jax.lax.stop_gradient(jnp.abs(ends))), None
+
+    start = jnp.full_like(values.q, -jnp.inf), values.v
+    (errors, _), _ = jax.lax.scan(refine, start, length=_ROUNDS)
+
+    policy_step = change.policy_step.rows
+    config_step = on_support(change.support, change.config_step.rows)
+    kernel_step = _kernel(change.new.config, policy_step) + _kernel(config_step, change.old.policy)
+    propagated = transfer.of(change.discount * kernel_step)(sources(errors))
+
+    q = critic.q(change.mdp, change.new.config)
+    advantage = total(policy_step * q + change.old.policy * change.config_advantage)
+    added, removed = _parts(policy_step)
+    source = _signed(advantage) + total(added * errors + removed * errors[::-1]) + propagated
+    size = change.scale + deviation + jnp.where(added + removed > 0, jnp.abs(errors), 0).max((0, 2))
+    rounding = worlds.precision * jax.lax.stop_gradient(2 * change.moved * size + jnp.abs(source))
+    return Rule(source - rounding, change.new.policy)
+
+
+class _Transfer:
+    """Bounds Gx from the ends of f, as Zf with Z = G(I - γP̂)⁻¹, and pays for an inexact Z."""
+
+    def __init__(self, worlds: Worlds, deviation: Array) -> None:
+        change = worlds.change
+        self.discount = change.discount
+        self.deviation = deviation
+        self.kernel = _kernel(change.old.config, change.old.policy * worlds.visited[:, None])
+        self.precision = worlds.precision + growth(len(self.kernel), deviation.dtype)
+        unknown = jnp.full_like(deviation, jnp.inf)
+        chain = Chain(jnp.ones_like(self.kernel[:, :1]), self.kernel[:, None], unknown, unknown)
+        self.solve = jax.vmap(solvers(chain, self.discount, Method()).forward)
+
+    def of(self, matrix: Float[Array, "S S"]) -> jax.tree_util.Partial:
+        solved = finite_or_zero(self.solve(matrix))
+        missed = matrix - solved + self.discount * jnp.matmul(solved, self.kernel, precision=FULL)
+        sizes = total(jnp.abs(matrix) + 2 * jnp.abs(solved))
+        unexplained = (total(jnp.abs(missed)) + self.precision * sizes) * self.deviation
+        return jax.tree_util.Partial(_applied, solved, unexplained, self.precision)
+
+
+def _applied(solved: Array, unexplained: Array, precision: Array, ends: Array) -> Array:
+    def times(matrix: Array, ends: Array) -> Array:
+        return jnp.matmul(ends, matrix.T, precision=FULL)
+
+    positive, negative = _parts(solved)
+    rounding = precision * total(jnp.abs(solved)) * jnp.abs(ends).max()
+    margin = jax.lax.stop_gradient(unexplained + rounding)
+    return times(positive, ends) + times(negative, ends[::-1]) - margin
+
+
+def _kernel(config: Config, policy: Array) -> Float[Array, "S S"]:
+    return dense(average(config, policy))[:, 0]
+
+
+def _signed(exact: Array) -> Array:
     """Both ends of what is known exactly."""
     return jnp.stack([exact, -exact])
 
 
-def parts(difference: Array) -> tuple[Array, Array]:
+def _parts(difference: Array) -> tuple[Array, Array]:
     """The positive and the negative part. At 0 each has half of the slope."""
     return jnp.maximum(difference, 0), jnp.maximum(-difference, 0)

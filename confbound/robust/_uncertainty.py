@@ -36,6 +36,12 @@ class Uncertainty(eqx.Module):
             an error of its own. A row whose probabilities change only by rounding always keeps it.
         elsewhere: With `lower` and `upper`, the probability that may be on any state besides.
         basis: "statistical" if the limits hold only with some confidence.
+
+    Example:
+        >>> import confbound as cb
+        >>> error = cb.robust.Uncertainty(relative=0.5, total_variation=0.25)
+        >>> float(error.total_variation), error.wasserstein
+        (0.25, None)
     """
 
     relative: Float[Array, "..."] | None

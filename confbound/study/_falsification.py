@@ -11,8 +11,8 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from confbound import metrics
 from confbound.bounds import Bound, as_bound
+from confbound.metrics import Metric, line
 from confbound.model import ConfMDP, Pair
 from confbound.numerics import (
     Certificate,
@@ -24,7 +24,7 @@ from confbound.numerics import (
     select,
 )
 from confbound.robust import adverse_pairs
-from confbound.study._small_problems import Logits, random_logits, step_from
+from confbound.study._comparison import between
 from confbound.values import evaluate
 
 _ADAM = optax.adam(0.15, b1=0.8, b2=0.95, eps=1e-20)
@@ -33,6 +33,7 @@ _LOGIT_LIMIT = 8.0
 # Arrays, so that both ends share one compilation.
 _LOWER_END = np.int8(1)
 _UPPER_END = np.int8(-1)
+_Logits = dict[str, Array]
 
 
 class Counterexample(eqx.Module):
@@ -57,7 +58,7 @@ def falsify(
     actions: int = 2,
     starts: int = 256,
     steps: int = 200,
-    metric: Callable[[Array], metrics.Metric] = metrics.line,
+    metric: Callable[[Array], Metric] = line,
     episodic: bool | None = None,
     max_iterations: int | None = None,
 ) -> Counterexample | None:
@@ -79,6 +80,18 @@ def falsify(
         episodic: Whether to try only problems that end, with γ = 1 and one more state, or only
             discounted ones. By default it tries the discounted ones, and then the others.
         max_iterations: Cuts short the evaluation that the bound is given.
+
+    Returns:
+        None, or the offending `.mdp`, `.pair`, `.candidate`, `.certificate` and true
+        `.improvement`. For a robust bound, `.world` has the two pairs as they are in that world.
+
+    Example:
+        >>> import confbound as cb
+        >>> def hopeful(current, candidate):
+        ...     return cb.Certificate(estimate=1.0, penalty=0.5)
+        >>> found = cb.falsify(hopeful, starts=8, steps=1, episodic=False)
+        >>> bool(found.improvement < found.certificate.lower)
+        True
     """
     sizes = {"states": states, "actions": actions, "starts": starts, "steps": steps}
     states, actions, starts, steps = (as_count(*size) for size in sizes.items())
@@ -101,7 +114,7 @@ def falsify(
 
 
 class _Ascent(NamedTuple):
-    logits: Logits
+    logits: _Logits
     optimizer_state: optax.OptState
     best: Counterexample
     best_score: Array
@@ -110,7 +123,7 @@ class _Ascent(NamedTuple):
 @eqx.filter_jit
 def _search(
     bound: Bound,
-    metric: Callable[[Array], metrics.Metric],
+    metric: Callable[[Array], Metric],
     keys: Array,
     side: np.int8,
     states: int,
@@ -119,9 +132,9 @@ def _search(
     episodic: bool,
     max_iterations: int | None,
 ) -> tuple[Counterexample, Array]:
-    def score(logits: Logits) -> tuple[Array, Counterexample]:
+    def score(logits: _Logits) -> tuple[Array, Counterexample]:
         """Positive exactly where the bound is violated."""
-        mdp, pair, candidate = step_from(logits, metric)
+        mdp, pair, candidate = _step_from(logits, metric)
         current = evaluate(mdp, pair)
         reached = evaluate(mdp, candidate)
         given = current
@@ -153,11 +166,74 @@ def _search(
         best = select(value > state.best_score, (case, value), (state.best, state.best_score))
         return _Ascent(logits, optimizer_state, *best)
 
-    def climb(logits: Logits) -> tuple[Counterexample, Array]:
+    def climb(logits: _Logits) -> tuple[Counterexample, Array]:
         value, case = optax.tree.zeros_like(jax.eval_shape(score, logits))
         start = _Ascent(logits, _ADAM.init(logits), case, value - jnp.inf)
         return jax.lax.fori_loop(0, steps, step, start)[2:]
 
-    logits = jax.vmap(lambda key: random_logits(key, states, actions, episodic))(keys)
+    logits = jax.vmap(lambda key: _random_logits(key, states, actions, episodic))(keys)
     cases, scores = map_chunks(jax.vmap(climb), logits, 64 * states * actions * states)
     return jax.tree.map(lambda x: x[scores.argmax()], cases), scores.max() > 0
+
+
+def _random_logits(key: Array, states: int, actions: int, episodic: bool) -> _Logits:
+    shapes = {
+        "discount": (),
+        "step": (),
+        "initial": (states,),
+        "state gaps": (states,),
+        "action gaps": (actions,),
+        "reward by state": (states, 1, 1),
+        "reward by action": (actions, 1),
+        "reward": (states, actions, states),
+        "policies": (2, states, actions),
+        "configs": (2, states, actions, states),
+        "shared policy": (2, 1, actions),
+        "shared config": (2, 1, 1, states),
+        "reward scales": (3,),
+        "policy roughness": (2, 1, 1),
+        "config roughness": (2, 1, 1, 1),
+    }
+    if episodic:
+        shapes |= {"length": (), "ending": (2, states, actions, 1)}
+    keys = jax.random.split(key, len(shapes))
+    return {
+        name: 2 * jax.random.normal(k, shapes[name]) for name, k in zip(shapes, keys, strict=True)
+    }
+
+
+def _step_from(logits: _Logits, metric: Callable[[Array], Metric]) -> tuple[ConfMDP, Pair, Pair]:
+    """A problem, a pair and a candidate. An episodic problem has one more state, the terminal."""
+    scales = jnp.exp(logits["reward scales"])
+    parts = logits["reward by state"], logits["reward by action"], logits["reward"]
+    reward = jnp.asarray(sum(scale * part for scale, part in zip(scales, parts, strict=True)))
+    initial = jax.nn.softmax(2 * logits["initial"])
+    state_gaps, action_gaps = (jnp.exp(logits[f"{x} gaps"] / 1.5) for x in ("state", "action"))
+
+    def rows(side: str, own: Array) -> Array:
+        roughness = 2 * jax.nn.sigmoid(2 * logits[f"{side} roughness"])
+        return jax.nn.softmax(2 * logits[f"shared {side}"] + roughness * own)
+
+    policies = rows("policy", logits["policies"])
+    configs = rows("config", logits["configs"])
+    discount = jax.nn.sigmoid(logits["discount"])
+    terminal = None
+    if "ending" in logits:
+        ending = jax.nn.sigmoid(logits["ending"] / 2 - 1.25 * logits["length"])
+        configs = _with_terminal_row(jnp.concatenate([(1 - ending) * configs, ending], -1), 1)
+        policies = _with_terminal_row(policies, 1)
+        reward = _with_terminal_row(jnp.concatenate([reward, -reward[..., :1]], -1), 0)
+        initial = _with_terminal_row(initial, 0)
+        state_gaps = jnp.append(state_gaps, 1)
+        discount = jnp.ones_like(discount)
+        terminal = jnp.arange(len(initial)) == len(initial) - 1
+
+    metrics = metric(jnp.cumsum(state_gaps)), metric(jnp.cumsum(action_gaps))
+    mdp = ConfMDP(reward, discount, initial, *metrics, terminal=terminal)
+    pair = Pair(policies[0], configs[0])
+    target = Pair(policies[1], configs[1])
+    return mdp, pair, between(pair, target, jax.nn.sigmoid(logits["step"] + 2))
+
+
+def _with_terminal_row(rows: Array, axis: int) -> Array:
+    return jnp.pad(rows, [(0, int(i == axis)) for i in range(rows.ndim)])

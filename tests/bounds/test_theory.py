@@ -6,7 +6,7 @@ import pytest
 
 import confbound as cb
 from confbound.numerics._series import residual_series
-from confbound.study._tightness import ALL_BOUNDS
+from confbound.study import ALL_BOUNDS
 from tests import oracle
 
 SEEDS = range(8)

@@ -15,7 +15,7 @@ from confbound.lipschitz import contraction_margin, u_constant
 from confbound.metrics import row_distances
 from confbound.model import Chain
 from confbound.numerics import depth, growth, residual_series, round_up, total
-from confbound.transport._repair import feasible_cost, usable_kernel
+from confbound.transport._sinkhorn import _feasible_cost, _usable_kernel
 from confbound.values import Critic
 from tests import oracle
 from tests.single import UNIT, batched, uniform, wide
@@ -79,7 +79,7 @@ def test_repeated_points_whose_weights_cancel():
 def test_a_plan_does_not_move_mass_at_a_cost_that_underflows():
     cost, kernel = np.float32([[0, 0.25], [0.25, 0]]), np.float32([[0, 2e-38], [0, 0]])
     scaling, (source, target) = np.full(2, 1e19, "f"), np.eye(2, dtype="f")
-    upper, _ = feasible_cost(usable_kernel(kernel, cost), scaling, scaling, source, target, cost)
+    upper, _ = _feasible_cost(_usable_kernel(kernel, cost), scaling, scaling, source, target, cost)
     assert upper >= 0.25 * (1 - 1e-6)
 
 

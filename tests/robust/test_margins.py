@@ -8,10 +8,9 @@ import confbound as cb
 from confbound.model import safe_initial
 from confbound.numerics import Interval, total
 from confbound.robust import Uncertainty, least_return
-from confbound.robust._fixed_point import Ticks, lower_solution
-from confbound.robust._mixing import _Transfer
+from confbound.robust._rules import _Transfer
 from confbound.robust._sets import _reward_range, sets_of
-from confbound.robust._worlds import Worlds
+from confbound.robust._worlds import Ticks, Worlds, lower_solution
 from confbound.values import Change, robust_allowance
 from tests import oracle
 from tests.single import batched, uniform, wide
