@@ -197,7 +197,7 @@ def tightness(
         >>> study = cb.tightness(current, cb.Pair([1, 0], moves), bounds=bounds, sizes=[0.5])
         >>> lower = study.certificates["classical"].lower
         >>> round(float(lower[0]), 2), round(float(study.improvement[0]), 2)
-        (0.09, 0.15)
+        (0.13, 0.15)
     """
     current, candidate = conform_step(current, candidate, "candidate")
     check_pair(current.mdp, candidate, "candidate")

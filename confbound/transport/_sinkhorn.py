@@ -191,7 +191,7 @@ def _feasible_cost(
     def times(a: Array, b: Array) -> Array:
         return jnp.matmul(a, b, precision=FULL)
 
-    # `_divide` caps both scalings at tiny^(-3/4), so what underflows in a product is below rounding.
+    # `_divide` caps both scalings at tiny^(-3/4), so underflow in a product is below rounding.
     u, v = (jnp.maximum(jnp.nan_to_num(x), 0) for x in (u, v))
     u = jnp.minimum(u, _divide(source, times(kernel, v)))
     arriving = times(u, kernel)

@@ -271,12 +271,11 @@ def test_a_world_that_may_never_end_gives_no_certificate():
 
 def test_tightness_takes_it():
     mdp = cb.ConfMDP(np.array([[0, 1.0], [0.2, 0.1], [0, 0]]), 0.8, [1, 0, 0])
-    along = cb.tightness(
-        cb.evaluate(mdp, ring(3, 0.5)),
-        ring(3, 1),
-        bounds={"robust": relative(0.05)},
-        sizes=[0.01, 1],
-    )
+    rows = ring(3, 1).config.probability
+    bound = partial(certify, uncertainty=Uncertainty(lower=0.95 * rows, upper=1.05 * rows))
+    current = cb.evaluate(mdp, ring(3, 0.5))
+    along = cb.tightness(current, ring(3, 1), bounds={"robust": bound}, sizes=[0.01, 1])
+    assert along.certificates["robust"].worlds.uncertainty.lower.shape == rows.shape
     shares = along.certificates["robust"].lower / along.improvement
     assert ((shares > 0.8) & (shares < 1)).all()
 

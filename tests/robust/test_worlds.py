@@ -44,23 +44,21 @@ def test_a_batch_holds_its_limits_once():
     np.testing.assert_allclose(batch[1].worlds.worst_action_values, alone)
 
 
-@pytest.mark.parametrize(
-    ("uncertainty", "is_anchored"),
-    [
-        (LIMITS, True),
-        (Uncertainty(relative=0.1, shared=True), True),
-        (Uncertainty(relative=0.1), False),
-    ],
-)
-def test_limits_do_not_outlive_their_configuration(uncertainty, is_anchored):
+def test_limits_do_not_outlive_their_configuration():
     current = cb.evaluate(MDP, STAY)
     rounded, moved = reconfigured(current, MOVES * (1 + 1e-15)), reconfigured(current, OTHER)
-    assert certify(rounded, SWITCH, uncertainty=uncertainty).applies
+    assert certify(rounded, SWITCH, uncertainty=LIMITS).applies
     edited = eqx.tree_at(lambda x: x.mdp.reward, moved, 2 * moved.mdp.reward)
     for evaluation in (moved, edited):
-        assert certify(evaluation, SWITCH, uncertainty=uncertainty).applies != is_anchored
-    if uncertainty is LIMITS:
-        assert least_return(moved, SWITCH, uncertainty) == -np.inf
+        found = certify(evaluation, SWITCH, uncertainty=LIMITS)
+        assert not found.applies and cb.Certificate(found.estimate, found.penalty).lower == -np.inf
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_relative_error_outlives_its_configuration_unless_it_is_shared(shared):
+    moved = reconfigured(cb.evaluate(MDP, STAY), OTHER)
+    least = least_return(moved, SWITCH, Uncertainty(relative=0.1, shared=shared))
+    assert (least == -np.inf) == shared
 
 
 def least_by_enumeration(mdp, policy, lowest, highest):
