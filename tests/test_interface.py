@@ -16,8 +16,7 @@ from tests import ROOT
 # A package may import only from those before it.
 LAYERS = """
     numerics statistics transport metrics model values lipschitz bounds occupancy_shift robust
-    families search optimize continuous logs problems io io.sheets io.assembly io.logs io.tables
-    io.libraries io.archives study plot cli
+    families search optimize continuous logs problems io study plot cli
 """.split()  # noqa: SIM905
 
 

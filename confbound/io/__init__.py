@@ -1,28 +1,25 @@
 """Problems and logs from other libraries and from tables, and files to hand to someone else."""
 
-from confbound.io._files import replacing as replacing
-from confbound.io._messages import listing as listing
-from confbound.io.archives import load, save
-from confbound.io.assembly import (
+from confbound.io._build import start_distribution as start_distribution
+from confbound.io._candidates import read_config
+from confbound.io._csv import read_csv
+from confbound.io._files import listing as listing, replacing as replacing
+from confbound.io._formats import TABLE_ENDINGS as TABLE_ENDINGS, ending as ending
+from confbound.io._gymnasium import from_gymnasium
+from confbound.io._log import read_log, with_labels_of as with_labels_of
+from confbound.io._log_columns import NOT_INDICES as NOT_INDICES, is_log as is_log
+from confbound.io._matrices import from_mdptoolbox, from_quantecon
+from confbound.io._mdpax import from_mdpax
+from confbound.io._policy import (
     read_allowed as read_allowed,
     read_policy,
     read_reward as read_reward,
-    start_distribution as start_distribution,
     write_policy,
 )
-from confbound.io.libraries import from_gymnasium, from_mdpax, from_mdptoolbox, from_quantecon
-from confbound.io.logs import (
-    NOT_INDICES as NOT_INDICES,
-    is_log as is_log,
-    read_log,
-    with_labels_of as with_labels_of,
-)
-from confbound.io.sheets import TABLE_ENDINGS as TABLE_ENDINGS, ending as ending
-from confbound.io.tables import (
+from confbound.io._saved import load, save
+from confbound.io._uncertain import (
     guessed_rewards as guessed_rewards,
-    read_config,
     read_counts as read_counts,
-    read_csv,
     read_uncertain,
     uncertain_columns as uncertain_columns,
 )

@@ -1,14 +1,17 @@
-"""Paths, and writing a file so that a failure leaves the old one intact."""
+"""Paths, writing a file so that a failure leaves the old one intact, and messages about files."""
 
 import contextlib
+import inspect
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 FilePath = str | os.PathLike[str]
+_MOST_LISTED = 5
 
 
 def as_path(path: Any) -> Path:
@@ -43,3 +46,25 @@ def _draft(path: Path) -> Iterator[BinaryIO]:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def listing(labels: Iterable[object]) -> str:
+    """The first few labels, quoted."""
+    quoted = [repr(str(label)) for label in labels]
+    rest = len(quoted) - _MOST_LISTED
+    return ", ".join(quoted[:_MOST_LISTED]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def shown(name: object) -> str:
+    """A name as it is, or quoted and escaped if a terminal might act on some character in it."""
+    return str(name) if str(name).isprintable() else repr(str(name))
+
+
+def warn(message: str) -> None:
+    """Warns at the line that called into this package, however deep we are in it."""
+    frame = inspect.currentframe()
+    level = 1
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith(f"{__package__}."):
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, stacklevel=level)

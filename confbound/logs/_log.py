@@ -1,5 +1,6 @@
 """A record of what happened, and the checks that it can be one."""
 
+import copy
 import dataclasses
 from collections.abc import Iterable
 from typing import Any
@@ -152,6 +153,15 @@ class Log:
 def choices(log: Log, rows: slice = slice(None)) -> Int[np.ndarray, " rows"]:
     """Each row's state, action and configuration, as one index into an array `[S, A, C]`."""
     return (log.state[rows] * log.actions + log.action[rows]) * log.configs + log.config[rows]
+
+
+def with_more_labels(log: Log, states: tuple[str, ...], actions: tuple[str, ...]) -> Log:
+    """The same rows, under labels that begin with the log's own."""
+    _refuse_large_tables(len(states), len(actions), log.configs)
+    wider = copy.copy(log)
+    vars(wider).update(states=len(states), state_labels=states)
+    vars(wider).update(actions=len(actions), action_labels=actions)
+    return wider
 
 
 def _refuse_large_tables(states: int, actions: int, configs: int) -> None:

@@ -114,6 +114,21 @@ def test_a_hidden_sheet_is_no_rival(state, tmp_path):
     assert cb.io.read_log(tmp_path / "t.xlsx").reward.tolist() == [2]
 
 
+def test_a_sheet_of_notes_is_no_rival(tmp_path):
+    with pd.ExcelWriter(tmp_path / "t.xlsx", engine="openpyxl") as writer:
+        pd.DataFrame({"About": ["A trial"]}).to_excel(writer, sheet_name="Read me")
+        bandit(reward=[2]).to_excel(writer, sheet_name="Steps", index=False)
+    assert cb.io.read_log(tmp_path / "t.xlsx").reward.tolist() == [2]
+
+
+def test_numbers_in_a_policy_that_could_be_labels_are_pointed_out(tmp_path):
+    path = write(tmp_path, "s,a,next,p,r\n0,1,0,1,0\n0,2,0,1,5\n")
+    with pytest.warns(UserWarning, match="positions from 0 among the actions '1', '2'"):
+        assert cb.io.read_csv(path, 0.9, policy=[1]).pair.policy.tolist() == [[0, 1]]
+    with pytest.warns(UserWarning, match="not as their labels"):
+        cb.io.write_policy(path, cb.io.read_log(bandit(action=[1, 2])), [1])
+
+
 def test_parts_without_a_time_follow_their_numbers(tmp_path):
     for part in (10, 2, 1):
         bandit(reward=[part]).to_parquet(tmp_path / f"part-{part}.parquet")

@@ -109,8 +109,10 @@ def test_real_steps_that_resemble_resets_are_read():
     assert cb.io.read_log(pd.DataFrame(cycles)).episodes == (walk[:-1] == 0).sum()
 
 
-def savetxt(path, steps, delimiter):
-    np.savetxt(path, steps.to_numpy(float), delimiter=delimiter, header=delimiter.join(steps))
+def savetxt(path, steps, delimiter, **options):
+    np.savetxt(
+        path, steps.to_numpy(float), delimiter=delimiter, header=delimiter.join(steps), **options
+    )
 
 
 def in_parts(path, steps):
@@ -132,6 +134,7 @@ def as_rllib(path, steps):
 PRODUCERS = {
     "commas.txt": lambda path, steps: savetxt(path, steps, ","),
     "spaces.txt": lambda path, steps: savetxt(path, steps, " "),
+    "decimals.txt": lambda path, steps: savetxt(path, steps, ",", fmt="%f"),
     "pandas.csv": lambda path, steps: steps.assign(propensity_score=0.25).to_csv(path),
     "truths.csv": lambda path, steps: steps.astype({"reward": bool}).to_csv(path),
     "truths.parquet": lambda path, steps: steps.astype({"reward": bool}).to_parquet(path),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import confbound as cb
-from confbound.io.assembly import _layout
+from confbound.io import _layout
 from confbound.model import all_rewards, dense
 from tests.robust.test_counts import holds
 

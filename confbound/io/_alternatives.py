@@ -1,0 +1,162 @@
+"""Several sources as one model, in which every alternative says what happens in every state.
+
+The reward r(s, a, s') belongs to the MDP, so it cannot differ between configurations. Where an
+alternative pays a reward of its own, it leads instead to a copy of s' that behaves just like s'.
+The return of every alternative, and of every mixture of them, is then exact.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from confbound.io._cells import ordered, positions
+from confbound.io._files import listing, warn
+from confbound.io._source import ROW, TRANSITION, Source, entry_table
+from confbound.io._support import originals, with_copied_rows
+
+# Rewards that agree in this many bits differ only by the rounding of an average.
+_BITS = 44
+
+
+class Model(NamedTuple):
+    """Entries as in a `Source`, with a column config that indexes `names`."""
+
+    names: tuple[str, ...]
+    states: tuple[str, ...]
+    actions: tuple[str, ...]
+    entries: pd.DataFrame
+
+    @property
+    def available(self) -> np.ndarray:
+        mask = np.zeros((len(self.states), len(self.actions)), bool)
+        mask[self.entries["state"], self.entries["action"]] = True
+        return mask
+
+
+def aligned(sources: Sequence[Source]) -> Model:
+    sources = with_common_labels(sources)
+    columns = [*TRANSITION, "probability", "reward"]
+    entries = [source.entries[columns].assign(config=i) for i, source in enumerate(sources)]
+    names = tuple(source.name for source in sources)
+    pooled = pd.concat(entries, ignore_index=True)
+    model = Model(names, sources[0].states, sources[0].actions, pooled)
+    origins = [source.origin for source in sources]
+    _check_same_actions(model, origins)
+    return _with_missing_states(_with_dead_ends(model, origins), origins)
+
+
+def with_common_labels(sources: Sequence[Source]) -> list[Source]:
+    states = _union([source.states for source in sources])
+    actions = _union([source.actions for source in sources])
+    return [_renumbered(source, states, actions) for source in sources]
+
+
+def _union(labels: list[tuple[str, ...]]) -> tuple[str, ...]:
+    same = all(each == labels[0] for each in labels)
+    return labels[0] if same else ordered(label for each in labels for label in each)
+
+
+def _renumbered(source: Source, states: tuple[str, ...], actions: tuple[str, ...]) -> Source:
+    state = positions(source.states, states)
+    action = positions(source.actions, actions)
+    old = source.entries
+    entries = old.assign(
+        state=state[old["state"]], action=action[old["action"]], next_state=state[old["next_state"]]
+    )
+    return source._replace(states=states, actions=actions, entries=entries)
+
+
+def _appears(model: Model, column: str) -> np.ndarray:
+    """Booleans `[configs, S]`."""
+    mask = np.zeros((len(model.names), len(model.states)), bool)
+    mask[model.entries["config"], model.entries[column]] = True
+    return mask
+
+
+def _check_same_actions(model: Model, origins: list[str]) -> None:
+    offered = np.zeros((len(model.names), len(model.states), len(model.actions)), bool)
+    offered[tuple(model.entries[column] for column in ["config", *ROW])] = True
+    if (lacking := offered.any(0) & ~offered & offered.any(-1, keepdims=True)).any():
+        config, state, action = np.argwhere(lacking)[0]
+        raise ValueError(
+            f"{origins[config]} has no action {model.actions[action]!r} in state "
+            f"{model.states[state]!r}, but {origins[offered[:, state, action].argmax()]} has. One "
+            "policy must serve every alternative: say what the action does in each, or remove it."
+        )
+
+
+def _with_dead_ends(model: Model, origins: list[str]) -> Model:
+    """A state that can be entered but has no entries of its own keeps the process, for nothing."""
+    dead = _appears(model, "next_state") & ~_appears(model, "state")
+    for config in np.flatnonzero(dead.any(1)):
+        labels = listing(model.states[state] for state in np.flatnonzero(dead[config]))
+        warn(f"{origins[config]}: no row leaves {labels}: taken as absorbing, with reward 0.")
+    available = model.available
+    available |= ~available.any(1, keepdims=True)
+    config, state, action = np.nonzero(dead[:, :, None] & available)
+    loops = entry_table(state, action, state, 1.0, 0.0, config=config)
+    return model._replace(entries=pd.concat([model.entries, loops], ignore_index=True))
+
+
+def _with_missing_states(model: Model, origins: list[str]) -> Model:
+    """An alternative that never mentions a state borrows its entries from the first that does."""
+    described = _appears(model, "state")
+    for config in np.flatnonzero(~described.all(1)):
+        labels = listing(model.states[state] for state in np.flatnonzero(~described[config]))
+        warn(
+            f"{origins[config]} never mentions {labels}: the rows are taken from the first "
+            "alternative that does. To keep them out of its return, give `initial`."
+        )
+    borrower, state = np.nonzero(~described)
+    loans = pd.DataFrame({"config": described.argmax(0)[state], "state": state, "to": borrower})
+    borrowed = model.entries.merge(loans).drop(columns="config").rename(columns={"to": "config"})
+    entries = pd.concat([model.entries, borrowed], ignore_index=True)
+    return model._replace(entries=entries)
+
+
+def with_one_reward(model: Model) -> Model:
+    """An equivalent model in which each possible transition has one reward."""
+    if len(model.names) == 1:
+        return model
+    _check_no_lookalikes(model)
+    disputed = _disputed(model.entries)
+    if disputed.empty:
+        return model
+    number = disputed.groupby(["next_state", "payer"]).ngroup()
+    copies = disputed[["next_state", "payer"]].groupby(number).first().to_numpy()
+    labels = tuple(f"{model.states[state]} (via {model.names[payer]})" for state, payer in copies)
+    entries = model.entries.copy()
+    entries.loc[disputed.index, "next_state"] = len(model.states) + number
+    original = np.concatenate([np.arange(len(model.states)), copies[:, 0]])
+    _announce(model, disputed.iloc[0], labels[number.iloc[0]], len(labels))
+    entries = with_copied_rows(entries, original)
+    return model._replace(states=model.states + labels, entries=entries)
+
+
+def _disputed(entries: pd.DataFrame) -> pd.DataFrame:
+    """Entries that pay otherwise than an earlier alternative, with the first to pay as they do."""
+    possible = entries[entries["probability"] > 0]
+    mantissa, exponent = np.frexp(possible["reward"].to_numpy())
+    possible = possible.assign(level=np.ldexp(np.round(mantissa * 2**_BITS), exponent - _BITS))
+    first = possible.groupby(TRANSITION)["config"].transform("min")
+    payer = possible.groupby([*TRANSITION, "level"])["config"].transform("min")
+    return possible.assign(payer=payer, first=first)[payer != first]
+
+
+def _check_no_lookalikes(model: Model) -> None:
+    if (alike := originals(model.states, model.names) != np.arange(len(model.states))).any():
+        raise ValueError(
+            f"The label {model.states[alike.argmax()]!r} has the form kept for copies of states. "
+            "Rename the state or the alternative."
+        )
+
+
+def _announce(model: Model, entry: pd.Series, label: str, count: int) -> None:
+    state, action, following, first, payer = entry[[*TRANSITION, "first", "payer"]].astype(int)
+    warn(
+        f"{model.names[first]!r} and {model.names[payer]!r} pay different rewards for going from "
+        f"{model.states[state]!r} to {model.states[following]!r} by {model.actions[action]!r}. To "
+        f"keep every return exact, the problem has copies of states ({count:,}), such as {label!r}."
+    )

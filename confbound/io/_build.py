@@ -1,0 +1,234 @@
+"""From sources and options to a problem: the last step of every loader.
+
+`own` counts the states that the user knows of. Those that a loader adds come after them, and an
+option need not cover them.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+import pandas as pd
+
+from confbound import families, metrics
+from confbound.io._alternatives import aligned, with_common_labels, with_one_reward
+from confbound.io._episodes import terminal_states, with_episode_ends
+from confbound.io._files import FilePath, listing, shown
+from confbound.io._headings import Wanted
+from confbound.io._layout import Layout, check_row_count
+from confbound.io._policy import as_probabilities, checked_policy, read_policy, wrong_shape
+from confbound.io._rows import read_about
+from confbound.io._sheet import Sheet
+from confbound.io._source import Source, check_rewards, distributions, real_array, tidied
+from confbound.io._support import originals
+from confbound.model import Config, ConfMDP, Pair, Problem, allowed_actions
+from confbound.numerics import as_array, known_true
+
+
+class Options(NamedTuple):
+    """What every loader takes, each as an array or a labelled file. `read_csv` documents them."""
+
+    policy: Any
+    initial: Any
+    coordinates: Any
+    weights: Any = None
+
+
+def build(
+    sources: list[Source], discount: Any, options: Options, episodic: bool = False
+) -> Problem:
+    """The problem whose alternative configurations are the sources.
+
+    Args:
+        episodic: Whether it gets terminal states even though the discount is below 1.
+    """
+    for source in sources:
+        check_row_count(source.origin, len(source.states), len(source.actions))
+        check_rewards(source)
+    terminal = None
+    if episodic or is_undiscounted(discount):
+        sources = with_episode_ends(with_common_labels(sources), infer=is_undiscounted(discount))
+        terminal = terminal_states(sources)
+    plain = aligned([tidied(source) for source in sources])
+    own = len(plain.states) - sources[0].added
+    model = with_one_reward(plain)
+    if terminal is not None and model is not plain:
+        terminal = terminal[originals(model.states, model.names)]
+    layout = Layout(model.entries, len(model.states), len(model.actions))
+    dense = layout.prefers_dense()
+    configs = layout.configs(len(sources), dense=dense)
+    reward = _common_reward(sources) if model is plain else None
+    mdp = ConfMDP(
+        layout.reward(dense=dense) if reward is None else reward,
+        discount,
+        start_distribution(options.initial, model.states, own),
+        state_metric(options.coordinates, model.states, own, terminal),
+        available=model.available,
+        terminal=terminal,
+    )
+    costs = all(source.costs for source in sources)
+    return problem_of(mdp, configs, model.names, (model.states, model.actions), options, own, costs)
+
+
+def problem_of(
+    mdp: ConfMDP,
+    configs: Sequence[Config],
+    names: Sequence[str],
+    labels: tuple[Sequence[str], Sequence[str]],
+    options: Options,
+    own: int,
+    costs: bool = False,
+) -> Problem:
+    """A tabular policy over the available actions, with a mixture if there is a choice."""
+    weights = _starting_weights(options.weights, names)
+
+    def starting_from(policy: Any) -> Problem:
+        if len(configs) > 1:
+            family, params = families.mixture(mdp, policy, configs, weights)
+            return Problem(mdp, family, params, *labels, names, costs)
+        family, params = families.tabular(mdp, Pair(policy, configs[0]), change="policy")
+        return Problem(mdp, family, params, *labels, costs=costs)
+
+    available = np.asarray(allowed_actions(mdp))
+    uniform = starting_from(available / available.sum(1, keepdims=True))
+    if options.policy is None:
+        return uniform
+    return starting_from(_starting_policy(options.policy, uniform, own))
+
+
+def is_undiscounted(discount: Any) -> bool:
+    with jax.ensure_compile_time_eval():
+        return known_true(as_array("discount", discount) == 1)
+
+
+def _common_reward(sources: Sequence[Source]) -> Any:
+    """The reward that all sources define, even for transitions that none of them makes."""
+    rewards = [source.reward for source in sources]
+    return rewards[0] if eqx.tree_equal(*rewards) else None
+
+
+def check_same_size(sources: Sequence[Source]) -> None:
+    """Where labels are just positions, they match only between models of one size."""
+    sizes = {f"{len(s.states)} and {len(s.actions)}": s.origin for s in sources}
+    if len(sizes) > 1:
+        counts = "; ".join(f"{origin} has {size}" for size, origin in sizes.items())
+        raise ValueError(f"Alternatives must have the same states and actions: {counts}.")
+
+
+def start_distribution(initial: Any, states: Sequence[str], own: int) -> np.ndarray:
+    if isinstance(initial, str | os.PathLike):
+        return _read_initial(initial, states)
+    values = np.full(own, 1 / own) if initial is None else real_array("initial", initial)
+    if values.shape not in [(own,), (len(states),)]:
+        raise ValueError(f"initial must have shape [S] = ({own},), not {values.shape}.")
+    values = distributions(values, np.zeros(len(values), int), lambda _: "initial")
+    return np.pad(values, (0, len(states) - len(values)))
+
+
+def _starting_policy(policy: Any, problem: Problem, own: int) -> np.ndarray:
+    if isinstance(policy, str | os.PathLike):
+        return read_policy(policy, problem)
+    given = as_probabilities(policy, problem.action_labels)
+    actions = len(problem.action_labels)
+    if given.shape == (own, actions):
+        full = np.concatenate([given, np.asarray(problem.pair.policy)[own:]])
+        given = full[originals(problem.state_labels, problem.config_labels)]
+    elif given.shape != (len(problem.state_labels), actions):
+        raise wrong_shape(policy, own, actions)
+    return checked_policy(given, problem)
+
+
+def _starting_weights(weights: Any, names: Sequence[str]) -> np.ndarray:
+    if weights is None:
+        weights = {names[0]: 1}
+    if isinstance(weights, Mapping):
+        by_name = {str(name): weight for name, weight in weights.items()}
+        if unknown := sorted(by_name.keys() - set(names)):
+            raise ValueError(f"weights names {listing(unknown)}, not one of {listing(names)}.")
+        weights = [by_name.get(name, 0) for name in names]
+    values = real_array("weights", weights)
+    if values.shape != (len(names),):
+        raise ValueError(f"weights must hold one number for each of {listing(names)}.")
+    return distributions(values, np.zeros(len(values), int), lambda _: "weights")
+
+
+def state_metric(
+    coordinates: Any, states: Sequence[str], own: int, terminal: np.ndarray | None
+) -> metrics.Metric | None:
+    if coordinates is None:
+        return None
+    if isinstance(coordinates, str | os.PathLike):
+        origin, points = shown(coordinates), _read_points(coordinates, states, own)
+    else:
+        origin, points = "coordinates", _given_points(coordinates, states, own)
+    # Points must be distinct. So added states queue up past the end of the first axis, and so do
+    # terminal states that share their place.
+    unplaced = np.isnan(points[:, 0])
+    if terminal is not None and not terminal.all():
+        unplaced |= terminal & pd.DataFrame(points).duplicated(keep=False).to_numpy()
+    last, gap = np.nanmax(points, 0), np.ptp(points[~unplaced], axis=0).max() / own or 1.0
+    points[unplaced] = last
+    points[unplaced, 0] += gap * np.arange(1, unplaced.sum() + 1)
+    if (again := pd.DataFrame(points).duplicated().to_numpy()).any():
+        twins = np.flatnonzero((points == points[again.argmax()]).all(1)).tolist()
+        raise ValueError(
+            f"{origin}: the states {listing(states[i] for i in twins)} coincide. Move them apart, "
+            "or leave the coordinates out: the default bound needs none."
+        )
+    return metrics.line(points[:, 0]) if points.shape[1] == 1 else metrics.euclidean(points)
+
+
+def _given_points(coordinates: Any, states: Sequence[str], own: int) -> np.ndarray:
+    points = real_array("coordinates", coordinates)
+    if points.ndim not in (1, 2) or len(points) not in (own, len(states)) or not points.size:
+        raise ValueError(
+            f"coordinates must have shape [S] or [S, dimension] with S = {own}, not {points.shape}."
+        )
+    points = points.reshape(len(points), -1)
+    if (bad := ~np.isfinite(points).all(1)).any():
+        raise ValueError(f"coordinates of the state {states[int(bad.argmax())]!r} are not finite.")
+    return np.pad(points, [(0, len(states) - len(points)), (0, 0)], constant_values=np.nan)
+
+
+def _read_points(path: FilePath, states: Sequence[str], own: int) -> np.ndarray:
+    sheet = read_about(path, states, Wanted(["state"]))
+    if sheet.others.empty:
+        raise ValueError(
+            f"{sheet.origin}: beside the state, there must be a column for each coordinate."
+        )
+    sheet._replace(others=pd.DataFrame()).warn_of_unused()
+    points = np.full((len(states), sheet.others.shape[1]), np.nan)
+    points[_each_once(sheet, states)] = sheet._replace(cells=sheet.others).numbers().T
+    if absent := np.flatnonzero(np.isnan(points[:own, 0])).tolist():
+        raise ValueError(
+            f"{sheet.origin}: no row places the state {listing(states[i] for i in absent)}."
+        )
+    return points
+
+
+def _read_initial(path: FilePath, states: Sequence[str]) -> np.ndarray:
+    sheet = read_about(path, states, Wanted(["state"], ["probability"]))
+    state = _each_once(sheet, states)
+    if "probability" in sheet.cells:
+        values = sheet.numbers("probability")[0]
+    elif sheet.others.empty:
+        values = np.full(len(state), 1 / len(state))
+    else:
+        raise ValueError(
+            f"{sheet.origin}: no column for 'probability' among {listing(sheet.others)}."
+        )
+    sheet.warn_of_unused()
+    rows = sheet.cells.index
+    values = distributions(values, np.zeros_like(state), lambda i: f"{sheet.origin}, row {rows[i]}")
+    return np.bincount(state, values, len(states))
+
+
+def _each_once(sheet: Sheet, states: Sequence[str]) -> np.ndarray:
+    state = sheet.find("state", states)
+    if (again := pd.Index(state).duplicated()).any():
+        repeats = sheet.labels("state")[again]
+        raise sheet.error(repeats.index[0], f"the state {repeats.iloc[0]!r} is listed twice.")
+    return state

@@ -1,0 +1,260 @@
+"""Transition tables read as candidate configurations for a problem that already exists."""
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+from confbound.io._csv import COLUMNS, by_config, entries_in
+from confbound.io._episodes import ADDED_LABEL, carries_on, earns_after, final_states, leading_to
+from confbound.io._files import FilePath, warn
+from confbound.io._formats import table_name
+from confbound.io._headings import Names, Wanted
+from confbound.io._layout import Layout
+from confbound.io._rows import read_about
+from confbound.io._source import ROW, TRANSITION, Source, tidied
+from confbound.io._support import (
+    available_actions,
+    entries_of,
+    originals,
+    possible_transitions,
+    require_problem,
+    rewards_at,
+    settled_states,
+    with_copied_rows,
+)
+from confbound.model import (
+    Config,
+    ConfMDP,
+    Problem,
+    RepeatedReward,
+    Sparse,
+    TransitionReward,
+    live_states,
+    outcome_rewards,
+)
+from confbound.numerics import cast_floats
+
+_LOAD_BOTH = "To compare models that pay differently, load them together as alternatives."
+
+
+def read_config(path: FilePath, problem: Problem, *, columns: Names = None) -> dict[str, Config]:
+    """Candidate configurations from a transition table, in the problem's order of labels.
+
+    They are named after the values of the `idoutcome` column, or else after the file. The reward
+    column is optional, and must agree with the problem. States and actions that the table leaves
+    out keep their current transitions, with a warning.
+    """
+    require_problem(problem)
+    if outcome_rewards(problem.pair.config) is not None:
+        raise ValueError(
+            "The problem has rewards on outcomes, which a table read as a candidate would lose. "
+            "Give the candidate as a Sparse with its rewards, or as a saved problem."
+        )
+    wanted = Wanted(COLUMNS, ["reward", "config"], costs=problem.costs)
+    sheet = read_about(path, problem.state_labels, wanted.naming(columns, ["terminated"]))
+    states, actions = problem.state_labels, problem.action_labels
+    labels = {"state": states, "action": actions, "next state": states}
+    indices = [sheet.find(column, labels[column]) for column in labels]
+    whole = Source(table_name(path), sheet.origin, states, actions, entries_in(sheet, indices))
+    sources = by_config(sheet, whole)
+    config = problem.pair.config
+    current = entries_of(config)
+    entries = [_entries(x, problem, current).assign(config=i) for i, x in enumerate(sources)]
+    # Slots shared with the current configuration cancel exactly in a certificate.
+    layout = Layout(pd.concat([*entries, current.assign(config=-1)]), len(states), len(actions))
+    configs = layout.configs(len(sources), dense=not isinstance(config, Sparse))
+    configs = cast_floats(configs, problem.mdp.initial.dtype)
+    return {source.name: config for source, config in zip(sources, configs, strict=True)}
+
+
+def _entries(source: Source, problem: Problem, current: pd.DataFrame) -> pd.DataFrame:
+    """Entries for every state and action."""
+    available = available_actions(problem)
+    live = np.asarray(live_states(problem.mdp))
+    source = source._replace(entries=source.entries[live[source.entries["state"]]])
+    source.refuse(~_at(available, source.entries), "the action is not available there.")
+    entries = tidied(_with_ends_in(problem, source)).entries.drop(columns="ends", errors="ignore")
+    original = originals(problem.state_labels, problem.config_labels)
+    entries = with_copied_rows(entries[entries["probability"] > 0], original)
+    entries = _routed(source._replace(entries=entries), problem, original)
+    listed = np.zeros_like(available)
+    listed[entries["state"], entries["action"]] = True
+    _warn_of_gaps(source, problem, available & ~listed)
+    # As in the loaders, an unavailable action repeats the first available one.
+    entries = pd.concat([entries.drop(columns="row"), current[_at(available & ~listed, current)]])
+    state, action = np.nonzero(~available)
+    stand_ins = pd.DataFrame({"state": state, "action": available.argmax(1)[state], "to": action})
+    repeated = entries.merge(stand_ins).drop(columns="action").rename(columns={"to": "action"})
+    return pd.concat([entries, repeated])
+
+
+def _at(mask: np.ndarray, entries: pd.DataFrame) -> np.ndarray:
+    return mask[tuple(entries[column] for column in ROW)]
+
+
+def _warn_of_gaps(source: Source, problem: Problem, gaps: np.ndarray) -> None:
+    if gaps.any() and (gaps := gaps & ~settled_states(problem)[:, None]).any():
+        state, action = np.argwhere(gaps)[0]
+        warn(
+            f"{source.origin} leaves out some states and actions ({gaps.sum():,}), such as "
+            f"{source.states[state]!r} with {source.actions[action]!r}. They keep their current "
+            "transitions."
+        )
+
+
+def _routed(source: Source, problem: Problem, original: np.ndarray) -> pd.DataFrame:
+    """Sends each entry to the next state, or the copy of it, for which the problem pays right."""
+    entries = source.entries
+    routes = _routes(entries, problem, original)
+    stated = bool(entries["reward"].notna().all())
+    fitting = (_paying_as_stated if stated else _with_one_known_reward)(routes, problem.mdp)
+    chosen = fitting.sort_values("known", ascending=False, kind="stable")
+    chosen = chosen.drop_duplicates("entry")
+    if len(stranded := np.setdiff1d(entries.index, chosen["entry"])):
+        first = int(stranded[0])
+        cause = _cause(routes[routes["entry"] == first], source, stated, problem.costs)
+        raise ValueError(f"{source.place(first)}: {cause}")
+    return chosen[entries.columns]
+
+
+def _routes(entries: pd.DataFrame, problem: Problem, original: np.ndarray) -> pd.DataFrame:
+    """Each entry once for each state that it could lead to, with what the problem pays for it."""
+    everyone = np.arange(len(original))
+    targets = pd.DataFrame({"named": np.r_[everyone, original], "next_state": np.tile(everyone, 2)})
+    routes = entries.reset_index(names="entry").rename(columns={"next_state": "named"})
+    routes = routes.merge(targets.drop_duplicates())
+    routes = routes.merge(possible_transitions(problem), "left", TRANSITION, indicator=True)
+    return routes.assign(known=routes["_merge"] == "both", paid=rewards_at(problem.mdp, routes))
+
+
+def _paying_as_stated(routes: pd.DataFrame, mdp: ConfMDP) -> pd.DataFrame:
+    tolerance = max(1e-12, 2 * float(jnp.finfo(mdp.initial.dtype).eps))
+    return routes[np.isclose(routes["paid"], routes["reward"], rtol=tolerance, atol=0)]
+
+
+def _with_one_known_reward(routes: pd.DataFrame, mdp: ConfMDP) -> pd.DataFrame:
+    known = routes[routes["known"] | _pays_everywhere(mdp)]
+    return known[known.groupby("entry")["paid"].transform("nunique") == 1]
+
+
+def _pays_everywhere(mdp: ConfMDP) -> bool:
+    """In a table by next state, the reward of an impossible transition may be a mere filler."""
+    reward = mdp.reward
+    while isinstance(reward, RepeatedReward):
+        reward = reward.reward
+    if callable(reward):
+        return not isinstance(reward, TransitionReward)
+    return reward.ndim < 3
+
+
+def _cause(routes: pd.DataFrame, source: Source, stated: bool, costs: bool) -> str:
+    going = f"going to {source.states[routes['named'].iloc[0]]!r}"
+    word = "cost" if costs else "reward"
+    amounts = 0 - routes[["reward", "paid"]] if costs else routes
+    paid = " or ".join(f"{amount:.15g}" for amount in amounts.loc[routes["known"], "paid"].unique())
+    if not stated:
+        ambiguity = f"pays {paid}" if paid else f"has no {word}"
+        return f"the problem {ambiguity} for {going}. Add a {word} column."
+    given = f"the {word} for {going} is {amounts['reward'].iloc[0]:.15g}"
+    if paid:
+        return f"{given}, but in the problem it is {paid}. {_LOAD_BOTH}"
+    return f"{given}, but the problem would pay {amounts['paid'].iloc[0]:.15g}. {_LOAD_BOTH}"
+
+
+def _with_ends_in(problem: Problem, source: Source) -> Source:
+    """The source with its ends of episodes led to states in which nothing more is earned."""
+    entries = source.entries
+    end = _added_terminal_state(problem, entries)
+    if "ends" not in entries:
+        if end is not None:
+            _warn_of_lost_ends(problem, source, end)
+        return source
+    original = originals(problem.state_labels, problem.config_labels)
+    final = final_states(entries, len(original))[original]
+    if problem.mdp.terminal is not None:
+        return _with_terminal_ends(problem, source, end)
+    moves = _completed(problem, entries, final, original)
+    harmless = not earns_after(moves, final)
+    if end is not None and not (harmless and _known(problem, entries)[entries["ends"]].all()):
+        return _leading_to(source, end)
+    if harmless:
+        return source
+    if not carries_on(moves, final, np.asarray(problem.mdp.initial)):
+        # No episode uses the rows of these states, so the problem's own may stand in for them.
+        kept = entries[~final[entries["state"]]]
+        if not earns_after(_completed(problem, kept, final, original), final):
+            return source._replace(entries=kept)
+    raise ValueError(
+        f"{source.place(int(entries['ends'].argmax()))}: this row or a later one is terminated, "
+        "but the problem would go on paying after it. Load both tables together as alternatives."
+    )
+
+
+def _with_terminal_ends(problem: Problem, source: Source, end: int | None) -> Source:
+    """In a problem with terminal states, only those can end an episode."""
+    entries = source.entries
+    elsewhere = entries["ends"] & ~np.asarray(problem.mdp.terminal)[entries["next_state"]]
+    if not elsewhere.any():
+        return source
+    if end is not None:
+        return _leading_to(source, end)
+    raise ValueError(
+        f"{source.place(int(elsewhere.argmax()))}: the row is terminated, but its next state is "
+        "not terminal in the problem. Load both tables together as alternatives."
+    )
+
+
+def _added_terminal_state(problem: Problem, entries: pd.DataFrame) -> int | None:
+    """The state that a loader added for the ends of episodes, unless the table speaks of it."""
+    labels = problem.state_labels
+    found = [i for i, label in enumerate(labels) if ADDED_LABEL.fullmatch(label)]
+    if not found or (entries[["state", "next_state"]] == found[-1]).any(axis=None):
+        return None
+    end = found[-1]
+    moves = possible_transitions(problem)
+    unpaid = not rewards_at(problem.mdp, moves[moves["state"] == end]).any()
+    return end if unpaid and settled_states(problem)[end] else None
+
+
+def _completed(
+    problem: Problem, entries: pd.DataFrame, final: np.ndarray, original: np.ndarray
+) -> pd.DataFrame:
+    """The table's entries with the current ones that it keeps, each with a reward."""
+    entries = with_copied_rows(entries, original)
+    current = entries_of(problem.pair.config)
+    available = problem.mdp.available
+    if available is not None:
+        current = current[np.asarray(available)[current["state"], current["action"]]]
+    kept = current[~_among(current, entries, ROW)]
+    moves = pd.concat([entries, kept.assign(ends=final[kept["next_state"]])], ignore_index=True)
+    stated = moves["reward"].to_numpy()
+    return moves.assign(reward=np.where(np.isnan(stated), rewards_at(problem.mdp, moves), stated))
+
+
+def _leading_to(source: Source, end: int) -> Source:
+    ends = source.entries["ends"]
+    # The problem knows only the mean reward of the ways in which an action ends the episode.
+    source.refuse(
+        ends & source.entries["reward"].isna(),
+        "the row is terminated, and the problem does not know its reward. Add a reward column.",
+    )
+    return source._replace(entries=leading_to(source.entries, end))
+
+
+def _warn_of_lost_ends(problem: Problem, source: Source, end: int) -> None:
+    moves = possible_transitions(problem)
+    can_end = _among(source.entries, moves[moves["next_state"] == end], ROW)
+    if (doubtful := can_end & ~_known(problem, source.entries)).any():
+        warn(
+            f"{source.place(int(doubtful.argmax()))}: in the problem this action can end the "
+            "episode, but here it does not. If it should, add a 'terminated' column."
+        )
+
+
+def _known(problem: Problem, entries: pd.DataFrame) -> np.ndarray:
+    return _among(entries, possible_transitions(problem), TRANSITION)
+
+
+def _among(entries: pd.DataFrame, others: pd.DataFrame, columns: list[str]) -> np.ndarray:
+    keys = pd.MultiIndex.from_frame(entries[columns])
+    return keys.isin(pd.MultiIndex.from_frame(others[columns]))

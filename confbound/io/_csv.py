@@ -1,0 +1,189 @@
+"""Transition tables in files."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from confbound.io._alternatives import with_common_labels
+from confbound.io._build import Options, build
+from confbound.io._cells import comparable_form, composed, ordered, positions
+from confbound.io._episodes import with_episode_ends
+from confbound.io._files import FilePath, warn
+from confbound.io._formats import table_name
+from confbound.io._headings import AMOUNTS, Names, Wanted
+from confbound.io._rows import read_sheet
+from confbound.io._sheet import Sheet, no_wildcard
+from confbound.io._source import Source, entry_table, named
+from confbound.model import Problem
+
+COLUMNS = ("state", "action", "next state", "probability")
+
+
+def read_csv(
+    path: FilePath | Sequence[FilePath] | Mapping[str, FilePath],
+    discount: float,
+    *,
+    policy: Any = None,
+    initial: Any = None,
+    coordinates: Any = None,
+    weights: Any = None,
+    columns: Names = None,
+) -> Problem:
+    """A problem from a table with columns state, action, next state, probability and reward.
+
+    Nothing is earned after a row that is true in an optional column `terminated`.
+
+    Args:
+        path: A file, or a list or dict of files. Several files, or several values in an
+            `idoutcome` column, are alternative configurations, aligned by label. A file is
+            delimited text, unless its name ends in .gz, .xlsx or .parquet.
+        discount: γ in [0, 1]. At 1, the problem has terminal states: those that such rows lead to,
+            and those that no row leaves, or only for themselves with no reward.
+        policy: The current policy: probabilities `[S, A]`, an action number for each state, or
+            a file for `read_policy`. By default uniform over the available actions.
+        initial: The start distribution: `[S]`, or a file with columns state and probability.
+            By default uniform.
+        coordinates: `[S]` for a line metric or `[S, dimension]` for a Euclidean one, or a file
+            with a state column and a column for each coordinate. By default the metric is discrete.
+        weights: The current mixture of the alternatives, as a list or by name. By default all
+            weight is on the first.
+        columns: The heading for each role that has one of its own, as for `read_log`.
+    """
+    files = named("path", path, table_name)
+    wanted = Wanted([*COLUMNS, "reward"], ["config"], costs=True).naming(columns, ["terminated"])
+    sources = []
+    for name, file in files.items():
+        sheet = read_sheet(file, wanted)
+        transitions, states, actions = indexed_transitions(sheet)
+        entries = entries_in(sheet, transitions)
+        check_wildcards(sheet, entries["probability"].to_numpy(), may_start=initial is not None)
+        source = Source(name, sheet.origin, states, actions, entries, costs=sheet.costs)
+        sources += by_config(sheet, source, f"{name}/" if len(files) > 1 else "")
+    if any("ends" in source.entries for source in sources):
+        sources = with_episode_ends(with_common_labels(sources))
+    return build(sources, discount, Options(policy, initial, coordinates, weights))
+
+
+def entries_in(sheet: Sheet, transitions: Sequence[np.ndarray]) -> pd.DataFrame:
+    """A probability or reward that the table lacks is NaN. A `terminated` column becomes `ends`."""
+    sheet, ends = sheet.take_terminated()
+    sheet.warn_of_unused()
+    amounts = [name for name in sheet.cells if name in ("probability", "reward", *AMOUNTS)]
+    numbers = dict(zip(amounts, sheet.numbers(*amounts), strict=True))
+    entries = entry_table(*transitions, np.nan, np.nan, row=sheet.cells.index).assign(**numbers)
+    return entries if ends is None else entries.assign(ends=ends)
+
+
+def by_config(sheet: Sheet, whole: Source, prefix: str = "") -> list[Source]:
+    """One source for each value in the column that names alternatives."""
+    if "config" not in sheet.cells:
+        return [whole]
+    groups = dict(iter(whole.entries.groupby(sheet.labels("config").to_numpy(), sort=False)))
+    return [
+        whole._replace(name=prefix + x, origin=f"{sheet.origin}, outcome {x!r}", entries=groups[x])
+        for x in ordered(map(str, groups))
+    ]
+
+
+def indexed_transitions(sheet: Sheet) -> tuple[list[np.ndarray], tuple[str, ...], tuple[str, ...]]:
+    """The state, action and next state of each row as indices, and the labels that they index."""
+    state, action, following = (_distinct(sheet.labels(column)) for column in COLUMNS[:3])
+    _check_dead_ends(sheet, state, following)
+    _warn_of_disabled_rows(sheet, state, following)
+    states, actions = ordered([*state, *following]), ordered(action)
+    sheet.warn_of_lookalikes("states", states)
+    sheet.warn_of_lookalikes("actions", actions)
+    columns = zip(COLUMNS, [state, action, following], [states, actions, states], strict=False)
+    indices = [
+        positions(distinct, labels)[pd.factorize(sheet.labels(column))[0]]
+        for column, distinct, labels in columns
+    ]
+    return indices, states, actions
+
+
+def _distinct(cells: pd.Series) -> pd.Series:
+    """Each label at the row where it first appears."""
+    return cells.drop_duplicates().map(composed).astype(object)
+
+
+def _check_dead_ends(sheet: Sheet, state: pd.Series, following: pd.Series) -> None:
+    """A dead end named 1.0 beside a state named 1 is more likely a slip than a second state."""
+    dead_ends = following[~following.isin(state)]
+    alike = {comparable_form(label): label for label in state} if len(dead_ends) else {}
+    for row, label in dead_ends.items():
+        if (twin := alike.get(comparable_form(label))) is not None:
+            raise sheet.error(
+                row,
+                f"no row leaves the next state {label!r}, which looks like {twin!r}. "
+                "Spell them alike, or give it a row if it is a state of its own.",
+            )
+
+
+def _warn_of_disabled_rows(sheet: Sheet, state: pd.Series, following: pd.Series) -> None:
+    """A # in front of a complete row does not make it a comment, though it may be meant to."""
+    known = {*state, *following}
+    for row, label in state[~state.isin(following)].items():
+        if label.startswith("#") and (label.startswith("# ") or label.lstrip("# ") in known):
+            return warn(
+                f"{sheet.origin}, row {row}: {label!r} is read as a state, since its row is "
+                "complete. If the row is meant as a comment, delete it."
+            )
+
+
+def check_wildcards(sheet: Sheet, probability: np.ndarray, *, may_start: bool) -> None:
+    """Refuses what looks like a wildcard of R's packages, or warns if it may be a label.
+
+    Args:
+        may_start: Whether the user gave a start, which may lie in a state that no row enters.
+    """
+    rows = pd.DataFrame({name: sheet.labels(name) for name in ("state", "action", "next state")})
+    from_r = sheet.words["state"] == "startstate"
+    for wildcard in ["*", "NA"] if from_r else ["*"]:
+        marked = rows == wildcard
+        if not marked.any(axis=None):
+            continue
+        if not _has_other_symbols(rows["state"], wildcard):
+            _check_state(sheet, marked, wildcard, may_start)
+        if not _has_other_symbols(rows["action"], wildcard):
+            _check_action(sheet, rows, marked["action"], wildcard)
+        _check_next_state(sheet, rows.assign(probability=probability), wildcard)
+
+
+def _has_other_symbols(labels: pd.Series, wildcard: str) -> bool:
+    """Beside + or **, a star is a label like them."""
+    others = set(labels.unique()) - {wildcard, "*"}
+    return any(not any(map(str.isalnum, label)) for label in others)
+
+
+def _check_state(sheet: Sheet, marked: pd.DataFrame, wildcard: str, may_start: bool) -> None:
+    entered = (marked["next state"] & ~marked["state"]).any()
+    if entered or not marked["state"].any():
+        return
+    refusal = sheet.error(
+        marked["state"].idxmax(),
+        f"no row enters the state {wildcard!r}. {no_wildcard(wildcard, 'state')} If it is a state "
+        "of its own, rename it, or list a transition into it with probability 0.",
+    )
+    if not may_start:
+        raise refusal
+    warn(str(refusal))
+
+
+def _check_action(sheet: Sheet, rows: pd.DataFrame, marked: pd.Series, wildcard: str) -> None:
+    """Where it is the state's only action, both readings give the same values."""
+    if (beside := marked & rows["state"].isin(rows.loc[~marked, "state"])).any():
+        warn(
+            f"{sheet.origin}, row {beside.idxmax()}: {wildcard!r} is read as an action of its own. "
+            f"{no_wildcard(wildcard, 'action')}"
+        )
+
+
+def _check_next_state(sheet: Sheet, rows: pd.DataFrame, wildcard: str) -> None:
+    """A probability that is meant for every next state leaves its row short of 1."""
+    outcome = [sheet.labels("config")] if "config" in sheet.cells else []
+    sums = rows.groupby(["state", "action", *outcome])["probability"].transform("sum")
+    if (short := (rows["next state"] == wildcard) & (sums < 0.98)).any():
+        cause = f"the probabilities sum to {sums[short].iloc[0]:g}, not 1."
+        raise sheet.error(short.idxmax(), f"{cause} {no_wildcard(wildcard, 'state')}")

@@ -1,0 +1,130 @@
+"""Transitions that end the episode, as absorbing states that pay nothing.
+
+Entries have a column `ends`, from Gymnasium's flags or from a table's `terminated` column.
+"""
+
+import itertools
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from confbound.io._source import ROW, Source, entry_table
+
+ADDED_LABEL = re.compile(r"terminal( #\d+)?")
+
+
+def with_episode_ends(
+    sources: Sequence[Source], start: np.ndarray | None = None, *, infer: bool = False
+) -> list[Source]:
+    """Makes the end of an episode absorbing. The sources must share their labels.
+
+    Where possible the states in which episodes end serve themselves, which keeps the user's
+    numbering. Otherwise a last state is added. A source with no `ends` never ends an episode.
+
+    Args:
+        start: The start distribution. If it is given, the rows of a state that can be reached
+            only as an episode ends are overwritten. Without it, every state keeps its rows.
+        infer: Whether a state that a source never leaves, and where it pays nothing, ends episodes.
+    """
+    sources = [_with_ends(source, infer) for source in sources]
+    pooled = pd.concat([source.entries for source in sources])
+    sources = [_with_dead_ends_closed(source, pooled) for source in sources]
+    final = final_states(pooled, len(sources[0].states))
+    if start is None and not earns_after(pooled, final):
+        return sources
+    if start is not None and not carries_on(pooled, final, start):
+        return [_absorbing(source, final) for source in sources]
+    return [_with_terminal_state(source) for source in sources]
+
+
+def terminal_states(sources: Sequence[Source]) -> np.ndarray:
+    """Marks the states that a problem can call terminal, after `with_episode_ends`."""
+    return final_states(pd.concat([source.entries for source in sources]), len(sources[0].states))
+
+
+def ending_at(source: Source, terminal: np.ndarray) -> Source:
+    """The source with the rows of these states replaced by the end of the episode."""
+    kept = source.entries[~terminal[source.entries["state"]]]
+    source = source._replace(entries=kept.assign(ends=terminal[kept["next_state"]]))
+    state, action = np.nonzero(np.outer(terminal, np.ones(len(source.actions))))
+    return _with_loops(source, state, action)
+
+
+def _with_ends(source: Source, infer: bool) -> Source:
+    entries = source.entries
+    moves = entries[entries["probability"] > 0]
+    eventful = (moves["state"] != moves["next_state"]) | (moves["reward"] != 0)
+    idle = infer & ~entries["next_state"].isin(moves.loc[eventful, "state"])
+    return source._replace(entries=entries.assign(ends=idle | entries.get("ends", False)))
+
+
+def final_states(entries: pd.DataFrame, states: int) -> np.ndarray:
+    """Marks the states in which an episode can end."""
+    ending = entries[entries["ends"] & (entries["probability"] > 0)]
+    return np.isin(np.arange(states), ending["next_state"])
+
+
+def earns_after(entries: pd.DataFrame, final: np.ndarray) -> bool:
+    """Whether a reward could follow a final state, if the process were to run on from it."""
+    moves = entries[entries["probability"] > 0]
+    later = _reachable(moves, final)
+    return bool(later[moves.loc[moves["reward"] != 0, "state"]].any())
+
+
+def carries_on(entries: pd.DataFrame, final: np.ndarray, start: np.ndarray) -> bool:
+    """Whether an episode can be in a final state without having ended, and do something there."""
+    moves = entries[entries["probability"] > 0]
+    eventful = np.zeros_like(final)
+    eventful[moves.loc[~moves["ends"] | (moves["reward"] != 0), "state"]] = True
+    return bool((final & eventful & _reachable(moves[~moves["ends"]], start > 0)).any())
+
+
+def leading_to(entries: pd.DataFrame, end: int) -> pd.DataFrame:
+    """Sends the entries that end the episode to one state."""
+    return entries.assign(next_state=entries["next_state"].mask(entries["ends"], end))
+
+
+def _reachable(moves: pd.DataFrame, start: np.ndarray) -> np.ndarray:
+    from scipy.sparse import csr_array
+    from scipy.sparse.csgraph import dijkstra
+
+    edges = moves[["state", "next_state"]].to_numpy("int32").T
+    graph = csr_array((np.ones(len(moves)), tuple(edges)), shape=(len(start), len(start)))
+    return np.isfinite(dijkstra(graph, indices=np.flatnonzero(start), min_only=True))
+
+
+def _with_dead_ends_closed(source: Source, pooled: pd.DataFrame) -> Source:
+    """A state in which episodes end needs no rows. It gets the actions that any source gives it."""
+    entries = source.entries
+    dead = np.setdiff1d(entries.loc[entries["ends"], "next_state"], entries["state"])
+    offered = pooled.loc[pooled["state"].isin(dead), ROW].drop_duplicates()
+    without_actions = np.setdiff1d(dead, offered["state"])
+    actions = np.arange(len(source.actions))
+    state = np.r_[offered["state"], np.repeat(without_actions, len(actions))]
+    action = np.r_[offered["action"], np.tile(actions, len(without_actions))]
+    return _with_loops(source, state, action) if len(dead) else source
+
+
+def _absorbing(source: Source, final: np.ndarray) -> Source:
+    entries = source.entries.copy()
+    over = final[entries["state"]]
+    entries.loc[over, "next_state"] = entries.loc[over, "state"]
+    entries.loc[over, "reward"] = 0.0
+    return source._replace(entries=entries)
+
+
+def _with_terminal_state(source: Source) -> Source:
+    end = len(source.states)
+    labels = itertools.chain(["terminal"], (f"terminal #{n}" for n in itertools.count(2)))
+    label = next(label for label in labels if label not in source.states)
+    source = source._replace(entries=leading_to(source.entries, end), reward=None)
+    source = source._replace(states=(*source.states, label), added=source.added + 1)
+    return _with_loops(source, end, np.arange(len(source.actions)))
+
+
+def _with_loops(source: Source, state: np.ndarray | int, action: np.ndarray) -> Source:
+    loops = entry_table(state, action, state, 1.0, 0.0, ends=True)
+    entries = pd.concat([source.entries, loops], ignore_index=True)
+    return source._replace(entries=entries)

@@ -1,0 +1,254 @@
+"""The types of file that hold a table. The ending of the name says which."""
+
+import contextlib
+import csv
+import gzip
+import importlib
+import io
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pandas as pd
+
+from confbound.io._files import FilePath, as_path, replacing, shown
+from confbound.io._headings import HEADER_WITHIN, Header
+
+EXCEL = ".xlsx"
+PARQUET = ".parquet"
+TABLE_ENDINGS = (".csv", ".tsv", ".csv.gz", ".tsv.gz", EXCEL, PARQUET)
+
+_XLSXWRITER = 124519
+_LONGEST_CELL = 32_767
+_EXTRAS = {EXCEL: ("openpyxl", "excel"), PARQUET: ("pyarrow", "parquet")}
+_DELIMITERS = ",;\t|"
+# Room for the empty cells that spreadsheets leave at the ends of rows.
+_SPARE_COLUMNS = 4
+
+
+def ending(path: FilePath) -> str:
+    """Such as `.csv` or `.csv.gz`, in lower case. A folder of Parquet parts has theirs."""
+    if as_path(path).is_dir() and any(as_path(path).rglob(f"*{PARQUET}")):
+        return PARQUET
+    suffixes = [suffix.lower() for suffix in as_path(path).suffixes]
+    return "".join(suffixes[-2:] if suffixes[-1:] == [".gz"] else suffixes[-1:])
+
+
+def table_name(path: FilePath) -> str:
+    """The name of the file without its ending."""
+    return re.sub(f"(?i){re.escape(ending(path))}$", "", as_path(path).name)
+
+
+def read_text(path: FilePath) -> str:
+    content = as_path(path).read_bytes()
+    if ending(path).endswith(".gz"):
+        with _decoding(path):
+            content = gzip.decompress(content)
+    try:
+        text = content.decode("utf-8-sig")
+        fault, end = " (NUL byte)", content.find(b"\0")
+    except UnicodeDecodeError as error:
+        text, fault, end = "", "", len(content) - len(error.object) + error.start
+    if end >= 0:
+        row = content.count(b"\n", 0, end) + 1
+        raise ValueError(
+            f'{shown(path)}, row {row}: the file is not UTF-8 text{fault}. Save it as "CSV UTF-8".'
+        )
+    return text
+
+
+def read_workbook(path: FilePath) -> dict[str, pd.DataFrame]:
+    """The sheets with content, less hidden ones if any is visible."""
+    _require_extra(path)
+    import openpyxl
+
+    with as_path(path).open("rb") as file, _decoding(path):
+        values = openpyxl.load_workbook(file, data_only=True)
+        formulas = openpyxl.load_workbook(file, read_only=True)
+        sheets = {x: _sheet_cells(x, formulas[x.title]) for x in values.worksheets}
+    used = [sheet for sheet, cells in sheets.items() if cells]
+    used = [sheet for sheet in used if sheet.sheet_state == "visible"] or used
+    return {sheet.title: _grid(sheets[sheet]) for sheet in used}
+
+
+def _grid(cells: dict[tuple[int, int], Any]) -> pd.DataFrame:
+    """Indexed by row number. An empty cell is "", and one with no value is NaN."""
+    grid = pd.Series(cells, dtype=object).unstack(fill_value="")
+    rows, columns = range(1, grid.index.max() + 1), range(grid.columns.max() + 1)
+    return grid.reindex(index=rows, columns=columns, fill_value="")
+
+
+def _sheet_cells(values: Any, formulas: Any) -> dict[tuple[int, int], Any]:
+    """The filled cells of a sheet. One that is merged over several rows stands in each."""
+    formulas.reset_dimensions()
+    filled = [x for row in formulas.iter_rows() for x in row if x.value not in (None, "")]
+    results = [values.cell(x.row, x.column) for x in filled if x.data_type == "f"]
+    # XlsxWriter computes nothing, and stores 0 as the result of every formula.
+    writer = getattr(values.parent.calculation, "calcId", None)
+    made_up = writer == _XLSXWRITER and all(x.value == 0 for x in results)
+    unknown = {x for x in results if made_up or (x.value is None and x.data_type == "n")}
+    cells = {}
+    for cell in (values.cell(x.row, x.column) for x in filled):
+        value = math.nan if cell in unknown or cell.data_type == "e" else cell.value
+        cells[cell.row, cell.column - 1] = "" if value is None else value
+    for merged in values.merged_cells.ranges:
+        for row in range(merged.min_row, merged.max_row):
+            cells[row + 1, merged.min_col - 1] = cells.get((row, merged.min_col - 1), "")
+    return {place: value for place, value in cells.items() if value != ""}
+
+
+def read_parquet(path: FilePath) -> pd.DataFrame:
+    """A file, or a folder of parts in the order of the numbers in their names."""
+    _require_extra(path)
+    from pyarrow import parquet
+
+    if (as_path(path) / "_delta_log").exists():
+        raise ValueError(f"{shown(path)} is a Delta table, with old rows too. Export it first.")
+    # A file that cannot be opened is not a damaged one.
+    opened = contextlib.nullcontext() if as_path(path).is_dir() else as_path(path).open("rb")
+    with opened as file, _decoding(path):
+        table = parquet.read_table(file) if file else _parts(str(as_path(path).resolve()))
+        # Or else long integers would pass through floats, in a column that has an empty cell.
+        return table.to_pandas(integer_object_nulls=True)
+
+
+def _parts(folder: str) -> Any:
+    from pyarrow.dataset import dataset
+
+    files = dataset(folder).files
+    files.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(32), name))
+    return dataset(files, partitioning="hive", partition_base_dir=folder).to_table()
+
+
+def write_table(path: FilePath, headings: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    """Writes the type of file that the name stands for, so that the readers read it back."""
+    _require_extra(path)
+    if ending(path) == PARQUET:
+        content = pd.DataFrame(rows, columns=list(headings)).to_parquet(
+            engine="pyarrow", index=False
+        )
+    elif ending(path) == EXCEL:
+        content = _workbook(path, [headings, *rows])
+    else:
+        content = _delimited([headings, *rows], "\t" if ending(path).startswith(".tsv") else ",")
+    with replacing(path) as file:
+        file.write(gzip.compress(content) if ending(path).endswith(".gz") else content)
+
+
+def _delimited(rows: Sequence[Sequence[Any]], delimiter: str) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows(rows)
+    # Excel needs a byte-order mark to recognise UTF-8; other programs are happier without one.
+    return text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig")
+
+
+def _workbook(path: FilePath, rows: Sequence[Sequence[Any]]) -> bytes:
+    """All is text: openpyxl would round numbers to 16 digits, and take #REF! for an error."""
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    for row, values in enumerate(rows, 1):
+        for column, text in enumerate(map(str, values), 1):
+            if len(text) > _LONGEST_CELL or re.search(r"[\0-\x08\x0b-\x1f\ufffe\uffff]", text):
+                raise ValueError(
+                    f"{shown(path)}: a label holds a control character or more than "
+                    f"{_LONGEST_CELL:,} characters, which a workbook cannot."
+                )
+            cell = book.worksheets[0].cell(row, column, text)
+            cell.data_type, cell.number_format = "s", "@"
+    content = io.BytesIO()
+    book.save(content)
+    return content.getvalue()
+
+
+def _require_extra(path: FilePath) -> None:
+    if ending(path) not in _EXTRAS:
+        return
+    package, extra = _EXTRAS[ending(path)]
+    try:
+        importlib.import_module(package)
+    except ImportError as error:
+        remedy = f"pip install 'confbound[{extra}]'"
+        raise ImportError(f"{shown(path)} needs {package}: {remedy}.") from error
+
+
+@contextlib.contextmanager
+def _decoding(path: FilePath) -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, MemoryError):
+        raise
+    # Damaged bytes make these libraries raise anything from KeyError to zlib.error.
+    except Exception as error:
+        raise ValueError(
+            f"{shown(path)}: the file is damaged, or is no {ending(path)} file ({shown(error)})."
+        ) from error
+
+
+def first_rows(text: str) -> list[Header]:
+    """The rows that may hold the headings, under every delimiter."""
+    if not text.strip(_DELIMITERS + " \r\n"):
+        return []
+    rows = [row for delimiter in _DELIMITERS for row in _first_rows(text, delimiter)]
+    # Spaces separate cells only in a table of bare numbers, as `np.savetxt` writes it.
+    last = text[-(2**16) :].rstrip().rpartition("\n")[-1].split()
+    if len(last) > 1 and all(re.fullmatch(r"[-+.\deE]+|nan", cell) for cell in last):
+        rows += [row for row in _first_rows(text, " ") if len(row.headings) == len(last)]
+    return rows
+
+
+def _first_rows(text: str, delimiter: str) -> Iterator[Header]:
+    stream = io.StringIO(text[: 2**20], newline="")
+    rows = csv.reader(stream, delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row, cells in enumerate(itertools.islice(rows, HEADER_WITHIN), 1):
+            headings = [x.strip() for x in cells if delimiter != " " or x.strip("#")]
+            yield Header(row, headings, delimiter, stream.tell())
+    except csv.Error:
+        return
+
+
+def rows_below(origin: str, text: str, header: Header) -> pd.DataFrame:
+    """Stripped text, indexed by row number."""
+    comments = re.findall(r"#[^\r\n]*", text)
+    in_comments = max((comment.count(header.delimiter) for comment in comments), default=0)
+    # A blank row stands in for the header and sets the width, which pandas takes from row one.
+    width = max(len(header.headings) + _SPARE_COLUMNS, in_comments) + 1
+    blank = header.delimiter.join(['""'] * width) + "\n"
+    try:
+        body = pd.read_csv(
+            io.StringIO(blank + text[header.end :]),
+            sep=header.delimiter,
+            header=None,
+            dtype=object,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            low_memory=False,
+        )
+    except pd.errors.ParserError as error:
+        if found := re.search(r"fields in line (\d+)", str(error)):
+            row = header.row + int(found[1]) - 1
+            raise ValueError(f"{origin}, row {row}: {too_many_cells(header)}") from None
+        if found := re.search(r"string starting at row (\d+)", str(error)):
+            row = header.row + int(found[1])
+            raise ValueError(f"{origin}, row {row}: a quotation mark is never closed.") from None
+        raise ValueError(f"{origin}: the file is not a CSV table ({error}).") from None
+    return body.apply(_stripped).set_axis(body.index + header.row)
+
+
+def _stripped(column: pd.Series) -> pd.Series:
+    codes, distinct = pd.factorize(column)
+    return pd.Series(distinct.str.strip().to_numpy(object)[codes], dtype=object)
+
+
+def too_many_cells(header: Header) -> str:
+    cause = "more cells than the header has. Give every column a heading"
+    if not header.delimiter:
+        return f"{cause}."
+    return (
+        f"{cause} (in R, write with row.names = FALSE), and put quotation marks around any label "
+        f"or number that contains {header.delimiter!r}."
+    )

@@ -1,0 +1,231 @@
+"""Models held as matrices, in the conventions of pymdptoolbox and of QuantEcon."""
+
+from typing import Any
+
+import numpy as np
+import scipy
+
+from confbound.io._build import Options, build, check_same_size, is_undiscounted
+from confbound.io._cells import numbered
+from confbound.io._episodes import ending_at
+from confbound.io._files import warn
+from confbound.io._layout import Layout
+from confbound.io._source import Source, entry_table, named, real_array
+from confbound.model import Problem
+
+
+def from_mdptoolbox(
+    transitions: Any,
+    reward: Any,
+    discount: float,
+    *,
+    policy: Any = None,
+    initial: Any = None,
+    coordinates: Any = None,
+    terminal: Any = None,
+) -> Problem:
+    """A problem from arrays in pymdptoolbox's layout. `read_csv` documents the options.
+
+    Args:
+        transitions: `[A, S, S]`, or a dense or sparse matrix `[S, S]` for each action.
+        reward: `[S]`, `[S, A]`, `[A, S, S]`, a dense or sparse matrix `[S, S]` for each action, or
+            a solver's `.R`. An action with reward -inf is unavailable.
+        discount: γ in [0, 1].
+        terminal: Booleans `[S]` for states that end an episode, and whose rows are ignored. At
+            γ = 1, so does a state whose rows are zero, or that is never left and pays nothing.
+    """
+    stacked = _stacked("transitions", transitions)
+    states = stacked.shape[1]
+    actions = stacked.shape[0] // states
+    row, following, probability = _nonzeros(stacked)
+    action, state = np.divmod(row, states)
+    if _holds_vectors(reward, states):
+        reward = _from_vectors(reward, states, actions)
+    if _holds_matrices(reward):
+        rewards = _stacked("reward", reward)
+        if rewards.shape != stacked.shape:
+            raise ValueError(f"reward must have shape [A, S, S] = {(actions, states, states)}.")
+        paid = rewards[row, following]
+        available = _available(state, action, paid, (states, actions))
+        table = _by_next_state(rewards, available)
+    else:
+        table = _by_state(reward, states, actions)
+        paid = table[(state, action)[: table.ndim]]
+        available = _available(state, action, paid, (states, actions))
+        table = table if table.ndim == 1 else _with_stand_ins(table, available)
+    entries = entry_table(state, action, following, probability, paid)[available[state, action]]
+    source = Source("0", "The model", numbered(states), numbered(actions), entries, table)
+    ended = _terminal_mask(terminal, states)
+    if is_undiscounted(discount):
+        ended |= np.bincount(state, np.abs(probability), states) == 0
+    source = ending_at(source, ended) if ended.any() else source
+    return build([source], discount, Options(policy, initial, coordinates), terminal is not None)
+
+
+def _terminal_mask(terminal: Any, states: int) -> np.ndarray:
+    mask = np.zeros(states) if terminal is None else real_array("terminal", terminal)
+    if mask.shape != (states,) or not np.isin(mask, (0, 1)).all():
+        raise ValueError(
+            f"terminal must be booleans [S] with S = {states}. For a list of states, use "
+            "np.isin(np.arange(S), states)."
+        )
+    return mask == 1
+
+
+def from_quantecon(
+    ddp: Any,
+    *,
+    policy: Any = None,
+    initial: Any = None,
+    coordinates: Any = None,
+    weights: Any = None,
+) -> Problem:
+    """A problem from a `DiscreteDP` in either form. `read_csv` documents the options.
+
+    Args:
+        ddp: One, or a list or dict of them as alternative configurations. An action with reward
+            -inf, or left out of the state-action pairs, is unavailable.
+    """
+    ddps = named("ddp", ddp, lambda _: None)
+    sources = [_ddp_source(name, each, alone=len(ddps) == 1) for name, each in ddps.items()]
+    check_same_size(sources)
+    discount, *others = sorted({float(each.beta) for each in ddps.values()})
+    if others:
+        raise ValueError(f"Alternatives must share one beta, but have {discount} and {others[0]}.")
+    return build(sources, discount, Options(policy, initial, coordinates, weights))
+
+
+def _ddp_source(name: str, ddp: Any, *, alone: bool) -> Source:
+    origin = "ddp" if alone else f"ddp {name!r}"
+    if not all(hasattr(ddp, field) for field in ("R", "Q", "beta", "s_indices", "a_indices")):
+        raise ValueError(f"{origin} must be a DiscreteDP, not {type(ddp).__name__}.")
+    states, reward = ddp.Q.shape[-1], real_array(f"{origin}.R", ddp.R)
+    if ddp.s_indices is None:
+        state, action = np.indices(reward.shape).reshape(2, -1)
+        rows = _matrix(f"{origin}.Q", ddp.Q.reshape(-1, states))
+    else:
+        state, action = np.asarray(ddp.s_indices), np.asarray(ddp.a_indices)
+        rows = _matrix(f"{origin}.Q", ddp.Q)
+    actions, feasible = int(action.max()) + 1, np.flatnonzero(reward != -np.inf)
+    state, action, reward = state[feasible], action[feasible], reward.ravel()[feasible]
+    pair, following, probability = _nonzeros(rows[feasible])
+    entries = entry_table(state[pair], action[pair], following, probability, reward[pair])
+    table = np.full((states, actions), np.nan)
+    table[state, action] = reward
+    table = _with_stand_ins(table, ~np.isnan(table))
+    return Source(name, origin, numbered(states), numbered(actions), entries, table)
+
+
+def _available(
+    state: np.ndarray, action: np.ndarray, paid: np.ndarray, shape: tuple[int, int]
+) -> np.ndarray:
+    """Booleans `[S, A]` for the actions whose expected reward is not -inf."""
+    available = np.ones(shape, bool)
+    barred = paid == -np.inf
+    available[state[barred], action[barred]] = False
+    if (stuck := ~available.any(1)).any():
+        raise ValueError(
+            f"reward is not finite for any action in state {stuck.argmax()}. -inf marks an "
+            "unavailable action, and every state needs one that is available."
+        )
+    return available
+
+
+def _with_stand_ins(table: np.ndarray, available: np.ndarray) -> np.ndarray:
+    """An unavailable action pays what the state's first available one does."""
+    first_available = table[np.arange(len(table)), available.argmax(1)]
+    return np.where(available, table, first_available[:, None])
+
+
+def _holds_vectors(reward: Any, states: int) -> bool:
+    """Whether it is a sequence of arrays `[S]`. A solver makes them `[1, S]` from `np.matrix`."""
+    if not isinstance(reward, tuple | list) or not reward:
+        return False
+    shapes = [(states,), (1, states)] if states > 1 else [(states,)]
+    return all(isinstance(each, np.ndarray) and each.shape in shapes for each in reward)
+
+
+def _from_vectors(vectors: Any, states: int, actions: int) -> np.ndarray:
+    """`[S, A]` from a vector for each action, as in a solver's `.R`, or from one for each state."""
+    rows = real_array("reward", [np.ravel(vector) for vector in vectors])
+    if states != actions:
+        return rows.T if len(rows) == actions else rows
+    if rows.shape != (states, actions) or np.array_equal(rows, rows.T, equal_nan=True):
+        return rows
+    ambiguity = (
+        f"With {states} states and {actions} actions, reward could hold a vector for each action, "
+        "as a solver's .R does, or one for each state. Pass np.column_stack(reward) for the "
+        "first, and np.array(reward) for the second."
+    )
+    if isinstance(vectors, tuple) or vectors[0].ndim == 2:
+        raise ValueError(ambiguity)
+    warn(f"{ambiguity} The second is assumed.")
+    return rows
+
+
+def _matrix(name: str, matrix: Any) -> Any:
+    if scipy.sparse.issparse(matrix):
+        # Floats first: repeated entries are added up, and small integers would wrap.
+        matrix = matrix.tocoo(copy=True)
+        matrix.data = real_array(name, matrix.data)
+    else:
+        matrix = real_array(name, matrix)
+    if matrix.ndim != 2:
+        raise ValueError(f"{name} must be a matrix, but its shape is {matrix.shape}.")
+    rows: Any = scipy.sparse.csr_array(matrix)
+    rows.sum_duplicates()
+    return rows
+
+
+def _stacked(name: str, matrices: Any) -> Any:
+    """One square matrix for each action, as a sparse matrix `[A * S, S]`."""
+    layout = f"{name} must have shape [A, S, S], with the action first"
+    if not _holds_matrices(matrices):
+        raise ValueError(f"{layout}, or be a list of matrices [S, S].")
+    blocks = [_matrix(f"{name}[{action}]", matrices[action]) for action in range(len(matrices))]
+    for action, block in enumerate(blocks):
+        if block.shape != (blocks[0].shape[1],) * 2 or 0 in block.shape:
+            raise ValueError(f"{layout}, but {name}[{action}] has shape {block.shape}.")
+    return scipy.sparse.vstack(blocks, format="csr")
+
+
+def _holds_matrices(value: Any) -> bool:
+    try:
+        return not isinstance(value, np.matrix) and len(value) > 0 and np.ndim(value[0]) == 2
+    except (TypeError, LookupError, ValueError):
+        return False
+
+
+def _nonzeros(rows: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Rows, columns and values. An empty row gets one zero, so that it does not go unnoticed."""
+    stored, empty = rows.tocoo(), np.flatnonzero(np.diff(rows.indptr) == 0)
+    zeros = np.zeros_like(empty)
+    return np.r_[stored.row, empty], np.r_[stored.col, zeros], np.r_[stored.data, zeros]
+
+
+def _by_state(reward: Any, states: int, actions: int) -> np.ndarray:
+    if scipy.sparse.issparse(reward):
+        reward = _matrix("reward", reward).toarray() if reward.ndim == 2 else reward.toarray()
+    table = real_array("reward", reward)
+    if table.shape not in [(states,), (states, actions)]:
+        raise ValueError(
+            f"reward must have shape [S], [S, A] or [A, S, S] with S = {states} and "
+            f"A = {actions}, not {table.shape}."
+        )
+    return table
+
+
+def _by_next_state(rewards: Any, available: np.ndarray) -> Any:
+    states, actions = available.shape
+    row, following, value = _nonzeros(rewards)
+    action, state = np.divmod(row, states)
+    kept = available[state, action]
+    entries = entry_table(state, action, following, 0.0, value)[kept]
+    if (bad := kept & ~np.isfinite(value)).any():
+        i = bad.argmax()
+        raise ValueError(
+            f"reward[{action[i]}][{state[i]}, {following[i]}] is not finite. To make an action "
+            "unavailable, set its whole row to -inf."
+        )
+    layout = Layout(entries, states, actions)
+    return layout.reward(dense=layout.prefers_dense(), elsewhere=0.0)

@@ -1,0 +1,230 @@
+"""Tables about states and actions: policies, rewards and permissions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from confbound.families import STEP_PREFIX
+from confbound.io._cells import escaped
+from confbound.io._files import FilePath, listing, warn
+from confbound.io._formats import write_table
+from confbound.io._headings import Wanted
+from confbound.io._rows import read_about
+from confbound.io._sheet import Sheet
+from confbound.io._source import distributions, real_array
+from confbound.io._support import (
+    available_actions,
+    originals,
+    require_problem,
+    settled_states,
+    states_per_step,
+)
+from confbound.logs import Log
+from confbound.model import Problem, absorbing_policy, check_policy, live_states
+from confbound.numerics import SUM_TOLERANCE, as_array
+
+_POLICY = Wanted(["state", "action"], ["probability"])
+
+
+def read_policy(path: FilePath, problem: Problem | Log) -> np.ndarray:
+    """A policy `[S, A]` from a table with columns state, action and probability.
+
+    Without a probability column, each state has one row, with the action to take. A state may
+    be left out only where there is nothing to decide. After `with_horizon`, a table that names
+    no step holds at every step.
+
+    With a `Log` in place of the problem, a state may be left out if no row of the log leaves it.
+    States that the log never shows are skipped with a warning, and such actions are an error.
+    """
+    if isinstance(problem, Log):
+        return _read_log_policy(path, problem)
+    require_problem(problem)
+    sheet, states = _read_about(path, problem, _POLICY)
+    sheet.warn_of_unused()
+    state, action = sheet.find("state", states), sheet.find("action", problem.action_labels)
+    probability = _probabilities(sheet, state, action)
+    available = available_actions(problem)
+    live = np.asarray(live_states(problem.mdp))
+    if (barred := ~available[state, action] & (probability > 0) & live[state]).any():
+        first = int(barred.argmax())
+        label = problem.action_labels[action[first]]
+        raise ValueError(f"{sheet.place(first)}: the action {label!r} is not available there.")
+    policy = np.zeros((len(states), len(problem.action_labels)))
+    policy[state, action] = probability
+    policy = np.tile(policy, (len(available) // len(states), 1))
+    return _completed(policy, problem, sheet.origin).astype(problem.mdp.initial.dtype)
+
+
+def write_policy(path: FilePath, problem: Problem | Log, policy: Any) -> None:
+    """Writes a policy `[S, A]` as a table that `read_policy` reads back exactly.
+
+    It is CSV, unless the name ends in .tsv, .gz, .xlsx or .parquet. Each positive probability gets
+    a row. A label that a spreadsheet would run as a formula is written behind an apostrophe.
+    """
+    if isinstance(problem, Log):
+        policy = _checked_log_policy(policy, problem)
+    else:
+        require_problem(problem)
+        policy = checked_policy(policy, problem)
+    states = [escaped(label) for label in problem.state_labels]
+    actions = [escaped(label) for label in problem.action_labels]
+    rows = [(states[s], actions[a], float(policy[s, a])) for s, a in np.argwhere(policy > 0)]
+    write_table(path, ["state", "action", "probability"], rows)
+
+
+def as_probabilities(policy: Any, actions: Sequence[str]) -> np.ndarray:
+    """The policy as it is or, if it gives an action's position for each state, as `[S, A]`."""
+    given = real_array("policy", policy)
+    if given.ndim != 1 or not np.isin(given, np.arange(len(actions))).all():
+        return given
+    chosen = [str(position) for position in np.unique(given).astype(int)]
+    if set(chosen) <= set(actions) and any(actions[int(x)] != x for x in chosen):
+        warn(
+            f"The numbers in policy are read as positions from 0 among the actions "
+            f"{listing(actions)}, not as their labels. To be sure, give probabilities [S, A]."
+        )
+    return np.eye(len(actions))[given.astype(int)]
+
+
+def wrong_shape(policy: Any, states: int, actions: int) -> ValueError:
+    return ValueError(
+        f"policy must be probabilities [S, A] = ({states}, {actions}), or one action from 0 to "
+        f"{actions - 1} for each state. Its shape is {np.shape(policy)}."
+    )
+
+
+def checked_policy(policy: Any, problem: Problem) -> np.ndarray:
+    available, array = available_actions(problem), as_array("policy", policy, float)
+    if array.shape != available.shape:
+        raise ValueError(f"policy must have shape [S, A] = {available.shape}, not {array.shape}.")
+    check_policy("policy", absorbing_policy(problem.mdp, array), None)
+    live = np.asarray(live_states(problem.mdp))[:, None]
+    policy = np.where(live, np.asarray(policy, float), available / available.sum(1, keepdims=True))
+    if (barred := ~available & (policy > 0)).any():
+        state, action = np.argwhere(barred)[0]
+        raise ValueError(
+            f"policy uses action {problem.action_labels[action]!r} in state "
+            f"{problem.state_labels[state]!r}, where it is not available."
+        )
+    return policy
+
+
+def _checked_log_policy(policy: Any, log: Log) -> np.ndarray:
+    given = as_probabilities(policy, log.action_labels)
+    if given.shape != (log.states, log.actions):
+        raise wrong_shape(policy, log.states, log.actions)
+    valid = (given >= 0).all(1) & (np.abs(given.sum(1) - 1) <= SUM_TOLERANCE)
+    if not valid.all():
+        label = log.state_labels[int(valid.argmin())]
+        raise ValueError(f"policy must be at least 0 and sum to 1, but is not in state {label!r}.")
+    return given
+
+
+def _read_about(path: FilePath, problem: Problem, wanted: Wanted) -> tuple[Sheet, tuple[str, ...]]:
+    """Also the problem's states, without the steps of `with_horizon` if the table names none."""
+    timeless = labels = problem.state_labels
+    if (count := states_per_step(problem)) < len(labels):
+        timeless = tuple(STEP_PREFIX.sub("", label, count=1) for label in labels[:count])
+    sheet = read_about(path, {*labels, *timeless}, wanted)
+    timed = any(STEP_PREFIX.search(cell) for cell in sheet.labels("state").unique())
+    return sheet, labels if timed else timeless
+
+
+def _probabilities(sheet: Sheet, state: np.ndarray, action: np.ndarray) -> np.ndarray:
+    """The probability that each row gives to its action."""
+    if "probability" not in sheet.cells:
+        if (again := pd.Index(state).duplicated()).any():
+            raise ValueError(
+                f"{sheet.place(int(again.argmax()))}: the state is listed twice. To share it "
+                "between actions, add a probability column."
+            )
+        return np.ones(len(state))
+    if (again := pd.MultiIndex.from_arrays([state, action]).duplicated()).any():
+        raise ValueError(f"{sheet.place(int(again.argmax()))}: the action is listed twice.")
+    return distributions(sheet.numbers("probability")[0], state, sheet.place)
+
+
+def _check_decided(origin: str, undecided: np.ndarray, states: Sequence[str]) -> None:
+    if undecided.any():
+        labels = listing(states[state] for state in np.flatnonzero(undecided))
+        raise ValueError(f"{origin}: no row gives an action for the state {labels}.")
+
+
+def _completed(policy: np.ndarray, problem: Problem, origin: str) -> np.ndarray:
+    """Fills in copies of states, and states in which the choice cannot matter."""
+    original = originals(problem.state_labels, problem.config_labels)
+    policy = np.where(policy.any(1, keepdims=True), policy, policy[original])
+    if (listed := policy.any(1)).all():
+        return policy
+    available = available_actions(problem)
+    choices = available.sum(1)
+    undecided = ~listed & (choices > 1) & ~settled_states(problem)
+    _check_decided(origin, undecided, problem.state_labels)
+    return np.where(policy.any(1, keepdims=True), policy, available / choices[:, None])
+
+
+def _read_log_policy(path: FilePath, log: Log) -> np.ndarray:
+    """A state that no row leaves may be left out, since no choice counts there. It is uniform."""
+    sheet = read_about(path, log.state_labels, _POLICY)
+    sheet.warn_of_unused()
+    state, states = _indexed(sheet, "state", log.state_labels)
+    action, actions = _indexed(sheet, "action", log.action_labels)
+    probability = _probabilities(sheet, state, action)
+    taken = (state < log.states) & (probability > 0)
+    for first in np.flatnonzero(taken & (action >= log.actions)):
+        raise ValueError(
+            f"{sheet.place(first)}: the action {actions[action[first]]!r} is not in the log, which "
+            f"has {listing(log.action_labels)}. If it is no slip, list it in read_log's `actions`."
+        )
+    policy = np.zeros((log.states, log.actions))
+    policy[state[taken], action[taken]] = probability[taken]
+    listed = policy.any(1)
+    _check_decided(sheet.origin, log.counts.any((1, 2)) & ~listed, log.state_labels)
+    if skipped := states[log.states :]:
+        warn(
+            f"{sheet.origin}: the log never shows the state {listing(skipped)}, so what the "
+            "policy does there is not read."
+        )
+    return np.where(listed[:, None], policy, 1 / log.actions)
+
+
+def _indexed(sheet: Sheet, column: str, known: Sequence[str]) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Indices into the known labels, which those that only the file has come after."""
+    labels = (*known, *sheet.unseen(column, known))
+    found = sheet.match(column, known)
+    return np.where(found >= 0, found, sheet.match(column, labels)), labels
+
+
+def read_reward(path: FilePath, problem: Problem) -> np.ndarray:
+    """A reward `[S, A]` from columns state, reward and perhaps action. What is left out pays 0."""
+    sheet, states = _read_about(path, problem, Wanted(["state", "reward"], ["action"]))
+    return _spread(sheet, states, sheet.numbers("reward")[0], problem)
+
+
+def read_allowed(path: FilePath, problem: Problem) -> np.ndarray:
+    """Booleans `[S, A]` for the rows of a table with columns state and perhaps action."""
+    sheet, states = _read_about(path, problem, Wanted(["state"], ["action"]))
+    if len(sheet.others.columns):
+        raise ValueError(
+            f"{sheet.origin}: every row counts as allowed, so the column "
+            f"{sheet.others.columns[0]!r} would be ignored. Remove it, and the rows that it bars."
+        )
+    return _spread(sheet, states, np.ones(len(sheet.cells)), problem) > 0
+
+
+def _spread(
+    sheet: Sheet, states: Sequence[str], values: np.ndarray, problem: Problem
+) -> np.ndarray:
+    """Over all actions or steps if the table names none, and to copies of states."""
+    sheet.warn_of_unused()
+    place = [sheet.find("state", states)]
+    if "action" in sheet.cells:
+        place.append(sheet.find("action", problem.action_labels))
+    sheet.refuse(pd.MultiIndex.from_arrays(place).duplicated(), "it repeats an earlier row.")
+    table = np.zeros((len(states), len(problem.action_labels)))
+    table[tuple(place)] = values if len(place) == 2 else values[:, None]
+    listed = np.isin(np.arange(len(states)), place[0])
+    table = np.where(listed[:, None], table, table[originals(states, problem.config_labels)])
+    return np.tile(table, (len(problem.state_labels) // len(states), 1))

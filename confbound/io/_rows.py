@@ -1,0 +1,234 @@
+"""Finding a table's header and rows among titles, comments and blanks."""
+
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from confbound.io import _formats
+from confbound.io._cells import (
+    MISSING,
+    WHOLE,
+    as_text,
+    cell_text,
+    comparable_form,
+    escaped,
+    looks_numeric,
+    tidy_column,
+)
+from confbound.io._files import FilePath, listing, shown, warn
+from confbound.io._headings import HEADER_WITHIN, Header, Wanted, bare
+from confbound.io._sheet import NO_VALUE, Sheet
+
+Table = FilePath | pd.DataFrame
+# The rows that may hold the headings, and a way to get the cells below one of them.
+_Opened = tuple[list[Header], Callable[[Header], pd.DataFrame]]
+_MARKS = ("#", "```")
+_SPACED_MARK = re.compile(r"#+(\s|$)")
+
+
+def read_sheet(
+    source: Table,
+    wanted: Wanted,
+    is_state: Callable[[str], bool] | None = None,
+    may_be_empty: Collection[str] = ("terminated",),
+) -> Sheet:
+    """`is_state` knows the labels of the states, which keeps their rows from being comments."""
+    origin = _origin(source)
+    rows, below = _opened(source, wanted)
+    header = wanted.likeliest_header(origin, rows)
+    positions = wanted.positions(origin, header)
+    body = below(header)
+    first = {column: parts[0] for column, parts in positions.items()}
+    body = body.drop(_comment_rows(origin, body, first, is_state))
+    body = _data_rows(origin, header, body)
+    titles = np.array(header.headings, object)
+    parts = {column: body[at].set_axis(titles[at], axis=1) for column, at in positions.items()}
+    cells = pd.DataFrame({column: _joined(origin, part) for column, part in parts.items()})
+    _check_filled(origin, body, cells, may_be_empty)
+    headings = {column: ", ".join(part.columns) for column, part in parts.items()}
+    roles = {column: role for column, (role, _) in wanted.named.items()}
+    named = [i for i, heading in enumerate(header.headings) if heading]
+    rest = [i for i in named if not any(i in at for at in positions.values())]
+    unnamed = [i for i in range(named[0], named[-1]) if i not in named]
+    return Sheet(
+        origin,
+        header.delimiter,
+        not isinstance(source, pd.DataFrame) and os.path.isdir(source),
+        cells,
+        headings,
+        words={column: bare(heading) for column, heading in (headings | roles).items()},
+        others=body[rest].set_axis(titles[rest], axis=1),
+        unnamed=body[unnamed].set_axis([i + 1 for i in unnamed], axis=1),
+    )
+
+
+def read_about(path: FilePath, states: Iterable[str], wanted: Wanted) -> Sheet:
+    """A table about states that are already known."""
+    known = {comparable_form(form) for label in states for form in (label, escaped(label))}
+    return read_sheet(path, wanted, lambda cell: comparable_form(cell) in known)
+
+
+def columns_in(path: FilePath, wanted: Wanted) -> set[str]:
+    """The wanted columns in the row that names the most of the required ones."""
+    rows, _ = _opened(path, wanted)
+    return set(wanted.matches(wanted.likeliest_header(_origin(path), rows).headings))
+
+
+def _joined(origin: str, parts: pd.DataFrame) -> pd.Series:
+    """One label, such as `(3, worn)`, from several columns. It is empty if they all are."""
+    if parts.shape[1] == 1:
+        return parts.iloc[:, 0]
+    texts = parts.apply(_as_part)
+    empty = texts == ""
+    if (partly := empty.any(axis=1) & ~empty.all(axis=1)).any():
+        raise ValueError(
+            f"{origin}, row {partly.idxmax()}: of the columns {listing(parts)}, which make one "
+            "label, only some have a value. Fill in the others."
+        )
+    first, *rest = (column for _, column in texts.items())
+    return ("(" + first.str.cat(rest, sep=", ") + ")").mask(empty.all(axis=1), "").astype(object)
+
+
+def _as_part(column: pd.Series) -> pd.Series:
+    """Among whole numbers 3.0 is 3, and NA is empty. Quotation marks keep the parts apart."""
+    cells = as_text(column.fillna(""))
+    distinct = set(cells.unique())
+    if all(map(WHOLE.fullmatch, numbers := distinct - set(MISSING))) and numbers:
+        return cells.map({x: WHOLE.sub(r"\1", x) if x in numbers else "" for x in distinct})
+    return cells.map({x: repr(x) if set(x) & set(",'\"") else x for x in distinct})
+
+
+def _origin(source: Table) -> str:
+    return "The DataFrame" if isinstance(source, pd.DataFrame) else shown(source)
+
+
+def _opened(source: Table, wanted: Wanted) -> _Opened:
+    if isinstance(source, pd.DataFrame):
+        return _from_frame(source)
+    if _formats.ending(source) == _formats.PARQUET:
+        return _from_frame(_formats.read_parquet(source))
+    if _formats.ending(source) == _formats.EXCEL:
+        return _from_workbook(source, wanted)
+    text = _formats.read_text(source)
+    return _formats.first_rows(text), partial(_formats.rows_below, _origin(source), text)
+
+
+def _from_frame(frame: pd.DataFrame) -> _Opened:
+    """The names of the columns are the headings, and count as row 1."""
+    levels = [name for name in frame.index.names if name is not None and name not in frame]
+    frame = frame.reset_index(levels) if levels else frame
+    return [Header(1, [str(name).strip() for name in frame])], lambda _: _frame_cells(frame)
+
+
+def _frame_cells(frame: pd.DataFrame) -> pd.DataFrame:
+    frame = frame.set_axis(range(2, len(frame) + 2))
+    columns = [x.astype(object).where(x.notna(), "") if x.hasnans else x for _, x in frame.items()]
+    return pd.DataFrame(dict(enumerate(map(tidy_column, columns))))
+
+
+def _from_workbook(path: FilePath, wanted: Wanted) -> _Opened:
+    """Of several sheets, the one that has the columns."""
+    sheets = {name: _from_grid(grid) for name, grid in _formats.read_workbook(path).items()}
+    fitting = [name for name, (rows, _) in sheets.items() if not all(map(wanted.missing, rows))]
+    if len(names := fitting or list(sheets)) > 1:
+        raise ValueError(
+            f"{shown(path)} has several sheets with content: {listing(names)}. Save the table in "
+            "a workbook of its own."
+        )
+    return sheets[names[0]] if names else _from_frame(pd.DataFrame())
+
+
+def _from_grid(grid: pd.DataFrame) -> _Opened:
+    grid = grid.apply(tidy_column)
+    top = grid.head(HEADER_WITHIN).itertuples()
+    rows = [Header(row, list(map(cell_text, cells))) for row, *cells in top]
+    return rows, lambda header: grid.iloc[header.row :]
+
+
+def _data_rows(origin: str, header: Header, body: pd.DataFrame) -> pd.DataFrame:
+    """The rows below the header, less blank ones and repeats of the header."""
+    width = max(i for i, heading in enumerate(header.headings) if heading) + 1
+    filled = body != ""
+    if (spilled := filled.iloc[:, width:].any(axis=1)).any():
+        raise _bad_row(origin, body, spilled, _formats.too_many_cells(header))
+    repeat = np.all([body[i] == header.headings[i] for i in range(width)], axis=0)
+    body = body[filled.any(axis=1) & ~repeat]
+    if body.empty:
+        raise ValueError(f"{origin}, row {header.row}: the header has no rows below it.")
+    return body
+
+
+def _check_filled(
+    origin: str, body: pd.DataFrame, cells: pd.DataFrame, may_be_empty: Collection[str]
+) -> None:
+    needed = cells[[column for column in cells if column not in may_be_empty]]
+    for faulty, fault in [
+        (needed == "", "is empty. Fill in every cell, or delete the row."),
+        (cells.isna(), NO_VALUE),
+    ]:
+        if (rows := faulty.any(axis=1)).any():
+            column = faulty[rows].iloc[0].idxmax()
+            raise _bad_row(origin, body, rows, f"the {column} {fault}")
+
+
+def _bad_row(origin: str, body: pd.DataFrame, bad: pd.Series, cause: str) -> ValueError:
+    if cell_text(body.loc[bad, 0].iloc[0]).startswith("#"):
+        cause += " If the row is a comment, put all of it in one cell, between quotation marks."
+    return ValueError(f"{origin}, row {bad.idxmax()}: {cause}")
+
+
+def _comment_rows(
+    origin: str,
+    body: pd.DataFrame,
+    positions: Mapping[str, int],
+    is_state: Callable[[str], bool] | None,
+) -> pd.Index:
+    """The rows that are comments. One with a state or a number stays, to be read or refused.
+
+    Args:
+        positions: Where the columns that will be read are.
+        is_state: By default, the states are the labels in the other rows.
+    """
+    first = as_text(body[0])
+    marked = body[first.isin([cell for cell in first.unique() if cell.startswith(_MARKS)])]
+    if marked.empty:
+        return marked.index
+    marked = marked.apply(as_text)
+    alone = (marked.iloc[:, 1:] == "").all(axis=1)
+    if is_state is not None and list(positions.values()) == [0]:
+        # In a list of states, one cell is a whole row.
+        return marked.index[alone & ~marked[0].map(is_state)]
+    worded = marked[~alone & _could_be_prose(marked, positions)]
+    if is_state is None:
+        is_state = _states(body.drop(marked.index[alone].union(worded.index)), positions)
+    prose = worded[~worded[positions["state"]].map(is_state).astype(bool)]
+    _warn_if_unspaced(origin, prose[0])
+    return marked.index[alone].union(prose.index)
+
+
+def _warn_if_unspaced(origin: str, starts: pd.Series) -> None:
+    """`#3,go` could also be what is left of a row."""
+    for row, cell in starts.items():
+        if not _SPACED_MARK.match(cell):
+            return warn(
+                f"{origin}, row {row}: {cell!r} is taken to start a comment, and the row is "
+                "skipped. To say that it is one, put a space after the #."
+            )
+
+
+def _could_be_prose(rows: pd.DataFrame, positions: Mapping[str, int]) -> pd.Series:
+    prose = rows[0].str.startswith("#")
+    for column in positions.keys() & {"probability", "reward"}:
+        prose &= ~rows[positions[column]].map(looks_numeric)
+    # A stray quotation mark makes one cell of the rows that follow it.
+    return prose & ~rows.map(lambda cell: "\n" in cell or "\r" in cell).any(axis=1)
+
+
+def _states(rows: pd.DataFrame, positions: Mapping[str, int]) -> Callable[[str], bool]:
+    columns = [positions[column] for column in positions.keys() & {"state", "next state"}]
+    labels = {label for column in columns for label in as_text(rows[column]).unique()} - {""}
+    return labels.__contains__

@@ -1,0 +1,297 @@
+"""A problem as kinds and arrays, in the format of docs/file-format.md, and back again."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array
+
+from confbound import metrics
+from confbound.families import Family, Fixed, Mixture, Tabular
+from confbound.io._files import FilePath, as_path, replacing, shown
+from confbound.io._npz import MAX_BYTES, Arrays, read_archive, write_archive
+from confbound.io._support import require_problem
+from confbound.model import (
+    ConfMDP,
+    Pair,
+    Problem,
+    RepeatedReward,
+    TransitionReward,
+    check_pair,
+    conform,
+    on_support,
+    outcome_rewards,
+    support,
+    weights,
+)
+from confbound.numerics import as_array, as_floats, positive_integer
+
+# For each function of `metrics`: what it makes, and the arguments that a file holds.
+_METRICS: dict[str, tuple[type, tuple[str, ...]]] = {
+    "discrete": (metrics.Discrete, ("n",)),
+    "line": (metrics.Line, ("points",)),
+    "euclidean": (metrics.Euclidean, ("points",)),
+    "grid": (metrics.Grid, ("shape", "spacing")),
+    "graph": (metrics.Graph, ("n", "edges", "lengths")),
+    "matrix": (metrics.Table, ("distances",)),
+}
+_Part = tuple[str, dict[str, Any]]
+_DTYPES = {"floats": "f", "integers": "iu", "booleans": "b", "numbers": "fiu"}
+
+
+def save(path: FilePath, problem: Problem) -> None:
+    """Writes a problem to one .npz file, at exactly this path. A failure leaves the old file.
+
+    The family must come from `families`, and the reward must be an array or come from a loader:
+    a file holds no code.
+    """
+    require_problem(problem)
+    try:
+        description, arrays = _describe(problem)
+        # Whatever `load` would refuse is refused now, while the problem is still at hand.
+        _rebuild(description, arrays)
+    except ValueError as error:
+        raise ValueError(f"Cannot save {shown(path)}: {error}") from None
+    with replacing(path) as file:
+        write_archive(file, description, arrays)
+
+
+def _describe(problem: Problem) -> tuple[dict[str, Any], Arrays]:
+    mdp = problem.mdp
+    parts = _describe_sides(problem.family, problem.params) | {
+        "reward": _describe_reward(mdp.reward)
+    }
+    for name in ("state_metric", "action_metric"):
+        if (metric := getattr(mdp, name)) is not None:
+            parts[name] = _describe_metric(name, metric)
+    arrays = {"discount": mdp.discount, "initial": mdp.initial, "available": mdp.available}
+    arrays |= {"terminal": mdp.terminal, "costs": problem.costs or None}
+    for name, (_, fields) in parts.items():
+        arrays |= {f"{name}.{field}": value for field, value in fields.items()}
+    labels = ("state_labels", "action_labels", "config_labels")
+    description: dict[str, Any] = {name: kind for name, (kind, _) in parts.items()}
+    description |= {name: list(getattr(problem, name)) for name in labels}
+    return description, {name: np.asarray(x) for name, x in arrays.items() if x is not None}
+
+
+def _describe_reward(reward: Any) -> _Part:
+    if type(reward) is RepeatedReward:
+        kind, fields = _describe_reward(reward.reward)
+        return kind, {"period": reward.period} | fields
+    if type(reward) is TransitionReward:
+        fields = {"next_state": reward.next_state, "values": reward.reward}
+        return "sparse", fields | {"elsewhere": reward.elsewhere}
+    if callable(reward):
+        raise ValueError("the reward is a function, and a file holds no code. Give it as an array.")
+    return "array", {"values": reward}
+
+
+def _describe_metric(name: str, metric: metrics.Metric) -> _Part:
+    kind = next((kind for kind in _METRICS if type(metric) is _METRICS[kind][0]), None)
+    if kind is None:
+        raise ValueError(f"{name} is a {type(metric).__name__}, not one of confbound.metrics.")
+    if not metric.is_valid():
+        raise ValueError(f"{name} is not a valid metric.")
+    arguments = {x: getattr(metric, "size" if x == "n" else x) for x in _METRICS[kind][1]}
+    return kind, arguments | {"iterations": getattr(metric, "iterations", None)}
+
+
+def _describe_sides(family: Any, params: Any) -> dict[str, _Part]:
+    if type(family) is not Family:
+        raise ValueError(
+            f"the family is a {type(family).__name__}, and a file holds no code. Families from "
+            "families.tabular and families.mixture can be saved: to keep the current pair, use "
+            "families.tabular(problem.mdp, problem.pair)."
+        )
+    sides = {"policy": family.policy, "config": family.config}
+    free = {name for name, side in sides.items() if type(side) is not Fixed}
+    if not isinstance(params, dict) or params.keys() != free:
+        raise ValueError(f"params must be a dict with exactly the keys {sorted(free)}.")
+    return {name: _describe_side(side, params.get(name)) for name, side in sides.items()}
+
+
+def _describe_side(side: Any, logits: Any) -> _Part:
+    if type(side) is Fixed:
+        slots = {"next_state": support(side.value), "reward": outcome_rewards(side.value)}
+        return "fixed", {"probability": weights(side.value)} | slots
+    if type(side) is Tabular:
+        slots = {"next_state": side.next_state, "reward": side.reward}
+        limits = {"allowed": side.allowed, "ceiling": side.ceiling}
+        return "tabular", {"logits": logits} | limits | slots
+    if type(side) is Mixture:
+        slots = {"next_state": side.next_state, "reward": side.reward}
+        return "mixture", {"vertices": side.vertices, "logits": logits} | slots
+    raise ValueError(f"a side of the family is a {type(side).__name__}, and a file holds no code.")
+
+
+def load(path: FilePath, *, max_bytes: int = MAX_BYTES) -> Problem:
+    """Reads a problem that `save` wrote. It never runs code from the file.
+
+    Args:
+        max_bytes: A file that would unpack to more is refused unread.
+    """
+    max_bytes = positive_integer("max_bytes", max_bytes)
+    with as_path(path).open("rb") as file:
+        try:
+            return _rebuild(*read_archive(file, max_bytes))
+        except ValueError as error:
+            raise ValueError(f"Cannot load {shown(path)}: {error}") from None
+
+
+class _Contents:
+    """Hands out the parts of a file, each checked for its type and shape."""
+
+    def __init__(self, description: Any, arrays: Arrays) -> None:
+        if not isinstance(description, dict):
+            raise ValueError("its description is not a JSON object.")
+        self.description, self.unread = description, dict(arrays)
+        self.states, self.actions = (len(self.labels(f"{x}_labels")) for x in ("state", "action"))
+
+    def labels(self, name: str) -> list[str]:
+        labels = self.description.get(name)
+        if not isinstance(labels, list) or not all(isinstance(label, str) for label in labels):
+            raise ValueError(f"{name} must be a list of texts.")
+        return labels
+
+    def kind(self, name: str, kinds: Collection[str]) -> str:
+        if (kind := self.description.get(name)) not in list(kinds):
+            raise ValueError(f"{name} is of kind {kind!r}, not one of {', '.join(kinds)}.")
+        return str(kind)
+
+    def take(self, name: str, holding: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
+        """The array of that name. A length of -1 in `shape` stands for any but 0."""
+        if (array := self.unread.pop(name, None)) is None:
+            raise ValueError(f"the array {name} is missing.")
+        if array.dtype.kind not in _DTYPES[holding]:
+            raise ValueError(f"{name} must hold {holding}, not {array.dtype}.")
+        if shape is not None and not _fits(array.shape, shape):
+            raise ValueError(f"{name} has shape {array.shape}, but must have {shape}.")
+        return array
+
+    def take_for_jax(self, name: str, holding: str, shape: tuple[int, ...]) -> Array:
+        return as_array(name, self.take(name, holding, shape))
+
+    def successors(self, name: str, states: int) -> np.ndarray:
+        array = self.take(name, "integers", (states, self.actions, -1))
+        if array.min() < 0 or array.max() >= states:
+            raise ValueError(f"{name} is out of range: the states are 0 to {states - 1}.")
+        return array
+
+
+def _fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    lengths = zip(shape, wanted, strict=False)
+    return len(shape) == len(wanted) and all(n > 0 and m in (n, -1) for n, m in lengths)
+
+
+def _rebuild(description: Any, arrays: Arrays) -> Problem:
+    contents = _Contents(description, arrays)
+    rows = contents.states, contents.actions
+    mdp = ConfMDP(
+        _reward(contents),
+        contents.take("discount", "floats", ()),
+        contents.take("initial", "floats", rows[:1]),
+        _metric(contents, "state_metric", contents.states),
+        _metric(contents, "action_metric", contents.actions),
+        contents.take("available", "booleans", rows) if "available" in arrays else None,
+        contents.take("terminal", "booleans", rows[:1]) if "terminal" in arrays else None,
+    )
+    params: dict[str, Any] = {}
+    policy = _side(contents, "policy", rows, None, params)
+    support = None
+    if "config.next_state" in arrays:
+        support = as_array("next_state", contents.successors("config.next_state", contents.states))
+    shape = (*rows, contents.states) if support is None else support.shape
+    family = Family(policy, _side(contents, "config", shape, support, params))
+    costs = "costs" in arrays and bool(contents.take("costs", "booleans", ()))
+    if unread := list(contents.unread):
+        raise ValueError(f"the array {shown(unread[0])} is not part of the format.")
+    labels = [contents.labels(f"{name}_labels") for name in ("state", "action", "config")]
+    _check_family(mdp, family, params, labels[2])
+    return Problem(mdp, family, params, *labels, costs=costs)
+
+
+def _reward(contents: _Contents) -> np.ndarray | TransitionReward | RepeatedReward:
+    if "reward.period" not in contents.unread:
+        return _plain_reward(contents, contents.states)
+    period = int(contents.take("reward.period", "integers", ()))
+    if period < 1 or contents.states % period:
+        raise ValueError(f"reward.period must divide the {contents.states} states.")
+    reward = _plain_reward(contents, period)
+    if isinstance(reward, TransitionReward):
+        return RepeatedReward(reward, period)
+    if not reward.ndim or reward.shape != (period, contents.actions, period)[: reward.ndim]:
+        raise ValueError(f"reward.values has shape {reward.shape}, but the period is {period}.")
+    return RepeatedReward(as_floats("reward", reward), period)
+
+
+def _plain_reward(contents: _Contents, states: int) -> np.ndarray | TransitionReward:
+    if contents.kind("reward", ["array", "sparse"]) == "array":
+        return contents.take("reward.values", "floats")
+    support = contents.successors("reward.next_state", states)
+    values = contents.take("reward.values", "floats", support.shape)
+    elsewhere = contents.take("reward.elsewhere", "floats", support.shape[:2])
+    if (support[..., 1:] < support[..., :-1]).any():
+        raise ValueError("each row of reward.next_state must be sorted.")
+    if not (np.isfinite(values).all() and np.isfinite(elsewhere).all()):
+        raise ValueError("reward must be finite.")
+    return TransitionReward(
+        as_array("next_state", support), as_array("reward", values), as_array("reward", elsewhere)
+    )
+
+
+def _metric(contents: _Contents, name: str, size: int) -> metrics.Metric | None:
+    if name not in contents.description:
+        return None
+    kind = contents.kind(name, _METRICS)
+    arguments = {key: contents.take(f"{name}.{key}", "numbers")[()] for key in _METRICS[kind][1]}
+    if kind not in ("discrete", "line") and f"{name}.iterations" in contents.unread:
+        arguments["iterations"] = contents.take(f"{name}.iterations", "integers", ())[()]
+    # A few bytes can claim any number of points, so compare before a constructor allocates them.
+    for key in arguments.keys() & {"n", "shape"}:
+        if np.size(arguments[key]) > 64 or math.prod(np.ravel(arguments[key]).tolist()) != size:
+            raise ValueError(f"{name}.{key} does not give {size} points.")
+    return getattr(metrics, kind)(**arguments)
+
+
+def _side(
+    contents: _Contents, name: str, shape: tuple[int, ...], support: Any, params: dict[str, Any]
+) -> Any:
+    """One side of the family. Its logits, if it has any, go into `params`."""
+    kind = contents.kind(name, ["fixed", "tabular"] + ["mixture"] * (name == "config"))
+    reward = None
+    if support is not None and f"{name}.reward" in contents.unread:
+        reward = as_floats("reward", contents.take(f"{name}.reward", "floats", shape))
+    if kind == "fixed":
+        probability = contents.take_for_jax(f"{name}.probability", "floats", shape)
+        return Fixed(on_support(support, probability, reward))
+    if kind == "tabular":
+        params[name] = contents.take_for_jax(f"{name}.logits", "floats", shape)
+        allowed = contents.take_for_jax(f"{name}.allowed", "booleans", shape)
+        ceiling = _ceiling(contents, allowed) if name == "policy" else None
+        return Tabular(allowed, support, reward, ceiling)
+    vertices = contents.take_for_jax(f"{name}.vertices", "floats", (-1, *shape))
+    params[name] = contents.take_for_jax(f"{name}.logits", "floats", vertices.shape[:1])
+    return Mixture(vertices, support, reward)
+
+
+def _ceiling(contents: _Contents, allowed: Array) -> Array | None:
+    if "policy.ceiling" not in contents.unread:
+        return None
+    ceiling = contents.take_for_jax("policy.ceiling", "floats", allowed.shape)
+    if not ((ceiling >= 0) & (ceiling <= 1) & ((ceiling > 0) == allowed)).all():
+        raise ValueError("policy.ceiling must be in (0, 1] where policy.allowed is, and else 0.")
+    return ceiling
+
+
+def _check_family(mdp: ConfMDP, family: Family, params: dict[str, Any], names: list[str]) -> None:
+    pair = family(params)
+    check_pair(*conform(mdp, pair))
+    if not isinstance(family.config, Mixture):
+        return
+    count = len(family.config.vertices)
+    if len(names) not in (0, count):
+        raise ValueError(f"config_labels has {len(names)} names for {count} configurations.")
+    for index in range(count):
+        vertex = Pair(pair.policy, family.config.vertex(index))
+        check_pair(*conform(mdp, vertex), f"vertices[{index}]")

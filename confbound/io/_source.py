@@ -1,0 +1,131 @@
+"""What every loader makes of one alternative: a labelled list of transitions."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from confbound.io._files import warn
+from confbound.model import TransitionReward
+from confbound.numerics import SUM_TOLERANCE
+
+ROW = ["state", "action"]
+TRANSITION = [*ROW, "next_state"]
+
+# Both leave room for rounding: three times 0.33 is a little more than 0.01 away from 1.
+_CLOSE_ENOUGH = 0.9 * SUM_TOLERANCE
+_RESCALABLE = 0.01 + 1e-12
+
+
+class Source(NamedTuple):
+    """One configuration with its rewards.
+
+    Attributes:
+        name: Its label among the alternatives.
+        origin: Where it came from, for messages.
+        entries: Columns state, action and next_state index the labels; probability and reward are
+            floats. Entries from a file also have its row.
+        reward: The reward of every transition, possible or not, where the source defines it.
+        added: How many of the last states are the loader's, and not the user's.
+        costs: Whether the rewards were given as costs.
+    """
+
+    name: str
+    origin: str
+    states: tuple[str, ...]
+    actions: tuple[str, ...]
+    entries: pd.DataFrame
+    reward: np.ndarray | TransitionReward | None = None
+    added: int = 0
+    costs: bool = False
+
+    def place(self, position: int) -> str:
+        """Words that lead the reader to an entry."""
+        entry = self.entries.iloc[position]
+        row = f", row {int(entry['row'])}" if "row" in entry else ""
+        state, action = self.states[int(entry["state"])], self.actions[int(entry["action"])]
+        return f"{self.origin}{row} (state {state!r}, action {action!r})"
+
+    def refuse(self, faulty: Any, cause: str) -> None:
+        """Names the first entry, if any, that these booleans mark."""
+        if faulty.any():
+            raise ValueError(f"{self.place(int(faulty.argmax()))}: {cause}")
+
+
+def entry_table(*columns: Any, **more: Any) -> pd.DataFrame:
+    """Entries from their states, actions, next states, probabilities and rewards."""
+    dtypes = dict.fromkeys(TRANSITION, np.int64) | {"probability": float, "reward": float}
+    return pd.DataFrame(dict(zip(dtypes, columns, strict=True)) | more).astype(dtypes)
+
+
+def named(argument: str, given: Any, default_name: Callable[[Any], str | None]) -> dict[str, Any]:
+    """One alternative, a list of them or a dict of them, as a dict with distinct names."""
+    if isinstance(given, Mapping):
+        names, items = [str(name) for name in given], list(given.values())
+    else:
+        items = list(given) if isinstance(given, list | tuple) else [given]
+        names = [default_name(item) or str(i) for i, item in enumerate(items)]
+    if not items:
+        raise ValueError(f"{argument} is empty, but must hold at least one alternative.")
+    if len(set(names)) < len(names):
+        names = [f"{name} #{i}" for i, name in enumerate(names, 1)]
+    return dict(zip(names, items, strict=True))
+
+
+def real_array(name: str, value: Any) -> np.ndarray:
+    try:
+        if np.iscomplexobj(value):
+            raise TypeError("they are complex")
+        if np.ma.is_masked(value):
+            raise TypeError("some are masked")
+        return np.asarray(value, float)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"{name} must be an array of real numbers: {error}") from None
+
+
+def distributions(values: np.ndarray, group: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
+    """Probabilities that sum to 1 in each group. Sums that look like rounding are rescaled."""
+    if (bad := ~(np.isfinite(values) & (values >= -4 * np.finfo(float).eps))).any():
+        first = int(bad.argmax())
+        raise ValueError(f"{place(first)}: {values[first]:g} is not a probability.")
+    values = np.maximum(values, 0)
+    sums = np.bincount(group, values)[group]
+    if (bad := np.abs(sums - 1) > _RESCALABLE).any():
+        first = int(bad.argmax())
+        hint = " Write percentages with a % sign." if abs(sums[first] - 100) <= 1 else ""
+        raise ValueError(f"{place(first)}: the probabilities sum to {sums[first]:g}, not 1.{hint}")
+    if (off := np.abs(sums - 1) > _CLOSE_ENOUGH).any():
+        first, others = int(off.argmax()), len(np.unique(group[off])) - 1
+        also = f", as were {others:,} more such sums" if others else ""
+        warn(f"{place(first)}: the probabilities sum to {sums[first]:g} and were rescaled{also}.")
+    return np.where(off, values / sums, values)
+
+
+def tidied(source: Source) -> Source:
+    """The source with checked probabilities and one entry for each transition."""
+    entries = source.entries
+    group = entries.groupby(ROW).ngroup().to_numpy()
+    probability = distributions(entries["probability"].to_numpy(), group, source.place)
+    return source._replace(entries=_merged(entries.assign(probability=probability)))
+
+
+def check_rewards(source: Source) -> None:
+    rewards = source.entries["reward"].to_numpy()
+    if (bad := ~np.isfinite(rewards)).any():
+        first = int(bad.argmax())
+        raise ValueError(f"{source.place(first)}: the reward is {rewards[first]}, not finite.")
+
+
+def _merged(entries: pd.DataFrame) -> pd.DataFrame:
+    """Adds up repeated transitions, and averages their rewards by probability."""
+    if not entries.duplicated(TRANSITION).any():
+        return entries
+    groups = entries.groupby(TRANSITION).ngroup().to_numpy()
+    _, first = np.unique(groups, return_index=True)
+    probability, reward = entries["probability"].to_numpy(), entries["reward"].to_numpy()
+    mass = np.bincount(groups, probability)
+    # Averaging the offsets from the first reward leaves equal rewards exactly as they are.
+    offset = np.bincount(groups, probability * (reward - reward[first][groups]))
+    mean = reward[first] + offset / np.where(mass > 0, mass, 1)
+    return entries.iloc[first].assign(probability=mass, reward=mean)

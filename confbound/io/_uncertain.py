@@ -1,0 +1,296 @@
+"""Transition tables with counts, or with lower and upper limits, in place of probabilities."""
+
+import dataclasses
+from numbers import Real
+from typing import Any, Literal, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+
+from confbound.io._build import Options, build, is_undiscounted
+from confbound.io._csv import check_wildcards, entries_in, indexed_transitions
+from confbound.io._episodes import terminal_states, with_episode_ends
+from confbound.io._files import FilePath, listing, warn
+from confbound.io._formats import table_name
+from confbound.io._headings import AMOUNTS, Names, Wanted
+from confbound.io._log_columns import is_log
+from confbound.io._rows import columns_in, read_sheet
+from confbound.io._sheet import Sheet
+from confbound.io._source import ROW, TRANSITION, Source
+from confbound.model import (
+    Config,
+    ConfMDP,
+    Problem,
+    Sparse,
+    TransitionReward,
+    dense,
+    live_states,
+    successors,
+    weights,
+    with_weights,
+)
+from confbound.numerics import SUM_TOLERANCE
+from confbound.robust import Uncertainty, from_counts
+
+_REQUIRED = ("state", "action", "next state", "reward")
+Unlisted = Literal["impossible", "same-reward"] | float
+
+_CHOICES = (
+    '"impossible" if the table lists all that can happen, with a count of 0 where it has not; '
+    '"same-reward" if they pay what the other rows of their state and action pay; or the reward '
+    "that they all pay (their cost, in a table of costs)"
+)
+
+
+def read_uncertain(
+    path: FilePath,
+    discount: float,
+    *,
+    unlisted: Unlisted | None = None,
+    confidence: float | None = None,
+    policy: Any = None,
+    initial: Any = None,
+    coordinates: Any = None,
+    columns: Names = None,
+) -> tuple[Problem, Uncertainty]:
+    """A problem and its uncertainty, from a table with a column `count`, or `lower` and `upper`.
+
+    The problem's configuration is only a guess: the frequencies, or a point between the limits. So
+    certify with `robust.certify` and the uncertainty. The table's rewards are taken as known, and
+    its states as all that there are.
+
+    Args:
+        path: A table as for `read_csv`, with these columns in place of probability.
+        discount, policy, initial, coordinates, columns: As for `read_csv`.
+        unlisted: Counts need this unless the table lists every transition. Those that it leaves
+            out are "impossible", or else may happen. They then pay this number, or with
+            "same-reward" what the other transitions of their state and action all pay. In a table
+            of costs, the number is a cost.
+        confidence: For counts, the chance that all of the limits hold. 0.95 by default.
+    """
+    source = _read(path, discount, columns, has_start=initial is not None)
+    terminal = terminal_states([source])
+    is_counted = "count" in source.entries
+    if not is_counted and (unlisted is not None or confidence is not None):
+        raise ValueError(f"{source.origin} has limits, but unlisted and confidence are for counts.")
+    if is_counted:
+        _check_unlisted(source, unlisted, terminal)
+    problem = build([source], discount, Options(policy, initial, coordinates), terminal.any())
+    table = _Table(source, problem.mdp, problem.pair.config)
+    if is_counted:
+        config, limits = table.fitted(unlisted, 0.95 if confidence is None else confidence)
+        if source.costs and not isinstance(unlisted, str | None):
+            unlisted = 0 - float(unlisted)
+        mdp = _paying_for_unlisted(problem.mdp, unlisted, table.listed)
+    else:
+        config, mdp = table.layout, problem.mdp
+        limits = Uncertainty(lower=table.column("lower"), upper=table.column("upper"))
+    problem = eqx.tree_at(lambda x: (x.mdp, x.family.config.value), problem, (mdp, config))
+    return problem, limits
+
+
+def read_counts(path: FilePath, problem: Problem, columns: Names = None) -> np.ndarray:
+    """How often each state and action `[S, A]` occurs in the problem's own table of counts."""
+    entries = _read(path, problem.mdp.discount, columns, has_start=True).entries.query("not added")
+    counts = np.zeros((len(problem.state_labels), len(problem.action_labels)))
+    np.add.at(counts, (entries["state"], entries["action"]), entries["count"])
+    return counts
+
+
+class _Table(NamedTuple):
+    """A source's columns, laid out like the weights of the configuration that was built from it."""
+
+    source: Source
+    mdp: ConfMDP
+    layout: Config
+
+    def column(self, name: str) -> np.ndarray:
+        """As in the configuration, an unavailable action repeats the first available one."""
+        entries = self.source.entries
+        state, action, slot = entries[TRANSITION].to_numpy().T
+        if isinstance(self.layout, Sparse):
+            slot = (np.asarray(self.layout.next_state)[state, action] == slot[:, None]).argmax(-1)
+        table = np.zeros(weights(self.layout).shape)
+        np.add.at(table, (state, action, slot), entries[name].to_numpy(float))
+        available = np.asarray(self.mdp.available)
+        first = table[np.arange(len(table)), available.argmax(-1)]
+        return np.where(available[..., None], table, first[:, None])
+
+    @property
+    def listed(self) -> np.ndarray:
+        """Of a table of counts, which is built with a positive probability for each of its rows."""
+        return self.column("probability") > 0
+
+    def fitted(self, unlisted: Unlisted | None, confidence: float) -> tuple[Config, Uncertainty]:
+        next_state = np.broadcast_to(successors(self.layout), weights(self.layout).shape)
+        # Sparse counts share one limit among all unseen successors, which is the tighter way.
+        counts: Any = Sparse(next_state, self.column("count"))  # pyright: ignore[reportArgumentType]
+        possible = self.listed if unlisted in (None, "impossible") else None
+        config, limits = from_counts(self.mdp, counts, possible=possible, confidence=confidence)
+        # The rows that the loader added after an episode's end are not in doubt.
+        added = self.column("added").sum(-1) > 0
+        exact = weights(self.layout)
+        probability, lower, upper = (
+            jnp.where(added[..., None], exact, rows)  # pyright: ignore[reportArgumentType]
+            for rows in (weights(config), limits.lower, limits.upper)
+        )
+        elsewhere = None if limits.elsewhere is None else limits.elsewhere * ~added
+        limits = dataclasses.replace(limits, lower=lower, upper=upper, elsewhere=elsewhere)
+        return with_weights(self.layout, probability), limits
+
+
+def uncertain_columns(path: FilePath, names: Names = None) -> list[str]:
+    """The columns that a transition table has in place of probabilities, if any."""
+    wanted = Wanted(_REQUIRED, ["probability", *AMOUNTS, "config", "terminated"], costs=True)
+    columns = columns_in(path, wanted.naming(names))
+    amounts = [name for name in AMOUNTS if name in columns and "probability" not in columns]
+    return amounts if amounts and not is_log(path, names) else []
+
+
+def _read(path: FilePath, discount: Any, names: Names, *, has_start: bool) -> Source:
+    """The entries have the table's amounts, and `added` marks those that are not from the table.
+
+    Their probabilities are positive wherever the world's can be, which decides where episodes end.
+    """
+    wanted = Wanted(_REQUIRED, [*AMOUNTS, "config"], costs=True).naming(names, ["terminated"])
+    sheet = read_sheet(path, wanted)
+    amounts = _amounts(sheet)
+    transitions, states, actions = indexed_transitions(sheet)
+    entries = entries_in(sheet, transitions)
+    source = Source(table_name(path), sheet.origin, states, actions, entries, costs=sheet.costs)
+    probability = _uniform(source) if "count" in amounts else _between_limits(source)
+    check_wildcards(sheet, probability, may_start=has_start)
+    _check_dead_ends(source)
+    if "count" in amounts and not has_start:
+        _warn_of_strays(source)
+    source = source._replace(entries=entries.assign(probability=probability))
+    (source,) = with_episode_ends([source], infer=is_undiscounted(discount))
+    entries = source.entries.assign(added=source.entries["row"].isna())
+    source = source._replace(entries=entries.fillna(dict.fromkeys(amounts, 1.0)))
+    _check_one_reward(source)
+    return source
+
+
+def _amounts(sheet: Sheet) -> list[str]:
+    amounts = [name for name in AMOUNTS if name in sheet.cells]
+    if amounts not in (["count"], ["lower", "upper"]):
+        raise ValueError(
+            f"{sheet.origin}: there must be either a column 'count', or both 'lower' and 'upper', "
+            f"among {listing([*sheet.headings.values(), *sheet.others])}."
+        )
+    if "config" in sheet.cells:
+        raise ValueError(
+            f"{sheet.origin}: the column {sheet.headings['config']!r} names alternatives, but "
+            "counts and limits describe one configuration. Give each a table of its own."
+        )
+    return amounts
+
+
+def _uniform(source: Source) -> np.ndarray:
+    count = source.entries["count"]
+    source.refuse((count < 0) | (count % 1 != 0), "the count must be 0, 1, 2 and so on.")
+    return 1 / source.entries.groupby(ROW)["count"].transform("size").to_numpy()
+
+
+def _between_limits(source: Source) -> np.ndarray:
+    """Each probability of a row is the same share of the way from its lower to its upper limit."""
+    entries = source.entries
+    lower, upper = entries["lower"], entries["upper"]
+    outside = (lower < 0) | (upper > 1)
+    source.refuse(outside, "limits must be from 0 to 1. Write percentages with a % sign.")
+    source.refuse(lower > upper, "the lower limit is above the upper one.")
+    least = entries.groupby(ROW)["lower"].transform("sum")
+    most = entries.groupby(ROW)["upper"].transform("sum")
+    source.refuse(least > 1 + SUM_TOLERANCE / 2, "the lower limits sum to more than 1.")
+    source.refuse(most < 1 - SUM_TOLERANCE / 2, "the upper limits sum to less than 1.")
+    share = ((1 - least) / (most - least)).fillna(0).clip(0, 1)
+    return (lower + share * (upper - lower)).to_numpy()
+
+
+def _check_dead_ends(source: Source) -> None:
+    """To take a state that was never seen to be left as absorbing would be a guess."""
+    entries = source.entries
+    source.refuse(
+        ~(entries["next_state"].isin(entries["state"]) | entries.get("ends", False)),
+        "no row leaves its next state. If the episode ends there, say so in a column 'terminated'. "
+        "Otherwise give that state rows, whose counts may be 0.",
+    )
+
+
+def _warn_of_strays(source: Source) -> None:
+    """A misspelt state takes counts away from the real one, and no sum gives that away."""
+    entries = source.entries
+    if strays := np.setdiff1d(entries["state"], entries["next_state"]).tolist():
+        warn(
+            f"{source.origin}: no row enters {listing(source.states[i] for i in strays)}. "
+            "Check the spelling, or give `initial` if episodes start there."
+        )
+
+
+def _check_one_reward(source: Source) -> None:
+    """Their mean would depend on the probabilities, which are not known."""
+    rewards = source.entries.groupby(TRANSITION)["reward"]
+    source.refuse(
+        source.entries["reward"] != rewards.transform("first"),
+        "an earlier row pays another reward on the way to the same state, but rewards must be "
+        "known. Give each outcome a next state of its own. Where episodes end, let those be "
+        "states that have no rows.",
+    )
+
+
+def _check_unlisted(source: Source, unlisted: Unlisted | None, terminal: np.ndarray) -> None:
+    entries = source.entries[~source.entries["added"]]
+    if unlisted is None:
+        if (entries.drop_duplicates(TRANSITION).groupby(ROW).size() < len(source.states)).any():
+            raise ValueError(
+                f"{source.origin} leaves out some transitions, which may only not have been seen "
+                f"yet. Give unlisted (--unlisted on the command line): {_CHOICES}."
+            )
+        return
+    if unlisted == "impossible":
+        return
+    is_number = isinstance(unlisted, Real) and not isinstance(unlisted, bool)
+    if unlisted != "same-reward" and not (is_number and np.isfinite(float(unlisted))):
+        raise ValueError(f"unlisted cannot be {unlisted!r}. Give {_CHOICES}.")
+    listed = source._replace(entries=entries)
+    listed.refuse(
+        terminal[entries["state"]],
+        "nothing is earned from this state on, but an unlisted transition could change that. If "
+        "episodes end there, delete its rows, and mark those that enter it as terminated.",
+    )
+    if unlisted == "same-reward":
+        listed.refuse(
+            entries["reward"] != entries.groupby(ROW)["reward"].transform("first"),
+            'the reward depends on the next state, so "same-reward" does not say what an unlisted '
+            "transition pays.",
+        )
+
+
+def _paying_for_unlisted(mdp: ConfMDP, unlisted: Unlisted | None, listed: np.ndarray) -> ConfMDP:
+    """Unless it is given a number, the loader's own filler is right or is never paid."""
+    if unlisted is None or isinstance(unlisted, str):
+        return mdp
+    if isinstance(mdp.reward, TransitionReward):
+        rest = jnp.full_like(mdp.reward.elsewhere, unlisted)
+        return eqx.tree_at(lambda mdp: mdp.reward.elsewhere, mdp, rest)
+    return eqx.tree_at(lambda x: x.reward, mdp, jnp.where(listed, np.asarray(mdp.reward), unlisted))
+
+
+def guessed_rewards(problem: Problem) -> np.ndarray:
+    """Marks the rows `[S, A]` of a loaded problem that pay a filler for some successor.
+
+    The filler is the middle of the row's rewards, which is a guess unless they are all the same.
+    """
+    reward = problem.mdp.reward
+    if isinstance(reward, TransitionReward):
+        table = np.concatenate([reward.reward, reward.elsewhere[..., None]], -1)
+        unused = np.arange(table.shape[-1]) == table.shape[-1] - 1
+    elif not callable(reward) and reward.ndim == 3:
+        table = np.asarray(reward)
+        unused = np.asarray(dense(problem.pair.config)) == 0
+    else:
+        return np.zeros(problem.pair.policy.shape, bool)
+    least, most = table.min(-1, keepdims=True), table.max(-1, keepdims=True)
+    guessed = unused & (least < most) & (table == least / 2 + most / 2)
+    return guessed.any(-1) & np.asarray(live_states(problem.mdp))[:, None]
