@@ -1,4 +1,4 @@
-"""`make soak`: small logs from awkward loggers, at 50% confidence. test_logs.py runs a slice."""
+"""`make soak`: small logs from awkward loggers, at 50% confidence. The tests run a slice."""
 
 import sys
 import warnings

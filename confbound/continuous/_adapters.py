@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from confbound.continuous._params import changed_leaves, named_leaves
+from confbound.continuous._params import changed_leaves, mask_of, named_leaves
 from confbound.continuous._simulator import Simulator
 from confbound.continuous._system import LONGEST_EPISODE, Constants, ConstantsFunction, System
 from confbound.numerics import MAX_COUNT, as_function, concrete
@@ -127,13 +127,29 @@ def from_gymnax(
     """A `System` whose params are `{"policy": ..., "config": env_params}`.
 
     An episode ends when the environment terminates, or at its `max_steps_in_episode`. What follows
-    its automatic reset does not count.
+    its automatic reset does not count. By default, `improve` changes only those of the
+    environment's params that are Python numbers in stock, and that you have made JAX arrays.
 
     Args:
-        env: The environment, with any wrappers.
+        env: The environment, with any wrappers. Its step may return five values or six.
         policy: `policy(policy_params, observation, key)` gives an action.
+        discount: γ in [0, 1].
         return_range: As for `System`. It makes certificates statistical.
         constants: Episodes can end, so only `reward_span` counts.
+
+    Returns:
+        A `System` for `certify` and `improve`.
+
+    Example:
+        >>> import gymnax
+        >>> import confbound as cb
+        >>> env, config = gymnax.make("CartPole-v1")
+        >>> def lean(gain, observation, key):
+        ...     return (gain * observation[2] > 0).astype(int)
+        >>> system = cb.continuous.from_gymnax(env, lean, 0.99, return_range=(0, 100))
+        >>> params = {"policy": 1.0, "config": config}
+        >>> isinstance(system, cb.continuous.System)
+        True
     """
     if not all(hasattr(env, name) for name in ("reset", "step", "default_params")):
         raise ValueError(
@@ -157,7 +173,31 @@ def from_brax(
     An episode ends when it is done, which includes the `episode_length` of `brax.envs.create`.
     `improve` leaves the configuration alone unless `trainable` names it.
 
-    `from_gymnax` documents the arguments.
+    A configuration acts only if the environment reads it from `self.sys` when it runs. Certifying
+    one that it ignores is an error.
+
+    Args:
+        env: The environment, with any wrappers, and with no `batch_size`.
+        policy: `policy(policy_params, observation, key)` gives an action.
+        discount: γ in [0, 1].
+        return_range: As for `System`. It makes certificates statistical.
+        constants: Episodes can end, so only `reward_span` counts.
+
+    Returns:
+        A `System` for `certify` and `improve`.
+
+    Example:
+        >>> import contextlib, warnings
+        >>> import confbound as cb
+        >>> with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(None):
+        ...     from brax import envs
+        ...     env = envs.create("inverted_pendulum", episode_length=100)
+        >>> def push(gain, observation, key):
+        ...     return gain * observation[1:2]
+        >>> system = cb.continuous.from_brax(env, push, 1, return_range=(0, 100))
+        >>> params = {"policy": 0.3, "config": {"actuator.gear": 2 * env.sys.actuator.gear}}
+        >>> system.trainable
+        {'policy': True, 'config': False}
     """
     if not hasattr(getattr(env, "unwrapped", None), "sys"):
         raise ValueError(f"env must be a brax environment, not {type(env).__name__}.")
@@ -205,7 +245,7 @@ def default_trainable(system: System, params: PyTree) -> PyTree:
     environment = getattr(system, "environment", None)
     if isinstance(environment, _Gymnax) and system.trainable is None:
         names -= environment.stock_arrays(_config(params))
-    return jax.tree.map_with_path(lambda path, _: jax.tree_util.keystr(path) in names, params)
+    return mask_of(params, names)
 
 
 def _is_statistic(node: Any) -> bool:

@@ -16,8 +16,8 @@ from confbound.continuous._limits import (
     NAMES,
     SMOOTHNESS,
     Limits,
+    basis_of,
     declared_limits,
-    has_guarantee,
     measured_limits,
     smoothness_counts,
     violated_constants,
@@ -86,6 +86,8 @@ def certify(
     The basis is "statistical" if the system declares a `return_range` or enough `Constants`. Then
     the interval holds with probability `confidence`. Otherwise it is "estimated". If an episode
     contradicts what was declared, the certificate does not apply, and its `repr` names the culprit.
+    It warns if the two sides differ in something that the simulator never reads, or if noise is
+    drawn from anything but the keys that the system's functions are given.
 
     Args:
         system: The simulator.
@@ -94,19 +96,25 @@ def certify(
         key: A random key that played no part in choosing the candidate.
         samples: The most paired episodes to run.
         horizon: Cuts episodes off, and pays for what is left out. By default, they are cut where
-            that is a small part of the width.
+            that is a small part of the width. It is required if the discount is traced and there
+            is no time limit.
         confidence: The chance that both ends hold.
         critic: Not used, since whole episodes need none.
         stop_at_sign: Stop as soon as the interval excludes 0.
         stop_at_width: Stop as soon as it is this narrow.
 
-    >>> import jax
-    >>> import confbound as cb
-    >>> room = cb.problems.continuous_thermostat()
-    >>> warmer = room.params | {"policy": jax.numpy.array([0.3, 0.0])}
-    >>> certificate = cb.continuous.certify(room.system, room.params, warmer, jax.random.key(0))
-    >>> bool(certificate.improves), certificate.basis
-    (True, 'statistical')
+    Returns:
+        A `Certificate` about the simulator. It works under `jit`, `vmap` and `grad`, and its
+        gradient is that of a smooth forecast of the interval.
+
+    Example:
+        >>> import jax
+        >>> import confbound as cb
+        >>> room = cb.problems.continuous_thermostat()
+        >>> warmer = room.params | {"policy": jax.numpy.array([0.3, 0.0])}
+        >>> certificate = cb.continuous.certify(room.system, room.params, warmer, jax.random.key(0))
+        >>> bool(certificate.improves), certificate.basis
+        (True, 'statistical')
     """
     sampling = checked_sampling(system, samples, horizon, critic, stop_at_sign, stop_at_width)
     check_params("params", params, params)
@@ -134,7 +142,28 @@ def certify_batch(
     With probability `confidence` all of the intervals hold together, so you may pick the best.
 
     Args:
-        candidates: A list of params, or params in which some arrays have a leading axis.
+        system: The simulator.
+        params: The current policy and configuration, as any pytree.
+        candidates: A list of params, or params in which some arrays have a leading axis. Up to 32
+            of them share each run of the current params.
+        key: A random key that played no part in choosing the candidates.
+        samples: The most paired episodes for each candidate.
+        horizon: Where episodes are cut off, as in `certify`.
+        confidence: The chance that every end of every interval holds.
+        stop_at_sign: Stop as soon as all of a group's intervals exclude 0.
+        stop_at_width: Stop as soon as they are all this narrow.
+
+    Returns:
+        A batch of certificates, which can be indexed like an array.
+
+    Example:
+        >>> import jax
+        >>> import confbound as cb
+        >>> room = cb.problems.continuous_thermostat()
+        >>> both = room.params | {"policy": jax.numpy.array([[0.1, 0.0], [0.3, 0.0]])}
+        >>> batch = cb.continuous.certify_batch(room.system, room.params, both, jax.random.key(0))
+        >>> batch.improves.tolist()
+        [False, True]
     """
     sampling = checked_sampling(system, samples, horizon, None, stop_at_sign, stop_at_width)
     check_params("params", params, params)
@@ -246,7 +275,8 @@ def _sampled_bounds(question: Question, key: PRNGKeyArray, failure: Array) -> Ce
     declared = candidates.map(lambda new: simulator.constants(params, new))
     valid &= jnp.array([value >= 0 for value in declared.values()], bool).all(0)
     constants = _usable(system, declared, jnp.full(candidates.size, jnp.inf, simulator.dtype))
-    guaranteed = has_guarantee(system, declared)
+    basis = basis_of(system, declared)
+    guaranteed = basis == "statistical"
     if guaranteed:
         limits = jax.vmap(lambda x: declared_limits(simulator, x, sampling.longest))(constants)
     else:
@@ -274,7 +304,7 @@ def _sampled_bounds(question: Question, key: PRNGKeyArray, failure: Array) -> Ce
     return between_ends(
         *experiment.interval(draws),
         applies=valid & ~jnp.array(list(violated.values())).any(0),
-        basis="statistical" if guaranteed else "estimated",
+        basis=basis,
         about="simulator",
         details=details,
     )

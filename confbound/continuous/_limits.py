@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from confbound.continuous._simulator import Position, Simulator, flattened
 from confbound.continuous._system import System
-from confbound.numerics import finite_or_zero, round_up
+from confbound.numerics import Basis, finite_or_zero, round_up
 
 SMOOTHNESS = ("stretch", "reward_slope", "state_shift", "reward_shift")
 NAMES = ("reward_span", *SMOOTHNESS)
@@ -45,9 +45,10 @@ def smoothness_counts(system: System) -> bool:
     return system.terminated is None and "reset" not in system.takes_params
 
 
-def has_guarantee(system: System, declared: dict[str, Array]) -> bool:
+def basis_of(system: System, declared: dict[str, Array]) -> Basis:
     smooth = smoothness_counts(system) and declared.keys() >= set(SMOOTHNESS)
-    return smooth or "reward_span" in declared or system.return_range is not None
+    limited = smooth or "reward_span" in declared or system.return_range is not None
+    return "statistical" if limited else "estimated"
 
 
 def declared_limits(simulator: Simulator, constants: dict[str, Array], steps: int) -> Limits:

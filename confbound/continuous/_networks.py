@@ -58,19 +58,41 @@ class _Layer(NamedTuple):
 def lipschitz_bound(network: Network) -> Float[Array, ""]:
     """An upper bound on the Euclidean Lipschitz constant of a matrix, `Linear` or `MLP`.
 
-    It is the product of the layers' operator norms and the activations' slopes.
+    It is the product of the layers' operator norms and the activations' slopes. The known
+    activations are `jnp.sin`, `jnp.tanh`, and every elementwise function of `jax.nn` that has a
+    finite slope, with its default options.
 
-    >>> import jax.numpy as jnp
-    >>> import confbound as cb
-    >>> round(float(cb.continuous.lipschitz_bound(jnp.array([[3.0, 4.0]]))), 3)
-    5.0
+    Args:
+        network: A matrix, an `equinox.nn.Linear` or an `equinox.nn.MLP`.
+
+    Returns:
+        The bound, rounded up. It is differentiable.
+
+    Example:
+        >>> import confbound as cb
+        >>> round(float(cb.continuous.lipschitz_bound([[3.0, 4.0]])), 3)
+        5.0
     """
     gains = [_slope(x.activation) * _operator_norm(x.weight) for x in _layers("network", network)]
     return _inf_for_nan(jnp.stack(gains).prod())
 
 
 def shift_bound(network: Network, new_network: Network, radius: ArrayLike) -> Float[Array, ""]:
-    """An upper bound on ‖new_network(x) - network(x)‖ over all inputs with ‖x‖ ≤ radius."""
+    """An upper bound on ‖new_network(x) - network(x)‖ over all inputs with ‖x‖ ≤ radius.
+
+    Args:
+        network: As for `lipschitz_bound`.
+        new_network: One with the same shapes and activations.
+        radius: The largest Euclidean norm of an input.
+
+    Returns:
+        The bound, rounded up. It is differentiable.
+
+    Example:
+        >>> import confbound as cb
+        >>> round(float(cb.continuous.shift_bound([[3.0, 4.0]], [[3.0, 4.5]], radius=2)), 3)
+        1.0
+    """
     layers, new_layers = _layers("network", network), _layers("new_network", new_network)
     if _architecture(layers) != _architecture(new_layers):
         raise ValueError("new_network must have the shapes and activations of network.")

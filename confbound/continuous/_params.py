@@ -1,6 +1,6 @@
 """Users' params: checking them, stacking them, and keeping their floats from recompiling."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
@@ -63,6 +63,10 @@ def named_leaves(params: PyTree) -> dict[str, Any]:
     return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(params)}
 
 
+def mask_of(params: PyTree, names: Container[str]) -> PyTree:
+    return jax.tree.map_with_path(lambda path, _: jax.tree_util.keystr(path) in names, params)
+
+
 def is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
@@ -76,14 +80,19 @@ def as_numbers(leaf: Any) -> np.ndarray:
 def changed_leaves(params: PyTree, new_params: PyTree) -> dict[str, bool]:
     """The names of those that may differ, with whether they are known to. Traced ones are not."""
     changed = {}
-    for (name, old), new in zip(
-        named_leaves(params).items(), jax.tree.leaves(new_params), strict=True
-    ):
+    known = named_leaves(params)
+    for name, new in named_leaves(new_params).items():
+        old = known.get(name)
         if old is not new and is_traced((old, new)):
             changed[name] = False
-        elif old is not new and np.any(as_numbers(old) != as_numbers(new)):
+        elif old is not new and _differ(as_numbers(old), as_numbers(new)):
             changed[name] = True
     return changed
+
+
+def _differ(old: np.ndarray, new: np.ndarray) -> bool:
+    """`new` may have a leading axis."""
+    return old.shape not in (new.shape, new.shape[1:]) or bool(np.any(old != new))
 
 
 def sanitised(params: PyTree, current: PyTree) -> tuple[PyTree, Bool[Array, ""]]:
@@ -102,9 +111,9 @@ def check_params(name: str, params: PyTree, current: PyTree) -> None:
     """An infinity in the current params is meant, as a limit that is off. A new one is a fault."""
     refuse_wrapping(name, params)
     refuse_narrowing(name, params)
-    for (path, leaf), old in zip(
-        named_leaves(params).items(), jax.tree.leaves(current), strict=True
-    ):
+    known = named_leaves(current)
+    for path, leaf in named_leaves(params).items():
+        old = known[path]
         is_float = eqx.is_inexact_array(leaf) or isinstance(leaf, float)
         if is_float and not is_traced((leaf, old)):
             values = np.asarray(leaf)
@@ -114,12 +123,12 @@ def check_params(name: str, params: PyTree, current: PyTree) -> None:
 
 def check_alike(name: str, params: PyTree, new_params: PyTree) -> None:
     _check_structure(name, params, new_params)
-    leaves = zip(jax.tree.leaves_with_path(params), jax.tree.leaves(new_params), strict=True)
-    for (path, old), new in leaves:
-        if np.shape(old) != np.shape(new):
+    known = named_leaves(params)
+    for path, new in named_leaves(new_params).items():
+        if (shape := np.shape(known[path])) != np.shape(new):
             raise ValueError(
-                f"{name}{jax.tree_util.keystr(path)} must have shape {np.shape(old)}, as in "
-                f"params, not {np.shape(new)}. For a batch, use continuous.certify_batch."
+                f"{name}{path} must have shape {shape}, as in params, not {np.shape(new)}. For a "
+                "batch, use continuous.certify_batch."
             )
 
 

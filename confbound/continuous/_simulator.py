@@ -83,7 +83,7 @@ class Simulator(eqx.Module):
             if jax.tree.leaves(widened) == jax.tree.leaves(state):
                 break
             state = widened
-        self.declarations, _ = _trace(_declarations, system, all_params, state)
+        self.declarations = trace(_declarations, system, all_params, state)[0]
         self.system = system
         self.state_dtypes = tuple(leaf.dtype for leaf in jax.tree.leaves(state))
         floats = [x for x in self.state_dtypes if jnp.issubdtype(x, jnp.floating)]
@@ -174,13 +174,13 @@ def warn_of_idle_changes(simulator: Simulator, params: PyTree, new_params: PyTre
 def _trace_each(
     function: Callable[..., Any], system: System, all_params: tuple[PyTree, ...], *inputs: PyTree
 ) -> tuple[tuple[Program, ...], tuple[PyTree, ...]]:
-    traces = [_trace(function, system, params, *inputs) for params in all_params]
+    traces = [trace(function, system, params, *inputs) for params in all_params]
     programs, results = zip(*traces, strict=True)
     return programs, results
 
 
-def _trace(
-    function: Callable[..., Any], system: System, params: PyTree, *inputs: PyTree
+def trace(
+    function: Callable[..., Any], system: System | None, params: PyTree, *inputs: PyTree
 ) -> tuple[Program, PyTree]:
     """The program, and the shapes and dtypes of its result."""
     closed, result, _ = eqx.filter_make_jaxpr(function)(system, params, *inputs)
@@ -236,7 +236,10 @@ def _repeats_noise(program: Any, varying: set[Any]) -> bool:
 
 
 def _declarations(system: System, all_params: tuple[PyTree, ...], state: PyTree) -> PyTree:
-    constants = declared_constants(system.constants, all_params[0], all_params[-1], float)
+    """They are about an update, so one side alone has none."""
+    if len(all_params) == 1:
+        return None
+    constants = declared_constants(system.constants, *all_params, float)
     return constants, None if system.distance is None else _distance(system, state, state)
 
 

@@ -33,7 +33,8 @@ class Constants(eqx.Module):
 
     Each must hold for every key, and at every state that the two pairs can reach, taking turns
     in any order. A certificate is "statistical" if it has `reward_span`, or all of the other four.
-    Those four do not count if episodes can terminate, or if `reset` takes the params.
+    Those four do not count if episodes can terminate, or if `reset` takes the params. `inf`
+    declares that there is no bound.
 
     Attributes:
         reward_span: The largest reward minus the smallest. If episodes can terminate, the 0 that is
@@ -44,6 +45,17 @@ class Constants(eqx.Module):
         state_shift: From one state, the two pairs' next states are at most this far apart. Only
             states that the current pair reaches count.
         reward_shift: The same for their rewards.
+
+    Example:
+        For s' = 0.8 s + θ and a reward of s, a change of θ shifts the next state and nothing else.
+
+        >>> import confbound as cb
+        >>> def constants(old, new):
+        ...     return cb.continuous.Constants(
+        ...         stretch=0.8, reward_slope=1, state_shift=abs(new - old), reward_shift=0
+        ...     )
+        >>> constants(0.25, 0.75).state_shift
+        0.5
     """
 
     reward_span: ArrayLike | None = None
@@ -109,6 +121,21 @@ class System(eqx.Module):
             argument.
         differentiable: Whether `improve` should try gradients through the simulator.
         trainable: What `improve` may change, unless it is told otherwise.
+
+    Example:
+        A tank keeps 80% of its level at each step, and the params are the flow into it.
+
+        >>> import confbound as cb
+        >>> tank = cb.continuous.System(
+        ...     reset=lambda key: 0.0,
+        ...     policy=lambda params, level, key: params,
+        ...     step=lambda params, level, flow, key: 0.8 * level + flow,
+        ...     reward=lambda level, flow, following: level,
+        ...     discount=1,
+        ...     time_limit=10,
+        ... )
+        >>> tank.default_horizon
+        10
     """
 
     reset: Callable[..., Any]
@@ -162,7 +189,18 @@ class System(eqx.Module):
 
 
 class Problem(eqx.Module):
-    """A system, and the parameters to start from."""
+    """A system, and the parameters to start from.
+
+    Attributes:
+        system: The simulator.
+        params: Its policy and configuration, as any pytree.
+
+    Example:
+        >>> import confbound as cb
+        >>> room = cb.problems.continuous_thermostat()
+        >>> isinstance(room, cb.continuous.Problem), sorted(room.params)
+        (True, ['config', 'policy'])
+    """
 
     system: System
     params: PyTree

@@ -1,15 +1,27 @@
-"""Three answers about a given policy: a certificate, what limits it, and an estimate."""
+"""Three answers about a given policy: a certificate, what limits it, and an estimate.
 
-from typing import Any
+Only the certificate is a guarantee.
+"""
 
+import dataclasses
+import warnings
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import PRNGKeyArray
 
-from confbound.logs._bootstrap import bootstrap
-from confbound.logs._diagnosis import Diagnosis, diagnosis
-from confbound.logs._episodes import check_return_range
-from confbound.logs._evidence import held_out
+from confbound.logs._fitted import Fitted, Return, bootstrap, outcomes
 from confbound.logs._log import Log
+from confbound.logs._replay import (
+    LOWER_END,
+    NOWHERE,
+    Episodes,
+    Evidence,
+    Term,
+    check_return_range,
+    held_out,
+)
 from confbound.logs._setting import (
     Behaviour,
     Progress,
@@ -21,6 +33,56 @@ from confbound.logs._setting import (
     checked_setting,
 )
 from confbound.numerics import Certificate
+from confbound.statistics import grid_margin, looks
+
+_MOST_LISTED = 10
+# The few episodes that come first say little about how often others get stuck.
+_FEWEST_EPISODES = 30
+
+Side = Literal["candidate", "current"]
+
+# Forecasts are made for logs that are so many times as long.
+_MULTIPLES = np.geomspace(1.25, 10_000, 200)
+# A short log is replayed so many times over, as long as that is cheap.
+_COPIES = (4, 16, 64)
+_MOST_COPIED_ROWS = 500_000
+_SHARES = np.geomspace(0.01, 1, 20)
+
+
+class Scarce(NamedTuple):
+    """A state, action and configuration, by their labels, whose rows ran out.
+
+    Attributes:
+        action, config: None where they are the logger's own, or the log has one configuration.
+        side: Whose episodes wanted them.
+        rows: How many the whole log has.
+        share: The share of that side's episodes that were left waiting for one.
+    """
+
+    state: str
+    action: str | None
+    config: str | None
+    side: Side
+    rows: int
+    share: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Diagnosis:
+    """A certificate from a log, and what stands in its way.
+
+    Attributes:
+        certificate: What `certify` gives.
+        estimate: The gain in a model that is fitted to the same rows. It guarantees nothing.
+        rows_needed: About how long a log like this one would have to be to settle the sign. None
+            if it is settled, or if ten thousand times the rows would not do it.
+        scarce: Where the rows ran out, with what costs the most first.
+    """
+
+    certificate: Certificate
+    estimate: float
+    rows_needed: int | None
+    scarce: list[Scarce]
 
 
 def certify(
@@ -56,20 +118,27 @@ def certify(
         initial: The distribution `[S]` of the start state. By default the log's own starts are
             used, which must be independent draws with none left out.
         confidence: The chance that both ends hold.
-        config, current_config: If the log has several configurations, the one that each side runs
-            under: its label or index, or weights `[C]` by which one is drawn at each step.
+        config: If the log has several configurations, the one that the candidate runs under: its
+            label or index, or weights `[C]` by which one is drawn at each step.
+        current_config: The same for `current`.
         train_rows: How many leading rows may have helped to choose `policy` and `current`. It
             must have been fixed before any were seen. Nothing else that you pass may depend on any
             row, and nothing on a later one.
         progress: Called now and then with an activity and the share of it that is done.
 
-    >>> import jax
-    >>> import confbound as cb
-    >>> lever, paid, ended = [0, 1] * 200, [0, 1] * 200, [True] * 400
-    >>> log = cb.logs.Log([0] * 400, lever, paid, None, ended, None, states=1, actions=2)
-    >>> found = cb.logs.certify(log, [1], jax.random.key(0), discount=1, return_range=(0, 1))
-    >>> bool(0.3 < found.lower < 0.5 < found.upper)
-    True
+    Returns:
+        A `Certificate` about the log, whose basis is "statistical".
+
+    Example:
+        One lever never pays and the other always does. The log pulls each half of the time.
+
+        >>> import jax
+        >>> import confbound as cb
+        >>> lever, paid, ended = [0, 1] * 200, [0, 1] * 200, [True] * 400
+        >>> log = cb.logs.Log([0] * 400, lever, paid, None, ended, None, states=1, actions=2)
+        >>> found = cb.logs.certify(log, [1], jax.random.key(0), discount=1, return_range=(0, 1))
+        >>> bool(0.3 < found.lower < 0.5 < found.upper)
+        True
     """
     setting = checked_setting(
         log, key, discount, return_range, current, current_config, initial, confidence, progress
@@ -81,10 +150,28 @@ def certify(
 def diagnose(log: Log, policy: ArrayLike, key: PRNGKeyArray, **options: Any) -> Diagnosis:
     """`certify`, with where the data ran out and about how much more would settle the question.
 
-    It takes the options of `certify`.
+    Args:
+        log: What happened.
+        policy: The candidate, as probabilities `[S, A]` or an action for each state.
+        key: A random key.
+        **options: Those of `certify`, of which `discount` and `return_range` are required.
+
+    Returns:
+        An object with four fields. `certificate` is what `certify` gives. `estimate` is the gain in
+        a model that is fitted to the rows. `rows_needed` is about how long a log would settle the
+        sign, or None if it is settled or more of the same would not do. `scarce` lists the states
+        and actions whose rows ran out, worst first.
+
+    Example:
+        >>> import jax
+        >>> import confbound as cb
+        >>> lever, paid, ended = [0, 1] * 200, [0, 1] * 200, [True] * 400
+        >>> log = cb.logs.Log([0] * 400, lever, paid, None, ended, None, states=1, actions=2)
+        >>> found = cb.logs.diagnose(log, [1], jax.random.key(0), discount=1, return_range=(0, 1))
+        >>> round(found.estimate, 2), found.rows_needed
+        (0.5, None)
     """
-    setting, candidate, rows = _asked(log, policy, key, **options)
-    return diagnosis(setting, candidate, rows)
+    return diagnosis(*_asked(log, policy, key, **options))
 
 
 def estimate(log: Log, policy: ArrayLike, key: PRNGKeyArray, **options: Any) -> Certificate:
@@ -94,30 +181,31 @@ def estimate(log: Log, policy: ArrayLike, key: PRNGKeyArray, **options: Any) -> 
     see an outcome that is too rare to be in the rows. An action that they never show counts with
     the whole of `return_range`.
 
-    It takes the options of `certify`.
+    Args:
+        log: What happened.
+        policy: The candidate, as probabilities `[S, A]` or an action for each state.
+        key: A random key.
+        **options: Those of `certify`, of which `discount` and `return_range` are required.
+
+    Returns:
+        A `Certificate` about the log, from 200 reweightings of the rows.
+
+    Example:
+        >>> import jax
+        >>> import confbound as cb
+        >>> lever, paid, ended = [0, 1] * 200, [0, 1] * 200, [True] * 400
+        >>> log = cb.logs.Log([0] * 400, lever, paid, None, ended, None, states=1, actions=2)
+        >>> found = cb.logs.estimate(log, [1], jax.random.key(0), discount=1, return_range=(0, 1))
+        >>> round(float(found.estimate), 2), found.basis
+        (0.5, 'estimated')
     """
-    setting, candidate, rows = _asked(log, policy, key, **options)
-    return bootstrap(setting, candidate, rows)
+    return bootstrap(*_asked(log, policy, key, **options))
 
 
 def _asked(
-    log: Log,
-    policy: ArrayLike,
-    key: PRNGKeyArray,
-    *,
-    discount: float,
-    return_range: tuple[float, float],
-    current: ArrayLike | None = None,
-    initial: ArrayLike | None = None,
-    confidence: float = 0.95,
-    config: ArrayLike | str | None = None,
-    current_config: ArrayLike | str | None = None,
-    train_rows: int = 0,
-    progress: Progress | None = None,
+    log: Log, policy: Any, key: Any, config: Any = None, train_rows: Any = 0, **options: Any
 ) -> tuple[Setting, Behaviour, range]:
-    setting = checked_setting(
-        log, key, discount, return_range, current, current_config, initial, confidence, progress
-    )
+    setting = checked_setting(log, key, **options)
     return setting, *_question(setting, policy, config, train_rows)
 
 
@@ -128,3 +216,134 @@ def _question(
     log = setting.log
     candidate = behaviour(as_policy(log, "policy", policy), as_weights(log, "config", config))
     return candidate, range(as_train_rows(log, train_rows), len(log))
+
+
+def diagnosis(setting: Setting, candidate: Behaviour, rows: range) -> Diagnosis:
+    evidence = held_out(setting, candidate, rows)
+    certificate = evidence.certificate(setting)
+    model = Fitted(setting, outcomes(setting, rows))
+    old = model.evaluate(setting.current)
+    new = model.evaluate(candidate)
+    needed = None
+    if certificate.lower <= 0 <= certificate.upper:
+        multiple = multiple_needed(setting, candidate, rows, evidence, old, new)
+        if multiple is not None:
+            needed = int(float(f"{rows.start + multiple * len(rows):.2g}"))
+    listed = _scarce(setting, evidence.candidate, "candidate")
+    listed += _scarce(setting, evidence.current, "current")
+    listed.sort(key=lambda entry: -entry[0])
+    gain = new.likely(setting) - old.likely(setting)
+    return Diagnosis(certificate, gain, needed, [entry for _, entry in listed[:_MOST_LISTED]])
+
+
+def _scarce(setting: Setting, episodes: Episodes, side: Side) -> list[tuple[float, Scarce]]:
+    """With what each costs. Episodes count until half of their weight has been lost to waiting."""
+    stuck = episodes.waiting_at != NOWHERE
+    if not stuck.any():
+        return []
+    lost = (episodes.weight * stuck).cumsum() / np.arange(1, len(stuck) + 1)
+    count = max(np.flatnonzero(lost <= 0.5).max(initial=0) + 1, min(_FEWEST_EPISODES, len(stuck)))
+    chosen = np.flatnonzero(stuck[:count])
+    places, place, numbers = np.unique(
+        episodes.waiting_at[chosen], return_inverse=True, return_counts=True
+    )
+    # An episode that is stuck early in the sequence spoils every longer sequence too.
+    costs = np.bincount(place, episodes.weight[chosen] * np.log((count + 1) / (chosen + 1))) / count
+    log, rows = setting.log, setting.log.counts
+    listed = []
+    for index in np.argsort(-costs)[:_MOST_LISTED]:
+        share = float(numbers[index] / count)
+        if side == "current" and setting.current is None:
+            state = places[index]
+            entry = Scarce(log.state_labels[state], None, None, side, int(rows[state].sum()), share)
+        else:
+            state, action, config = np.unravel_index(places[index], rows.shape)
+            labels = log.state_labels[state], log.action_labels[action]
+            config_label = log.config_labels[config] if log.configs > 1 else None
+            entry = Scarce(*labels, config_label, side, int(rows[state, action, config]), share)
+        listed.append((float(costs[index]), entry))
+    return listed
+
+
+def multiple_needed(
+    setting: Setting,
+    candidate: Behaviour,
+    rows: range,
+    evidence: Evidence,
+    old: Return,
+    new: Return,
+) -> float | None:
+    """About how many times these rows would settle the sign of the gain.
+
+    Extrapolating overstates it, as waits get shorter. So a long way is partly replayed.
+    """
+    better = new.likely(setting) > old.likely(setting)
+    # What is untried stays so, and counts against the sign that is to be settled.
+    worst, best = (setting.least, setting.greatest)[:: 1 if better else -1]
+    new_mean = (1 - new.untried) * new.likely(setting) + new.untried * worst
+    old_mean = (1 - old.untried) * old.likely(setting) + old.untried * best
+    if (new_mean > old_mean) != better or new_mean == old_mean:
+        return None
+    multiple = _extrapolated(setting, evidence, old_mean, new_mean)
+    for copies in _COPIES:
+        if multiple <= copies or copies * len(rows) > _MOST_COPIED_ROWS:
+            break
+        longer = setting._replace(log=_repeated(setting.log, rows, copies))
+        evidence = held_out(longer, candidate, range(len(longer.log)))
+        if evidence.lower(longer) > 0 if better else evidence.upper(longer) < 0:
+            return copies * 0.7
+        multiple = copies * _extrapolated(longer, evidence, old_mean, new_mean)
+    return multiple if multiple <= _MULTIPLES[-1] else None
+
+
+def _repeated(log: Log, rows: range, copies: int) -> Log:
+    chosen = np.tile(rows, copies)
+    episode = log.episode[chosen] + np.arange(copies).repeat(len(rows)) * log.episodes
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        return Log(
+            log.state[chosen],
+            log.action[chosen],
+            log.reward[chosen],
+            log.next_state[chosen],
+            log.terminated[chosen],
+            episode,
+            states=log.states,
+            actions=log.actions,
+            config=log.config[chosen],
+            config_labels=log.config_labels,
+            row_numbers=log.row_numbers[chosen],
+        )
+
+
+def _extrapolated(setting: Setting, evidence: Evidence, old: float, new: float) -> float:
+    failure = setting.failure * (LOWER_END if new > old else 1 - LOWER_END)
+    forecasts = []
+    for way in evidence.ways(setting):
+        terms = zip(way, [new, -old] if len(way) == 2 else [new - old], strict=True)
+        if new < old:
+            terms = ((term.negated(), -mean) for term, mean in terms)
+        forecasts.append(sum(_lower_bounds(term, mean, failure) for term, mean in terms))
+    settled = np.max(forecasts, axis=0) > 0
+    return float(_MULTIPLES[settled.argmax()]) if settled.any() else np.inf
+
+
+def _lower_bounds(term: Term, mean: float, failure: float) -> np.ndarray:
+    """The lower bound at each multiple k: k times as many episodes get as far as these did."""
+    lower, upper = term.ends
+    if not len(lower) or term.least == term.greatest:
+        return np.full(len(_MULTIPLES), term.least)
+    height = max(mean - term.least, 0)
+    first = min(_FEWEST_EPISODES, 1 + len(lower) // 8)
+    counts = looks(len(lower)).clip(first)
+
+    def running_mean(values: np.ndarray) -> np.ndarray:
+        return values.cumsum()[counts - 1] / counts
+
+    # An unfinished episode would go on like any other.
+    losses = running_mean(upper - lower) * height / (term.greatest - term.least)
+    spreads = np.sqrt(running_mean((lower - mean) ** 2))
+    # A share of the first episodes would lose about that share of what they did.
+    losses = np.r_[_SHARES * losses[0], losses]
+    spreads = np.r_[np.full(len(_SHARES), spreads[0]), spreads]
+    episodes = _MULTIPLES[:, None] * np.r_[_SHARES * first, counts]
+    return mean - (losses + grid_margin(spreads, height, episodes, term.share * failure)).min(1)

@@ -1,4 +1,4 @@
-"""A model that is fitted to some rows. It proposes and forecasts, and never certifies."""
+"""A model that is fitted to some rows. It proposes and estimates, and never certifies."""
 
 from typing import NamedTuple
 
@@ -8,11 +8,14 @@ from jaxtyping import Bool, Float, Int
 
 from confbound.logs._log import UNKNOWN, choices
 from confbound.logs._setting import Behaviour, Setting
+from confbound.numerics import Certificate, between_floats
 
 # At γ = 1 a fitted chain may never end, where the true one does.
 _HIGHEST_DISCOUNT = 1 - 1e-9
 _MOST_DENSE_STATES = 1024
 _COMMON_ROWS = 1000
+
+_RESAMPLES = 200
 
 
 class Outcomes(NamedTuple):
@@ -125,3 +128,24 @@ def _solve(matrix: "scipy.sparse.csc_array", right: np.ndarray) -> np.ndarray:
     if len(right) <= _MOST_DENSE_STATES:
         return np.linalg.solve(matrix.toarray(), right)
     return scipy.sparse.linalg.lgmres(matrix, right, rtol=1e-9)[0]
+
+
+def bootstrap(setting: Setting, candidate: Behaviour, rows: range) -> Certificate:
+    """Each end of the fitted gain, widened by its standard deviation over the resamples."""
+    found = outcomes(setting, rows)
+    source = np.random.default_rng(setting.seed)
+    resampled = []
+    for index in range(_RESAMPLES):
+        setting.progress("Resampling", index / _RESAMPLES)
+        resampled.append(_gain(setting, Fitted(setting, found.resampled(source)), candidate))
+    margins = scipy.special.ndtri(setting.failure / 2) * np.std(resampled, axis=0, ddof=1) * [1, -1]
+    ends = _gain(setting, Fitted(setting, found), candidate) + margins
+    lower, upper = ends.clip(-setting.width, setting.width)
+    return between_floats(lower, upper, "estimated")
+
+
+def _gain(setting: Setting, model: Fitted, candidate: Behaviour) -> np.ndarray:
+    """At worst and at best, for what the rows never show."""
+    old, new = model.evaluate(setting.current), model.evaluate(candidate)
+    limits = np.array([setting.least, setting.greatest])
+    return new.known + new.unknown * limits - old.known - old.unknown * limits[::-1]

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from confbound.logs._columns import Columns
-from confbound.logs._order import warn_if_sorted
-from confbound.logs._resets import check_resets
+from confbound.logs._checks import Columns, check_resets, warn_if_sorted
 from confbound.numerics import as_labels, positive_integer
 
 UNKNOWN = -1

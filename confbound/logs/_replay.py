@@ -1,4 +1,4 @@
-"""Replay: imagined episodes of a behaviour, whose steps are the log's rows.
+"""Replay: imagined episodes of a behaviour, whose steps are the log's rows, and the bets on them.
 
 The log is read in order, and each row goes to the lowest-numbered episode that is waiting for its
 state and action. A row's owner is settled before its outcome is looked at, so the episodes are
@@ -14,12 +14,19 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from heapq import heappop, heappush
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int
 
-from confbound.logs._episodes import NOWHERE, Episodes, range_error
 from confbound.logs._log import UNKNOWN, choices
 from confbound.logs._setting import Behaviour, Setting
+from confbound.numerics import Certificate, between_floats
+from confbound.statistics import running_lower_bound
+
+NOWHERE = -1
+# Logged rewards may have been rounded, to six digits or to float32, by this share of the range.
+_LOGGED_ROUNDING = 1e-5
 
 _CHUNK = 2**16
 # Episode i is cut off once γ^t falls below this over √(i + _HEAD_START), near the noise of a mean.
@@ -27,6 +34,100 @@ _DEPTH = 0.15
 _HEAD_START = 100
 # From a given start distribution, so many wait at first, and five more for every four that begin.
 _FIRST_EPISODES = 512
+
+# Shares of the failure probability. The lower end decides, and the candidate has fewer episodes.
+LOWER_END = 0.8
+_CANDIDATE = 0.7
+
+
+class Ends(NamedTuple):
+    """For each of a sequence of independent samples, an interval that holds it."""
+
+    lower: Float[np.ndarray, " episodes"]
+    upper: Float[np.ndarray, " episodes"]
+
+
+class Episodes(NamedTuple):
+    """A sequence of episodes, each as far as it has got.
+
+    Attributes:
+        earned: The discounted sum of the rewards so far.
+        weight: γ^t for one that is unfinished after t steps, and 0 for one that has ended.
+        waiting_at: The index of the rows that it has run out of, or `NOWHERE`.
+        most_steps: At least the number that any of them has taken.
+    """
+
+    earned: Float[np.ndarray, " episodes"]
+    weight: Float[np.ndarray, " episodes"]
+    waiting_at: Int[np.ndarray, " episodes"]
+    most_steps: int
+
+    def chosen(self, indices: np.ndarray) -> "Episodes":
+        columns = self.earned[indices], self.weight[indices], self.waiting_at[indices]
+        return Episodes(*columns, self.most_steps)
+
+    def returns(self, setting: Setting) -> Ends:
+        least, greatest = setting.least, setting.greatest
+        # No part of a return is larger than twice the range.
+        rounding = 8 * (self.most_steps + 8) * np.finfo(float).eps * max(-least, greatest)
+        lower = self.earned + self.weight * least - rounding
+        upper = self.earned + self.weight * greatest + rounding
+        return Ends(lower.clip(least, greatest), upper.clip(least, greatest))
+
+    def break_range(self, setting: Setting) -> np.ndarray:
+        slack = _slack(setting)
+        too_high = self.earned + self.weight * setting.least > setting.greatest + slack
+        too_low = self.earned + self.weight * setting.greatest < setting.least - slack
+        return too_high | too_low
+
+
+def logged_episodes(setting: Setting, stop: int) -> Episodes:
+    """The log's own, as far as its first `stop` rows go."""
+    log = setting.log
+    episode = log.episode[:stop]
+    earned = np.bincount(episode, log.reward[:stop] * setting.discount ** log.step[:stop])
+    ended = np.bincount(episode, log.terminated[:stop]) > 0
+    weight = np.where(ended, 0, setting.discount ** np.bincount(episode))
+    return Episodes(earned, weight, np.full(len(earned), NOWHERE), int(log.step[:stop].max()) + 1)
+
+
+def check_return_range(setting: Setting) -> None:
+    """Raises if the rewards from some row on cannot lead to a return within the range."""
+    log = setting.log
+    order = np.argsort(log.episode, kind="stable")
+    earned = log.reward[order]
+    weight = np.where(log.terminated[order], 0, setting.discount)
+    remaining = np.bincount(log.episode)[log.episode[order]] - log.step[order]
+    # Each pass doubles the number of rows that every stretch covers, up to its episode's end.
+    length = 1
+    while True:
+        if (broken := Episodes(earned, weight, order, length).break_range(setting)).any():
+            first = broken.argmax()
+            last = first + min(length, remaining[first]) - 1
+            raise range_error(setting, _stretch(setting, order[[first, last]]), earned[first])
+        if length >= remaining.max() or weight.max() < _LOGGED_ROUNDING:
+            return
+        joined = np.where(remaining[:-length] > length, weight[:-length], 0)
+        earned[:-length] += joined * earned[length:]
+        weight[:-length] *= np.where(remaining[:-length] > length, weight[length:], 1)
+        length *= 2
+
+
+def range_error(setting: Setting, culprit: str, earned: float) -> ValueError:
+    return ValueError(
+        f"{culprit} earns {earned:g}, so its return cannot be within return_range "
+        f"({setting.least:g}, {setting.greatest:g}). The range must hold every discounted return "
+        "that is possible, from any step of an episode on."
+    )
+
+
+def _stretch(setting: Setting, rows: np.ndarray) -> str:
+    first, last = setting.log.row_numbers[rows]
+    return f"Row {first}" if first == last else f"The stretch from row {first} to row {last}"
+
+
+def _slack(setting: Setting) -> float:
+    return _LOGGED_ROUNDING * max(-setting.least, setting.greatest)
 
 
 class _Draws:
@@ -205,3 +306,80 @@ def replay_paired(
     walkers = state.walkers()
     first = np.arange(0, len(walkers.earned), 2)
     return walkers.chosen(first), walkers.chosen(first + np.asarray(state.parted))
+
+
+class Term(NamedTuple):
+    """Samples whose mean is a part of the gain, with their limits and share of the failure."""
+
+    ends: Ends
+    least: float
+    greatest: float
+    share: float
+
+    def negated(self) -> "Term":
+        ends = Ends(-self.ends.upper, -self.ends.lower)
+        return Term(ends, -self.greatest, -self.least, self.share)
+
+    def lower(self, failure: float) -> float:
+        return running_lower_bound(self.ends.lower, self.least, self.share * failure)
+
+
+class Evidence(NamedTuple):
+    """Each side's episodes, and the differences of paired ones if the current side is known.
+
+    Pairing is tighter for small changes. Choosing by these rows would void the bound, so both ways
+    are paid for.
+    """
+
+    current: Episodes
+    candidate: Episodes
+    differences: Ends | None
+
+    def ways(self, setting: Setting) -> list[list[Term]]:
+        """Each is a list of terms whose means add up to the gain."""
+        share = 1.0 if self.differences is None else 0.5
+        limits = setting.least, setting.greatest
+        old = Term(self.current.returns(setting), *limits, share * (1 - _CANDIDATE))
+        new = Term(self.candidate.returns(setting), *limits, share * _CANDIDATE)
+        if self.differences is None:
+            return [[new, old.negated()]]
+        return [
+            [new, old.negated()],
+            [Term(self.differences, -setting.width, setting.width, share)],
+        ]
+
+    def lower(self, setting: Setting) -> float:
+        failure = LOWER_END * setting.failure
+        return max(sum(term.lower(failure) for term in way) for way in self.ways(setting))
+
+    def upper(self, setting: Setting) -> float:
+        failure = (1 - LOWER_END) * setting.failure
+        ways = self.ways(setting)
+        return -max(sum(term.negated().lower(failure) for term in way) for way in ways)
+
+    def certificate(self, setting: Setting) -> Certificate:
+        return between_floats(self.lower(setting), self.upper(setting), "statistical")
+
+
+def current_episodes(setting: Setting, rows: range) -> Episodes:
+    """A given policy may have been chosen on earlier rows. The logger was not, so they count."""
+    if setting.current is not None:
+        return replay(setting, setting.current, rows, "the current side")
+    if setting.initial is None:
+        return logged_episodes(setting, rows.stop)
+    return replay(setting, None, range(rows.stop), "the current side")
+
+
+def held_out(setting: Setting, candidate: Behaviour, rows: range) -> Evidence:
+    """For a candidate that depends on none of these rows."""
+    return gather(setting, current_episodes(setting, rows), candidate, rows)
+
+
+def gather(setting: Setting, current: Episodes, candidate: Behaviour, rows: range) -> Evidence:
+    alone = replay(setting, candidate, rows, "the candidate")
+    if setting.current is None:
+        return Evidence(current, alone, None)
+    paired = replay_paired(setting, setting.current, candidate, rows)
+    old, new = (side.returns(setting) for side in paired)
+    differences = Ends(np.subtract(new.lower, old.upper), np.subtract(new.upper, old.lower))
+    return Evidence(current, alone, differences)

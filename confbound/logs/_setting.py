@@ -47,11 +47,11 @@ def checked_setting(
     key: Any,
     discount: Any,
     return_range: Any,
-    current: Any,
-    current_config: Any,
-    initial: Any,
-    confidence: Any,
-    progress: Progress | None,
+    current: Any = None,
+    current_config: Any = None,
+    initial: Any = None,
+    confidence: Any = 0.95,
+    progress: Progress | None = None,
 ) -> Setting:
     if not isinstance(log, Log):
         raise ValueError(f"log must be a logs.Log, not {type(log).__name__}. See io.read_log.")
@@ -103,7 +103,7 @@ def as_policy(log: Log, name: str, policy: Any) -> Float[np.ndarray, "S A"]:
             f"log's states, not shape {table.shape}."
         )
     # Tables of episodic policies often leave the rows of final states at zero.
-    unused = ~table.any(1) & ~_acted_in(log)
+    unused = ~table.any(1) & (np.bincount(log.state, minlength=log.states) == 0)
     return _distributions(name, np.where(unused[:, None], 1 / log.actions, table), "action")
 
 
@@ -146,10 +146,6 @@ def _as_initial(log: Log, initial: Any) -> Float[np.ndarray, " S"] | None:
     if weights.shape != (log.states,):
         raise ValueError(f"initial must have shape ({log.states},), not {weights.shape}.")
     return _distributions("initial", weights, "state")
-
-
-def _acted_in(log: Log) -> np.ndarray:
-    return np.bincount(log.state, minlength=log.states) > 0
 
 
 def _distributions(name: str, rows: np.ndarray, of: str) -> np.ndarray:

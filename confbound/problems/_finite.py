@@ -23,6 +23,14 @@ def thermostat() -> Problem:
 
     `params["policy"]` is (k₀, k₁), for a mean heating of k₀ + k₁(x - 0.5) at temperature x.
     `params["config"]` is w, for a room that keeps 0.4 + 0.3 sigmoid(w) of its heat.
+
+    Returns:
+        A `Problem` that meets the hypothesis of the paper's bounds.
+
+    Example:
+        >>> import confbound as cb
+        >>> cb.problems.thermostat().state_labels[70]
+        '0.70'
     """
     temperatures, heating, reward, initial = _tables()
     mdp = ConfMDP(
@@ -76,6 +84,14 @@ def tandem_queue(size: int = 20, rates: Sequence[float] = (0.45,)) -> Problem:
         size: Each buffer holds up to size - 1 jobs.
         rates: The service rate. Several are mixed, starting at the first, which gives every rate
             between them: `jax.nn.softmax(params["config"])` has their weights.
+
+    Returns:
+        A `Problem` with sparse transitions.
+
+    Example:
+        >>> import confbound as cb
+        >>> cb.problems.tandem_queue(size=2).state_labels
+        ('(0, 0)', '(0, 1)', '(1, 0)', '(1, 1)')
     """
     size = as_count("size", size)
     speeds = np.asarray(rates, float)
@@ -121,6 +137,22 @@ def random_mdp(
     Rewards are uniform on [0, 1]. States and actions are evenly spaced on [0, 1]. Every row is a
     softmax of shared normal logits plus `roughness` times its own, so a small roughness meets
     the paper's hypothesis.
+
+    Args:
+        key: A random key.
+        states: How many there are.
+        actions: How many there are.
+        discount: γ in [0, 1).
+        roughness: How far the rows differ from one another.
+
+    Returns:
+        A `Problem` whose params are the logits of the policy and of the configuration.
+
+    Example:
+        >>> import jax
+        >>> import confbound as cb
+        >>> cb.problems.random_mdp(jax.random.key(0), 2, 2).params["config"].shape
+        (2, 2, 2)
     """
     states, actions = as_count("states", states), as_count("actions", actions)
     reward_key, start_key, policy_key, config_key = jax.random.split(key, 4)

@@ -33,6 +33,14 @@ def teacher_student() -> Problem:
     """Set two bits to add up to a target, flipping at most one: 12 states, 4 actions, γ = 0.99.
 
     The configuration is the teacher's draw of the next target. Both sides are tabular.
+
+    Returns:
+        A `Problem` that starts with both sides uniform.
+
+    Example:
+        >>> import confbound as cb
+        >>> cb.problems.teacher_student().state_labels[0]
+        'target 0 bits 00'
     """
     target, assignment = np.divmod(np.arange(12), 4)
     actions = np.arange(4)
@@ -49,6 +57,14 @@ def frozen_lake() -> Problem:
     """Cross a lake without falling in: 64 states on a grid, 4 actions, γ = 0.99.
 
     The configuration mixes slippery ice with gritted ice, on which 80% of moves cannot slip.
+
+    Returns:
+        A `Problem` that starts with a random policy, on mostly slippery ice.
+
+    Example:
+        >>> import confbound as cb
+        >>> cb.problems.frozen_lake().action_labels
+        ('left', 'down', 'right', 'up')
     """
     states = _SIDE**2
     cells = np.stack(np.divmod(np.arange(states), _SIDE), -1)
@@ -71,7 +87,16 @@ def frozen_lake() -> Problem:
 
 
 def racetrack() -> Problem:
-    """Drive to the goal, and tune the car for high or low speed: 501 states, 5 actions, γ = 0.9."""
+    """Drive to the goal, and tune the car for high or low speed: 501 states, 5 actions, γ = 0.9.
+
+    Returns:
+        A `Problem` that starts with a random policy, and an even mix of the two set-ups.
+
+    Example:
+        >>> import confbound as cb
+        >>> len(cb.problems.racetrack().state_labels)
+        501
+    """
     available = np.ones((_FAILURE + 1, len(_ACCELERATIONS)), bool)
     available[:_FAILURE] = [[v is not None for v in _next_velocities(v)] for _, v in _CARS]
     marks = np.array([_CELLS[cell] for cell, _ in _CARS] + ["failure"])

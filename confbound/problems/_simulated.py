@@ -29,6 +29,14 @@ def continuous_thermostat() -> Problem:
 
     `params["policy"]` is (k₀, k₁), for a heating of k₀ + k₁(x - 0.5) at temperature x.
     `params["config"]` is w, for a room that keeps 0.4 + 0.3 sigmoid(w) of its heat.
+
+    Returns:
+        A `continuous.Problem`, whose system declares its constants.
+
+    Example:
+        >>> import confbound as cb
+        >>> sorted(cb.problems.continuous_thermostat().params)
+        ['config', 'policy']
     """
     system = System(
         _room_reset, _room_policy, _room_step, _room_reward, 0.9, constants=_room_constants
@@ -79,6 +87,14 @@ def linear_system() -> Problem:
     c = 0.2 + 0.1 tanh(params["config"]), the action is a = g·s + b and the next state is
     (0.5 s₀ + 0.5 a, c s₀ + 0.6 s₁) plus noise that is uniform in ±0.1. The reward is s₁ - 0.2 a,
     and the start is uniform in [0, 1]².
+
+    Returns:
+        A `continuous.Problem`, whose system declares its constants.
+
+    Example:
+        >>> import confbound as cb
+        >>> sorted(cb.problems.linear_system().params)
+        ['config', 'gain', 'offset']
     """
     system = System(
         _tanks_reset, _tanks_policy, _tanks_step, _tanks_reward, 0.9, constants=_tanks_constants
@@ -135,9 +151,20 @@ def _tanks_constants(params: Params, new_params: Params) -> Constants:
 def mass_spring(seed: int = 0) -> Problem:
     """Pull a mass to position 1 against its spring, and hold it there in gusts. γ = 0.9.
 
-    The state is (position, velocity), each within ±2. `params["policy"]` is an Equinox MLP, drawn
-    from `seed`, that sets the motor in ±1. `params["config"]` is w, for a damping of
+    The state is (position, velocity), each within ±2. `params["policy"]` is an Equinox MLP with 16
+    hidden units, which sets the motor in ±1. `params["config"]` is w, for a damping of
     0.1 + 1.4 sigmoid(w). The reward is a bell around the target, less a price on effort.
+
+    Args:
+        seed: Draws the network's first weights.
+
+    Returns:
+        A `continuous.Problem`, whose system declares its constants.
+
+    Example:
+        >>> import confbound as cb
+        >>> cb.problems.mass_spring().params["policy"].width_size
+        16
     """
     network = eqx.nn.MLP(
         2, 1, 16, 1, activation=jnp.tanh, final_activation=jnp.tanh, key=jax.random.key(seed)

@@ -38,16 +38,21 @@ def certify_returns(
     again as more come in, and stop when you like: all of the intervals hold together.
 
     Args:
-        current, candidate: The returns `[episodes]` of each side.
+        current: The returns `[episodes]` of the current side.
+        candidate: Those of the candidate.
         return_range: The least and greatest return that is possible, not just that was seen.
         paired: Whether entry i of both arrays comes from the same seed or subject. That is much
             tighter if it makes them alike.
         confidence: The chance that both ends hold.
 
-    >>> import confbound as cb
-    >>> won, won_more = [1] * 400 + [0] * 600, [1] * 600 + [0] * 400
-    >>> bool(cb.certify_returns(won, won_more, return_range=(0, 1)).improves)
-    True
+    Returns:
+        A `Certificate` about the log of returns, whose basis is "statistical".
+
+    Example:
+        >>> import confbound as cb
+        >>> won, won_more = [1] * 400 + [0] * 600, [1] * 600 + [0] * 400
+        >>> bool(cb.certify_returns(won, won_more, return_range=(0, 1)).improves)
+        True
     """
     limits = as_range(return_range)
     old = _as_returns("current", current, limits)

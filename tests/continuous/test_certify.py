@@ -66,10 +66,12 @@ def test_coverage_on_the_linear_system(basis):
     system = both_bases(cb.problems.linear_system().system)[basis]
     trials = [linear_trial(seed) for seed in range(200)]
     truth = np.array([linear_return(new) - linear_return(old) for old, new in trials])
+    olds, news = jax.tree.map(lambda *leaves: np.stack(leaves), *trials)
+    keys = jax.vmap(jax.random.key)(np.arange(200))
     # Fewer samples than the default make both claims harder to meet.
-    found = [certify(system, *x, jax.random.key(i), samples=600) for i, x in enumerate(trials)]
-    lower, upper = np.array([(x.lower, x.upper) for x in found]).T
-    assert found[0].basis == basis
+    found = jax.lax.map(lambda trial: certify(system, *trial, samples=600), (olds, news, keys))
+    lower, upper = np.asarray(found.lower), np.asarray(found.upper)
+    assert (found.basis, found.about) == (basis, "simulator")
     assert np.mean((lower > truth) | (upper < truth)) <= 0.05
     assert np.mean(lower[truth > 0] > 0) >= 0.5
 

@@ -78,7 +78,7 @@ def test_a_float_that_python_branches_on_stays_a_float():
 
     careful = RECKLESS | {"caution": 1.0}
     system = dataclasses.replace(GAME, policy=branching)
-    found, expected = (certify(x, RECKLESS, careful, KEY, samples=256) for x in (system, GAME))
+    found, expected = (certify(x, RECKLESS, careful, KEY) for x in (system, GAME))
     assert found.improves and found.lower == pytest.approx(expected.lower)
 
 
@@ -135,6 +135,7 @@ def test_a_batch_holds_together_in_either_form():
     np.testing.assert_allclose(certify_batch(GAME, RECKLESS, listed, KEY).lower, batch.lower)
     # With equal params every gain is 0, and the width shows the share of the confidence.
     alone = certify(GAME, RECKLESS, RECKLESS, KEY)
+    assert batch.about == "simulator"
     assert batch.penalty[0] / alone.penalty == pytest.approx(np.log(1600) / np.log(40), rel=0.05)
     with pytest.raises(ValueError, match="one more leading axis"):
         certify_batch(GAME, RECKLESS, RECKLESS, KEY)

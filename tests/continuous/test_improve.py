@@ -11,7 +11,7 @@ import scipy.optimize
 import scipy.special
 
 import confbound as cb
-from benchmarks.continuous import Run, certified_path
+from benchmarks.continuous import Run
 from confbound.continuous import Constants, System, _improve, improve
 from confbound.continuous._certify import answer
 
@@ -32,7 +32,9 @@ def thermostat_return(offset, gain, config, rooms=20_000):
 @pytest.mark.optimised
 def test_the_thermostat_gets_most_of_the_gain_and_never_loses():
     problem = cb.problems.continuous_thermostat()
-    path, certified = certified_path(problem.system, problem.params, 0)
+    seen = []
+    result = improve(problem.system, problem.params, KEY, max_updates=6, callback=seen.append)
+    path, certified = [so_far.params for so_far in seen], result.certified
     returns = np.array([thermostat_return(*x["policy"].tolist(), float(x["config"])) for x in path])
     best = scipy.optimize.minimize(lambda x: -thermostat_return(*x, rooms=200), [0.8, -1.0, 1.0])
     assert (np.diff(returns) >= certified).all()
@@ -126,6 +128,14 @@ def test_it_tells_a_gain_too_small_to_certify_from_none_and_says_what_it_would_t
         improve(BOWL, START, KEY, propose=lambda params, key: params["x"], **OPTIONS)
 
 
+def test_a_limit_that_project_closes_over_is_read_afresh():
+    caps = [0.25]
+    options = OPTIONS | {"project": lambda x: x | {"x": jnp.minimum(x["x"], caps[-1])}}
+    assert improve(BOWL, START, KEY, max_updates=3, **options).params["x"] == 0.25
+    caps.append(0.125)
+    assert improve(BOWL, START, KEY, max_updates=3, **options).params["x"] == 0.125
+
+
 def staircase(params, state, key):
     """It is flat over distances of 5, and cannot be differentiated backwards."""
     return jax.lax.while_loop(lambda x: x[0] < -1e9, jnp.abs, jnp.floor(params / 5 + 0.5))
@@ -157,6 +167,7 @@ def test_no_updates():
         ({"steps": 0}, "steps"),
         ({"confidence": 1.0}, "confidence"),
         ({"params": {"x": 0.0, "y": 0.0}}, "nothing to train"),
+        ({"params": START | {"x": jnp.array(np.inf)}}, r"params\['x'\] must be finite"),
         ({"params": START | {"x": jnp.array(np.nan)}}, r"params\['x'\] must be finite"),
     ],
 )

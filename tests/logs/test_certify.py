@@ -11,10 +11,8 @@ import confbound as cb
 from benchmarks import log_peers
 from benchmarks.logged_problems import goal_mdp, wet_chicken
 from confbound.logs import Log, certify, diagnose, estimate, improve
-from confbound.logs._episodes import logged_episodes
-from confbound.logs._evidence import held_out
 from confbound.logs._fitted import outcomes
-from confbound.logs._replay import replay, replay_paired
+from confbound.logs._replay import held_out, logged_episodes, replay, replay_paired
 from confbound.logs._setting import checked_setting
 from tests import soak_logs
 
@@ -45,6 +43,7 @@ def bandit(chances, rows, seed=0, logger=None, **options):
 
 
 def assert_brackets(certificate, truth, width):
+    assert certificate.about == "log"
     assert certificate.lower <= truth <= certificate.upper < certificate.lower + width
 
 
@@ -196,7 +195,7 @@ def test_each_bet_gets_its_share_of_the_failure_probability(monkeypatch):
         shares.append(failure)
         return floor
 
-    monkeypatch.setattr("confbound.logs._evidence.running_lower_bound", spy)
+    monkeypatch.setattr("confbound.logs._replay.running_lower_bound", spy)
     for current in (None, [0]):
         shares.clear()
         certify(bandit([0.3, 0.7], 50), [1], KEY, current=current, confidence=0.9, **UNIT)

@@ -14,18 +14,22 @@ from confbound.statistics import adaptive_lower_bound, grid_lower_bound, samples
 pytestmark = pytest.mark.optimised
 
 ZERO, TWO_AND_A_HALF_PERCENT = np.array(0.0), np.array(0.025)
-GRID_WEIGHTS = np.array([34 / (15 * k * (k + 1)) for k in range(2, 17)])
 
 
-def each(bound, samples, *arguments):
-    return np.asarray(jax.jit(jax.vmap(lambda x: bound(x, *arguments)))(samples))
+@partial(jax.jit, static_argnums=0)
+def batched(bound, samples, *arguments, **options):
+    return jax.vmap(lambda x: bound(x, *arguments, **options))(samples)
 
 
-def test_the_grid_bound_is_where_the_wealth_of_the_formula_reaches_its_target():
+def each(*arguments, **options):
+    return np.asarray(batched(*arguments, **options))
+
+
+def test_the_grid_bound_is_where_the_wealth_of_the_formula_reaches_its_target(grid_weights):
     samples = np.random.default_rng(0).random(500)
     found = float(grid_lower_bound(samples, ZERO, TWO_AND_A_HALF_PERCENT))
     shares = 0.95 / 2.0 ** np.arange(15)[:, None]
-    wealth = np.prod(1 + shares * (samples / found - 1), axis=1) @ GRID_WEIGHTS
+    wealth = np.prod(1 + shares * (samples / found - 1), axis=1) @ grid_weights
     assert 40 <= wealth < 40.001
 
 
@@ -40,8 +44,8 @@ def test_the_grid_bound_fails_no_more_often_than_it_says():
 def test_the_adaptive_bound_fails_no_more_often_than_it_says(edge):
     """Exact probabilities, for every sequence of eleven successes and failures."""
     sequences = (np.arange(2**11)[:, None] >> np.arange(11)) % 2
-    bound = partial(adaptive_lower_bound, edge=np.full(11, edge))
-    bounds = each(bound, 2.0 * sequences - 1, np.array(-1.0), np.array(0.25))
+    floor, failure, edges = np.array(-1.0), np.array(0.25), np.full(11, edge)
+    bounds = each(adaptive_lower_bound, 2.0 * sequences - 1, floor, failure, edge=edges)
     successes = sequences.sum(1)
     rates = [
         (chance**successes * (1 - chance) ** (11 - successes))[bounds > 2 * chance - 1].sum()
@@ -69,15 +73,20 @@ def test_the_forecast_of_samples_is_about_what_it_takes():
 
 
 @pytest.mark.parametrize("paired", [False, True])
-@pytest.mark.parametrize("confidence", [0.5, 0.95])
-def test_returns_with_rare_large_values_are_covered(paired, confidence):
+def test_returns_with_rare_large_values_are_covered(paired):
     random = np.random.default_rng(0)
     old = 1.0 + (random.random((1000, 200)) < 0.5)
     new = 100.0 * (random.random((1000, 200)) < 0.004)
-    judge = partial(cb.certify_returns, return_range=(0, 100), paired=paired, confidence=confidence)
-    found = jax.jit(jax.vmap(judge))(old, new)
-    assert found.basis == "statistical" and found.applies.all()
-    assert np.mean((found.lower > 0.4 - 1.5) | (found.upper < 0.4 - 1.5)) <= 1 - confidence
+
+    @jax.jit
+    def judge_all(old, new, confidence):
+        options = {"return_range": (0, 100), "paired": paired, "confidence": confidence}
+        return jax.lax.map(lambda both: cb.certify_returns(*both, **options), (old, new))
+
+    for confidence in (0.5, 0.95):
+        found = judge_all(old, new, confidence)
+        assert (found.basis, found.about) == ("statistical", "log") and found.applies.all()
+        assert np.mean((found.lower > 0.4 - 1.5) | (found.upper < 0.4 - 1.5)) <= 1 - confidence
 
 
 def test_pairing_helps_order_does_not_matter_and_nothing_impossible_is_claimed():

@@ -14,7 +14,6 @@ from confbound.continuous._simulator import Simulator
 from confbound.numerics import between_floats
 from confbound.statistics._betting import _log_wealth, _raised, _settled
 from tests.single import batched, uniform, wide
-from tests.statistics.test_betting import GRID_WEIGHTS
 
 pytestmark = [pytest.mark.optimised, pytest.mark.usefixtures("in_32_bits")]
 
@@ -33,11 +32,11 @@ def paying(reward, discount, **options):
     )
 
 
-def test_the_wealth_of_a_grid_of_bets():
+def test_the_wealth_of_a_grid_of_bets(grid_weights):
     ratios = uniform(300, low=0, high=2.2)
     shares = wide(np.float32(0.95) / 2.0 ** np.arange(15))[:, None, None]
     gains = np.log1p(shares * (wide(ratios) - 1)).sum(-1)
-    exact = scipy.special.logsumexp(gains, 0, b=GRID_WEIGHTS[:, None])
+    exact = scipy.special.logsumexp(gains, 0, b=grid_weights[:, None])
     for counts in (None, jnp.ones((1, 300))):
         assert (batched(lambda x, y=counts: _log_wealth(x, y)[0], ratios) <= exact).all()
 
