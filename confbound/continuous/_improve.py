@@ -328,7 +328,7 @@ class _Racer:
         self._params = params
 
     def __call__(self, params: PyTree, key: PRNGKeyArray) -> PyTree:
-        refused = np.array(params is self._params)
+        refused = jnp.array(params is self._params)
         self._params = params
         landscape = self._survey(params)
         free, self._memory = _race(landscape, self._memory, refused, key, self._has_gradient)

@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
@@ -239,7 +239,8 @@ def _declarations(system: System, all_params: tuple[PyTree, ...], state: PyTree)
     """They are about an update, so one side alone has none."""
     if len(all_params) == 1:
         return None
-    constants = declared_constants(system.constants, *all_params, float)
+    params, new_params = all_params
+    constants = declared_constants(system.constants, params, new_params, float)
     return constants, None if system.distance is None else _distance(system, state, state)
 
 
@@ -252,7 +253,7 @@ def _detached(function: Callable[..., Any], *arguments: Any) -> Any:
     closed, result, _ = eqx.filter_make_jaxpr(function)(*arguments)
     constants = [x.copy() if isinstance(x, np.ndarray) else x for x in closed.consts]
     arrays = jax.tree.leaves(eqx.filter(arguments, eqx.is_array))
-    outputs = jax.core.eval_jaxpr(closed.jaxpr, constants, *arrays)
+    outputs = jaxpr_as_fun(ClosedJaxpr(closed.jaxpr, constants))(*arrays)
     return jax.tree.unflatten(jax.tree.structure(result), map(jnp.asarray, outputs))
 
 
