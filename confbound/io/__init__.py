@@ -1,5 +1,6 @@
 """Problems and logs from other libraries and from tables, and files to hand to someone else."""
 
+from confbound.io._arrays import from_mdpax, from_mdptoolbox, from_quantecon
 from confbound.io._build import start_distribution as start_distribution
 from confbound.io._candidates import read_config
 from confbound.io._csv import read_csv
@@ -8,8 +9,6 @@ from confbound.io._formats import TABLE_ENDINGS as TABLE_ENDINGS, ending as endi
 from confbound.io._gymnasium import from_gymnasium
 from confbound.io._log import read_log, with_labels_of as with_labels_of
 from confbound.io._log_columns import NOT_INDICES as NOT_INDICES, is_log as is_log
-from confbound.io._matrices import from_mdptoolbox, from_quantecon
-from confbound.io._mdpax import from_mdpax
 from confbound.io._policy import (
     read_allowed as read_allowed,
     read_policy,

@@ -28,10 +28,11 @@ class Model(NamedTuple):
     actions: tuple[str, ...]
     entries: pd.DataFrame
 
-    @property
-    def available(self) -> np.ndarray:
-        mask = np.zeros((len(self.states), len(self.actions)), bool)
-        mask[self.entries["state"], self.entries["action"]] = True
+    def has(self, *columns: str) -> np.ndarray:
+        """Booleans, with an axis for each column, for the combinations that the entries have."""
+        labels = {"config": self.names, "action": self.actions}
+        mask = np.zeros([len(labels.get(column, self.states)) for column in columns], bool)
+        mask[tuple(self.entries[column] for column in columns)] = True
         return mask
 
 
@@ -68,16 +69,8 @@ def _renumbered(source: Source, states: tuple[str, ...], actions: tuple[str, ...
     return source._replace(states=states, actions=actions, entries=entries)
 
 
-def _appears(model: Model, column: str) -> np.ndarray:
-    """Booleans `[configs, S]`."""
-    mask = np.zeros((len(model.names), len(model.states)), bool)
-    mask[model.entries["config"], model.entries[column]] = True
-    return mask
-
-
 def _check_same_actions(model: Model, origins: list[str]) -> None:
-    offered = np.zeros((len(model.names), len(model.states), len(model.actions)), bool)
-    offered[tuple(model.entries[column] for column in ["config", *ROW])] = True
+    offered = model.has("config", *ROW)
     if (lacking := offered.any(0) & ~offered & offered.any(-1, keepdims=True)).any():
         config, state, action = np.argwhere(lacking)[0]
         raise ValueError(
@@ -89,11 +82,11 @@ def _check_same_actions(model: Model, origins: list[str]) -> None:
 
 def _with_dead_ends(model: Model, origins: list[str]) -> Model:
     """A state that can be entered but has no entries of its own keeps the process, for nothing."""
-    dead = _appears(model, "next_state") & ~_appears(model, "state")
+    dead = model.has("config", "next_state") & ~model.has("config", "state")
     for config in np.flatnonzero(dead.any(1)):
         labels = listing(model.states[state] for state in np.flatnonzero(dead[config]))
         warn(f"{origins[config]}: no row leaves {labels}: taken as absorbing, with reward 0.")
-    available = model.available
+    available = model.has(*ROW)
     available |= ~available.any(1, keepdims=True)
     config, state, action = np.nonzero(dead[:, :, None] & available)
     loops = entry_table(state, action, state, 1.0, 0.0, config=config)
@@ -102,7 +95,7 @@ def _with_dead_ends(model: Model, origins: list[str]) -> Model:
 
 def _with_missing_states(model: Model, origins: list[str]) -> Model:
     """An alternative that never mentions a state borrows its entries from the first that does."""
-    described = _appears(model, "state")
+    described = model.has("config", "state")
     for config in np.flatnonzero(~described.all(1)):
         labels = listing(model.states[state] for state in np.flatnonzero(~described[config]))
         warn(
@@ -112,8 +105,7 @@ def _with_missing_states(model: Model, origins: list[str]) -> Model:
     borrower, state = np.nonzero(~described)
     loans = pd.DataFrame({"config": described.argmax(0)[state], "state": state, "to": borrower})
     borrowed = model.entries.merge(loans).drop(columns="config").rename(columns={"to": "config"})
-    entries = pd.concat([model.entries, borrowed], ignore_index=True)
-    return model._replace(entries=entries)
+    return model._replace(entries=pd.concat([model.entries, borrowed], ignore_index=True))
 
 
 def with_one_reward(model: Model) -> Model:

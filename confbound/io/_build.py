@@ -4,7 +4,6 @@
 option need not cover them.
 """
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,13 +15,13 @@ import pandas as pd
 from confbound import families, metrics
 from confbound.io._alternatives import aligned, with_common_labels, with_one_reward
 from confbound.io._episodes import terminal_states, with_episode_ends
-from confbound.io._files import FilePath, listing, shown
+from confbound.io._files import PATH, FilePath, listing, shown
 from confbound.io._headings import Wanted
 from confbound.io._layout import Layout, check_row_count
 from confbound.io._policy import as_probabilities, checked_policy, read_policy, wrong_shape
 from confbound.io._rows import read_about
 from confbound.io._sheet import Sheet
-from confbound.io._source import Source, check_rewards, distributions, real_array, tidied
+from confbound.io._source import ROW, Source, check_rewards, distributions, real_array, tidied
 from confbound.io._support import originals
 from confbound.model import Config, ConfMDP, Pair, Problem, allowed_actions
 from confbound.numerics import as_array, known_true
@@ -66,7 +65,7 @@ def build(
         discount,
         start_distribution(options.initial, model.states, own),
         state_metric(options.coordinates, model.states, own, terminal),
-        available=model.available,
+        available=model.has(*ROW),
         terminal=terminal,
     )
     costs = all(source.costs for source in sources)
@@ -110,16 +109,8 @@ def _common_reward(sources: Sequence[Source]) -> Any:
     return rewards[0] if eqx.tree_equal(*rewards) else None
 
 
-def check_same_size(sources: Sequence[Source]) -> None:
-    """Where labels are just positions, they match only between models of one size."""
-    sizes = {f"{len(s.states)} and {len(s.actions)}": s.origin for s in sources}
-    if len(sizes) > 1:
-        counts = "; ".join(f"{origin} has {size}" for size, origin in sizes.items())
-        raise ValueError(f"Alternatives must have the same states and actions: {counts}.")
-
-
 def start_distribution(initial: Any, states: Sequence[str], own: int) -> np.ndarray:
-    if isinstance(initial, str | os.PathLike):
+    if isinstance(initial, PATH):
         return _read_initial(initial, states)
     values = np.full(own, 1 / own) if initial is None else real_array("initial", initial)
     if values.shape not in [(own,), (len(states),)]:
@@ -129,7 +120,7 @@ def start_distribution(initial: Any, states: Sequence[str], own: int) -> np.ndar
 
 
 def _starting_policy(policy: Any, problem: Problem, own: int) -> np.ndarray:
-    if isinstance(policy, str | os.PathLike):
+    if isinstance(policy, PATH):
         return read_policy(policy, problem)
     given = as_probabilities(policy, problem.action_labels)
     actions = len(problem.action_labels)
@@ -160,7 +151,7 @@ def state_metric(
 ) -> metrics.Metric | None:
     if coordinates is None:
         return None
-    if isinstance(coordinates, str | os.PathLike):
+    if isinstance(coordinates, PATH):
         origin, points = shown(coordinates), _read_points(coordinates, states, own)
     else:
         origin, points = "coordinates", _given_points(coordinates, states, own)
@@ -229,6 +220,5 @@ def _read_initial(path: FilePath, states: Sequence[str]) -> np.ndarray:
 def _each_once(sheet: Sheet, states: Sequence[str]) -> np.ndarray:
     state = sheet.find("state", states)
     if (again := pd.Index(state).duplicated()).any():
-        repeats = sheet.labels("state")[again]
-        raise sheet.error(repeats.index[0], f"the state {repeats.iloc[0]!r} is listed twice.")
+        sheet.refuse(again, f"the state {sheet.labels('state')[again].iloc[0]!r} is listed twice.")
     return state

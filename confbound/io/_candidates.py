@@ -4,6 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from confbound import model
+from confbound.io import _support
 from confbound.io._csv import COLUMNS, by_config, entries_in
 from confbound.io._episodes import ADDED_LABEL, carries_on, earns_after, final_states, leading_to
 from confbound.io._files import FilePath, warn
@@ -12,40 +14,47 @@ from confbound.io._headings import Names, Wanted
 from confbound.io._layout import Layout
 from confbound.io._rows import read_about
 from confbound.io._source import ROW, TRANSITION, Source, tidied
-from confbound.io._support import (
-    available_actions,
-    entries_of,
-    originals,
-    possible_transitions,
-    require_problem,
-    rewards_at,
-    settled_states,
-    with_copied_rows,
-)
-from confbound.model import (
-    Config,
-    ConfMDP,
-    Problem,
-    RepeatedReward,
-    Sparse,
-    TransitionReward,
-    live_states,
-    outcome_rewards,
-)
+from confbound.model import Config, Problem
 from confbound.numerics import cast_floats
 
 _LOAD_BOTH = "To compare models that pay differently, load them together as alternatives."
 
 
 def read_config(path: FilePath, problem: Problem, *, columns: Names = None) -> dict[str, Config]:
-    """Candidate configurations from a transition table, in the problem's order of labels.
+    """Reads candidate configurations for an existing problem from a table of transitions.
 
-    They are named after the values of the `idoutcome` column, or else after the file. The reward
-    column is optional, and must agree with the problem. States and actions that the table leaves
-    out keep their current transitions, with a warning.
+    The reward column is optional, and must agree with the problem. States and actions that the
+    table leaves out keep their current transitions, with a warning.
+
+    Args:
+        path: A table as for `read_csv`, in the problem's labels.
+        problem: The problem that the candidates are for.
+        columns: The heading for each role that has one of its own, as for `read_csv`.
+
+    Returns:
+        Configurations by name, dense or sparse as the problem's is. They are named after the values
+        of the `config` column, or else after the file.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import confbound as cb
+        >>> _ = Path("machine.csv").write_text('''state,action,next state,probability,reward
+        ... new,run,new,0.9,100
+        ... new,run,worn,0.1,100
+        ... worn,run,worn,1,60
+        ... worn,service,new,1,-30
+        ... ''')
+        >>> problem = cb.io.read_csv("machine.csv", 0.9)
+        >>> _ = Path("sturdy.csv").write_text('''state,action,next state,probability
+        ... new,run,new,1
+        ... worn,run,worn,1
+        ... worn,service,new,1
+        ... ''')
+        >>> cb.io.read_config("sturdy.csv", problem)["sturdy"][0, 0].tolist()
+        [1.0, 0.0]
     """
-    require_problem(problem)
-    if outcome_rewards(problem.pair.config) is not None:
+    _support.require_problem(problem)
+    if model.outcome_rewards(problem.pair.config) is not None:
         raise ValueError(
             "The problem has rewards on outcomes, which a table read as a candidate would lose. "
             "Give the candidate as a Sparse with its rewards, or as a saved problem."
@@ -58,24 +67,24 @@ def read_config(path: FilePath, problem: Problem, *, columns: Names = None) -> d
     whole = Source(table_name(path), sheet.origin, states, actions, entries_in(sheet, indices))
     sources = by_config(sheet, whole)
     config = problem.pair.config
-    current = entries_of(config)
+    current = _support.entries_of(config)
     entries = [_entries(x, problem, current).assign(config=i) for i, x in enumerate(sources)]
     # Slots shared with the current configuration cancel exactly in a certificate.
     layout = Layout(pd.concat([*entries, current.assign(config=-1)]), len(states), len(actions))
-    configs = layout.configs(len(sources), dense=not isinstance(config, Sparse))
+    configs = layout.configs(len(sources), dense=not isinstance(config, model.Sparse))
     configs = cast_floats(configs, problem.mdp.initial.dtype)
     return {source.name: config for source, config in zip(sources, configs, strict=True)}
 
 
 def _entries(source: Source, problem: Problem, current: pd.DataFrame) -> pd.DataFrame:
     """Entries for every state and action."""
-    available = available_actions(problem)
-    live = np.asarray(live_states(problem.mdp))
+    available = _support.available_actions(problem)
+    live = np.asarray(model.live_states(problem.mdp))
     source = source._replace(entries=source.entries[live[source.entries["state"]]])
     source.refuse(~_at(available, source.entries), "the action is not available there.")
     entries = tidied(_with_ends_in(problem, source)).entries.drop(columns="ends", errors="ignore")
-    original = originals(problem.state_labels, problem.config_labels)
-    entries = with_copied_rows(entries[entries["probability"] > 0], original)
+    original = _support.originals(problem.state_labels, problem.config_labels)
+    entries = _support.with_copied_rows(entries[entries["probability"] > 0], original)
     entries = _routed(source._replace(entries=entries), problem, original)
     listed = np.zeros_like(available)
     listed[entries["state"], entries["action"]] = True
@@ -93,7 +102,7 @@ def _at(mask: np.ndarray, entries: pd.DataFrame) -> np.ndarray:
 
 
 def _warn_of_gaps(source: Source, problem: Problem, gaps: np.ndarray) -> None:
-    if gaps.any() and (gaps := gaps & ~settled_states(problem)[:, None]).any():
+    if gaps.any() and (gaps := gaps & ~_support.settled_states(problem)[:, None]).any():
         state, action = np.argwhere(gaps)[0]
         warn(
             f"{source.origin} leaves out some states and actions ({gaps.sum():,}), such as "
@@ -123,27 +132,29 @@ def _routes(entries: pd.DataFrame, problem: Problem, original: np.ndarray) -> pd
     targets = pd.DataFrame({"named": np.r_[everyone, original], "next_state": np.tile(everyone, 2)})
     routes = entries.reset_index(names="entry").rename(columns={"next_state": "named"})
     routes = routes.merge(targets.drop_duplicates())
-    routes = routes.merge(possible_transitions(problem), "left", TRANSITION, indicator=True)
-    return routes.assign(known=routes["_merge"] == "both", paid=rewards_at(problem.mdp, routes))
+    possible = _support.possible_transitions(problem)
+    routes = routes.merge(possible.assign(known=True), "left", TRANSITION)
+    paid = _support.rewards_at(problem.mdp, routes)
+    return routes.assign(known=routes["known"].notna(), paid=paid)
 
 
-def _paying_as_stated(routes: pd.DataFrame, mdp: ConfMDP) -> pd.DataFrame:
+def _paying_as_stated(routes: pd.DataFrame, mdp: model.ConfMDP) -> pd.DataFrame:
     tolerance = max(1e-12, 2 * float(jnp.finfo(mdp.initial.dtype).eps))
     return routes[np.isclose(routes["paid"], routes["reward"], rtol=tolerance, atol=0)]
 
 
-def _with_one_known_reward(routes: pd.DataFrame, mdp: ConfMDP) -> pd.DataFrame:
+def _with_one_known_reward(routes: pd.DataFrame, mdp: model.ConfMDP) -> pd.DataFrame:
     known = routes[routes["known"] | _pays_everywhere(mdp)]
     return known[known.groupby("entry")["paid"].transform("nunique") == 1]
 
 
-def _pays_everywhere(mdp: ConfMDP) -> bool:
+def _pays_everywhere(mdp: model.ConfMDP) -> bool:
     """In a table by next state, the reward of an impossible transition may be a mere filler."""
     reward = mdp.reward
-    while isinstance(reward, RepeatedReward):
+    while isinstance(reward, model.RepeatedReward):
         reward = reward.reward
     if callable(reward):
-        return not isinstance(reward, TransitionReward)
+        return not isinstance(reward, model.TransitionReward)
     return reward.ndim < 3
 
 
@@ -169,11 +180,11 @@ def _with_ends_in(problem: Problem, source: Source) -> Source:
         if end is not None:
             _warn_of_lost_ends(problem, source, end)
         return source
-    original = originals(problem.state_labels, problem.config_labels)
+    original = _support.originals(problem.state_labels, problem.config_labels)
     final = final_states(entries, len(original))[original]
     if problem.mdp.terminal is not None:
         return _with_terminal_ends(problem, source, end)
-    moves = _completed(problem, entries, final, original)
+    moves = _completed(problem, entries, final)
     harmless = not earns_after(moves, final)
     if end is not None and not (harmless and _known(problem, entries)[entries["ends"]].all()):
         return _leading_to(source, end)
@@ -182,7 +193,7 @@ def _with_ends_in(problem: Problem, source: Source) -> Source:
     if not carries_on(moves, final, np.asarray(problem.mdp.initial)):
         # No episode uses the rows of these states, so the problem's own may stand in for them.
         kept = entries[~final[entries["state"]]]
-        if not earns_after(_completed(problem, kept, final, original), final):
+        if not earns_after(_completed(problem, kept, final), final):
             return source._replace(entries=kept)
     raise ValueError(
         f"{source.place(int(entries['ends'].argmax()))}: this row or a later one is terminated, "
@@ -194,14 +205,11 @@ def _with_terminal_ends(problem: Problem, source: Source, end: int | None) -> So
     """In a problem with terminal states, only those can end an episode."""
     entries = source.entries
     elsewhere = entries["ends"] & ~np.asarray(problem.mdp.terminal)[entries["next_state"]]
-    if not elsewhere.any():
-        return source
-    if end is not None:
+    if end is not None and elsewhere.any():
         return _leading_to(source, end)
-    raise ValueError(
-        f"{source.place(int(elsewhere.argmax()))}: the row is terminated, but its next state is "
-        "not terminal in the problem. Load both tables together as alternatives."
-    )
+    cause = "the row is terminated, but its next state is not terminal in the problem."
+    source.refuse(elsewhere, f"{cause} Load both tables together as alternatives.")
+    return source
 
 
 def _added_terminal_state(problem: Problem, entries: pd.DataFrame) -> int | None:
@@ -211,24 +219,19 @@ def _added_terminal_state(problem: Problem, entries: pd.DataFrame) -> int | None
     if not found or (entries[["state", "next_state"]] == found[-1]).any(axis=None):
         return None
     end = found[-1]
-    moves = possible_transitions(problem)
-    unpaid = not rewards_at(problem.mdp, moves[moves["state"] == end]).any()
-    return end if unpaid and settled_states(problem)[end] else None
+    moves = _support.possible_transitions(problem)
+    unpaid = not _support.rewards_at(problem.mdp, moves[moves["state"] == end]).any()
+    return end if unpaid and _support.settled_states(problem)[end] else None
 
 
-def _completed(
-    problem: Problem, entries: pd.DataFrame, final: np.ndarray, original: np.ndarray
-) -> pd.DataFrame:
+def _completed(problem: Problem, entries: pd.DataFrame, final: np.ndarray) -> pd.DataFrame:
     """The table's entries with the current ones that it keeps, each with a reward."""
-    entries = with_copied_rows(entries, original)
-    current = entries_of(problem.pair.config)
-    available = problem.mdp.available
-    if available is not None:
-        current = current[np.asarray(available)[current["state"], current["action"]]]
-    kept = current[~_among(current, entries, ROW)]
+    original = _support.originals(problem.state_labels, problem.config_labels)
+    entries = _support.with_copied_rows(entries, original)
+    current = _support.entries_of(problem.pair.config)
+    kept = current[_at(_support.available_actions(problem), current) & ~_among(current, entries)]
     moves = pd.concat([entries, kept.assign(ends=final[kept["next_state"]])], ignore_index=True)
-    stated = moves["reward"].to_numpy()
-    return moves.assign(reward=np.where(np.isnan(stated), rewards_at(problem.mdp, moves), stated))
+    return moves.fillna({"reward": pd.Series(_support.rewards_at(problem.mdp, moves))})
 
 
 def _leading_to(source: Source, end: int) -> Source:
@@ -242,8 +245,8 @@ def _leading_to(source: Source, end: int) -> Source:
 
 
 def _warn_of_lost_ends(problem: Problem, source: Source, end: int) -> None:
-    moves = possible_transitions(problem)
-    can_end = _among(source.entries, moves[moves["next_state"] == end], ROW)
+    moves = _support.possible_transitions(problem)
+    can_end = _among(source.entries, moves[moves["next_state"] == end])
     if (doubtful := can_end & ~_known(problem, source.entries)).any():
         warn(
             f"{source.place(int(doubtful.argmax()))}: in the problem this action can end the "
@@ -252,9 +255,9 @@ def _warn_of_lost_ends(problem: Problem, source: Source, end: int) -> None:
 
 
 def _known(problem: Problem, entries: pd.DataFrame) -> np.ndarray:
-    return _among(entries, possible_transitions(problem), TRANSITION)
+    return _among(entries, _support.possible_transitions(problem), TRANSITION)
 
 
-def _among(entries: pd.DataFrame, others: pd.DataFrame, columns: list[str]) -> np.ndarray:
+def _among(entries: pd.DataFrame, others: pd.DataFrame, columns: list[str] = ROW) -> np.ndarray:
     keys = pd.MultiIndex.from_frame(entries[columns])
     return keys.isin(pd.MultiIndex.from_frame(others[columns]))

@@ -4,7 +4,7 @@ import contextlib
 import re
 import sys
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -33,8 +33,13 @@ def tidy_column(column: pd.Series) -> pd.Series:
         return column
     if column.dtype == object or isinstance(column.dtype, pd.ArrowDtype):
         return pd.Series(tidy_cells(column), column.index, dtype=object)
+    return by_distinct(column, tidy_cells)
+
+
+def by_distinct(column: pd.Series, convert: Callable[[Any], Sequence[Any]]) -> pd.Series:
+    """Converts each distinct cell once, since most columns have few."""
     codes, distinct = pd.factorize(column, use_na_sentinel=False)
-    return pd.Series(np.array(tidy_cells(distinct), object)[codes], column.index, dtype=object)
+    return pd.Series(np.array(convert(distinct), object)[codes], column.index, dtype=object)
 
 
 def tidy_cells(cells: Iterable[Any]) -> list[Any]:

@@ -31,17 +31,18 @@ def read_csv(
     weights: Any = None,
     columns: Names = None,
 ) -> Problem:
-    """A problem from a table with columns state, action, next state, probability and reward.
+    """Reads a problem from a table of transitions.
 
-    Nothing is earned after a row that is true in an optional column `terminated`.
+    The columns are state, action, next state, probability, and reward or cost. Nothing is earned
+    after a row that is true in an optional column `terminated`.
 
     Args:
-        path: A file, or a list or dict of files. Several files, or several values in an
-            `idoutcome` column, are alternative configurations, aligned by label. A file is
-            delimited text, unless its name ends in .gz, .xlsx or .parquet.
-        discount: γ in [0, 1]. At 1, the problem has terminal states: those that such rows lead to,
-            and those that no row leaves, or only for themselves with no reward.
-        policy: The current policy: probabilities `[S, A]`, an action number for each state, or
+        path: A file, or a list or dict of files. Several files, or several values in a `config`
+            column, are alternative configurations, aligned by label. A file is delimited text,
+            unless its name ends in .gz, .xlsx or .parquet.
+        discount: γ in [0, 1]. At 1, episodes end in the states that terminated rows lead to, and
+            in those that are never left and pay nothing.
+        policy: The current policy: probabilities `[S, A]`, an action's position for each state, or
             a file for `read_policy`. By default uniform over the available actions.
         initial: The start distribution: `[S]`, or a file with columns state and probability.
             By default uniform.
@@ -49,7 +50,27 @@ def read_csv(
             with a state column and a column for each coordinate. By default the metric is discrete.
         weights: The current mixture of the alternatives, as a list or by name. By default all
             weight is on the first.
-        columns: The heading for each role that has one of its own, as for `read_log`.
+        columns: The heading for each role that has one of its own, such as `{"state": "age"}`.
+            A label that is made of several columns takes a list of headings.
+
+    Returns:
+        A `Problem` whose policy can change, and with alternatives, their mixture too. Costs become
+        negative rewards, and set its `costs`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import confbound as cb
+        >>> _ = Path("machine.csv").write_text('''state,action,next state,probability,reward
+        ... new,run,new,0.9,100
+        ... new,run,worn,0.1,100
+        ... worn,run,worn,1,60
+        ... worn,service,new,1,-30
+        ... ''')
+        >>> problem = cb.io.read_csv("machine.csv", 0.9)
+        >>> problem.state_labels, problem.action_labels
+        (('new', 'worn'), ('run', 'service'))
+        >>> problem.pair.policy.tolist()
+        [[1.0, 0.0], [0.5, 0.5]]
     """
     files = named("path", path, table_name)
     wanted = Wanted([*COLUMNS, "reward"], ["config"], costs=True).naming(columns, ["terminated"])

@@ -3,7 +3,6 @@
 Entries have a column `ends`, from Gymnasium's flags or from a table's `terminated` column.
 """
 
-import itertools
 import re
 from collections.abc import Sequence
 
@@ -87,12 +86,11 @@ def leading_to(entries: pd.DataFrame, end: int) -> pd.DataFrame:
 
 
 def _reachable(moves: pd.DataFrame, start: np.ndarray) -> np.ndarray:
-    from scipy.sparse import csr_array
-    from scipy.sparse.csgraph import dijkstra
+    from scipy.sparse import csgraph, csr_array
 
     edges = moves[["state", "next_state"]].to_numpy("int32").T
     graph = csr_array((np.ones(len(moves)), tuple(edges)), shape=(len(start), len(start)))
-    return np.isfinite(dijkstra(graph, indices=np.flatnonzero(start), min_only=True))
+    return np.isfinite(csgraph.dijkstra(graph, indices=np.flatnonzero(start), min_only=True))
 
 
 def _with_dead_ends_closed(source: Source, pooled: pd.DataFrame) -> Source:
@@ -117,7 +115,7 @@ def _absorbing(source: Source, final: np.ndarray) -> Source:
 
 def _with_terminal_state(source: Source) -> Source:
     end = len(source.states)
-    labels = itertools.chain(["terminal"], (f"terminal #{n}" for n in itertools.count(2)))
+    labels = ["terminal", *(f"terminal #{n}" for n in range(2, end + 2))]
     label = next(label for label in labels if label not in source.states)
     source = source._replace(entries=leading_to(source.entries, end), reward=None)
     source = source._replace(states=(*source.states, label), added=source.added + 1)
@@ -126,5 +124,4 @@ def _with_terminal_state(source: Source) -> Source:
 
 def _with_loops(source: Source, state: np.ndarray | int, action: np.ndarray) -> Source:
     loops = entry_table(state, action, state, 1.0, 0.0, ends=True)
-    entries = pd.concat([source.entries, loops], ignore_index=True)
-    return source._replace(entries=entries)
+    return source._replace(entries=pd.concat([source.entries, loops], ignore_index=True))

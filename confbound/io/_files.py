@@ -1,6 +1,7 @@
 """Paths, writing a file so that a failure leaves the old one intact, and messages about files."""
 
 import contextlib
+import importlib
 import inspect
 import os
 import shutil
@@ -11,11 +12,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 FilePath = str | os.PathLike[str]
+# The same, for `isinstance`.
+PATH = str | os.PathLike
 _MOST_LISTED = 5
 
 
 def as_path(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike):
+    if not isinstance(path, PATH):
         raise ValueError(f"path must be the name of a file, not a {type(path).__name__}.")
     return Path(path)
 
@@ -68,3 +71,11 @@ def warn(message: str) -> None:
         frame = frame.f_back
         level += 1
     warnings.warn(message, stacklevel=level)
+
+
+def require(user: str, package: str, extra: str) -> Any:
+    """Imports a package that only some users need."""
+    try:
+        return importlib.import_module(package.lower())
+    except ImportError as error:
+        raise ImportError(f"{user} needs {package}: pip install 'confbound[{extra}]'.") from error

@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import gzip
-import importlib
 import io
 import itertools
 import math
@@ -13,7 +12,8 @@ from typing import Any
 
 import pandas as pd
 
-from confbound.io._files import FilePath, as_path, replacing, shown
+from confbound.io._cells import by_distinct
+from confbound.io._files import FilePath, as_path, replacing, require, shown
 from confbound.io._headings import HEADER_WITHIN, Header
 
 EXCEL = ".xlsx"
@@ -76,7 +76,7 @@ def read_workbook(path: FilePath) -> dict[str, pd.DataFrame]:
 def _grid(cells: dict[tuple[int, int], Any]) -> pd.DataFrame:
     """Indexed by row number. An empty cell is "", and one with no value is NaN."""
     grid = pd.Series(cells, dtype=object).unstack(fill_value="")
-    rows, columns = range(1, grid.index.max() + 1), range(grid.columns.max() + 1)
+    rows, columns = range(1, max(grid.index) + 1), range(max(x for _, x in cells) + 1)
     return grid.reindex(index=rows, columns=columns, fill_value="")
 
 
@@ -122,17 +122,15 @@ def _parts(folder: str) -> Any:
     return dataset(files, partitioning="hive", partition_base_dir=folder).to_table()
 
 
-def write_table(path: FilePath, headings: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-    """Writes the type of file that the name stands for, so that the readers read it back."""
+def write_table(path: FilePath, rows: Sequence[Any]) -> None:
+    """Writes the headings and the rows below them, in the type of file that the name says."""
     _require_extra(path)
     if ending(path) == PARQUET:
-        content = pd.DataFrame(rows, columns=list(headings)).to_parquet(
-            engine="pyarrow", index=False
-        )
+        content = pd.DataFrame(rows[1:], columns=rows[0]).to_parquet(engine="pyarrow", index=False)
     elif ending(path) == EXCEL:
-        content = _workbook(path, [headings, *rows])
+        content = _workbook(path, rows)
     else:
-        content = _delimited([headings, *rows], "\t" if ending(path).startswith(".tsv") else ",")
+        content = _delimited(rows, "\t" if ending(path).startswith(".tsv") else ",")
     with replacing(path) as file:
         file.write(gzip.compress(content) if ending(path).endswith(".gz") else content)
 
@@ -164,14 +162,8 @@ def _workbook(path: FilePath, rows: Sequence[Sequence[Any]]) -> bytes:
 
 
 def _require_extra(path: FilePath) -> None:
-    if ending(path) not in _EXTRAS:
-        return
-    package, extra = _EXTRAS[ending(path)]
-    try:
-        importlib.import_module(package)
-    except ImportError as error:
-        remedy = f"pip install 'confbound[{extra}]'"
-        raise ImportError(f"{shown(path)} needs {package}: {remedy}.") from error
+    if ending(path) in _EXTRAS:
+        require(shown(path), *_EXTRAS[ending(path)])
 
 
 @contextlib.contextmanager
@@ -236,12 +228,8 @@ def rows_below(origin: str, text: str, header: Header) -> pd.DataFrame:
             row = header.row + int(found[1])
             raise ValueError(f"{origin}, row {row}: a quotation mark is never closed.") from None
         raise ValueError(f"{origin}: the file is not a CSV table ({error}).") from None
-    return body.apply(_stripped).set_axis(body.index + header.row)
-
-
-def _stripped(column: pd.Series) -> pd.Series:
-    codes, distinct = pd.factorize(column)
-    return pd.Series(distinct.str.strip().to_numpy(object)[codes], dtype=object)
+    body.index += header.row
+    return body.apply(by_distinct, convert=lambda cells: cells.str.strip())
 
 
 def too_many_cells(header: Header) -> str:

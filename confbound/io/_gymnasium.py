@@ -3,7 +3,6 @@
 import copy
 import inspect
 import itertools
-import os
 import re
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
@@ -11,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from confbound.io._build import Options, build, check_same_size, start_distribution
+from confbound.io._build import Options, build, start_distribution
 from confbound.io._episodes import with_episode_ends
-from confbound.io._files import shown, warn
-from confbound.io._source import Source, entry_table, named, real_array
+from confbound.io._files import PATH, require, shown, warn
+from confbound.io._source import Source, check_same_size, entry_table, named, real_array
 from confbound.model import Problem
 
 # A table holds states, which hold actions, which hold outcomes, which hold numbers.
@@ -46,18 +45,26 @@ def from_gymnasium(
     coordinates: Any = None,
     weights: Any = None,
 ) -> Problem:
-    """A problem from an environment's table `P`. Nothing is earned after an episode terminates.
+    """Makes a problem from an environment's table `P`. Nothing is earned after a termination.
 
     Args:
         env: An environment, its id or its table `P`, or a list or dict of them as alternative
             configurations.
         discount: γ in [0, 1]. At 1, the states in which episodes end are `mdp.terminal`. Time
             limits are ignored: `with_horizon` adds one.
-        initial: By default the environment's own. `read_csv` documents this and the other options.
+        policy: The current policy, as for `read_csv`.
+        initial: The start distribution, as for `read_csv`. By default the environment's own.
+        coordinates: The states' places, as for `read_csv`.
+        weights: The current mixture of the alternatives, as for `read_csv`.
 
-    >>> import confbound as cb
-    >>> cb.io.from_gymnasium("FrozenLake-v1", 0.99).pair.config.shape
-    (16, 4, 16)
+    Returns:
+        A `Problem` with the environment's numbering. If episodes can both end in a state and carry
+        on from it, there is one more state, `terminal`.
+
+    Example:
+        >>> import confbound as cb
+        >>> cb.io.from_gymnasium("FrozenLake-v1", 0.99).pair.config.shape
+        (16, 4, 16)
     """
     given = named("env", [env] if _is_table(env) else env, _id)
     envs = {name: _environment(each) for name, each in given.items()}
@@ -81,23 +88,15 @@ def _id(env: Any) -> str:
     return getattr(getattr(env, "spec", None), "id", type(getattr(env, "unwrapped", env)).__name__)
 
 
-def _make(env_id: str) -> Any:
-    try:
-        import gymnasium
-    except ImportError as error:
-        raise ImportError(f"{env_id} needs Gymnasium: pip install 'confbound[gym]'.") from error
-    try:
-        env = gymnasium.make(env_id)
-    except (gymnasium.error.Error, ImportError) as error:
-        raise ValueError(f"Gymnasium cannot make {env_id!r}: {error}") from error
-    env.close()
-    return env
-
-
 def _environment(env: Any) -> Any:
-    if isinstance(env, str):
-        return _make(env)
-    return SimpleNamespace(P=env) if _is_table(env) else env
+    if not isinstance(env, str):
+        return SimpleNamespace(P=env) if _is_table(env) else env
+    gymnasium = require(env, "Gymnasium", "gym")
+    try:
+        with gymnasium.make(env) as made:
+            return made
+    except (gymnasium.error.Error, ImportError) as error:
+        raise ValueError(f"Gymnasium cannot make {env!r}: {error}") from error
 
 
 def _is_table(value: Any) -> bool:
@@ -174,7 +173,7 @@ def _check_numbering(sources: list[Source], policy: Any) -> None:
             raise ValueError(
                 f"{first.origin} and {other.origin} number their states or actions differently."
             )
-    if first.actions[0] == "0" or policy is None or isinstance(policy, str | os.PathLike):
+    if first.actions[0] == "0" or policy is None or isinstance(policy, PATH):
         return
     if real_array("policy", policy).ndim == 1:
         raise ValueError(

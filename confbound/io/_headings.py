@@ -11,6 +11,7 @@ Names = Mapping[str, Any] | None
 
 # What a transition table may have in place of probabilities.
 AMOUNTS = ("count", "lower", "upper")
+ORDER = ("episode", "time", "step")
 COSTS = "cost costs immediatecost expectedcost stagecost"
 # A clock that all episodes share. A mere `time` may count from each one's start.
 SHARED_CLOCKS = "timestamp timestamps datetime date ts unixtime walltime createdat charttime"
@@ -157,6 +158,10 @@ class Wanted(NamedTuple):
             named[column] = role, [str(heading).strip() for heading in headings]
         return self._replace(named=named)
 
+    def must_be_filled(self, column: str) -> bool:
+        """A log may have a row with only a final state, and a flag may be left empty."""
+        return column in ("state", *ORDER) if self.of_log else column != "terminated"
+
     def matches(self, headings: Sequence[str]) -> dict[str, list[list[int]]]:
         """For each part of each column that is there, the positions that could hold it."""
         found = {
@@ -229,7 +234,5 @@ class Wanted(NamedTuple):
 def _positions_of(name: str, headings: Sequence[str]) -> list[int]:
     """Of the heading as it is written, or failing that, in any case and spacing."""
     exact = [i for i, heading in enumerate(headings) if heading == name]
-    form = re.sub(r"[\s_#]", "", name.casefold())
-    return exact or [
-        i for i, x in enumerate(headings) if re.sub(r"[\s_#]", "", x.casefold()) == form
-    ]
+    form, *forms = (re.sub(r"[\s_#]", "", text.casefold()) for text in [name, *headings])
+    return exact or [i for i, other in enumerate(forms) if other == form]

@@ -32,7 +32,8 @@ class Layout:
         self._starts = (counts.cumsum() - counts.ravel())[self._stand_in]
 
     def prefers_dense(self) -> bool:
-        return is_small(self.states, self.actions) or 2 * self.width > self.states
+        is_small = self.states * self.actions * self.states <= _ALWAYS_DENSE
+        return is_small or 2 * self.width > self.states
 
     def configs(self, count: int, *, dense: bool) -> list[Config]:
         """The first `count` configurations. Sparse ones share their support."""
@@ -87,10 +88,6 @@ class Layout:
                 f"actions x {width:,} successors is {size:.3g} numbers, and the limit is "
                 f"{_MAX_ENTRIES:.3g}. Every row takes as much room as the longest one."
             )
-
-
-def is_small(states: int, actions: int) -> bool:
-    return states * actions * states <= _ALWAYS_DENSE
 
 
 def check_row_count(origin: str, states: int, actions: int) -> None:

@@ -1,75 +1,77 @@
-"""From the rows of a table to a `Log`."""
+"""A `Log` from the rows of a table, or from a Minari dataset."""
 
-import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from confbound.io._files import FilePath, listing, warn
-from confbound.io._headings import Names, Wanted
-from confbound.io._log_columns import (
-    Ends,
-    Labels,
-    indexed_labels,
-    read_log_sheet,
-    warn_of_confounders,
-    without_placeholders,
-)
+from confbound.io._files import PATH, FilePath, listing, shown, warn
+from confbound.io._headings import Names, Wanted, bare
+from confbound.io._log_columns import Ends, Labels, indexed_labels, read_log_sheet
 from confbound.io._log_order import episodes_and_order
-from confbound.io._minari import from_minari
 from confbound.io._rows import Table, read_about
 from confbound.io._sheet import Sheet
 from confbound.logs import Log, with_more_labels
 
-_UNKNOWN = -1
+# Replay needs neither the logger's probabilities nor a row's number.
+_HARMLESS = re.compile(
+    r"(action|logging|behaviou?r)(policy)?(log)?p(rob(s|ability)?)?|logp(robs?)?"
+    r"|propensit(y|ies)(scores?)?|pscores?|index|unnamed0|notes?"
+)
 
 
 def read_log(
-    source: Any, *, states: Labels = None, actions: Labels = None, columns: Names = None
+    source: Any,
+    *,
+    states: Labels = None,
+    actions: Labels = None,
+    columns: Names = None,
 ) -> Log:
-    """A labelled log from a table with a row for each step, or from a Minari dataset.
+    """Reads a log from a table with a row for each step, or from a Minari dataset.
 
-    The columns are state, action and reward, and optionally next state, terminated, truncated,
-    episode, time, step and config. A heading that may mean either termination or a time limit,
-    such as `done`, is refused. Rows are sorted by a time that all episodes share.
+    The columns are state, action, and reward or cost. These are optional: next state, terminated,
+    truncated, episode, time, step and config. A heading that may mean either termination or a time
+    limit, such as `done`, is refused. Rows are sorted by a time that all episodes share.
 
     Args:
-        source: A DataFrame, a Minari dataset with `Discrete` spaces, or a file. A file is
-            delimited text, unless its name ends in .gz, .xlsx or .parquet.
-        states, actions: All the labels in the order that arrays will follow, including any that
-            the table never shows. A number n stands for the labels 0 to n − 1. By default they
-            are the table's own, sorted by value if all are numbers, and otherwise as text.
+        source: A DataFrame, a Minari dataset with `Discrete` spaces, a file, or a folder of Parquet
+            parts. A file is delimited text, unless its name ends in .gz, .xlsx or .parquet.
+        states: All the labels in the order that arrays will follow, including any that the table
+            never shows. A number n stands for the labels 0 to n − 1. By default they are the
+            table's own, sorted by value if all are numbers, and otherwise as text.
+        actions: The same for the actions.
         columns: The heading for each role that has one of its own, such as `{"episode": "bus",
             "cost": "spent"}`. A label that is made of several columns takes a list of headings.
+
+    Returns:
+        A `logs.Log`. Costs become negative rewards, and set its `costs`.
 
     Example:
         >>> import pandas as pd
         >>> import confbound as cb
         >>> steps = {"state": ["ill", "ill"], "action": ["wait", "treat"], "reward": [0, 1]}
-        >>> log = cb.io.read_log(pd.DataFrame(steps | {"terminated": [False, True]}))
+        >>> table = pd.DataFrame(steps | {"cured": [False, True]})
+        >>> log = cb.io.read_log(table, columns={"terminated": "cured"})
         >>> log.action_labels, log.action.tolist()
         (('treat', 'wait'), [1, 0])
     """
-    if isinstance(source, str | os.PathLike | pd.DataFrame):
+    if isinstance(source, PATH | pd.DataFrame):
         return _from_table(source, states, actions, columns)
     if not hasattr(source, "iterate_episodes"):
         raise ValueError(
             "source must be the name of a file, a pandas DataFrame or a Minari dataset, not a "
             f"{type(source).__name__}."
         )
-    if states is not None or actions is not None or columns is not None:
-        raise ValueError(
-            "columns, states and actions are for tables. A Minari dataset has its own spaces."
-        )
-    return from_minari(source)
+    if any(option is not None for option in (states, actions, columns)):
+        raise ValueError("columns, states and actions are for tables. Minari has its own spaces.")
+    return _from_minari(source)
 
 
 def _from_table(source: Table, states: Labels, actions: Labels, names: Names) -> Log:
     sheet, ends = read_log_sheet(source, names)
-    episode, order = episodes_and_order(sheet, ends)
-    following = _following(episode, order)
+    episode, order, following = episodes_and_order(sheet, ends)
     _check_ends(sheet, ends, following)
     state, next_state, state_labels = _states(sheet, ends, following, order, states)
 
@@ -78,7 +80,7 @@ def _from_table(source: Table, states: Labels, actions: Labels, names: Names) ->
     terminated = ends.terminated | (before_final & ends.terminated[following])
     doubtful = ends.doubtful | (before_final & ends.doubtful[following])
     # A replay that stops here is right whether or not the episode could have gone on.
-    next_state = np.where(doubtful, _UNKNOWN, next_state)
+    next_state = np.where(doubtful, -1, next_state)
 
     rows = order[~ends.final[order]]
     steps = sheet._replace(cells=sheet.cells.iloc[rows])
@@ -108,18 +110,9 @@ def _from_table(source: Table, states: Labels, actions: Labels, names: Names) ->
         raise ValueError(f"{sheet.origin}: {error}{_without_episodes(sheet)}") from None
     given = {"states": states, "actions": actions}
     vars(log)["inferred"] = tuple(kind for kind in given if given[kind] is None)
-    warn_of_confounders(sheet)
+    _warn_of_unused(sheet)
     _warn_of_missing_flags(sheet, log)
     return log
-
-
-def _following(episode: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """For each row, the position of the next one of its episode, or -1."""
-    by_episode = order[np.argsort(episode[order], kind="stable")]
-    goes_on = np.diff(episode[by_episode]) == 0
-    following = np.full(len(order), -1)
-    following[by_episode[:-1][goes_on]] = by_episode[1:][goes_on]
-    return following
 
 
 def _check_ends(sheet: Sheet, ends: Ends, following: np.ndarray) -> None:
@@ -143,15 +136,14 @@ def _check_ends(sheet: Sheet, ends: Ends, following: np.ndarray) -> None:
 
 
 def _states(
-    sheet: Sheet, ends: Ends, following: np.ndarray, order: np.ndarray, given: Labels
+    sheet: Sheet,
+    ends: Ends,
+    following: np.ndarray,
+    order: np.ndarray,
+    given: Labels,
 ) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
     """Each row's state and next state, and their labels. `Log` fills in most of the gaps."""
-    if "next state" in sheet.cells:
-        sheet = without_placeholders(sheet)
-        (state, stated), labels = indexed_labels(sheet, ["state", "next state"], "states", given)
-    else:
-        (state,), labels = indexed_labels(sheet, ["state"], "states", given)
-        stated = np.full_like(state, _UNKNOWN)
+    (state, stated), labels = indexed_labels(sheet, ["state", "next state"], "states", given)
     # `Log` checks the rest of the chain, but never sees the rows with a final state.
     before_final = (following >= 0) & ends.final[following]
     implied = state[following]
@@ -169,7 +161,7 @@ def _states(
 
 
 def _without_episodes(sheet: Sheet) -> str:
-    if "episode" in sheet.cells or "next state" not in sheet.cells:
+    if "episode" in sheet.cells or "next state" not in sheet.headings:
         return ""
     return (
         " No column is headed 'episode'. If the table is a model, and no log, it needs a column "
@@ -213,3 +205,84 @@ def _unseen(sheet: Sheet, column: str, known: Sequence[str]) -> tuple[str, ...]:
             "it may be anything in the return range."
         )
     return labels
+
+
+def _from_minari(dataset: Any) -> Log:
+    origin = f"The Minari dataset {shown(dataset.id)}"
+    states = _space_values(origin, "observation", dataset.observation_space)
+    actions = _space_values(origin, "action", dataset.action_space)
+    # Episodes are numbered as they were stored, and `split_dataset` shuffles those numbers.
+    indices = np.unique(dataset.episode_indices)
+    if not len(indices):
+        raise ValueError(f"{origin} has no episodes.")
+    if len(indices) < dataset.storage.total_episodes:
+        warn(
+            f"{origin} has only {len(indices):,} of its {dataset.storage.total_episodes:,} "
+            "episodes. A certificate is void if they were chosen by what happened in them."
+        )
+    resets = list(dataset.storage.get_episode_metadata(indices))
+    episodes = list(dataset.iterate_episodes(indices[_independent(origin, resets)]))
+    # An episode has one more observation than it has steps.
+    state = np.concatenate([episode.observations[:-1] for episode in episodes])
+    next_state = np.concatenate([episode.observations[1:] for episode in episodes])
+    action = np.concatenate([episode.actions for episode in episodes])
+    try:
+        return Log(
+            _indices("observation", state, states),
+            _indices("action", action, actions),
+            np.concatenate([episode.rewards for episode in episodes]),
+            _indices("observation", next_state, states),
+            np.concatenate([episode.terminations for episode in episodes]),
+            np.repeat(np.arange(len(episodes)), [len(episode.rewards) for episode in episodes]),
+            states=len(states),
+            actions=len(actions),
+            state_labels=states,
+            action_labels=actions,
+        )
+    except ValueError as error:
+        raise ValueError(f"{origin}: {error}") from None
+
+
+def _independent(origin: str, resets: list[dict[str, Any]]) -> np.ndarray:
+    """Marks the episodes that do not repeat the random numbers of an earlier one."""
+    options = [reset.get("options") or {} for reset in resets]
+    if len({str(each | {"minari_autoseed": None}) for each in options}) > 1:
+        warn(
+            f"{origin}: the episodes were reset with different options. A certificate is void if "
+            "those changed the environment, or if they chose the starts and you give no `initial`."
+        )
+    seeds = pd.Series([reset.get("seed") for reset in resets], dtype=object)
+    if (again := seeds.duplicated() & seeds.notna()).any():
+        warn(
+            f"{origin}: {again.sum():,} episodes were reset with the seed of an earlier one, such "
+            f"as {seeds[again].iloc[0]}. They repeat its luck, so they are left out. Seed only the "
+            "first reset. If nothing in the environment is random, give the steps as a DataFrame."
+        )
+    return ~again.to_numpy()
+
+
+def _space_values(origin: str, name: str, space: Any) -> range:
+    from gymnasium.spaces import Discrete
+
+    if not isinstance(space, Discrete):
+        raise ValueError(
+            f"{origin}: the {name} space is {type(space).__name__}, but must be Discrete. Group "
+            f"the {name}s into finitely many, and give read_log a DataFrame of their labels."
+        )
+    return range(int(space.start), int(space.start) + int(space.n))
+
+
+def _indices(name: str, values: np.ndarray, space: range) -> np.ndarray:
+    if (outside := ~np.isin(values, space)).any():
+        raise ValueError(f"the {name} {values[outside][0]} is not in its space.")
+    return values.astype(np.int64) - space.start
+
+
+def _warn_of_unused(sheet: Sheet) -> None:
+    suspects = [(x, cells) for x, cells in sheet.others.items() if not _HARMLESS.fullmatch(bare(x))]
+    unused = [name for name, cells in [*suspects, *sheet.unnamed.items()] if (cells != "").any()]
+    if unused:
+        warn(
+            f"{sheet.origin}: the column {listing(unused)} is not used. Whatever influenced both "
+            "the actions and their outcomes must be part of the state."
+        )

@@ -10,7 +10,7 @@ import pandas as pd
 
 from confbound.io._cells import MISSING, WHOLE, cell_text, composed, numbered, ordered, tidy_cells
 from confbound.io._files import FilePath, listing, warn
-from confbound.io._headings import AMOUNTS, Names, Wanted, bare, spellings
+from confbound.io._headings import AMOUNTS, ORDER, Names, Wanted, bare, spellings
 from confbound.io._rows import Table, columns_in, read_sheet
 from confbound.io._sheet import Sheet
 from confbound.numerics import positive_integer
@@ -19,13 +19,7 @@ _REQUIRED = ("state", "action", "reward")
 _OPTIONAL = ("next state", "episode", "time", "step", "config")
 _CLEAR = ("terminated", "truncated")
 _UNCLEAR = ("terminal", "done")
-_ORDER = ("episode", "time", "step")
 _WANTED = Wanted(_REQUIRED, _OPTIONAL + _CLEAR + _UNCLEAR, of_log=True, costs=True)
-# Replay needs neither the logger's probabilities nor a row's number.
-_HARMLESS = re.compile(
-    r"(action|logging|behaviou?r)(policy)?(log)?p(rob(s|ability)?)?|logp(robs?)?"
-    r"|propensit(y|ies)(scores?)?|pscores?|index|unnamed0|notes?"
-)
 NOT_INDICES = "are not their own indices"
 Labels = int | Iterable[object] | None
 
@@ -50,17 +44,16 @@ def is_log(path: FilePath, names: Names = None) -> bool:
     wanted = _WANTED._replace(optional=(*_WANTED.optional, "probability", *AMOUNTS))
     columns = columns_in(path, wanted.naming(names))
     is_summary = "count" in columns or {"lower", "upper"} <= columns
-    if is_summary and columns.isdisjoint(_ORDER):
+    if is_summary and columns.isdisjoint(ORDER):
         return False
     return "probability" not in columns and len(columns.intersection(_REQUIRED)) >= 2
 
 
 def read_log_sheet(source: Table, names: Names) -> tuple[Sheet, Ends]:
-    may_be_empty = {*_REQUIRED, *_WANTED.optional} - {"state", *_ORDER}
-    sheet = read_sheet(source, _WANTED.naming(names), may_be_empty=may_be_empty)
-    if not sheet.headings.keys() & _ORDER:
+    sheet = read_sheet(source, _WANTED.naming(names))
+    if not sheet.headings.keys() & ORDER:
         _refuse_summaries(sheet)
-    return _take_ends(sheet)
+    return _take_ends(_without_placeholders(sheet))
 
 
 def _without_column(sheet: Sheet, column: str) -> Sheet:
@@ -71,20 +64,6 @@ def _without_column(sheet: Sheet, column: str) -> Sheet:
         headings={name: heading for name, heading in sheet.headings.items() if name != column},
         others=pd.concat([sheet.others, unused], axis=1),
     )
-
-
-def warn_of_confounders(sheet: Sheet) -> None:
-    unused = [
-        heading
-        for heading, cells in sheet.others.items()
-        if not _HARMLESS.fullmatch(bare(heading)) and (cells != "").any()
-    ]
-    unused += [number for number, cells in sheet.unnamed.items() if (cells != "").any()]
-    if unused:
-        warn(
-            f"{sheet.origin}: the column {listing(unused)} is not used. Whatever influenced both "
-            "the actions and their outcomes must be part of the state."
-        )
 
 
 def _refuse_summaries(sheet: Sheet) -> None:
@@ -121,19 +100,15 @@ def _take_ends(sheet: Sheet) -> tuple[Sheet, Ends]:
     if "terminated" in flags or not unclear:
         return sheet, Ends(flags.get("terminated", never), last, never, final)
     if "truncated" not in flags or len(unclear) > 1:
-        raise _question(sheet, unclear)
+        raise ValueError(
+            f"{sheet.origin}: does the column {sheet.headings[unclear[0]]!r} mean that nothing "
+            "more could be earned, or that a time limit cut the episode short? Libraries differ: "
+            "in SCOPE-RL, 'terminal' is the time limit. Rename it 'terminated' for the first, or "
+            "'truncated' for the second. If it is true of both, add a column 'truncated' that "
+            "marks the time limits."
+        )
     ended = flags[unclear[0]]
     return sheet, Ends(ended & ~flags["truncated"], last, ended & flags["truncated"], final)
-
-
-def _question(sheet: Sheet, unclear: list[str]) -> ValueError:
-    heading = listing([sheet.headings[unclear[0]]])
-    return ValueError(
-        f"{sheet.origin}: does the column {heading} mean that nothing more could be earned, or "
-        "that a time limit cut the episode short? Libraries differ: in SCOPE-RL, 'terminal' is "
-        "the time limit. Rename it 'terminated' for the first, or 'truncated' for the second. If "
-        "it is true of both, add a column 'truncated' that marks the time limits."
-    )
 
 
 def _final_rows(sheet: Sheet) -> np.ndarray:
@@ -148,9 +123,7 @@ def _final_rows(sheet: Sheet) -> np.ndarray:
 
 
 def _is_missing(cells: pd.Series) -> np.ndarray:
-    if cells.dtype != object:
-        return np.zeros(len(cells), bool)
-    return cells.isin(MISSING).to_numpy()
+    return cells.isin(MISSING).to_numpy() if cells.dtype == object else np.zeros(len(cells), bool)
 
 
 def indexed_labels(
@@ -182,8 +155,10 @@ def indexed_labels(
     return np.split(indices, len(columns)), labels
 
 
-def without_placeholders(sheet: Sheet) -> Sheet:
+def _without_placeholders(sheet: Sheet) -> Sheet:
     """A next state such as NA or -1 stands for an empty cell, unless some row is in that state."""
+    if "next state" not in sheet.cells:
+        return sheet._replace(cells=sheet.cells.assign(**{"next state": ""}))
     states = set(sheet.labels("state").unique())
     unsigned = not any(label.startswith("-") for label in states)
     placeholders = {*MISSING, "-1", "-1.0"} if unsigned else set(MISSING)

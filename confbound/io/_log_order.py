@@ -32,8 +32,13 @@ class Clock(NamedTuple):
     kind: Literal["date", "shared", "time", "step"]
 
 
-def episodes_and_order(sheet: Sheet, ends: Ends) -> tuple[np.ndarray, np.ndarray]:
-    """The episode of each row, numbered from 0, and the rows' positions, earliest first."""
+def episodes_and_order(sheet: Sheet, ends: Ends) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Where the rows belong.
+
+    Returns:
+        Each row's episode, numbered from 0. The rows' positions, earliest first. For each row, the
+        position of the next one of its episode, or -1.
+    """
     # The time comes last, since it has the last word.
     clocks = [_read_clock(sheet, column) for column in ("step", "time") if column in sheet.cells]
     if "episode" in sheet.cells:
@@ -56,7 +61,10 @@ def episodes_and_order(sheet: Sheet, ends: Ends) -> tuple[np.ndarray, np.ndarray
     _check_ties(sheet, clocks, episode, steps)
     if not has_shared_clock:
         _warn_if_rearranged(sheet, episode, order)
-    return episode, order
+    goes_on = np.diff(episode[by_episode]) == 0
+    following = np.full(len(order), -1)
+    following[by_episode[:-1][goes_on]] = by_episode[1:][goes_on]
+    return episode, order, following
 
 
 def _unnamed_episodes(sheet: Sheet, clocks: list[Clock], ends: Ends) -> np.ndarray:
@@ -68,7 +76,8 @@ def _unnamed_episodes(sheet: Sheet, clocks: list[Clock], ends: Ends) -> np.ndarr
         episode = _numbered(ends.last | np.append(goes_back, False), ends.final)
         if _restarts(clock, episode):
             return episode
-        if clock.kind in ("time", "step") and goes_back.any() and _has_ties(clock):
+        has_ties = pd.Index(clock.values).has_duplicates
+        if clock.kind in ("time", "step") and goes_back.any() and has_ties:
             raise _late_start(sheet, clock, episode)
     if not clocks:
         return as_listed
@@ -101,10 +110,6 @@ def _check_one_reading(
 
 def _starts(clock: Clock, episode: np.ndarray) -> np.ndarray:
     return pd.Series(clock.values).groupby(episode).min().to_numpy()
-
-
-def _has_ties(clock: Clock) -> bool:
-    return not pd.Index(clock.values).is_unique
 
 
 def _restarts(clock: Clock, episode: np.ndarray) -> bool:
@@ -169,7 +174,7 @@ def _check_no_gaps(sheet: Sheet, clock: Clock, episode: np.ndarray, steps: np.nd
 def _check_ties(sheet: Sheet, clocks: list[Clock], episode: np.ndarray, steps: np.ndarray) -> None:
     """Rows with equal times keep their order, which means nothing if the others were out of it."""
     goes_on = np.diff(episode[steps]) == 0
-    if "next state" in sheet.cells or not (np.diff(steps)[goes_on] < 0).any():
+    if "next state" in sheet.headings or not (np.diff(steps)[goes_on] < 0).any():
         return
     tied = np.all([goes_on, *(np.diff(clock.values[steps]) == 0 for clock in clocks)], axis=0)
     if tied.any():

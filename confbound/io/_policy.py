@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from confbound.families import STEP_PREFIX
+from confbound.io import _support
 from confbound.io._cells import escaped
 from confbound.io._files import FilePath, listing, warn
 from confbound.io._formats import write_table
@@ -14,13 +15,6 @@ from confbound.io._headings import Wanted
 from confbound.io._rows import read_about
 from confbound.io._sheet import Sheet
 from confbound.io._source import distributions, real_array
-from confbound.io._support import (
-    available_actions,
-    originals,
-    require_problem,
-    settled_states,
-    states_per_step,
-)
 from confbound.logs import Log
 from confbound.model import Problem, absorbing_policy, check_policy, live_states
 from confbound.numerics import SUM_TOLERANCE, as_array
@@ -29,23 +23,45 @@ _POLICY = Wanted(["state", "action"], ["probability"])
 
 
 def read_policy(path: FilePath, problem: Problem | Log) -> np.ndarray:
-    """A policy `[S, A]` from a table with columns state, action and probability.
+    """Reads a policy from a table with columns state, action and probability.
 
-    Without a probability column, each state has one row, with the action to take. A state may
-    be left out only where there is nothing to decide. After `with_horizon`, a table that names
-    no step holds at every step.
+    Without a probability column, each state has one row, with the action to take. A state may be
+    left out only where there is nothing to decide. After `with_horizon`, a table that names no step
+    holds at every step.
 
-    With a `Log` in place of the problem, a state may be left out if no row of the log leaves it.
-    States that the log never shows are skipped with a warning, and such actions are an error.
+    Args:
+        path: The table, in the problem's labels.
+        problem: A `Problem` or a `logs.Log`. With a log, a state may be left out if no row leaves
+            it. States that the log never shows are skipped with a warning, and such actions are an
+            error.
+
+    Returns:
+        Probabilities `[S, A]`, in the order of the labels.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import confbound as cb
+        >>> _ = Path("machine.csv").write_text('''state,action,next state,probability,reward
+        ... new,run,new,0.9,100
+        ... new,run,worn,0.1,100
+        ... worn,run,worn,1,60
+        ... worn,service,new,1,-30
+        ... ''')
+        >>> problem = cb.io.read_csv("machine.csv", 0.9)
+        >>> _ = Path("policy.csv").write_text('''state,action
+        ... worn,service
+        ... ''')
+        >>> cb.io.read_policy("policy.csv", problem).tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
     """
     if isinstance(problem, Log):
         return _read_log_policy(path, problem)
-    require_problem(problem)
+    _support.require_problem(problem)
     sheet, states = _read_about(path, problem, _POLICY)
     sheet.warn_of_unused()
     state, action = sheet.find("state", states), sheet.find("action", problem.action_labels)
     probability = _probabilities(sheet, state, action)
-    available = available_actions(problem)
+    available = _support.available_actions(problem)
     live = np.asarray(live_states(problem.mdp))
     if (barred := ~available[state, action] & (probability > 0) & live[state]).any():
         first = int(barred.argmax())
@@ -58,20 +74,39 @@ def read_policy(path: FilePath, problem: Problem | Log) -> np.ndarray:
 
 
 def write_policy(path: FilePath, problem: Problem | Log, policy: Any) -> None:
-    """Writes a policy `[S, A]` as a table that `read_policy` reads back exactly.
+    """Writes a policy as a table that `read_policy` reads back exactly.
 
-    It is CSV, unless the name ends in .tsv, .gz, .xlsx or .parquet. Each positive probability gets
-    a row. A label that a spreadsheet would run as a formula is written behind an apostrophe.
+    Each positive probability gets a row. A label that a spreadsheet would run as a formula is
+    written behind an apostrophe. A failure leaves any old file intact.
+
+    Args:
+        path: The file is CSV, unless its name ends in .tsv, .gz, .xlsx or .parquet.
+        problem: The `Problem` or `logs.Log` whose labels to use.
+        policy: Probabilities `[S, A]`. With a log, an action's position for each state will do.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import confbound as cb
+        >>> _ = Path("machine.csv").write_text('''state,action,next state,probability,reward
+        ... new,run,new,0.9,100
+        ... new,run,worn,0.1,100
+        ... worn,run,worn,1,60
+        ... worn,service,new,1,-30
+        ... ''')
+        >>> problem = cb.io.read_csv("machine.csv", 0.9)
+        >>> cb.io.write_policy("policy.csv", problem, [[1, 0], [0, 1]])
+        >>> Path("policy.csv").read_text().split()
+        ['state,action,probability', 'new,run,1.0', 'worn,service,1.0']
     """
     if isinstance(problem, Log):
         policy = _checked_log_policy(policy, problem)
     else:
-        require_problem(problem)
+        _support.require_problem(problem)
         policy = checked_policy(policy, problem)
     states = [escaped(label) for label in problem.state_labels]
     actions = [escaped(label) for label in problem.action_labels]
     rows = [(states[s], actions[a], float(policy[s, a])) for s, a in np.argwhere(policy > 0)]
-    write_table(path, ["state", "action", "probability"], rows)
+    write_table(path, [("state", "action", "probability"), *rows])
 
 
 def as_probabilities(policy: Any, actions: Sequence[str]) -> np.ndarray:
@@ -96,7 +131,7 @@ def wrong_shape(policy: Any, states: int, actions: int) -> ValueError:
 
 
 def checked_policy(policy: Any, problem: Problem) -> np.ndarray:
-    available, array = available_actions(problem), as_array("policy", policy, float)
+    available, array = _support.available_actions(problem), as_array("policy", policy, float)
     if array.shape != available.shape:
         raise ValueError(f"policy must have shape [S, A] = {available.shape}, not {array.shape}.")
     check_policy("policy", absorbing_policy(problem.mdp, array), None)
@@ -125,7 +160,7 @@ def _checked_log_policy(policy: Any, log: Log) -> np.ndarray:
 def _read_about(path: FilePath, problem: Problem, wanted: Wanted) -> tuple[Sheet, tuple[str, ...]]:
     """Also the problem's states, without the steps of `with_horizon` if the table names none."""
     timeless = labels = problem.state_labels
-    if (count := states_per_step(problem)) < len(labels):
+    if (count := _support.states_per_step(problem)) < len(labels):
         timeless = tuple(STEP_PREFIX.sub("", label, count=1) for label in labels[:count])
     sheet = read_about(path, {*labels, *timeless}, wanted)
     timed = any(STEP_PREFIX.search(cell) for cell in sheet.labels("state").unique())
@@ -148,19 +183,19 @@ def _probabilities(sheet: Sheet, state: np.ndarray, action: np.ndarray) -> np.nd
 
 def _check_decided(origin: str, undecided: np.ndarray, states: Sequence[str]) -> None:
     if undecided.any():
-        labels = listing(states[state] for state in np.flatnonzero(undecided))
+        labels = listing(np.array(states, object)[undecided])
         raise ValueError(f"{origin}: no row gives an action for the state {labels}.")
 
 
 def _completed(policy: np.ndarray, problem: Problem, origin: str) -> np.ndarray:
     """Fills in copies of states, and states in which the choice cannot matter."""
-    original = originals(problem.state_labels, problem.config_labels)
+    original = _support.originals(problem.state_labels, problem.config_labels)
     policy = np.where(policy.any(1, keepdims=True), policy, policy[original])
-    if (listed := policy.any(1)).all():
+    if (listed := policy.sum(1) > 0).all():
         return policy
-    available = available_actions(problem)
+    available = _support.available_actions(problem)
     choices = available.sum(1)
-    undecided = ~listed & (choices > 1) & ~settled_states(problem)
+    undecided = ~listed & (choices > 1) & ~_support.settled_states(problem)
     _check_decided(origin, undecided, problem.state_labels)
     return np.where(policy.any(1, keepdims=True), policy, available / choices[:, None])
 
@@ -173,15 +208,15 @@ def _read_log_policy(path: FilePath, log: Log) -> np.ndarray:
     action, actions = _indexed(sheet, "action", log.action_labels)
     probability = _probabilities(sheet, state, action)
     taken = (state < log.states) & (probability > 0)
-    for first in np.flatnonzero(taken & (action >= log.actions)):
+    for first in np.flatnonzero(taken & (action >= log.actions)).tolist():
         raise ValueError(
             f"{sheet.place(first)}: the action {actions[action[first]]!r} is not in the log, which "
             f"has {listing(log.action_labels)}. If it is no slip, list it in read_log's `actions`."
         )
     policy = np.zeros((log.states, log.actions))
     policy[state[taken], action[taken]] = probability[taken]
-    listed = policy.any(1)
-    _check_decided(sheet.origin, log.counts.any((1, 2)) & ~listed, log.state_labels)
+    listed = policy.sum(1) > 0
+    _check_decided(sheet.origin, (log.counts.sum((1, 2)) > 0) & ~listed, log.state_labels)
     if skipped := states[log.states :]:
         warn(
             f"{sheet.origin}: the log never shows the state {listing(skipped)}, so what the "
@@ -226,5 +261,6 @@ def _spread(
     table = np.zeros((len(states), len(problem.action_labels)))
     table[tuple(place)] = values if len(place) == 2 else values[:, None]
     listed = np.isin(np.arange(len(states)), place[0])
-    table = np.where(listed[:, None], table, table[originals(states, problem.config_labels)])
+    original = _support.originals(states, problem.config_labels)
+    table = np.where(listed[:, None], table, table[original])
     return np.tile(table, (len(problem.state_labels) // len(states), 1))

@@ -2,23 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from confbound.io import _formats
-from confbound.io._cells import (
-    MISSING,
-    WHOLE,
-    as_text,
-    cell_text,
-    comparable_form,
-    escaped,
-    looks_numeric,
-    tidy_column,
-)
+from confbound.io import _cells, _formats
 from confbound.io._files import FilePath, listing, shown, warn
 from confbound.io._headings import HEADER_WITHIN, Header, Wanted, bare
 from confbound.io._sheet import NO_VALUE, Sheet
@@ -26,16 +16,10 @@ from confbound.io._sheet import NO_VALUE, Sheet
 Table = FilePath | pd.DataFrame
 # The rows that may hold the headings, and a way to get the cells below one of them.
 _Opened = tuple[list[Header], Callable[[Header], pd.DataFrame]]
-_MARKS = ("#", "```")
-_SPACED_MARK = re.compile(r"#+(\s|$)")
+_Known = Callable[[str], bool] | None
 
 
-def read_sheet(
-    source: Table,
-    wanted: Wanted,
-    is_state: Callable[[str], bool] | None = None,
-    may_be_empty: Collection[str] = ("terminated",),
-) -> Sheet:
+def read_sheet(source: Table, wanted: Wanted, is_state: _Known = None) -> Sheet:
     """`is_state` knows the labels of the states, which keeps their rows from being comments."""
     origin = _origin(source)
     rows, below = _opened(source, wanted)
@@ -48,7 +32,7 @@ def read_sheet(
     titles = np.array(header.headings, object)
     parts = {column: body[at].set_axis(titles[at], axis=1) for column, at in positions.items()}
     cells = pd.DataFrame({column: _joined(origin, part) for column, part in parts.items()})
-    _check_filled(origin, body, cells, may_be_empty)
+    _check_filled(origin, body, cells, wanted)
     headings = {column: ", ".join(part.columns) for column, part in parts.items()}
     roles = {column: role for column, (role, _) in wanted.named.items()}
     named = [i for i, heading in enumerate(header.headings) if heading]
@@ -68,8 +52,9 @@ def read_sheet(
 
 def read_about(path: FilePath, states: Iterable[str], wanted: Wanted) -> Sheet:
     """A table about states that are already known."""
-    known = {comparable_form(form) for label in states for form in (label, escaped(label))}
-    return read_sheet(path, wanted, lambda cell: comparable_form(cell) in known)
+    cells = [form for label in states for form in (label, _cells.escaped(label))]
+    known = set(map(_cells.comparable_form, cells))
+    return read_sheet(path, wanted, lambda cell: _cells.comparable_form(cell) in known)
 
 
 def columns_in(path: FilePath, wanted: Wanted) -> set[str]:
@@ -89,16 +74,16 @@ def _joined(origin: str, parts: pd.DataFrame) -> pd.Series:
             f"{origin}, row {partly.idxmax()}: of the columns {listing(parts)}, which make one "
             "label, only some have a value. Fill in the others."
         )
-    first, *rest = (column for _, column in texts.items())
-    return ("(" + first.str.cat(rest, sep=", ") + ")").mask(empty.all(axis=1), "").astype(object)
+    joined = texts.iloc[:, 0].str.cat(texts.iloc[:, 1:], sep=", ")
+    return ("(" + joined + ")").mask(empty.all(axis=1), "").astype(object)
 
 
 def _as_part(column: pd.Series) -> pd.Series:
     """Among whole numbers 3.0 is 3, and NA is empty. Quotation marks keep the parts apart."""
-    cells = as_text(column.fillna(""))
+    cells = _cells.as_text(column.fillna(""))
     distinct = set(cells.unique())
-    if all(map(WHOLE.fullmatch, numbers := distinct - set(MISSING))) and numbers:
-        return cells.map({x: WHOLE.sub(r"\1", x) if x in numbers else "" for x in distinct})
+    if all(map(_cells.WHOLE.fullmatch, numbers := distinct - set(_cells.MISSING))) and numbers:
+        return cells.map({x: _cells.WHOLE.sub(r"\1", x) if x in numbers else "" for x in distinct})
     return cells.map({x: repr(x) if set(x) & set(",'\"") else x for x in distinct})
 
 
@@ -127,7 +112,7 @@ def _from_frame(frame: pd.DataFrame) -> _Opened:
 def _frame_cells(frame: pd.DataFrame) -> pd.DataFrame:
     frame = frame.set_axis(range(2, len(frame) + 2))
     columns = [x.astype(object).where(x.notna(), "") if x.hasnans else x for _, x in frame.items()]
-    return pd.DataFrame(dict(enumerate(map(tidy_column, columns))))
+    return pd.DataFrame(dict(enumerate(map(_cells.tidy_column, columns))))
 
 
 def _from_workbook(path: FilePath, wanted: Wanted) -> _Opened:
@@ -143,9 +128,9 @@ def _from_workbook(path: FilePath, wanted: Wanted) -> _Opened:
 
 
 def _from_grid(grid: pd.DataFrame) -> _Opened:
-    grid = grid.apply(tidy_column)
+    grid = grid.apply(_cells.tidy_column)
     top = grid.head(HEADER_WITHIN).itertuples()
-    rows = [Header(row, list(map(cell_text, cells))) for row, *cells in top]
+    rows = [Header(row, list(map(_cells.cell_text, cells))) for row, *cells in top]
     return rows, lambda header: grid.iloc[header.row :]
 
 
@@ -162,10 +147,8 @@ def _data_rows(origin: str, header: Header, body: pd.DataFrame) -> pd.DataFrame:
     return body
 
 
-def _check_filled(
-    origin: str, body: pd.DataFrame, cells: pd.DataFrame, may_be_empty: Collection[str]
-) -> None:
-    needed = cells[[column for column in cells if column not in may_be_empty]]
+def _check_filled(origin: str, body: pd.DataFrame, cells: pd.DataFrame, wanted: Wanted) -> None:
+    needed = cells[[column for column in cells.columns if wanted.must_be_filled(column)]]
     for faulty, fault in [
         (needed == "", "is empty. Fill in every cell, or delete the row."),
         (cells.isna(), NO_VALUE),
@@ -176,36 +159,35 @@ def _check_filled(
 
 
 def _bad_row(origin: str, body: pd.DataFrame, bad: pd.Series, cause: str) -> ValueError:
-    if cell_text(body.loc[bad, 0].iloc[0]).startswith("#"):
+    if _cells.cell_text(body.loc[bad, 0].iloc[0]).startswith("#"):
         cause += " If the row is a comment, put all of it in one cell, between quotation marks."
     return ValueError(f"{origin}, row {bad.idxmax()}: {cause}")
 
 
 def _comment_rows(
-    origin: str,
-    body: pd.DataFrame,
-    positions: Mapping[str, int],
-    is_state: Callable[[str], bool] | None,
+    origin: str, body: pd.DataFrame, at: dict[str, int], is_state: _Known
 ) -> pd.Index:
     """The rows that are comments. One with a state or a number stays, to be read or refused.
 
     Args:
-        positions: Where the columns that will be read are.
+        at: Where the columns that will be read are.
         is_state: By default, the states are the labels in the other rows.
     """
-    first = as_text(body[0])
-    marked = body[first.isin([cell for cell in first.unique() if cell.startswith(_MARKS)])]
+    first = _cells.as_text(body[0])
+    marked = body[first.isin([cell for cell in first.unique() if cell.startswith(("#", "```"))])]
     if marked.empty:
         return marked.index
-    marked = marked.apply(as_text)
+    marked = marked.apply(_cells.as_text)
     alone = (marked.iloc[:, 1:] == "").all(axis=1)
-    if is_state is not None and list(positions.values()) == [0]:
+    if is_state is not None and list(at.values()) == [0]:
         # In a list of states, one cell is a whole row.
         return marked.index[alone & ~marked[0].map(is_state)]
-    worded = marked[~alone & _could_be_prose(marked, positions)]
+    worded = marked[~alone & _could_be_prose(marked, at)]
     if is_state is None:
-        is_state = _states(body.drop(marked.index[alone].union(worded.index)), positions)
-    prose = worded[~worded[positions["state"]].map(is_state).astype(bool)]
+        rest = body.drop(marked.index[alone].union(worded.index))
+        columns = [rest[at[column]] for column in at.keys() & {"state", "next state"}]
+        is_state = (set().union(*map(_cells.as_text, columns)) - {""}).__contains__
+    prose = worded[~worded[at["state"]].map(is_state).astype(bool)]
     _warn_if_unspaced(origin, prose[0])
     return marked.index[alone].union(prose.index)
 
@@ -213,7 +195,7 @@ def _comment_rows(
 def _warn_if_unspaced(origin: str, starts: pd.Series) -> None:
     """`#3,go` could also be what is left of a row."""
     for row, cell in starts.items():
-        if not _SPACED_MARK.match(cell):
+        if not re.match(r"#+(\s|$)", cell):
             return warn(
                 f"{origin}, row {row}: {cell!r} is taken to start a comment, and the row is "
                 "skipped. To say that it is one, put a space after the #."
@@ -223,12 +205,6 @@ def _warn_if_unspaced(origin: str, starts: pd.Series) -> None:
 def _could_be_prose(rows: pd.DataFrame, positions: Mapping[str, int]) -> pd.Series:
     prose = rows[0].str.startswith("#")
     for column in positions.keys() & {"probability", "reward"}:
-        prose &= ~rows[positions[column]].map(looks_numeric)
+        prose &= ~rows[positions[column]].map(_cells.looks_numeric)
     # A stray quotation mark makes one cell of the rows that follow it.
     return prose & ~rows.map(lambda cell: "\n" in cell or "\r" in cell).any(axis=1)
-
-
-def _states(rows: pd.DataFrame, positions: Mapping[str, int]) -> Callable[[str], bool]:
-    columns = [positions[column] for column in positions.keys() & {"state", "next state"}]
-    labels = {label for column in columns for label in as_text(rows[column]).unique()} - {""}
-    return labels.__contains__

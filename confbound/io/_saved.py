@@ -1,30 +1,23 @@
-"""A problem as kinds and arrays, in the format of docs/file-format.md, and back again."""
+"""A problem as kinds and arrays, in the format of docs/file-format.md, and back again.
 
+The limits of the .npz container are checked from its headers, before anything is unpacked.
+"""
+
+import json
 import math
-from collections.abc import Collection
-from typing import Any
+import zipfile
+from collections.abc import Collection, Mapping
+from typing import Any, BinaryIO
 
 import numpy as np
 from jaxtyping import Array
+from numpy.lib import format as npy
 
-from confbound import metrics
+from confbound import metrics, model
 from confbound.families import Family, Fixed, Mixture, Tabular
 from confbound.io._files import FilePath, as_path, replacing, shown
-from confbound.io._npz import MAX_BYTES, Arrays, read_archive, write_archive
 from confbound.io._support import require_problem
-from confbound.model import (
-    ConfMDP,
-    Pair,
-    Problem,
-    RepeatedReward,
-    TransitionReward,
-    check_pair,
-    conform,
-    on_support,
-    outcome_rewards,
-    support,
-    weights,
-)
+from confbound.model import Problem, RepeatedReward, TransitionReward
 from confbound.numerics import as_array, as_floats, positive_integer
 
 # For each function of `metrics`: what it makes, and the arguments that a file holds.
@@ -37,14 +30,40 @@ _METRICS: dict[str, tuple[type, tuple[str, ...]]] = {
     "matrix": (metrics.Table, ("distances",)),
 }
 _Part = tuple[str, dict[str, Any]]
+_LABELS = ("state_labels", "action_labels", "config_labels")
+_OF_A_SIDE = ("vertices", "allowed", "ceiling", "next_state", "reward")
 _DTYPES = {"floats": "f", "integers": "iu", "booleans": "b", "numbers": "fiu"}
+_VERSIONS = (1, 2, 3)
+# The arrays that each version adds. A file is written in the earliest version that holds it.
+_SINCE = {"terminal": 2, "reward.period": 2, "config.reward": 2, "policy.ceiling": 2, "costs": 3}
+MAX_BYTES = 2**31
+_MAX_MEMBERS = 64
+_HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
+
+Arrays = dict[str, Any]
 
 
 def save(path: FilePath, problem: Problem) -> None:
-    """Writes a problem to one .npz file, at exactly this path. A failure leaves the old file.
+    """Writes a problem to one .npz file. A failure leaves any old file intact.
 
-    The family must come from `families`, and the reward must be an array or come from a loader:
-    a file holds no code.
+    Args:
+        path: Exactly where to write. No ending is added.
+        problem: A file holds no code, so the family must come from `families`, and the reward must
+            be an array or come from a loader.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import confbound as cb
+        >>> _ = Path("machine.csv").write_text('''state,action,next state,probability,reward
+        ... new,run,new,0.9,100
+        ... new,run,worn,0.1,100
+        ... worn,run,worn,1,60
+        ... worn,service,new,1,-30
+        ... ''')
+        >>> problem = cb.io.read_csv("machine.csv", 0.9)
+        >>> cb.io.save("machine.npz", problem)
+        >>> Path("machine.npz").exists()
+        True
     """
     require_problem(problem)
     try:
@@ -54,14 +73,13 @@ def save(path: FilePath, problem: Problem) -> None:
     except ValueError as error:
         raise ValueError(f"Cannot save {shown(path)}: {error}") from None
     with replacing(path) as file:
-        write_archive(file, description, arrays)
+        _write_archive(file, description, arrays)
 
 
 def _describe(problem: Problem) -> tuple[dict[str, Any], Arrays]:
     mdp = problem.mdp
-    parts = _describe_sides(problem.family, problem.params) | {
-        "reward": _describe_reward(mdp.reward)
-    }
+    parts = _describe_sides(problem.family, problem.params)
+    parts["reward"] = _describe_reward(mdp.reward)
     for name in ("state_metric", "action_metric"):
         if (metric := getattr(mdp, name)) is not None:
             parts[name] = _describe_metric(name, metric)
@@ -69,9 +87,8 @@ def _describe(problem: Problem) -> tuple[dict[str, Any], Arrays]:
     arrays |= {"terminal": mdp.terminal, "costs": problem.costs or None}
     for name, (_, fields) in parts.items():
         arrays |= {f"{name}.{field}": value for field, value in fields.items()}
-    labels = ("state_labels", "action_labels", "config_labels")
     description: dict[str, Any] = {name: kind for name, (kind, _) in parts.items()}
-    description |= {name: list(getattr(problem, name)) for name in labels}
+    description |= {name: list(getattr(problem, name)) for name in _LABELS}
     return description, {name: np.asarray(x) for name, x in arrays.items() if x is not None}
 
 
@@ -113,28 +130,46 @@ def _describe_sides(family: Any, params: Any) -> dict[str, _Part]:
 
 def _describe_side(side: Any, logits: Any) -> _Part:
     if type(side) is Fixed:
-        slots = {"next_state": support(side.value), "reward": outcome_rewards(side.value)}
-        return "fixed", {"probability": weights(side.value)} | slots
-    if type(side) is Tabular:
-        slots = {"next_state": side.next_state, "reward": side.reward}
-        limits = {"allowed": side.allowed, "ceiling": side.ceiling}
-        return "tabular", {"logits": logits} | limits | slots
-    if type(side) is Mixture:
-        slots = {"next_state": side.next_state, "reward": side.reward}
-        return "mixture", {"vertices": side.vertices, "logits": logits} | slots
+        slots = {
+            "next_state": model.support(side.value),
+            "reward": model.outcome_rewards(side.value),
+        }
+        return "fixed", {"probability": model.weights(side.value)} | slots
+    if type(side) in (Tabular, Mixture):
+        fields = {name: getattr(side, name, None) for name in _OF_A_SIDE}
+        return type(side).__name__.lower(), {"logits": logits} | fields
     raise ValueError(f"a side of the family is a {type(side).__name__}, and a file holds no code.")
 
 
 def load(path: FilePath, *, max_bytes: int = MAX_BYTES) -> Problem:
-    """Reads a problem that `save` wrote. It never runs code from the file.
+    """Reads a problem that `save` wrote, in this release or an earlier one.
+
+    It never runs code from the file, and makes every check that a new problem gets.
 
     Args:
+        path: The file.
         max_bytes: A file that would unpack to more is refused unread.
+
+    Returns:
+        The `Problem`, with its family, params and labels.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import confbound as cb
+        >>> _ = Path("machine.csv").write_text('''state,action,next state,probability,reward
+        ... new,run,new,0.9,100
+        ... new,run,worn,0.1,100
+        ... worn,run,worn,1,60
+        ... worn,service,new,1,-30
+        ... ''')
+        >>> cb.io.save("machine.npz", cb.io.read_csv("machine.csv", 0.9))
+        >>> cb.io.load("machine.npz").state_labels
+        ('new', 'worn')
     """
     max_bytes = positive_integer("max_bytes", max_bytes)
     with as_path(path).open("rb") as file:
         try:
-            return _rebuild(*read_archive(file, max_bytes))
+            return _rebuild(*_read_archive(file, max_bytes))
         except ValueError as error:
             raise ValueError(f"Cannot load {shown(path)}: {error}") from None
 
@@ -187,7 +222,7 @@ def _fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
 def _rebuild(description: Any, arrays: Arrays) -> Problem:
     contents = _Contents(description, arrays)
     rows = contents.states, contents.actions
-    mdp = ConfMDP(
+    mdp = model.ConfMDP(
         _reward(contents),
         contents.take("discount", "floats", ()),
         contents.take("initial", "floats", rows[:1]),
@@ -206,7 +241,7 @@ def _rebuild(description: Any, arrays: Arrays) -> Problem:
     costs = "costs" in arrays and bool(contents.take("costs", "booleans", ()))
     if unread := list(contents.unread):
         raise ValueError(f"the array {shown(unread[0])} is not part of the format.")
-    labels = [contents.labels(f"{name}_labels") for name in ("state", "action", "config")]
+    labels = [contents.labels(name) for name in _LABELS]
     _check_family(mdp, family, params, labels[2])
     return Problem(mdp, family, params, *labels, costs=costs)
 
@@ -264,7 +299,7 @@ def _side(
         reward = as_floats("reward", contents.take(f"{name}.reward", "floats", shape))
     if kind == "fixed":
         probability = contents.take_for_jax(f"{name}.probability", "floats", shape)
-        return Fixed(on_support(support, probability, reward))
+        return Fixed(model.on_support(support, probability, reward))
     if kind == "tabular":
         params[name] = contents.take_for_jax(f"{name}.logits", "floats", shape)
         allowed = contents.take_for_jax(f"{name}.allowed", "booleans", shape)
@@ -284,14 +319,91 @@ def _ceiling(contents: _Contents, allowed: Array) -> Array | None:
     return ceiling
 
 
-def _check_family(mdp: ConfMDP, family: Family, params: dict[str, Any], names: list[str]) -> None:
+def _check_family(
+    mdp: model.ConfMDP, family: Family, params: dict[str, Any], names: list[str]
+) -> None:
     pair = family(params)
-    check_pair(*conform(mdp, pair))
+    model.check_pair(*model.conform(mdp, pair))
     if not isinstance(family.config, Mixture):
         return
     count = len(family.config.vertices)
     if len(names) not in (0, count):
         raise ValueError(f"config_labels has {len(names)} names for {count} configurations.")
     for index in range(count):
-        vertex = Pair(pair.policy, family.config.vertex(index))
-        check_pair(*conform(mdp, vertex), f"vertices[{index}]")
+        vertex = model.Pair(pair.policy, family.config.vertex(index))
+        model.check_pair(*model.conform(mdp, vertex), f"vertices[{index}]")
+
+
+def _write_archive(file: BinaryIO, description: Mapping[str, Any], arrays: Arrays) -> None:
+    text = np.frombuffer(json.dumps(description).encode(), np.uint8)
+    version = max(_SINCE.get(name, 1) for name in arrays)
+    np.savez_compressed(file, confbound_version=np.int64(version), description=text, **arrays)
+
+
+def _read_archive(file: BinaryIO, max_bytes: int) -> tuple[Any, Arrays]:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            members = _members(archive, max_bytes)
+            _check_version(archive, members)
+            for member in members.values():
+                _check_header(archive, member)
+            arrays = {name: _unpack(archive, member) for name, member in members.items()}
+        del arrays["confbound_version"]
+        return json.loads(arrays.pop("description", np.zeros(0)).tobytes()), arrays
+    # Besides our own ValueErrors, damaged bytes raise anything from SyntaxError to zlib.error.
+    except Exception as error:
+        if type(error) is ValueError or isinstance(error, MemoryError):
+            raise
+        raise ValueError(f"the file is damaged, or is no .npz file ({error}).") from None
+
+
+def _members(archive: zipfile.ZipFile, max_bytes: int) -> dict[str, zipfile.ZipInfo]:
+    listed = archive.infolist()
+    if len(listed) > _MAX_MEMBERS:
+        raise ValueError(f"it holds {len(listed):,} arrays, and the limit is {_MAX_MEMBERS}.")
+    if (size := sum(member.file_size for member in listed)) > max_bytes:
+        raise ValueError(
+            f"it unpacks to {size:,} bytes, and the limit is {max_bytes:,}. If you trust the "
+            "file, raise max_bytes."
+        )
+    members = {member.filename.removesuffix(".npy"): member for member in listed}
+    if len(members) < len(listed):
+        raise ValueError("the file is damaged: two arrays have the same name.")
+    if any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in listed):
+        raise ValueError("the file is damaged: it is not compressed as .npz files are.")
+    return members
+
+
+def _check_version(archive: zipfile.ZipFile, members: dict[str, zipfile.ZipInfo]) -> None:
+    if (member := members.get("confbound_version")) is None:
+        raise ValueError("it was not written by confbound.io.save: it has no confbound_version.")
+    if _check_header(archive, member) != ():
+        raise ValueError("the file is damaged: confbound_version is not one number.")
+    if (version := _unpack(archive, member)) not in _VERSIONS:
+        raise ValueError(
+            f"it has format version {version}, but this confbound reads up to version "
+            f"{_VERSIONS[-1]}. Upgrade confbound."
+        )
+
+
+def _check_header(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[int, ...]:
+    """The array's shape. NumPy allocates what a header claims, so the claim must be true."""
+    name = shown(member.filename)
+    with archive.open(member) as stream:
+        if (reader := _HEADER_READERS.get(npy.read_magic(stream))) is None:
+            raise ValueError(f"the file is damaged: {name} has an unknown header.")
+        shape, _, dtype = reader(stream)
+        stored = member.file_size - stream.tell()
+    if dtype.kind not in "biuf" or dtype.itemsize > 8:
+        raise ValueError(f"{name} holds {dtype}, but only plain numbers are read.")
+    if math.prod(shape) * dtype.itemsize != stored:
+        raise ValueError(
+            f"the file is damaged: {name} claims shape {shape} but has {stored:,} bytes."
+        )
+    return shape
+
+
+def _unpack(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
+    with archive.open(member) as stream:
+        array = npy.read_array(stream, allow_pickle=False)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)

@@ -9,18 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from confbound.io._cells import (
-    as_text,
-    both_readings,
-    cell_text,
-    comparable_form,
-    escaped,
-    flag,
-    is_flag_word,
-    looks_numeric,
-    truths_as_numbers,
-    unescaped,
-)
+from confbound.io import _cells
 from confbound.io._files import listing, shown, warn
 from confbound.io._headings import COSTS, bare, spellings
 
@@ -84,22 +73,22 @@ class Sheet(NamedTuple):
 
     def place(self, position: int) -> str:
         """Words that lead the reader to a row of a table about states."""
-        state = unescaped(self.labels("state").iloc[position])
+        state = _cells.unescaped(self.labels("state").iloc[position])
         return f"{self.origin}, row {self.cells.index[position]} (state {state!r})"
 
     def labels(self, column: str) -> pd.Series:
-        return as_text(self.cells[column])
+        return _cells.as_text(self.cells[column])
 
     def match(self, column: str, labels: Sequence[str]) -> np.ndarray:
         """The index among `labels` of each cell in the column, or -1."""
         cells = self.labels(column)
         index = {label: i for i, label in enumerate(labels)}
-        index |= {escaped(label): i for i, label in enumerate(labels)}
+        index |= {_cells.escaped(label): i for i, label in enumerate(labels)}
         if strangers := set(cells.unique()) - index.keys():
-            forms = [comparable_form(label) for label in labels]
+            forms = [_cells.comparable_form(label) for label in labels]
             counts = Counter(forms)
             alike = {form: i for i, form in enumerate(forms) if counts[form] == 1}
-            index |= {cell: alike.get(comparable_form(cell), -1) for cell in strangers}
+            index |= {cell: alike.get(_cells.comparable_form(cell), -1) for cell in strangers}
         return cells.map(index).to_numpy(int)
 
     def find(self, column: str, labels: Sequence[str]) -> np.ndarray:
@@ -113,7 +102,7 @@ class Sheet(NamedTuple):
     def unseen(self, column: str, labels: Sequence[str]) -> tuple[str, ...]:
         """The distinct labels in the column that are not among `labels`."""
         cells = self.labels(column)[self.match(column, labels) < 0]
-        return tuple(dict.fromkeys(map(unescaped, cells)))
+        return tuple(dict.fromkeys(map(_cells.unescaped, cells)))
 
     def flags(self, column: pd.Series, *, certain: bool) -> np.ndarray | None:
         """None if the column is about something else, such as the terminals of an airport.
@@ -121,12 +110,12 @@ class Sheet(NamedTuple):
         Args:
             certain: Whether the heading rules that out.
         """
-        cells = as_text(column)
-        flags = {cell: flag(cell) for cell in cells.unique()}
+        cells = _cells.as_text(column)
+        flags = {cell: _cells.flag(cell) for cell in cells.unique()}
         strangers = [cell for cell, value in flags.items() if value is None]
         if strangers == ["nan"] and column.hasnans:
             raise self.error(column.isna().idxmax(), f"the {column.name!r} {NO_VALUE}")
-        if strangers and (certain or any(map(is_flag_word, flags))):
+        if strangers and (certain or any(map(_cells.is_flag_word, flags))):
             raise self.error(
                 (cells == strangers[0]).idxmax(),
                 f"{strangers[0]!r} in column {column.name!r} is neither true nor false. If the "
@@ -159,14 +148,14 @@ class Sheet(NamedTuple):
         """
         cells = self.cells[list(columns)] if columns else self.cells
         if "reward" in columns:
-            cells = cells.assign(reward=truths_as_numbers(cells["reward"]))
-        point, comma = both_readings(cells, self.delimiter)
+            cells = cells.assign(reward=_cells.truths_as_numbers(cells["reward"]))
+        point, comma = _cells.both_readings(cells, self.delimiter)
         costs = self.costs & (cells.columns == "reward")
 
         def refuse(where: np.ndarray, cause: str) -> None:
             for row, column in np.argwhere(where):
                 name = "cost" if costs[column] else shown(cells.columns[column])
-                cell = cell_text(cells.iat[row, column])
+                cell = _cells.cell_text(cells.iat[row, column])
                 raise self.error(cells.index[row], f"the {name} {cell!r} {cause}")
 
         refuse(np.isnan(point) & np.isnan(comma), "is not a finite number.")
@@ -187,7 +176,7 @@ class Sheet(NamedTuple):
     def warn_of_lookalikes(self, kind: str, labels: Sequence[str]) -> None:
         seen: dict[object, str] = {}
         for label in labels:
-            form = comparable_form(unicodedata.normalize("NFKC", label).removesuffix("."))
+            form = _cells.comparable_form(unicodedata.normalize("NFKC", label).removesuffix("."))
             if (twin := seen.setdefault(form, label)) != label:
                 pair = f"{twin!r} and {label!r}"
                 return warn(f"{self.origin}: {pair} look alike, but are read as two {kind}.")
@@ -215,12 +204,15 @@ def _remedy(heading: object) -> str:
 
 def _content(column: pd.Series) -> str | None:
     """What at least half of the filled cells hold. None if no cell is filled."""
-    counts = as_text(column).value_counts().drop("", errors="ignore")
+    counts = _cells.as_text(column).value_counts().drop("", errors="ignore")
     if counts.empty:
         return None
     cells = [str(cell) for cell in counts.index]
-    if 2 * counts[[looks_numeric(cell) for cell in cells]].sum() >= counts.sum():
+    if 2 * counts[[_cells.looks_numeric(cell) for cell in cells]].sum() >= counts.sum():
         return "numbers"
-    if 2 * counts[[flag(cell) is not None and cell != "-" for cell in cells]].sum() >= counts.sum():
+    if (
+        2 * counts[[_cells.flag(cell) is not None and cell != "-" for cell in cells]].sum()
+        >= counts.sum()
+    ):
         return "flags"
     return "entries"

@@ -1,6 +1,6 @@
 """What every loader makes of one alternative: a labelled list of transitions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,8 +113,7 @@ def tidied(source: Source) -> Source:
 def check_rewards(source: Source) -> None:
     rewards = source.entries["reward"].to_numpy()
     if (bad := ~np.isfinite(rewards)).any():
-        first = int(bad.argmax())
-        raise ValueError(f"{source.place(first)}: the reward is {rewards[first]}, not finite.")
+        source.refuse(bad, f"the reward is {rewards[bad][0]}, not finite.")
 
 
 def _merged(entries: pd.DataFrame) -> pd.DataFrame:
@@ -129,3 +128,11 @@ def _merged(entries: pd.DataFrame) -> pd.DataFrame:
     offset = np.bincount(groups, probability * (reward - reward[first][groups]))
     mean = reward[first] + offset / np.where(mass > 0, mass, 1)
     return entries.iloc[first].assign(probability=mass, reward=mean)
+
+
+def check_same_size(sources: Sequence[Source]) -> None:
+    """Where labels are just positions, they match only between models of one size."""
+    sizes = {f"{len(s.states)} and {len(s.actions)}": s.origin for s in sources}
+    if len(sizes) > 1:
+        counts = "; ".join(f"{origin} has {size}" for size, origin in sizes.items())
+        raise ValueError(f"Alternatives must have the same states and actions: {counts}.")

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
+from confbound import model
 from confbound.io._build import Options, build, is_undiscounted
 from confbound.io._csv import check_wildcards, entries_in, indexed_transitions
 from confbound.io._episodes import terminal_states, with_episode_ends
@@ -18,18 +19,7 @@ from confbound.io._log_columns import is_log
 from confbound.io._rows import columns_in, read_sheet
 from confbound.io._sheet import Sheet
 from confbound.io._source import ROW, TRANSITION, Source
-from confbound.model import (
-    Config,
-    ConfMDP,
-    Problem,
-    Sparse,
-    TransitionReward,
-    dense,
-    live_states,
-    successors,
-    weights,
-    with_weights,
-)
+from confbound.model import Config, ConfMDP, Problem
 from confbound.numerics import SUM_TOLERANCE
 from confbound.robust import Uncertainty, from_counts
 
@@ -54,35 +44,54 @@ def read_uncertain(
     coordinates: Any = None,
     columns: Names = None,
 ) -> tuple[Problem, Uncertainty]:
-    """A problem and its uncertainty, from a table with a column `count`, or `lower` and `upper`.
+    """Reads a problem and its uncertainty from a table of counts, or of limits.
 
     The problem's configuration is only a guess: the frequencies, or a point between the limits. So
     certify with `robust.certify` and the uncertainty. The table's rewards are taken as known, and
     its states as all that there are.
 
     Args:
-        path: A table as for `read_csv`, with these columns in place of probability.
-        discount, policy, initial, coordinates, columns: As for `read_csv`.
+        path: A table as for `read_csv`, with a column `count`, or `lower` and `upper`, in place of
+            probability.
+        discount: γ in [0, 1].
         unlisted: Counts need this unless the table lists every transition. Those that it leaves
             out are "impossible", or else may happen. They then pay this number, or with
             "same-reward" what the other transitions of their state and action all pay. In a table
             of costs, the number is a cost.
         confidence: For counts, the chance that all of the limits hold. 0.95 by default.
+        policy: The current policy, as for `read_csv`.
+        initial: The start distribution, as for `read_csv`.
+        coordinates: The states' places, as for `read_csv`.
+        columns: The heading for each role that has one of its own, as for `read_csv`.
+
+    Returns:
+        The `Problem`, and a `robust.Uncertainty` with limits on each probability.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import confbound as cb
+        >>> _ = Path("counts.csv").write_text('''state,action,next state,count,reward
+        ... new,run,new,900,100
+        ... new,run,worn,100,100
+        ... worn,run,worn,300,60
+        ... worn,service,new,400,-30
+        ... ''')
+        >>> problem, limits = cb.io.read_uncertain("counts.csv", 0.9, unlisted="impossible")
+        >>> bool(0.8 < limits.lower[0, 0, 0] < 0.9 < limits.upper[0, 0, 0])
+        True
     """
     source = _read(path, discount, columns, has_start=initial is not None)
     terminal = terminal_states([source])
     is_counted = "count" in source.entries
-    if not is_counted and (unlisted is not None or confidence is not None):
-        raise ValueError(f"{source.origin} has limits, but unlisted and confidence are for counts.")
     if is_counted:
         _check_unlisted(source, unlisted, terminal)
-    problem = build([source], discount, Options(policy, initial, coordinates), terminal.any())
+    elif unlisted is not None or confidence is not None:
+        raise ValueError(f"{source.origin} has limits, but unlisted and confidence are for counts.")
+    problem = build([source], discount, Options(policy, initial, coordinates), any(terminal))
     table = _Table(source, problem.mdp, problem.pair.config)
     if is_counted:
         config, limits = table.fitted(unlisted, 0.95 if confidence is None else confidence)
-        if source.costs and not isinstance(unlisted, str | None):
-            unlisted = 0 - float(unlisted)
-        mdp = _paying_for_unlisted(problem.mdp, unlisted, table.listed)
+        mdp = table.paying(unlisted)
     else:
         config, mdp = table.layout, problem.mdp
         limits = Uncertainty(lower=table.column("lower"), upper=table.column("upper"))
@@ -109,9 +118,9 @@ class _Table(NamedTuple):
         """As in the configuration, an unavailable action repeats the first available one."""
         entries = self.source.entries
         state, action, slot = entries[TRANSITION].to_numpy().T
-        if isinstance(self.layout, Sparse):
+        if isinstance(self.layout, model.Sparse):
             slot = (np.asarray(self.layout.next_state)[state, action] == slot[:, None]).argmax(-1)
-        table = np.zeros(weights(self.layout).shape)
+        table = np.zeros(model.weights(self.layout).shape)
         np.add.at(table, (state, action, slot), entries[name].to_numpy(float))
         available = np.asarray(self.mdp.available)
         first = table[np.arange(len(table)), available.argmax(-1)]
@@ -123,21 +132,33 @@ class _Table(NamedTuple):
         return self.column("probability") > 0
 
     def fitted(self, unlisted: Unlisted | None, confidence: float) -> tuple[Config, Uncertainty]:
-        next_state = np.broadcast_to(successors(self.layout), weights(self.layout).shape)
+        exact = model.weights(self.layout)
+        next_state = np.broadcast_to(model.successors(self.layout), exact.shape)
         # Sparse counts share one limit among all unseen successors, which is the tighter way.
-        counts: Any = Sparse(next_state, self.column("count"))  # pyright: ignore[reportArgumentType]
+        counts: Any = model.Sparse(next_state, self.column("count"))  # pyright: ignore[reportArgumentType]
         possible = self.listed if unlisted in (None, "impossible") else None
         config, limits = from_counts(self.mdp, counts, possible=possible, confidence=confidence)
         # The rows that the loader added after an episode's end are not in doubt.
         added = self.column("added").sum(-1) > 0
-        exact = weights(self.layout)
         probability, lower, upper = (
             jnp.where(added[..., None], exact, rows)  # pyright: ignore[reportArgumentType]
-            for rows in (weights(config), limits.lower, limits.upper)
+            for rows in (model.weights(config), limits.lower, limits.upper)
         )
         elsewhere = None if limits.elsewhere is None else limits.elsewhere * ~added
         limits = dataclasses.replace(limits, lower=lower, upper=upper, elsewhere=elsewhere)
-        return with_weights(self.layout, probability), limits
+        return model.with_weights(self.layout, probability), limits
+
+    def paying(self, unlisted: Unlisted | None) -> ConfMDP:
+        """Unless it is given a number, the loader's own filler is right or is never paid."""
+        if unlisted is None or isinstance(unlisted, str):
+            return self.mdp
+        paid = 0 - float(unlisted) if self.source.costs else unlisted
+        reward = self.mdp.reward
+        if isinstance(reward, model.TransitionReward):
+            reward = dataclasses.replace(reward, elsewhere=jnp.full_like(reward.elsewhere, paid))
+        else:
+            reward = jnp.where(self.listed, np.asarray(reward), paid)
+        return eqx.tree_at(lambda mdp: mdp.reward, self.mdp, reward)
 
 
 def uncertain_columns(path: FilePath, names: Names = None) -> list[str]:
@@ -241,14 +262,13 @@ def _check_one_reward(source: Source) -> None:
 
 def _check_unlisted(source: Source, unlisted: Unlisted | None, terminal: np.ndarray) -> None:
     entries = source.entries[~source.entries["added"]]
-    if unlisted is None:
-        if (entries.drop_duplicates(TRANSITION).groupby(ROW).size() < len(source.states)).any():
-            raise ValueError(
-                f"{source.origin} leaves out some transitions, which may only not have been seen "
-                f"yet. Give unlisted (--unlisted on the command line): {_CHOICES}."
-            )
-        return
-    if unlisted == "impossible":
+    lengths = entries.drop_duplicates(TRANSITION).groupby(ROW).size()
+    if unlisted is None and (lengths < len(source.states)).any():
+        raise ValueError(
+            f"{source.origin} leaves out some transitions, which may only not have been seen yet. "
+            f"Give unlisted (--unlisted on the command line): {_CHOICES}."
+        )
+    if unlisted is None or unlisted == "impossible":
         return
     is_number = isinstance(unlisted, Real) and not isinstance(unlisted, bool)
     if unlisted != "same-reward" and not (is_number and np.isfinite(float(unlisted))):
@@ -267,30 +287,20 @@ def _check_unlisted(source: Source, unlisted: Unlisted | None, terminal: np.ndar
         )
 
 
-def _paying_for_unlisted(mdp: ConfMDP, unlisted: Unlisted | None, listed: np.ndarray) -> ConfMDP:
-    """Unless it is given a number, the loader's own filler is right or is never paid."""
-    if unlisted is None or isinstance(unlisted, str):
-        return mdp
-    if isinstance(mdp.reward, TransitionReward):
-        rest = jnp.full_like(mdp.reward.elsewhere, unlisted)
-        return eqx.tree_at(lambda mdp: mdp.reward.elsewhere, mdp, rest)
-    return eqx.tree_at(lambda x: x.reward, mdp, jnp.where(listed, np.asarray(mdp.reward), unlisted))
-
-
 def guessed_rewards(problem: Problem) -> np.ndarray:
     """Marks the rows `[S, A]` of a loaded problem that pay a filler for some successor.
 
     The filler is the middle of the row's rewards, which is a guess unless they are all the same.
     """
     reward = problem.mdp.reward
-    if isinstance(reward, TransitionReward):
+    if isinstance(reward, model.TransitionReward):
         table = np.concatenate([reward.reward, reward.elsewhere[..., None]], -1)
         unused = np.arange(table.shape[-1]) == table.shape[-1] - 1
     elif not callable(reward) and reward.ndim == 3:
         table = np.asarray(reward)
-        unused = np.asarray(dense(problem.pair.config)) == 0
+        unused = np.asarray(model.dense(problem.pair.config)) == 0
     else:
         return np.zeros(problem.pair.policy.shape, bool)
     least, most = table.min(-1, keepdims=True), table.max(-1, keepdims=True)
     guessed = unused & (least < most) & (table == least / 2 + most / 2)
-    return guessed.any(-1) & np.asarray(live_states(problem.mdp))[:, None]
+    return guessed.any(-1) & np.asarray(model.live_states(problem.mdp))[:, None]

@@ -22,9 +22,11 @@ class Log:
 
     Episodes may be interleaved. Listing them whole is valid only in the order of their starts, and
     only if none was influenced by one that is listed later. Never sort or filter them by outcome.
+    Every row must be a step: rows that look like an environment's automatic resets are refused.
 
     Args:
-        state, action: Indices from 0.
+        state: Indices from 0.
+        action: Indices from 0.
         reward: What the step paid. It may be random.
         next_state: The state after the step. Where it is -1, or throughout if it is None, it is
             taken from the episode's following row, if there is one.
@@ -32,9 +34,12 @@ class Log:
             an episode whose last row is not `terminated` was cut short.
         episode: Which episode the step belongs to, by any name. With None, the log is one
             trajectory, which starts afresh after each termination.
-        states, actions: How many there are.
+        states: How many states there are.
+        actions: How many actions there are.
         config: The index of the configuration in force, if the log covers several.
-        state_labels, action_labels, config_labels: One text for each. By default, its index.
+        state_labels: One text for each state. By default, its index.
+        action_labels: The same for the actions.
+        config_labels: The same for the configurations.
         row_numbers: What messages call each row, such as its line in a file. By default its index.
         costs: Whether to report returns as costs. `reward` is minus those costs.
 
@@ -43,6 +48,15 @@ class Log:
         step: How many rows of the same episode come before each row.
         known_from: The index of the row that first shows each `next_state`.
         configs: How many configurations there are.
+
+    Example:
+        Two episodes. The first ends in its second step, and the other is cut short.
+
+        >>> import confbound as cb
+        >>> state, action, reward = [0, 1, 0], [1, 0, 0], [0.0, 1.0, 0.0]
+        >>> log = cb.logs.Log(state, action, reward, None, [0, 1, 0], None, states=2, actions=2)
+        >>> log.episode.tolist(), log.next_state.tolist()
+        ([0, 0, 1], [1, -1, -1])
     """
 
     state: Int[np.ndarray, " rows"]

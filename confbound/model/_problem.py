@@ -13,14 +13,25 @@ from confbound.numerics import as_labels
 class Problem(eqx.Module):
     """An MDP, a family of pairs, where to start in it, and names for things.
 
+    The loaders of `io` and the functions of `problems` return one.
+
     Attributes:
-        mdp: The problem.
-        family: A function `params -> Pair`.
+        mdp: The rewards, the discount and the start.
+        family: A function `params -> Pair`, which says what may change.
         params: The starting parameters.
         state_labels: One text for each state. By default "0", "1" and so on.
         action_labels: The same for the actions.
         config_labels: The names of the configurations that a mixture family mixes, or empty.
-        costs: Whether to report returns as costs. The MDP's rewards are minus those costs.
+        costs: Whether to report returns as costs. The MDP's rewards are minus those costs, and
+            every value and certificate is still about rewards.
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP([0.0, 1.0], 0.9, [1.0, 0.0])
+        >>> pair = cb.Pair([0, 0], [[[1.0, 0.0], [0.0, 1.0]], [[0.0, 1.0], [1.0, 0.0]]])
+        >>> problem = cb.Problem(mdp, *cb.families.tabular(mdp, pair), ["off", "on"])
+        >>> problem.state_labels, problem.action_labels
+        (('off', 'on'), ('0', '1'))
     """
 
     mdp: ConfMDP

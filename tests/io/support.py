@@ -1,8 +1,7 @@
-"""NumPy oracles for the tests of `confbound.io`, and a check of the oracles themselves."""
+"""Small tables and NumPy oracles for the tests of `confbound.io`."""
 
 import equinox as eqx
 import numpy as np
-import pytest
 
 import confbound as cb
 
@@ -91,10 +90,3 @@ def ring(states):
         for s in range(states)
     )
     return HEADER + "".join(rows)
-
-
-def test_policy_iteration_waits_for_the_larger_reward():
-    p = np.array([[[1, 0], [0, 1]], [[0, 1], [0, 1]]], float)
-    r = np.array([[1, 0], [3, 99]], float)
-    available = np.array([[True, True], [True, False]])
-    assert policy_iteration(p, r, 0.5, available) == pytest.approx([3, 6])

@@ -13,7 +13,15 @@ from gymnasium.envs.toy_text import FrozenLakeEnv
 from quantecon.markov import DiscreteDP
 
 import confbound as cb
-from tests.io.support import best_return, best_values, dense, solve, tables, values
+from tests.io.support import (
+    best_return,
+    best_values,
+    dense,
+    policy_iteration,
+    solve,
+    tables,
+    values,
+)
 
 R = [[5, 10], [-1, -np.inf]]
 Q = [[(0.5, 0.5), (0, 1)], [(0, 1), (0.5, 0.5)]]
@@ -262,3 +270,10 @@ def test_importing_io_needs_none_of_the_libraries():
         "import sys, confbound.io; print({'gymnasium', 'quantecon', 'mdptoolbox'} & {*sys.modules})"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_the_oracle_waits_for_the_larger_reward():
+    p = np.array([[[1, 0], [0, 1]], [[0, 1], [0, 1]]], float)
+    r = np.array([[1, 0], [3, 99]], float)
+    available = np.array([[True, True], [True, False]])
+    assert policy_iteration(p, r, 0.5, available) == pytest.approx([3, 6])

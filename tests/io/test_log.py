@@ -8,7 +8,6 @@ import pytest
 
 import confbound as cb
 from tests.io.support import MACHINE, save_as, write
-from tests.test_docs import run_page
 
 # Three stays: cured, cut short, and cured at once.
 STAYS = pd.DataFrame(
@@ -281,6 +280,6 @@ def test_a_policy_need_not_match_what_the_log_happens_to_show(tmp_path):
     ]
 
 
-def test_the_manual_page(tmp_path, monkeypatch):
-    names = run_page("docs/log-files.md", tmp_path, monkeypatch)
+def test_the_manual_page(run_page):
+    names = run_page("docs/log-files.md")
     assert (names["log"].state_labels, names["log"].episodes) == (("ill", "weak", "well"), 3)

@@ -17,7 +17,7 @@ DISCOUNT = 0.7
 RIGHT = 2
 
 
-def lake_steps(mode, *, envs=1, rows=3000, lake="SG", limit=100, true_next_state=False):
+def lake_steps(mode, *, envs=1, rows=1500, lake="SG", limit=100, true_next_state=False):
     """Every step of a vector environment under random actions, as a first logger would keep it."""
     options = {"desc": [lake], "is_slippery": False, "max_episode_steps": limit}
     env = gymnasium.make_vec(

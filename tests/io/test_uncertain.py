@@ -6,7 +6,6 @@ import pytest
 import confbound as cb
 from confbound.io import _layout
 from confbound.model import all_rewards, dense
-from tests.robust.test_counts import holds
 
 COUNTS = """state,action,next state,count,reward
 new,run,new,900,100
@@ -60,7 +59,8 @@ def test_limits_are_read_as_written_and_hold_the_model(read, layout):
     assert by_state(problem, limits.upper)[:2, 0].tolist() == [[0.95, 0.15, 0], [0, 0.7, 0.6]]
     model = np.asarray(dense(problem.pair.config))
     assert model[1, 0] == pytest.approx([0, 0.58, 0.42])
-    assert holds(model, problem.pair.config, limits) and limits.elsewhere is None
+    assert (by_state(problem, limits.lower) <= model).all()
+    assert (model <= by_state(problem, limits.upper)).all() and limits.elsewhere is None
 
 
 def test_counts_give_frequencies_and_a_listed_zero_stays_possible(read, layout):

@@ -1,17 +1,41 @@
-"""Models held as matrices, in the conventions of pymdptoolbox and of QuantEcon."""
+"""Models held as arrays, in the conventions of pymdptoolbox, QuantEcon and mdpax."""
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy
+from jaxtyping import Array
 
-from confbound.io._build import Options, build, check_same_size, is_undiscounted
+from confbound.io import _build
 from confbound.io._cells import numbered
 from confbound.io._episodes import ending_at
 from confbound.io._files import warn
 from confbound.io._layout import Layout
-from confbound.io._source import Source, entry_table, named, real_array
-from confbound.model import Problem
+from confbound.io._source import (
+    Source,
+    check_same_size,
+    distributions,
+    entry_table,
+    named,
+    real_array,
+)
+from confbound.model import ConfMDP, Problem, Sparse
+from confbound.numerics import map_chunks, refuse_large
+
+_INTERFACE = (
+    "state_space",
+    "action_space",
+    "random_event_space",
+    "state_to_index",
+    "random_event_probability",
+    "transition",
+)
+# Differences of a distribution function come out a few roundings below zero.
+_NEGATIVE_EPSILONS = 4
+
+_Labels = tuple[tuple[str, ...], tuple[str, ...]]
 
 
 def from_mdptoolbox(
@@ -24,15 +48,28 @@ def from_mdptoolbox(
     coordinates: Any = None,
     terminal: Any = None,
 ) -> Problem:
-    """A problem from arrays in pymdptoolbox's layout. `read_csv` documents the options.
+    """Makes a problem from arrays in pymdptoolbox's layout.
 
     Args:
         transitions: `[A, S, S]`, or a dense or sparse matrix `[S, S]` for each action.
         reward: `[S]`, `[S, A]`, `[A, S, S]`, a dense or sparse matrix `[S, S]` for each action, or
             a solver's `.R`. An action with reward -inf is unavailable.
         discount: γ in [0, 1].
+        policy: The current policy, as for `read_csv`.
+        initial: The start distribution, as for `read_csv`.
+        coordinates: The states' places, as for `read_csv`.
         terminal: Booleans `[S]` for states that end an episode, and whose rows are ignored. At
             γ = 1, so does a state whose rows are zero, or that is never left and pays nothing.
+
+    Returns:
+        A `Problem` whose policy can change. Its configuration has the state first, `[S, A, S]`.
+
+    Example:
+        >>> import confbound as cb
+        >>> stay, switch = [[1, 0], [0, 1]], [[0, 1], [1, 0]]
+        >>> problem = cb.io.from_mdptoolbox([stay, switch], [0, 1], 0.9, policy=[1, 0])
+        >>> problem.pair.policy.tolist()
+        [[0.0, 1.0], [1.0, 0.0]]
     """
     stacked = _stacked("transitions", transitions)
     states = stacked.shape[1]
@@ -56,10 +93,12 @@ def from_mdptoolbox(
     entries = entry_table(state, action, following, probability, paid)[available[state, action]]
     source = Source("0", "The model", numbered(states), numbered(actions), entries, table)
     ended = _terminal_mask(terminal, states)
-    if is_undiscounted(discount):
+    if _build.is_undiscounted(discount):
         ended |= np.bincount(state, np.abs(probability), states) == 0
     source = ending_at(source, ended) if ended.any() else source
-    return build([source], discount, Options(policy, initial, coordinates), terminal is not None)
+    return _build.build(
+        [source], discount, _build.Options(policy, initial, coordinates), terminal is not None
+    )
 
 
 def _terminal_mask(terminal: Any, states: int) -> np.ndarray:
@@ -80,11 +119,26 @@ def from_quantecon(
     coordinates: Any = None,
     weights: Any = None,
 ) -> Problem:
-    """A problem from a `DiscreteDP` in either form. `read_csv` documents the options.
+    """Makes a problem from a QuantEcon `DiscreteDP`, in either of its forms.
 
     Args:
         ddp: One, or a list or dict of them as alternative configurations. An action with reward
             -inf, or left out of the state-action pairs, is unavailable.
+        policy: The current policy, as for `read_csv`.
+        initial: The start distribution, as for `read_csv`.
+        coordinates: The states' places, as for `read_csv`.
+        weights: The current mixture of the alternatives, as for `read_csv`.
+
+    Returns:
+        A `Problem` whose discount is `ddp.beta`.
+
+    Example:
+        >>> from quantecon.markov import DiscreteDP
+        >>> import confbound as cb
+        >>> moves = [[[1, 0], [0, 1]], [[0, 1], [1, 0]]]
+        >>> ddp = DiscreteDP([[0, 0], [1, -float("inf")]], moves, 0.9)
+        >>> cb.io.from_quantecon(ddp).mdp.available.tolist()
+        [[True, True], [True, False]]
     """
     ddps = named("ddp", ddp, lambda _: None)
     sources = [_ddp_source(name, each, alone=len(ddps) == 1) for name, each in ddps.items()]
@@ -92,7 +146,7 @@ def from_quantecon(
     discount, *others = sorted({float(each.beta) for each in ddps.values()})
     if others:
         raise ValueError(f"Alternatives must share one beta, but have {discount} and {others[0]}.")
-    return build(sources, discount, Options(policy, initial, coordinates, weights))
+    return _build.build(sources, discount, _build.Options(policy, initial, coordinates, weights))
 
 
 def _ddp_source(name: str, ddp: Any, *, alone: bool) -> Source:
@@ -229,3 +283,120 @@ def _by_next_state(rewards: Any, available: np.ndarray) -> Any:
         )
     layout = Layout(entries, states, actions)
     return layout.reward(dense=layout.prefers_dense(), elsewhere=0.0)
+
+
+def from_mdpax(
+    problem: Any,
+    discount: float,
+    *,
+    policy: Any = None,
+    initial: Any = None,
+    coordinates: Any = None,
+    weights: Any = None,
+) -> Problem:
+    """Makes a problem from one of mdpax, with an outcome for each random event.
+
+    Each event keeps its own reward, so a change in the events' probabilities changes what is paid.
+
+    Args:
+        problem: An mdpax `Problem`, or a list or dict of them as alternative configurations. They
+            must have the same states and actions.
+        discount: γ in [0, 1), which mdpax leaves to its solvers.
+        policy: The current policy, as for `read_csv`.
+        initial: The start distribution, as for `read_csv`.
+        coordinates: The states' places, as for `read_csv`.
+        weights: The current mixture of the alternatives, as for `read_csv`.
+
+    Returns:
+        A `Problem` with a `Sparse` configuration `[S, A, events]`.
+
+    Example:
+        Anything with mdpax's interface will do. Here a guess of a coin pays 1 if it is right.
+
+        >>> import jax.numpy as jnp
+        >>> import confbound as cb
+        >>> class Guess:
+        ...     state_space = action_space = random_event_space = jnp.array([[0], [1]])
+        ...     def state_to_index(self, state): return state[0]
+        ...     def random_event_probability(self, state, action, event): return 0.5
+        ...     def transition(self, state, action, event): return event, action == event
+        >>> cb.io.from_mdpax(Guess(), 0.9).pair.config.reward[0].tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
+    """
+    alternatives = named("problem", problem, lambda each: getattr(each, "name", None))
+    alone = len(alternatives) == 1
+    origins = {"problem" if alone else f"problem {name!r}": x for name, x in alternatives.items()}
+    labels, *others = (_labels(origin, each) for origin, each in origins.items())
+    if any(other != labels for other in others):
+        raise ValueError("Alternatives must have the same state_space and action_space.")
+    states, actions = labels
+    mdp = ConfMDP(
+        np.zeros(len(states)),
+        discount,
+        _build.start_distribution(initial, states, len(states)),
+        _build.state_metric(coordinates, states, len(states), None),
+        available=np.ones((len(states), len(actions)), bool),
+    )
+    configs = [_outcomes(origin, each, labels) for origin, each in origins.items()]
+    options = _build.Options(policy, initial, coordinates, weights)
+    return _build.problem_of(mdp, configs, tuple(alternatives), labels, options, len(states))
+
+
+def _labels(origin: str, problem: Any) -> _Labels:
+    if missing := [name for name in _INTERFACE if not hasattr(problem, name)]:
+        raise ValueError(
+            f"{origin} must be an mdpax Problem, but {type(problem).__name__} has no {missing[0]}."
+        )
+    return _as_text(problem.state_space), _as_text(problem.action_space)
+
+
+def _as_text(space: Any) -> tuple[str, ...]:
+    return tuple(str(x[0] if len(x) == 1 else tuple(x)) for x in np.asarray(space).tolist())
+
+
+def _outcomes(origin: str, problem: Any, labels: _Labels) -> Sparse:
+    states, actions = labels
+    events = len(problem.random_event_space)
+    refuse_large(
+        f"A table of {len(states):,} states, {len(actions):,} actions and {events:,} events",
+        "Use a smaller problem.",
+        elements=len(states) * len(actions) * events,
+    )
+    next_state, probability, reward = map(np.asarray, _tabulated(problem))
+
+    def place(entry: int) -> str:
+        state, action = divmod(entry // events, len(actions))
+        return f"{origin}, state {states[state]}, action {actions[action]}"
+
+    rounding = _NEGATIVE_EPSILONS * np.finfo(probability.dtype).eps
+    chances = np.where(probability < -rounding, probability, probability.clip(0)).astype(float)
+    rows = np.arange(chances.size) // events
+    chances = distributions(chances.ravel(), rows, place).reshape(chances.shape)
+    unusable = (next_state < 0) | (next_state >= len(states)) | ~np.isfinite(reward)
+    if (bad := unusable & (chances > 0)).any():
+        first = int(bad.argmax())
+        raise ValueError(
+            f"{place(first)}: an event leads to index {next_state.flat[first]} and pays "
+            f"{reward.flat[first]}, but must lead to a state and pay a finite reward."
+        )
+    return Sparse(np.where(unusable, 0, next_state), chances, np.where(unusable, 0, reward))  # pyright: ignore[reportArgumentType]
+
+
+def _tabulated(problem: Any) -> tuple[Array, Array, Array]:
+    """The next state's index, the probability and the reward, each `[S, A, events]`."""
+    actions = jnp.asarray(problem.action_space)
+    events = jnp.asarray(problem.random_event_space)
+
+    def outcome(state: Array, action: Array, event: Array) -> tuple[Array, ...]:
+        following, reward = problem.transition(state, action, event)
+        probability = problem.random_event_probability(state, action, event)
+        # Some problems return arrays of one element.
+        index = jnp.asarray(problem.state_to_index(following), "int32").reshape(())
+        return index, *(jnp.asarray(x, float).reshape(()) for x in (probability, reward))
+
+    def from_state(state: Array) -> tuple[Array, ...]:
+        return jax.vmap(jax.vmap(outcome, (None, None, 0)), (None, 0, None))(state, actions, events)
+
+    states = jnp.asarray(problem.state_space)
+    per_state = len(actions) * len(events) * states.shape[-1]
+    return jax.jit(lambda states: map_chunks(jax.vmap(from_state), states, per_state))(states)
