@@ -1,14 +1,13 @@
-"""Many candidates at once: vectorised, in chunks, and spread over every device."""
+"""Any bound, and many candidates at once: vectorised, in chunks, and spread over devices."""
 
-from functools import partial
+import functools
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
 from confbound.bounds._certify import certify
-from confbound.bounds._lookahead import MAX_FACTORED_STATES
-from confbound.bounds._signature import Bound, as_bound
 from confbound.model import Pair, as_arrays, check_pair
 from confbound.numerics import (
     Certificate,
@@ -17,11 +16,30 @@ from confbound.numerics import (
     known_true,
     map_chunks,
     over_devices,
+    refuse_wrapping,
     same_values,
     with_limits,
     without_limits,
 )
 from confbound.values import Evaluation, shares_config, up_to_date
+
+Bound = Callable[[Evaluation, Pair], Certificate]
+
+
+def as_bound(bound: Bound | None) -> Bound:
+    """The bound, or `certify` for None.
+
+    A `functools.partial`'s options are exposed to JAX, so that equal ones share a compilation.
+    """
+    if bound is None:
+        return certify
+    if not callable(bound):
+        raise ValueError(f"bound must be a function (current, candidate), not {bound!r}.")
+    if isinstance(bound, functools.partial) and not isinstance(bound, jax.tree_util.Partial):
+        bound = jax.tree_util.Partial(bound.func, *bound.args, **bound.keywords)
+    refuse_wrapping("bound", bound)
+    return bound
+
 
 # The bound, the current pair, and the parts of the candidates that have no batch axis.
 _Common = tuple[Bound, Evaluation, PyTree]
@@ -30,7 +48,7 @@ _Common = tuple[Bound, Evaluation, PyTree]
 def certify_batch(
     current: Evaluation, candidates: Pair, *, bound: Bound | None = None
 ) -> Certificate:
-    """A `Certificate` of arrays, one entry for each candidate.
+    """Judges many candidates in one compiled call, in chunks of bounded size.
 
     The policy, the configuration or both have a leading axis; a part without one is shared.
     The work is split over the mesh of `jax.set_mesh`, or else over the devices that the input has
@@ -41,7 +59,19 @@ def certify_batch(
     Args:
         current: The result of `evaluate`.
         candidates: A bad one raises if it is concrete. Traced, it alone fails to apply.
-        bound: `certify` by default.
+        bound: Any function `(current, candidate) -> Certificate`. `certify` by default.
+
+    Returns:
+        A `Certificate` of arrays, with one entry for each candidate.
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+        >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
+        >>> current = cb.evaluate(mdp, cb.Pair([0, 0], moves))
+        >>> policies = [[[0, 1], [1, 0]], [[1, 0], [0, 1]]]
+        >>> cb.certify_batch(current, cb.Pair(policies, moves)).improves.tolist()
+        [True, False]
     """
     current = up_to_date(current)
     candidates = as_arrays(candidates, "candidates", current.mdp.terminal)
@@ -56,8 +86,6 @@ def certify_batch(
             "candidates must have one leading axis, not empty, on the policy [N, S, A], the "
             f"configuration [N, S, A, S] or both; the shapes are {shapes}."
         )
-    if (bound is None or bound is certify) and _needs_no_kernels(current, batched[1]):
-        bound = partial(certify, kernel_lipschitz=None)
     common = as_bound(bound), current, shared
     certificates = over_devices(_on_one_device, common, batched)
     if not known_true(certificates.applies):
@@ -71,12 +99,6 @@ def _keeps_config(current: Evaluation, candidates: Pair) -> bool:
         return True
     configs = candidates.config, current.pair.config
     return not is_traced(configs) and known_true(same_values(*configs))
-
-
-def _needs_no_kernels(current: Evaluation, own_configs: PyTree) -> bool:
-    """Whether the default bound only takes steps. For all policies, each is one product."""
-    is_factorised = current.mdp.terminal is not None or len(current.v) <= MAX_FACTORED_STATES
-    return not is_factorised and not jax.tree.leaves(own_configs)
 
 
 def _on_one_device(common: _Common, batched: PyTree) -> Certificate:

@@ -5,16 +5,15 @@ Both bracket Δ as the candidate's return with the advantage A as its reward.
 
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from confbound.bounds._lookahead import Guess, from_evaluation, look_ahead
-from confbound.bounds._range import range_bound
-from confbound.bounds._residual import residual_bound
+from confbound.bounds._residual import Guess, range_bound, residual_bound
 from confbound.lipschitz import kernel_constant
-from confbound.model import EpisodeClock, Pair, safe_initial
+from confbound.model import EpisodeClock, Pair, Sparse, live_states, reach_of, safe_initial
 from confbound.numerics import (
     MAX_COUNT,
     Certificate,
@@ -22,23 +21,25 @@ from confbound.numerics import (
     as_array,
     between_ends,
     concrete,
-    is_traced,
     with_slope_of,
 )
 from confbound.values import (
     Change,
     Evaluation,
+    Solution,
     conform_step,
-    evaluate_quietly,
     flow_residual,
-    is_solved_on_host,
     on_change,
     residual_allowance,
+    settle,
+    solve_candidate,
 )
 
 # "auto" computes ℓ if that takes no more operations than this.
 _CHEAP_OPERATIONS = 2**21
 _SINKHORN_ITERATIONS = 500
+# So few steps do not repay building a dense kernel.
+_DIRECT_STEPS = 8
 
 
 def certify(
@@ -56,19 +57,25 @@ def certify(
         current: The result of `evaluate`.
         candidate: The pair to judge.
         lookahead: How many backups and pushes under the candidate refine the bound. The width
-            shrinks about as γ^(2k). None goes on until the width is down to rounding. On a slow
-            chain, or with terminal states, it solves the candidate's systems for that.
+            shrinks about as γ^(2k). None solves the candidate's systems, which takes the width down
+            to rounding.
         kernel_lipschitz: ℓ, the Lipschitz constant of the candidate's state kernel. "compute",
             None for unknown, "auto" to compute it if that is cheap and `lookahead` is given, or an
             upper bound that you vouch for. With terminal states it is not used, but None still
             builds no S×S array.
 
-    >>> import confbound as cb
-    >>> mdp = cb.ConfMDP(reward=[[0.0, 1.0]], discount=0.9, initial=[1.0])
-    >>> stay = [[[1.0], [1.0]]]
-    >>> current = cb.evaluate(mdp, cb.Pair([[0.5, 0.5]], stay))
-    >>> round(float(cb.certify(current, cb.Pair([[0.2, 0.8]], stay)).lower), 2)
-    3.0
+    Returns:
+        A proved `Certificate`. Without a `lookahead`, `details["solver"]` is like the `solver`
+        of an `Evaluation`.
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+        >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
+        >>> current = cb.evaluate(mdp, cb.Pair([0, 0], moves))
+        >>> certificate = cb.certify(current, cb.Pair([1, 0], moves))
+        >>> round(float(certificate.lower), 3), round(float(certificate.upper), 3)
+        (0.28, 0.28)
     """
     if lookahead is not None:
         if isinstance(lookahead, bool) or not isinstance(lookahead, int | np.integer):
@@ -76,20 +83,11 @@ def certify(
         if not 0 <= (lookahead := int(lookahead)) <= MAX_COUNT:
             raise ValueError(f"lookahead must be from 0 to {MAX_COUNT:,}, but it is {lookahead}.")
     option = _stretch_option(kernel_lipschitz)
-    if lookahead is None and _is_unasked(option):
-        current, candidate = conform_step(current, candidate, "candidate")
-        if not is_traced(current) and is_solved_on_host(current.mdp, candidate):
-            return certify_evaluated(current, evaluate_quietly(current.mdp, candidate))
-    return on_change(_certify, current, candidate, lookahead, option)
-
-
-def certify_evaluated(current: Evaluation, candidate: Evaluation) -> Certificate:
-    """`certify` for a candidate that has been evaluated in the same problem. It solves nothing."""
-    current, pair = conform_step(current, candidate.pair, "candidate")
-    if candidate.v.dtype != current.v.dtype:
-        # Its clock was checked with the roundings of its own dtype.
-        candidate = evaluate_quietly(current.mdp, pair)
-    return on_change(_certify_evaluated, current, pair, candidate)
+    current, candidate = conform_step(current, candidate, "candidate")
+    solution = None
+    if lookahead is None:
+        solution = solve_candidate(current, candidate, may_collapse=option is not None)
+    return on_change(_certify, current, candidate, lookahead, option, solution)
 
 
 def _stretch_option(option: Any) -> Array | str | None:
@@ -104,33 +102,25 @@ def _stretch_option(option: Any) -> Array | str | None:
     )
 
 
-def _is_unasked(option: Array | str | None) -> bool:
-    return option is None or (isinstance(option, str) and option == "auto")
-
-
-def _certify(change: Change, lookahead: int | None, option: Array | str | None) -> Certificate:
-    guess = look_ahead(change, lookahead, may_collapse=option is not None)
-    residual = change.advantage if lookahead == 0 else bellman_residual(change, guess.values)
-    # After a full lookahead ℓ has nothing left to gain, and it is slow to compile.
-    is_idle = lookahead is None and _is_unasked(option)
-    return _from_guess(change, guess, residual, None if is_idle else _stretch(change, option))
-
-
-def _certify_evaluated(change: Change, candidate: Evaluation) -> Certificate:
-    guess = from_evaluation(change, candidate)
-    return _from_guess(change, guess, bellman_residual(change, guess.values), None)
-
-
-def _from_guess(
-    change: Change, guess: Guess, residual: Array, stretch: Array | None
+def _certify(
+    change: Change, lookahead: int | None, option: Array | str | None, solution: Solution | None
 ) -> Certificate:
+    """Without a number of steps to look ahead, it takes the candidate's solution."""
+    details: dict[str, Any] = {"lookahead": jnp.array(lookahead or 0)}
+    if solution is not None:
+        clock, values, visits = settle(change.mdp, change.new, solution)
+        guess = Guess(clock, values, clock.as_visits(visits))
+        details["solver"] = solution.solver
+    else:
+        guess = _look_ahead(change, lookahead or 0, may_collapse=option is not None)
+    residual = change.advantage if lookahead == 0 else bellman_residual(change, guess.values)
+    stretch = _stretch(change, option, lookahead)
     flow = flow_residual(change.mdp, change.new, guess.visits)
     by_range = range_bound(guess.clock, safe_initial(change.mdp), guess.values, residual)
     by_residual = residual_bound(change.mdp, guess, residual, flow, stretch)
     allowance = residual_allowance(change, guess.clock, guess.values, residual)
     lower, upper = _intersection(by_residual, by_range, noise=4 * allowance.recomputation)
 
-    details = {"lookahead": guess.steps}
     timed = change.baseline.clock.valid & guess.clock.valid
     applies = change.valid & timed
     if isinstance(guess.clock, EpisodeClock):
@@ -140,6 +130,40 @@ def _from_guess(
         applies &= stretch >= 0
     exact = between_ends(lower, upper, applies=applies, basis="proved", details=details)
     return allowance.widen(exact)
+
+
+def _look_ahead(change: Change, steps: int, *, may_collapse: bool) -> Guess:
+    """Applies so many backups and pushes under the candidate to the current pair's solution."""
+    mdp, chain, clock = change.mdp, change.new, change.baseline.clock
+    if isinstance(clock, EpisodeClock):
+        # The current clock serves a candidate that is near, after so many steps of τ ← 1 + Qτ.
+        remaining = jax.lax.fori_loop(
+            0,
+            steps,
+            lambda _, x: live_states(mdp) + change.discount * change.new.backup(x),
+            clock.remaining,
+        )
+        reach = reach_of(mdp, chain, may_collapse=may_collapse)
+        clock = EpisodeClock.of(mdp, chain, reach, remaining)
+    values, visits = jnp.zeros_like(change.advantage), clock.where_visited(change.visits)
+    if steps == 0:
+        return Guess(clock, values, visits)
+    if isinstance(chain.config, Sparse) or (may_collapse and steps > _DIRECT_STEPS):
+        chain = chain.collapsed()
+
+    def step(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        """The residuals e and η are also the next increments of w and m."""
+        values, visits, residual, flow = state
+        return (
+            values + residual,
+            visits + flow,
+            change.discount * chain.backup(residual),
+            change.discount * chain.push(flow),
+        )
+
+    start = values, visits, change.advantage, flow_residual(mdp, change.new, visits).residual
+    values, visits, *_ = jax.lax.fori_loop(0, steps, step, start)
+    return Guess(clock, values, clock.as_visits(visits))
 
 
 def bellman_residual(change: Change, values: Array) -> Array:
@@ -157,7 +181,7 @@ def _intersection(smooth: Interval, kinked: Interval, noise: Array) -> Interval:
     return Interval(larger(smooth.lower, kinked.lower), -larger(-smooth.upper, -kinked.upper))
 
 
-def _stretch(change: Change, option: Array | str | None) -> Array | None:
+def _stretch(change: Change, option: Array | str | None, lookahead: int | None) -> Array | None:
     """ℓ, or None if it is unknown."""
     if option is None or change.mdp.terminal is not None:
         return None
@@ -165,6 +189,8 @@ def _stretch(change: Change, option: Array | str | None) -> Array | None:
         return option.astype(change.scale.dtype)
     metric = change.mdp.state_metric
     per_pair = metric.size * (1 if metric.bracket_is_cheap else metric.size * _SINKHORN_ITERATIONS)
-    if option == "auto" and metric.pair_count * per_pair > _CHEAP_OPERATIONS:
+    # After a full lookahead ℓ has nothing left to gain, and it is slow to compile.
+    is_worthwhile = lookahead is not None and metric.pair_count * per_pair <= _CHEAP_OPERATIONS
+    if option == "auto" and not is_worthwhile:
         return None
     return kernel_constant(change.mdp, change.new)

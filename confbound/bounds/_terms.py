@@ -1,4 +1,4 @@
-"""The distances and constants that the paper's bounds are made of."""
+"""What the paper's bounds are made of: constants, distances, and the shift of the occupancy."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,23 +8,15 @@ from jaxtyping import Array, Float
 
 from confbound.lipschitz import config_constant, contraction_margin, policy_constant
 from confbound.metrics import Metric, row_distances
-from confbound.model import (
-    Pair,
-    action_metric,
-    average,
-    on_support,
-    support,
-    weights,
-)
-from confbound.numerics import (
-    Basis,
-    Certificate,
-)
+from confbound.model import Pair, action_metric, average, on_support, support, weights
+from confbound.numerics import Basis, Certificate
 from confbound.values import (
     Change,
     Evaluation,
+    occupancy_error,
     on_change,
     paper_allowance,
+    penalty_error,
     step_precision,
     up_to_date,
 )
@@ -110,3 +102,71 @@ def per_step_certificate(
         centre * horizon, penalty * horizon, applies=applies, basis=basis, details=details
     )
     return paper_allowance(change, exact.penalty, decoupled=decoupled).widen(exact)
+
+
+def coupled_occupancy_shift(current: Evaluation, candidate: Pair) -> Float[Array, ""]:
+    """Theorem 4.1: W(μ', μ) ≤ γD/σ. It is `inf` unless σ = 1 - γL_p'(1 + L_π') is positive.
+
+    Args:
+        current: The result of `evaluate`.
+        candidate: The pair whose occupancy is μ'.
+
+    Returns:
+        An upper bound on the Wasserstein distance, under the problem's state metric. It is `inf`
+        with terminal states.
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+        >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
+        >>> current = cb.evaluate(mdp, cb.Pair([[0.5, 0.5], [0.5, 0.5]], moves))
+        >>> candidate = cb.Pair([[0.4, 0.6], [0.5, 0.5]], moves)
+        >>> round(float(cb.occupancy_shift.coupled(current, candidate)), 3)
+        0.025
+    """
+    return on_change(_with_allowance, current, candidate, coupled_shift)
+
+
+def decoupled_occupancy_shift(current: Evaluation, candidate: Pair) -> Float[Array, ""]:
+    """Corollary 4.2: W(μ', μ) ≤ γ(D_p + L_p' D_π)/σ. It is `inf` unless σ is positive.
+
+    Args:
+        current: The result of `evaluate`.
+        candidate: The pair whose occupancy is μ'.
+
+    Returns:
+        An upper bound on the Wasserstein distance, under the problem's state metric. It is `inf`
+        with terminal states.
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+        >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
+        >>> current = cb.evaluate(mdp, cb.Pair([[0.5, 0.5], [0.5, 0.5]], moves))
+        >>> candidate = cb.Pair([[0.4, 0.6], [0.5, 0.5]], moves)
+        >>> round(float(cb.occupancy_shift.decoupled(current, candidate)), 3)
+        0.037
+    """
+    return on_change(_with_allowance, current, candidate, decoupled_shift)
+
+
+def coupled_shift(change: Change, new: Hypothesis) -> tuple[Array, dict[str, Any]]:
+    distance = kernel_distance(change, change.mdp.state_metric)
+    return change.discount * distance / new.margin, {"D_kernel": distance}
+
+
+def decoupled_shift(change: Change, new: Hypothesis) -> tuple[Array, dict[str, Any]]:
+    policy = policy_distance(change)
+    config = config_distance(change)
+    shift = change.discount * (config + new.config * policy) / new.margin
+    return shift, {"D_policy": policy, "D_config": config}
+
+
+def _with_allowance(change: Change, formula: Any) -> Array:
+    if change.mdp.terminal is not None:
+        return jnp.full_like(change.scale, jnp.inf)
+    new = hypothesis(change)
+    shift, _ = formula(change, new)
+    # Both μ' and μ are reached from the evaluated occupancy, so its error counts twice.
+    shift += 2 * occupancy_error(change) * change.mdp.state_metric.diameter_bound(shift.dtype)
+    return jnp.where(new.holds, shift + penalty_error(change, shift), jnp.inf)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from confbound.numerics import FULL, refuse_large, select
+from confbound.numerics import FULL, peak, pinned, refuse_large, select, total
 
 # On a CPU, one fused pass for each slot beats a gather followed by a reduction, up to a point.
 _MAX_UNROLLED_SLOTS = 32
@@ -24,10 +24,17 @@ class Sparse(eqx.Module):
     state at probability 0.
 
     Attributes:
-        next_state: Where each outcome leads.
-        probability: How likely it is.
+        next_state: Where each outcome leads, as integers `[S, A, K]`.
+        probability: How likely it is `[S, A, K]`.
         reward: What it pays, on top of the problem's reward. So two outcomes may share a successor
             and pay differently, and a configuration may change what is paid.
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+        >>> swap = cb.Sparse(next_state=[[[1]], [[0]]], probability=[[[1.0]], [[1.0]]])
+        >>> round(float(cb.evaluate(mdp, cb.Pair([0, 0], swap)).expected_return), 4)
+        0.6667
     """
 
     next_state: Int[Array, "S A K"]
@@ -82,6 +89,7 @@ def successors(config: Config) -> Int[Array, "#S #A K"]:
     return jnp.arange(config.shape[-1])[None, None, :]
 
 
+@jax.jit
 def backup(config: Config, values: Float[Array, " S"]) -> Float[Array, "S A"]:
     """Σ_s' p(s'|s,a) f(s')."""
     if not isinstance(config, Sparse):
@@ -96,6 +104,7 @@ def backup(config: Config, values: Float[Array, " S"]) -> Float[Array, "S A"]:
     return sum(terms[1:], terms[0])
 
 
+@jax.jit
 def push(config: Config, mass: Float[Array, "S A"]) -> Float[Array, " S"]:
     """Σ_{s,a} m(s,a) p(s'|s,a). A batch of measures makes this one matrix product."""
     if not isinstance(config, Sparse):
@@ -193,17 +202,19 @@ def row_terms(config: Config) -> Array | int:
     """The most non-zero terms in one sum of `backup`. Adding zeros is exact."""
     if isinstance(config, Sparse):
         return config.next_state.shape[-1]
-    return _indicator(config).sum(-1).max()
+    return peak(total(_indicator(config)))
 
 
 def column_terms(config: Config) -> Array:
     """The most non-zero terms in one sum of `push`."""
     if isinstance(config, Sparse):
         ones = jnp.ones(config.next_state.shape[:2], "int32")
-        return _scatter(config, ones, lambda probability, one: (probability != 0) * one).max()
-    return _indicator(config).sum((0, 1)).max()
+        counts = _scatter(config, ones, lambda probability, one: (probability != 0) * one)
+        return peak(counts.astype(config.probability.dtype))
+    # Apart, the sum over actions is short enough to store no terms.
+    return peak(pinned(_indicator(config).sum(1)).sum(0))
 
 
 def _indicator(config: Array) -> Array:
     """1 for each non-zero weight. Counting in floats is exact here, and faster on a CPU."""
-    return jnp.sign(jnp.abs(jax.lax.stop_gradient(config)))
+    return (config != 0).astype(config.dtype)

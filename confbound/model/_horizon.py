@@ -6,19 +6,112 @@ between x₋τ and x₊τ, where x₋ and x₊ are the least and greatest e/c.
 """
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from confbound.model._chain import Chain
 from confbound.model._mdp import ConfMDP, live_states, safe_discount, safe_initial
-from confbound.model._reach import Reach
-from confbound.numerics import Interval, as_distribution, depth, finite_or_zero, growth, span, total
+from confbound.model._pair import Chain, Pair, conform
+from confbound.numerics import (
+    Interval,
+    as_distribution,
+    depth,
+    every,
+    extremes,
+    finite_or_zero,
+    growth,
+    is_traced,
+    some,
+    span,
+    total,
+)
 
+States = Bool[Array, " S"]
 ByState = Float[Array, " S"]
+
+
+class Reach(NamedTuple):
+    """Sets of states, none of which holds a terminal one.
+
+    Attributes:
+        visited: Those that an episode can be in. The chain leaves them only by ending.
+        trapped: Those with no way to an end, or only one less likely than rounding.
+        endangered: Those with a way to a trapped one.
+        ending: All the others.
+        depth: The most steps that it takes to find a state, or the end from it.
+    """
+
+    visited: States
+    trapped: States
+    endangered: States
+    ending: States
+    depth: Int[Array, ""]
+
+    @property
+    def ends(self) -> Bool[Array, ""]:
+        """Whether every episode does."""
+        return ~some(self.visited & self.trapped)
+
+
+def reach_of(mdp: ConfMDP, chain: Chain, *, may_collapse: bool = True) -> Reach:
+    """`may_collapse` says whether a dense chain may be turned into an S×S kernel."""
+    live = live_states(mdp)
+    chain, initial, discount = jax.lax.stop_gradient((chain, safe_initial(mdp), safe_discount(mdp)))
+    # Products of probabilities can underflow, so possible moves are followed as ones and zeros.
+    moves = chain.possible_moves()
+    if may_collapse:
+        chain = chain.collapsed()
+        moves = moves.collapsed()
+    negligible = jnp.finfo(initial.dtype).eps
+
+    def spread(start: States, step: Callable[[Array], Array], least: float) -> tuple[States, Array]:
+        return closure(start, lambda states: step(states.astype(initial.dtype)) > least)
+
+    visited, forward = spread(initial > 0, moves.push, 0)
+    can_end, backward = spread(~live | (discount < 1), chain.backup, float(negligible))
+    endangered, _ = spread(~can_end, moves.backup, 0)
+    depth = jnp.maximum(forward, backward)
+    return Reach(visited & live, ~can_end, endangered, live & ~endangered, depth)
+
+
+def check_ends(mdp: ConfMDP, pair: Pair, labels: Sequence[str] | None = None) -> None:
+    """Raises, naming a state, if the input is concrete and an episode may go on for ever."""
+    if mdp.terminal is None or is_traced((mdp, pair)):
+        return
+    with jax.ensure_compile_time_eval():
+        stuck = _visited_traps(*conform(mdp, pair))
+        state = int(stuck.argmax()) if stuck.any() else None
+    if state is not None:
+        name = state if labels is None else repr(labels[state])
+        raise ValueError(
+            f"An episode may never end: it can reach state {name}, and is trapped there, with no "
+            "way to a terminal state. Change the pair there, mark a state as terminal, use a "
+            "discount below 1, or set a horizon."
+        )
+
+
+@eqx.filter_jit
+def _visited_traps(mdp: ConfMDP, pair: Pair) -> States:
+    reach = reach_of(mdp, Chain.of(mdp, pair))
+    return reach.visited & reach.trapped
+
+
+def closure(start: States, neighbours: Callable[[States], States]) -> tuple[States, Array]:
+    """The least set that holds `start` and its own neighbours, and the rounds that it took."""
+
+    def grow(state: tuple[States, Array, Array]) -> tuple[States, Array, Array]:
+        states, rounds, _ = state
+        added = neighbours(states) & ~states
+        return states | added, rounds + 1, some(added)
+
+    states, rounds, _ = jax.lax.while_loop(
+        lambda state: state[2], grow, (start, jnp.array(0), some(start) & ~every(start))
+    )
+    return states, rounds
 
 
 class Clock(eqx.Module):
@@ -74,7 +167,7 @@ class Discounting(Clock):
         self.roundings = jnp.zeros_like(discount)
 
     def rates(self, residual: ByState) -> Interval:
-        return Interval(residual.min(), residual.max())
+        return Interval(*extremes(residual))
 
     def where_visited(self, values: ByState) -> ByState:
         return values
@@ -124,7 +217,7 @@ class EpisodeClock(Clock):
         self.reach = reach
         self.remaining = remaining
         self.tick = Interval(*(jnp.where(ticking, tick + x, 1) for x in (-error, error)))
-        self.valid = (ticking == reach.visited).all()
+        self.valid = every(ticking == reach.visited)
         self.roundings = jnp.asarray(roundings + 1, tick.dtype)
         self.steps = total(safe_initial(mdp) * remaining)
         self.later = total(safe_initial(mdp) * after_step)
@@ -134,7 +227,7 @@ class EpisodeClock(Clock):
         self.length = Interval(
             self.steps * rates.lower * (1 - slack), self.steps * rates.upper * (1 + slack)
         )
-        self.longest = self.where_visited(remaining).max() * rates.upper * (1 + slack)
+        self.longest = extremes(self.where_visited(remaining))[1] * rates.upper * (1 + slack)
 
     @staticmethod
     def of(mdp: ConfMDP, chain: Chain, reach: Reach, guess: ByState) -> "EpisodeClock":
@@ -143,16 +236,16 @@ class EpisodeClock(Clock):
     def rates(self, residual: ByState) -> Interval:
         visited = self.reach.visited
         ratios = residual / jnp.stack(self.tick)
-        least = jnp.where(visited, ratios, jnp.inf).min()
-        greatest = jnp.where(visited, ratios, -jnp.inf).max()
-        return Interval(jnp.where(visited.any(), least, 0), jnp.where(visited.any(), greatest, 0))
+        least, _ = extremes(jnp.where(visited, ratios, jnp.inf))
+        _, greatest = extremes(jnp.where(visited, ratios, -jnp.inf))
+        return Interval(jnp.where(some(visited), least, 0), jnp.where(some(visited), greatest, 0))
 
     def where_visited(self, values: ByState) -> ByState:
         return jnp.where(self.reach.visited, values, 0)
 
     def covers(self, other: Clock) -> Bool[Array, ""]:
         assert isinstance(other, EpisodeClock)
-        return (self.reach.visited | ~other.reach.visited).all()
+        return every(self.reach.visited | ~other.reach.visited)
 
     def spread(self, residual: ByState) -> Float[Array, ""]:
         """Visits can be lost as well as moved, so 0 counts as one of the values."""

@@ -21,6 +21,7 @@ from confbound.numerics import (
     as_function,
     check_rows,
     concrete,
+    every,
     float_dtype,
     is_traced,
     locate,
@@ -50,11 +51,14 @@ class ConfMDP(eqx.Module):
         terminal: Booleans `[S]` that mark the states which end an episode. Entering one is paid
             for, and nothing after that. Their rows are ignored everywhere, so they may be zero.
 
-    >>> import confbound as cb
-    >>> mdp = cb.ConfMDP(reward=[-1.0, 0.0], discount=1, initial=[1, 0], terminal=[False, True])
-    >>> coin = cb.Pair(policy=[[1.0], [0.0]], config=[[[0.75, 0.25]], [[0.0, 0.0]]])
-    >>> round(float(cb.evaluate(mdp, coin).expected_return), 4)
-    -4.0
+    Example:
+        Each step costs 1, and ends the episode a quarter of the time.
+
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[-1.0, 0.0], discount=1, initial=[1, 0], terminal=[False, True])
+        >>> coin = cb.Pair(policy=[[1.0], [0.0]], config=[[[0.75, 0.25]], [[0.0, 0.0]]])
+        >>> round(float(cb.evaluate(mdp, coin).expected_return), 4)
+        -4.0
     """
 
     reward: Float[Array, "S ..."] | RewardFunction
@@ -251,7 +255,7 @@ def mdp_is_valid(mdp: ConfMDP) -> Bool[Array, ""]:
     valid &= metrics_are_valid(mdp)
     if callable(mdp.reward):
         return valid
-    return valid & jnp.isfinite(unpaid_after_the_end(mdp, mdp.reward)).all()
+    return valid & every(jnp.isfinite(unpaid_after_the_end(mdp, mdp.reward)))
 
 
 def metrics_are_valid(mdp: ConfMDP) -> Bool[Array, ""]:

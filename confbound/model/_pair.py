@@ -1,5 +1,6 @@
-"""A policy with a configuration, and the checks that it fits a problem."""
+"""A policy with a configuration, the checks that it fits a problem, and the chain that it makes."""
 
+import dataclasses
 from typing import Any
 
 import equinox as eqx
@@ -8,11 +9,32 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from confbound.model import _mdp as mdps
-from confbound.model._config import Config, Sparse, on_support, outcome_rewards, support, weights
-from confbound.model._mdp import AXES, ConfMDP
+from confbound.model._config import (
+    Config,
+    Sparse,
+    average,
+    backup,
+    column_terms,
+    on_support,
+    outcome_rewards,
+    push,
+    row_terms,
+    support,
+    weights,
+    with_weights,
+)
+from confbound.model._mdp import (
+    AXES,
+    ConfMDP,
+    check_finite_rewards,
+    check_mdp,
+    check_shapes,
+    live_states,
+    mdp_is_valid,
+    widest_dtype,
+    with_dtype,
+)
 from confbound.model._rewards import raw_rewards
-from confbound.model._terminal import absorbing_config, absorbing_policy, allowed_actions
 from confbound.numerics import (
     are_distributions,
     as_array,
@@ -20,20 +42,36 @@ from confbound.numerics import (
     as_indices,
     check_rows,
     concrete,
+    depth,
+    every,
     float_dtype,
     locate,
+    normalise,
     pinned,
     refuse_narrowing,
+    total,
 )
 
 _SPARSE_AXES = (*AXES[:2], "slot")
 
 
 class Pair(eqx.Module):
-    """A policy `[S, A]` and a configuration, which is `[S, A, S]` or `Sparse`.
+    """A policy, and the configuration that it runs in.
 
-    The policy may also be integers `[S]`: the action to take in each state. A pair checks
-    nothing: the functions that take it do.
+    A pair checks nothing: the functions that take it do.
+
+    Attributes:
+        policy: The probability of each action in each state `[S, A]`, or integers `[S]` that name
+            the action to take in each state.
+        config: The probability of each next state `[S, A, S]`, or a `Sparse`.
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+        >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
+        >>> coin_flip = cb.Pair([[0.5, 0.5], [0.5, 0.5]], moves)
+        >>> round(float(cb.evaluate(mdp, coin_flip).expected_return), 4)
+        0.3333
     """
 
     policy: Float[Array, "S A"]
@@ -90,11 +128,11 @@ def conform(mdp: ConfMDP, pair: Pair, name: str = "pair") -> tuple[ConfMDP, Pair
     refuse_narrowing("mdp", mdp)
     pair = as_arrays(pair, name, mdp.terminal)
     policy, config = pair.policy, pair.config
-    own_dtype = mdps.widest_dtype(mdp.reward, mdp.discount, mdp.initial)
+    own_dtype = widest_dtype(mdp.reward, mdp.discount, mdp.initial)
     reward = outcome_rewards(config)
     dtype = float_dtype(own_dtype, policy, weights(config), own_dtype if reward is None else reward)
-    mdp = mdps.with_dtype(mdp, dtype)
-    states, actions = len(mdp.initial), mdps.check_shapes(mdp)
+    mdp = with_dtype(mdp, dtype)
+    states, actions = len(mdp.initial), check_shapes(mdp)
     if actions is None and policy.ndim == 2:
         actions = max(1, policy.shape[1])
     if policy.shape != (states, actions):
@@ -126,40 +164,41 @@ def conform(mdp: ConfMDP, pair: Pair, name: str = "pair") -> tuple[ConfMDP, Pair
 
 
 def absorbing(mdp: ConfMDP, pair: Pair) -> Pair:
-    """The pair, with stand-ins for the rows of terminal states. It may be a batch."""
-    if mdp.terminal is None:
-        return pair
+    """The pair as every formula sees it: terminal states stay put. It may be a batch."""
     return Pair(absorbing_policy(mdp, pair.policy), absorbing_config(mdp, pair.config))
 
 
 def pair_is_valid(mdp: ConfMDP, pair: Pair) -> Bool[Array, ""]:
     """Whether both the problem and the pair pass `check_pair`, for traced input."""
-    pair = absorbing(mdp, pair)
-    policy = pinned(pair.policy)
-    valid = are_distributions(policy).all() & respects_available(mdp, policy)
-    return valid & mdps.mdp_is_valid(mdp) & config_is_valid(mdp, pair.config)
+    return mdp_is_valid(mdp) & config_is_valid(mdp, pair.config) & policy_is_valid(mdp, pair.policy)
 
 
 def config_is_valid(mdp: ConfMDP, config: Config) -> Bool[Array, ""]:
     config = pinned(config)
-    valid = are_distributions(weights(config)).all()
+    valid = every(are_distributions(weights(config)) | ~live_states(mdp)[:, None])
+    config = absorbing_config(mdp, config)
     if isinstance(config, Sparse):
-        valid &= (config.next_state.min() >= 0) & (config.next_state.max() < len(mdp.initial))
+        valid &= every((config.next_state >= 0) & (config.next_state < len(mdp.initial)))
     if (reward := outcome_rewards(config)) is not None:
-        valid &= jnp.isfinite(mdps.unpaid_after_the_end(mdp, reward)).all()
+        valid &= every(jnp.isfinite(reward))
     if callable(mdp.reward):
-        valid &= jnp.isfinite(raw_rewards(mdp, config)).all()
+        valid &= every(jnp.isfinite(raw_rewards(mdp, config)))
     return valid
 
 
-def respects_available(mdp: ConfMDP, policy: Float[Array, "S A"]) -> Bool[Array, ""]:
+def policy_is_valid(mdp: ConfMDP, policy: Float[Array, "S A"]) -> Bool[Array, ""]:
+    policy = absorbing_policy(mdp, pinned(policy))
+    return every(are_distributions(policy) & respects_available(mdp, policy))
+
+
+def respects_available(mdp: ConfMDP, policy: Float[Array, "S A"]) -> Bool[Array, " S"] | bool:
     allowed = allowed_actions(mdp)
-    return jnp.array(True) if allowed is None else (allowed | (policy <= 0)).all()
+    return True if allowed is None else (allowed | (policy <= 0)).all(-1)
 
 
 def check_pair(mdp: ConfMDP, pair: Pair, name: str = "pair") -> None:
     """Raises, naming the state and action, for whatever is concrete and invalid."""
-    mdps.check_mdp(mdp)
+    check_mdp(mdp)
     with jax.ensure_compile_time_eval():
         pair = absorbing(mdp, pair)
         allowed = allowed_actions(mdp)
@@ -178,10 +217,10 @@ def check_pair(mdp: ConfMDP, pair: Pair, name: str = "pair") -> None:
             )
     check_rows(f"{name}.config", weights(config), axes)
     if (reward := outcome_rewards(config)) is not None:
-        mdps.check_finite_rewards(reward, axes, f"{name}.config.reward")
+        check_finite_rewards(reward, axes, f"{name}.config.reward")
     if callable(mdp.reward) and all(leaf.ndim == 3 for leaf in jax.tree.leaves(config)):
         with jax.ensure_compile_time_eval():
-            mdps.check_finite_rewards(raw_rewards(mdp, config), axes)
+            check_finite_rewards(raw_rewards(mdp, config), axes)
 
 
 def check_policy(name: str, policy: Array, allowed: Array | None) -> None:
@@ -199,3 +238,106 @@ def check_policy(name: str, policy: Array, allowed: Array | None) -> None:
             f"{name} is {known[index]:g}{place}, which is not available. Add the action to "
             "`available`, or move its weight to one that is."
         )
+
+
+def allowed_actions(mdp: ConfMDP) -> Bool[Array, "S A"] | None:
+    """`mdp.available`, with every action at a terminal state that has none."""
+    if mdp.available is None or mdp.terminal is None:
+        return mdp.available
+    return mdp.available | (mdp.terminal & ~mdp.available.any(-1))[:, None]
+
+
+def absorbing_policy(mdp: ConfMDP, policy: Float[Array, "*batch S A"]) -> Array:
+    """The policy, made uniform at terminal states."""
+    if mdp.terminal is None:
+        return policy
+    allowed = allowed_actions(mdp)
+    weights = jnp.ones(policy.shape[-2:]) if allowed is None else allowed
+    uniform = weights / weights.sum(-1, keepdims=True)
+    return jnp.where(mdp.terminal[:, None], uniform.astype(float_dtype(policy)), policy)
+
+
+def absorbing_config(mdp: ConfMDP, config: Config) -> Config:
+    """The configuration, with each terminal state leading to itself."""
+    if mdp.terminal is None:
+        return config
+    ended = mdp.terminal[:, None, None]
+    states = jnp.arange(len(mdp.terminal))
+    if not isinstance(config, Sparse):
+        return jnp.where(ended, states[:, None, None] == states, config)
+    itself = states[:, None, None].astype(config.next_state.dtype)
+    first_slot = jnp.arange(config.probability.shape[-1]) == 0
+    return Sparse(
+        jnp.where(ended, itself, config.next_state),
+        jnp.where(ended, first_slot, config.probability),
+        None if config.reward is None else jnp.where(ended, 0, config.reward),
+    )
+
+
+class Chain(eqx.Module):
+    """The state kernel P as two operators. Its rows are normalised.
+
+    The two counts are the most non-zero terms in a sum of `backup` and of `push`.
+    """
+
+    policy: Float[Array, "S A"]
+    config: Config
+    row_terms: Float[Array, ""]
+    column_terms: Float[Array, ""]
+
+    @staticmethod
+    def of(mdp: ConfMDP, pair: Pair) -> "Chain":
+        policy = normalise(absorbing_policy(mdp, pair.policy))
+        return Chain.under(mdp, pair.config).with_policy(policy)
+
+    @staticmethod
+    def under(mdp: ConfMDP, config: Config) -> "Chain":
+        """One that awaits its policy."""
+        rows = normalise(weights(config))
+        given = absorbing_config(mdp, config)
+        counts = (jnp.asarray(count(given), rows.dtype) for count in (row_terms, column_terms))
+        config = absorbing_config(mdp, with_weights(config, rows))
+        return Chain(None, config, *counts)  # pyright: ignore[reportArgumentType]
+
+    def possible_moves(self) -> "Chain":
+        """The same, with 1 in place of every positive probability."""
+        config = with_weights(self.config, jnp.sign(weights(self.config)))
+        return Chain(jnp.sign(self.policy), config, self.row_terms, self.column_terms)
+
+    def with_policy(self, policy: Float[Array, "S A"] | None) -> "Chain":
+        return dataclasses.replace(self, policy=policy)
+
+    def backup(self, values: Float[Array, " S"]) -> Float[Array, " S"]:
+        """P f."""
+        return total(self.policy * backup(self.config, values))
+
+    def push(self, measure: Float[Array, " S"]) -> Float[Array, " S"]:
+        """m P."""
+        return push(self.config, measure[:, None] * self.policy)
+
+    def kernel(self) -> Config:
+        """P itself, as a configuration with one action."""
+        return average(self.config, self.policy)
+
+    def collapsed(self) -> "Chain":
+        """The same chain with the actions averaged out: cheaper to apply, but S×S if dense."""
+        return Chain.of_kernel(self.kernel())
+
+    @staticmethod
+    def of_kernel(kernel: Config) -> "Chain":
+        """Its rounding is not accounted for, so it serves only work that is checked after."""
+        ones = jnp.ones_like(weights(kernel)[..., 0])
+        unknown = jnp.full((), jnp.inf, ones.dtype)
+        return Chain(ones, kernel, unknown, unknown)
+
+    def entry_roundings(self) -> Array:
+        """The roundings in one product π(a|s) p(s'|s,a), normalisation included."""
+        width = weights(self.config).shape[-1]
+        row = jnp.minimum(self.row_terms, depth(width))
+        return row + depth(self.policy.shape[-1]) + 9
+
+    def backup_roundings(self) -> Array:
+        return self.entry_roundings() + self.row_terms + self.policy.shape[-1]
+
+    def push_roundings(self) -> Array:
+        return self.entry_roundings() + self.column_terms

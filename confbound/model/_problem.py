@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 import equinox as eqx
 from jaxtyping import Array, PyTree
 
-from confbound.model import ConfMDP, Pair
-from confbound.model._pair import as_arrays
+from confbound.model._mdp import ConfMDP
+from confbound.model._pair import Pair, as_arrays
 from confbound.numerics import as_labels
 
 

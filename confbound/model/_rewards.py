@@ -1,11 +1,13 @@
-"""The rewards of a problem, laid out beside the weights of a configuration."""
+"""A problem's rewards, laid out beside a configuration's weights, and two compact forms."""
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from confbound.model._config import Config, Sparse, outcome_rewards, successors, weights
-from confbound.model._mdp import ConfMDP, call_reward, unpaid_after_the_end
+from confbound.model._mdp import ConfMDP, RewardFunction, call_reward, unpaid_after_the_end
 from confbound.numerics import finite_or_zero, pinned, refuse_large
 
 
@@ -70,3 +72,45 @@ def _parts(mdp: ConfMDP, config: Config, offset: ArrayLike) -> tuple[Array, Arra
     larger = jnp.where(extra_is_larger, extra, stated)
     smaller = jnp.where(extra_is_larger, stated, extra)
     return larger - offset, smaller
+
+
+class TransitionReward(eqx.Module):
+    """r(s, a, s'), looked up among the successors of each state and action.
+
+    Attributes:
+        next_state: Each row is sorted. Of a repeated successor, the last slot counts.
+        reward: The reward in each slot.
+        elsewhere: The reward of going to any other state.
+    """
+
+    next_state: Int[Array, "S A K"]
+    reward: Float[Array, "S A K"]
+    elsewhere: Float[Array, "S A"]
+
+    def __call__(self, s: Array, a: Array, s_next: Array) -> Array:
+        return _look_up(self, s, a, s_next)
+
+
+@jax.jit
+def _look_up(table: TransitionReward, s: Array, a: Array, s_next: Array) -> Array:
+    """A binary search, so that nothing larger than the result is built."""
+    last = table.next_state.shape[-1] - 1
+    slot = jnp.zeros(jnp.broadcast_shapes(*map(jnp.shape, (s, a, s_next))), "int32")
+    for power in reversed(range(last.bit_length())):
+        probe = jnp.minimum(slot + 2**power, last)
+        slot = jnp.where(table.next_state[s, a, probe] <= s_next, probe, slot)
+    listed = table.next_state[s, a, slot] == s_next
+    return jnp.where(listed, table.reward[s, a, slot], table.elsewhere[s, a])
+
+
+class RepeatedReward(eqx.Module):
+    """One problem's reward at every step. State t·period + s stands for its state s at step t."""
+
+    reward: Float[Array, "period ..."] | RewardFunction
+    period: int = eqx.field(static=True)
+
+    def __call__(self, s: Array, a: Array, s_next: Array) -> Array:
+        indices = s % self.period, a, s_next % self.period
+        if callable(self.reward):
+            return self.reward(*indices)
+        return self.reward[indices[: self.reward.ndim]]

@@ -1,4 +1,4 @@
-"""Small array idioms that JAX lacks: dtypes, concrete values, and gradients at kinks."""
+"""Small array idioms that JAX lacks: dtypes, concrete values, cheap reductions, and kinks."""
 
 import functools
 import operator
@@ -59,7 +59,7 @@ def same_values(one: Any, other: Any) -> Any:
     layouts = (jax.tree.map(lambda x: f"{x.dtype}{x.shape}", x) for x in (arrays, other_arrays))
     if not (eqx.tree_equal(rest, other_rest) and eqx.tree_equal(*layouts)):
         return False
-    equal = jax.tree.map(functools.partial(jnp.array_equal, equal_nan=True), arrays, other_arrays)
+    equal = jax.tree.map(lambda x, y: every((x == y) | (x != x) & (y != y)), arrays, other_arrays)
     return functools.reduce(operator.and_, jax.tree.leaves(equal), True)
 
 
@@ -74,8 +74,7 @@ def cast_floats(tree: Tree, dtype: DTypeLike) -> Tree:
 
 def frozen(tree: Tree) -> Tree:
     """`stop_gradient`, for a pytree that may hold more than arrays."""
-    arrays, others = eqx.partition(tree, eqx.is_array)
-    return eqx.combine(jax.lax.stop_gradient(arrays), others)
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_traced(x) else x, tree)
 
 
 def pinned(tree: Tree) -> Tree:
@@ -105,8 +104,51 @@ def largest(values: Array, axis: int) -> Array:
     return with_slope_of(values.max(axis), finite_or_zero(chosen.squeeze(axis)))
 
 
+@jax.custom_jvp
+def extremes(values: Array) -> tuple[Array, Array]:
+    """The least and the greatest of some floats."""
+    return _both_ends(values)
+
+
+@extremes.defjvp
+def _extremes_with_slopes(values: tuple[Array], slopes: tuple[Array]) -> Any:
+    return jax.jvp(lambda x: (x.min(), x.max()), values, slopes)
+
+
 def span(values: Array) -> Array:
-    return values.max() - values.min()
+    least, greatest = extremes(values)
+    return greatest - least
+
+
+def peak(values: Array) -> Array:
+    """The largest absolute value. It is for margins, so it has no gradient."""
+    least, greatest = _both_ends(frozen(values))
+    return jax.lax.max(-least, greatest)
+
+
+def every(flags: Array) -> Array:
+    return _both_ends(flags)[0]
+
+
+def some(flags: Array) -> Array:
+    return _both_ends(flags)[1]
+
+
+@jax.jit
+def _both_ends(values: Array) -> tuple[Array, Array]:
+    """`min` and `max` in one pass.
+
+    On a CPU, XLA stores the operand of one long reduction, and splits the work into several
+    kernels, which are what takes time to compile. It does neither to two reductions that are made
+    together. The barrier keeps them so, if only one is used.
+    """
+    starts = (True, False) if values.dtype == bool else (np.inf, -np.inf)
+
+    def combine(x: tuple[Array, Array], y: tuple[Array, Array]) -> tuple[Array, Array]:
+        return jax.lax.min(x[0], y[0]), jax.lax.max(x[1], y[1])
+
+    starts = tuple(np.array(starts, values.dtype))
+    return pinned(jax.lax.reduce((values, values), starts, combine, range(values.ndim)))
 
 
 def with_slope_of(value: Array, surrogate: Array) -> Array:

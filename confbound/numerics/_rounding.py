@@ -1,17 +1,30 @@
-"""Worst-case floating-point error. docs/guarantee.md derives every count that is passed in here."""
+"""Arithmetic whose worst-case error is known: sums, and rows of probabilities.
+
+docs/guarantee.md derives every count of roundings that is passed in here.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from confbound.numerics._arrays import pinned
+from confbound.numerics._arrays import concrete, float_dtype, locate, numpy_unless_traced, pinned
 
 # GPUs and TPUs round the factors of a matrix product unless told not to.
 FULL = jax.lax.Precision.HIGHEST
 
 _BLOCK = 64
-_SHORT_AXIS = 16
+# On a CPU, XLA splits a longer sum into several kernels, unless it is one of several sums.
+_SHORT_AXIS = 32
+SUM_TOLERANCE = 1e-5
+# Arithmetic such as p + t(q - p) leaves weights a rounding error below zero. They count as zero.
+_NEGATIVE_EPSILONS = 4
+
+Rows = Float[Array, "*rows n"]
 
 
 def growth(roundings: ArrayLike, dtype: DTypeLike) -> Array:
@@ -20,8 +33,9 @@ def growth(roundings: ArrayLike, dtype: DTypeLike) -> Array:
     The margin over `roundings * eps / 2` pays for higher-order terms, for the rounding of
     whatever the result multiplies, and for rows that sum to 1 only within 1e-5.
     """
-    first_order = jnp.asarray(roundings, dtype) * (jnp.finfo(dtype).eps / 2)
-    return 1.001 * first_order * jnp.exp(4 * first_order)
+    xp, roundings = numpy_unless_traced(roundings)
+    first_order = xp.asarray(roundings, dtype) * (jnp.finfo(dtype).eps / 2)
+    return 1.001 * first_order * xp.exp(4 * first_order)
 
 
 def round_up(value: Array, roundings: ArrayLike) -> Array:
@@ -37,30 +51,18 @@ def underflow(dtype: DTypeLike) -> float:
 
 def total(terms: Float[Array, "*batch n"]) -> Float[Array, "*batch"]:
     """A sum in blocks, whose error grows with `depth(n)` and not with n."""
-    while (count := terms.shape[-1]) > _BLOCK:
-        padded = jnp.pad(terms, [(0, 0)] * (terms.ndim - 1) + [(0, -count % _BLOCK)])
-        blocks = padded.reshape(*terms.shape[:-1], -(-count // _BLOCK), _BLOCK)
-        # Without the barrier XLA may merge the levels into one long sum.
-        terms = pinned(blocks.sum(-1))
-    return terms.sum(-1)
+    return terms.sum(-1) if terms.shape[-1] <= _SHORT_AXIS else totals(terms, terms)[0]
 
 
 @jax.custom_jvp
+@jax.jit
 def totals(*terms: Float[Array, "*batch n"]) -> tuple[Float[Array, "*batch"], ...]:
     """The `total` of each. On a CPU, one pass for all stores no terms, and is ten times faster."""
     terms = tuple(jnp.broadcast_arrays(*terms))
-    count = terms[0].shape[-1]
-    if count <= _SHORT_AXIS:
-        return _one_pass(terms)
-    if count <= _BLOCK:
-        return tuple(map(total, terms))
-    whole = count - count % _BLOCK
-    in_blocks = *terms[0].shape[:-1], whole // _BLOCK, _BLOCK
-    sums = _one_pass(tuple(x[..., :whole].reshape(in_blocks) for x in terms))
-    if whole < count:
-        rests = _one_pass(tuple(x[..., None, whole:] for x in terms))
-        sums = tuple(jnp.concatenate(parts, -1) for parts in zip(sums, rests, strict=True))
-    return tuple(map(total, pinned(sums)))
+    while terms[0].shape[-1] > _BLOCK:
+        # Without the barrier XLA may merge the levels into one long sum.
+        terms = pinned(_one_pass(tuple(map(_in_blocks, terms))))
+    return _one_pass(terms)
 
 
 @totals.defjvp
@@ -68,8 +70,14 @@ def _totals_with_slopes(terms: tuple[Array, ...], slopes: tuple[Array, ...]) -> 
     return totals(*terms), tuple(slope.sum(-1) for slope in jnp.broadcast_arrays(*slopes))
 
 
+def _in_blocks(terms: Array) -> Array:
+    widths = [(0, 0, 0)] * (terms.ndim - 1) + [(0, -terms.shape[-1] % _BLOCK, 0)]
+    padded = jax.lax.pad(terms, np.zeros((), terms.dtype), widths)
+    return padded.reshape(*terms.shape[:-1], padded.shape[-1] // _BLOCK, _BLOCK)
+
+
 def _one_pass(terms: tuple[Array, ...]) -> tuple[Array, ...]:
-    zeros = tuple(jnp.zeros((), x.dtype) for x in terms)
+    zeros = tuple(np.zeros((), x.dtype) for x in terms)
     return jax.lax.reduce(
         terms, zeros, lambda a, b: jax.tree.map(jnp.add, a, b), [terms[0].ndim - 1]
     )
@@ -78,3 +86,90 @@ def _one_pass(terms: tuple[Array, ...]) -> tuple[Array, ...]:
 def depth(count: int) -> int:
     """The most roundings that one term meets in `total`."""
     return count if count <= _BLOCK else _BLOCK + depth(-(-count // _BLOCK))
+
+
+def check_rows(name: str, rows: Rows | np.ndarray, axes: Sequence[str]) -> None:
+    """Raises if the rows are concrete and one is not a distribution."""
+    if (values := concrete(rows)) is None:
+        return
+    if (bad := ~(np.isfinite(values) & (values >= _least(rows)))).any():
+        index, place = locate(bad, axes)
+        raise ValueError(f"{name} is {values[index]:g}{place}, which is not a probability.")
+    sums = values.sum(-1, dtype=np.float64)
+    if (bad := np.abs(sums - 1) > SUM_TOLERANCE).any():
+        index, place = locate(bad, axes[:-1])
+        raise ValueError(
+            f"{name} sums to {sums[index]:.8g}{place}, not to 1. Its last axis must hold a "
+            f"distribution over each {axes[-1]}."
+        )
+
+
+def are_distributions(rows: Rows) -> Bool[Array, "*rows"]:
+    """The test of `check_rows`, for traced rows."""
+    return jnp.abs(_sums(rows)[1] - 1) <= SUM_TOLERANCE
+
+
+def clean(rows: Rows) -> Rows:
+    """Zeroes what cannot be a probability, so that bad input has a finite gradient."""
+    return jnp.where((rows >= 0) & (rows <= 2), rows, 0)
+
+
+def normalise(rows: Rows) -> Rows:
+    return clean(rows) / jnp.maximum(_sums(rows)[0], 0.5)[..., None]
+
+
+def as_distribution(guess: Float[Array, " n"], otherwise: Array | float) -> Float[Array, " n"]:
+    """Scales anything that a solver returns to mass 1. `normalise` needs rows that nearly have it.
+
+    Negative entries become 0, and keep their gradient. A guess with no usable mass is replaced.
+    """
+    clipped = guess - jax.lax.stop_gradient(jnp.minimum(guess, 0))
+    mass = total(clipped)
+    # Beyond these limits, the division could underflow.
+    least = float(jnp.finfo(mass.dtype).tiny) ** 0.5
+    usable = (mass > least) & (mass < 1 / least)
+    return jnp.where(usable, clipped / jnp.where(usable, mass, 1), otherwise)
+
+
+class Difference(NamedTuple):
+    """The difference of two normalised rows.
+
+    Attributes:
+        rows: The signed weights.
+        reach: A bound on each row's L1 norm. With n non-zero weights in play, the row's L1 error
+            is at most `growth(2n + 12) * reach`.
+        new: The first of the two rows, normalised.
+        valid: Whether it was a distribution.
+    """
+
+    rows: Rows
+    reach: Float[Array, "*rows"]
+    new: Rows
+    valid: Bool[Array, "*rows"]
+
+
+def difference(new: Rows, old: Rows) -> Difference:
+    """`normalise(new) - normalise(old)`, with an error that shrinks with the difference."""
+    raw = clean(new) - clean(old)
+    excess, size, mass, marked = totals(raw, jnp.abs(raw), clean(new), _marked(new))
+    mass = jnp.maximum(mass, 0.5)[..., None]
+    return Difference(
+        rows=(raw - excess[..., None] * normalise(old)) / mass,
+        reach=jax.lax.stop_gradient(size + jnp.abs(excess)),
+        new=clean(new) / mass,
+        valid=jnp.abs(marked - 1) <= SUM_TOLERANCE,
+    )
+
+
+def _sums(rows: Rows) -> tuple[Array, ...]:
+    """One pass, which XLA shares between `normalise` and `are_distributions`."""
+    return totals(clean(rows), _marked(rows))
+
+
+def _marked(rows: Rows) -> Rows:
+    """Puts a 2 in place of each NaN and negative weight, so that the row's sum gives it away."""
+    return jnp.where(rows >= _least(rows), rows, 2)
+
+
+def _least(rows: Rows | np.ndarray) -> float:
+    return -_NEGATIVE_EPSILONS * float(jnp.finfo(float_dtype(rows)).eps)

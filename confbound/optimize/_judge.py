@@ -84,7 +84,7 @@ class Judge:
 
     def __call__(self, current: Iterate, params: PyTree, negligible: float) -> Verdict:
         before = current.evaluation
-        after = evaluate_quietly(before.mdp, self.family(params))
+        after = evaluate_quietly(before.mdp, self.family(params), like=before)
         after = reconfigured(after, self.start.evaluation.pair.config)
         reached = self._iterate(params, after)
         gross = self.bound(before, after.pair)

@@ -44,7 +44,7 @@ def policy_gap(current: Evaluation) -> float:
     if run is None or np.array_equal(run.policy, policy):
         return gap
     greedy = jax.device_put(run.policy.astype(current.v.dtype))
-    best = evaluate_quietly(current.mdp, Pair(greedy, current.pair.config))
+    best = evaluate_quietly(current.mdp, Pair(greedy, current.pair.config), like=current)
     gain = float(best.expected_return) - float(current.expected_return)
     error = float(best.error_bound) + float(current.error_bound)
     return min(gap, gain + error + float(_greedy_gap(best, allowed, loops)))

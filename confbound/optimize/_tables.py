@@ -31,7 +31,7 @@ from confbound.numerics import is_traced
 from confbound.optimize._limits import Policy, States, live_mask, randomised
 from confbound.optimize._requirements import Requirements
 from confbound.search import choose, repeat
-from confbound.values import Evaluation, baseline_of, chain_of, evaluate_quietly, mean_reward
+from confbound.values import Evaluation, baseline_of, checked_config, evaluate_quietly, mean_reward
 
 ByState = Float[np.ndarray, " S"]
 ByAction = Float[np.ndarray, "S A"]
@@ -236,7 +236,8 @@ class TablesOf:
     def __call__(self, params: PyTree) -> Tables:
         if not self._moves_config:
             return self.at_start
-        return self._build(chain_of(self._start.mdp, self._family(params)).config)
+        chain, _ = checked_config(self._start.mdp, self._family(params).config)
+        return self._build(chain.config)
 
 
 def exceeds(policy: Policy, ceiling: Policy) -> States:

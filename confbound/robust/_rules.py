@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from confbound.model import Chain, Config, average, backup, dense, on_support
+from confbound.model import Config, average, backup, dense, on_support
 from confbound.numerics import FULL, Interval, finite_or_zero, growth, total
 from confbound.robust._worlds import Worlds
-from confbound.values import Change, Method, solvers
+from confbound.values import Change, visits_from
 
 # The mixing-aware rule costs a few products of S×S matrices.
 MOST_MIXING_STATES = 1024
@@ -120,9 +120,7 @@ class _Transfer:
         self.deviation = deviation
         self.kernel = _kernel(change.old.config, change.old.policy * worlds.visited[:, None])
         self.precision = worlds.precision + growth(len(self.kernel), deviation.dtype)
-        unknown = jnp.full_like(deviation, jnp.inf)
-        chain = Chain(jnp.ones_like(self.kernel[:, :1]), self.kernel[:, None], unknown, unknown)
-        self.solve = jax.vmap(solvers(chain, self.discount, Method()).forward)
+        self.solve = jax.vmap(visits_from(self.kernel, self.discount))
 
     def of(self, matrix: Float[Array, "S S"]) -> jax.tree_util.Partial:
         solved = finite_or_zero(self.solve(matrix))

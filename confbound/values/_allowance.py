@@ -3,27 +3,16 @@
 The bounds are written as if arithmetic were exact, and then widened by an `Allowance`.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from confbound.model import Chain, Clock, ConfMDP, safe_discount, safe_initial
-from confbound.numerics import (
-    Certificate,
-    depth,
-    growth,
-    round_up,
-    span,
-    total,
-    underflow,
-    widened,
-)
-from confbound.values._baseline import Baseline
-
-if TYPE_CHECKING:
-    from confbound.values._change import Change
+from confbound.numerics import Certificate, depth, growth, peak, round_up, span, total, widened
+from confbound.values._baseline import Baseline, flushed, residual_error
+from confbound.values._change import Change
 
 
 class Allowance(NamedTuple):
@@ -62,7 +51,7 @@ class Allowance(NamedTuple):
         return widened(exact, self.total(), details=details)
 
 
-def step_allowance(change: "Change", clock: Clock) -> Allowance:
+def step_allowance(change: Change, clock: Clock) -> Allowance:
     """How far Δ is from the candidate's return with the computed A as its reward.
 
     Args:
@@ -76,15 +65,15 @@ def step_allowance(change: "Change", clock: Clock) -> Allowance:
         solver=baseline.clock.spread(baseline.residual) * moved_visits,
         critic=2 * residual_error(baseline) * moved_visits,
         recomputation=_recomputed(change.scale, length),
-        underflow=_flushed(change.scale, length, clock.longest),
+        underflow=flushed(change.scale, length, clock.longest),
     )
 
 
-def residual_allowance(change: "Change", clock: Clock, values: Array, residual: Array) -> Allowance:
+def residual_allowance(change: Change, clock: Clock, values: Array, residual: Array) -> Allowance:
     """For the range and residual bounds, given their w and e."""
     length = clock.length.upper
-    largest_value = jnp.abs(clock.where_visited(values)).max()
-    largest_residual = jnp.abs(clock.where_visited(residual)).max()
+    largest_value = peak(clock.where_visited(values))
+    largest_residual = peak(clock.where_visited(residual))
     backup = growth(change.new.backup_roundings() + 6, values.dtype)
     sums = growth(2 * depth(len(values)) + clock.roundings + 24, values.dtype)
     return step_allowance(change, clock)._replace(
@@ -93,7 +82,7 @@ def residual_allowance(change: "Change", clock: Clock, values: Array, residual: 
     )
 
 
-def paper_allowance(change: "Change", penalty: Array, *, decoupled: bool) -> Allowance:
+def paper_allowance(change: Change, penalty: Array, *, decoupled: bool) -> Allowance:
     """For a bound that is a mean advantage, plus or minus this penalty."""
     clock = change.baseline.clock
     step = step_allowance(change, clock)
@@ -107,7 +96,7 @@ def paper_allowance(change: "Change", penalty: Array, *, decoupled: bool) -> All
     )
 
 
-def robust_allowance(change: "Change", gains: Array, scale: Array, longest: Array) -> Allowance:
+def robust_allowance(change: Change, gains: Array, scale: Array, longest: Array) -> Allowance:
     """What is left to pay once every step of a robust bound has been rounded down.
 
     Args:
@@ -122,74 +111,48 @@ def robust_allowance(change: "Change", gains: Array, scale: Array, longest: Arra
         solver=none,
         critic=none,
         recomputation=_recomputed(scale, steps),
-        underflow=_flushed(scale, steps, steps),
+        underflow=flushed(scale, steps, steps),
         sums=sums * total(safe_initial(change.mdp) * jnp.abs(gains)).max(),
     )
 
 
-def step_precision(change: "Change") -> Float[Array, ""]:
+def step_precision(change: Change) -> Float[Array, ""]:
     """The relative error in a step's rows, and in their products with rewards and values."""
     actions = change.old.policy.shape[1]
     return growth(3 * change.row_terms + 3 * actions + 24, change.scale.dtype)
 
 
-def largest_move(change: "Change") -> Float[Array, ""]:
+def largest_move(change: Change) -> Float[Array, ""]:
     """At least ‖P'(s) - P(s)‖₁ at any state.
 
     The margin is for rows that sum to 1 only within 1e-5, and for the 1,000 roundings or fewer
     that `total` makes.
     """
-    return 1.001 * change.moved.max()
+    return 1.001 * peak(change.moved)
 
 
-def advantage_error(change: "Change") -> Float[Array, ""]:
+def advantage_error(change: Change) -> Float[Array, ""]:
     """The rounding error in A, at any state."""
     return step_precision(change) * _advantage_size(change)
 
 
-def _advantage_size(change: "Change") -> Float[Array, ""]:
+def _advantage_size(change: Change) -> Float[Array, ""]:
     """The most that the terms of A add up to in size, at any state."""
-    size = change.moved.max() * change.scale
+    size = peak(change.moved) * change.scale
     if change.pays_on_outcomes:
-        size += total(change.old.policy * change.repriced).max()
+        size += peak(total(change.old.policy * change.repriced))
     return size
 
 
-def residual_error(baseline: Baseline) -> Float[Array, ""]:
-    """The rounding error in the critic's residual, or in one of its action values."""
-    return growth(baseline.chain.backup_roundings() + 6, baseline.q.dtype) * baseline.scale
-
-
-def gain_error(baseline: Baseline) -> Float[Array, ""]:
-    """What each step of any policy may gain beyond its computed advantage over the critic."""
-    # Two action values in an advantage, two ends of the residual's span, and the sums over states.
-    roundings = 4 * (baseline.chain.backup_roundings() + 6) + 4 * depth(len(baseline.q)) + 48
-    rounding = growth(roundings, baseline.q.dtype) * baseline.scale
-    flushed = _flushed(baseline.scale, baseline.clock.length.upper, baseline.clock.longest)
-    return baseline.clock.spread(baseline.residual) + rounding + flushed
-
-
-def penalty_error(change: "Change", penalty: Array) -> Float[Array, ""]:
+def penalty_error(change: Change, penalty: Array) -> Float[Array, ""]:
     """The rounding error in a mean distance, once multiplied by a few constants."""
     states, actions = change.old.policy.shape
     return growth(2 * depth(states) + 2 * actions + 48, penalty.dtype) * penalty
 
 
-def occupancy_error(change: "Change") -> Float[Array, ""]:
+def occupancy_error(change: Change) -> Float[Array, ""]:
     """A bound on the total variation that an inexact current occupancy adds to μ' - μ."""
     return jax.lax.stop_gradient(flow_residual(change.mdp, change.old, change.visits).surplus)
-
-
-def value_error(baseline: Baseline, unsolved: Array, level: Array) -> Float[Array, ""]:
-    """How far the critic plus `level` is from v, given the largest residual that was left."""
-    accumulated = (unsolved + residual_error(baseline)) * baseline.clock.longest
-    sums = growth(2 * depth(len(baseline.residual)) + 16, level.dtype)
-    rounding = sums * (accumulated + baseline.scale + jnp.abs(level))
-    return (
-        accumulated
-        + rounding
-        + _flushed(baseline.scale, baseline.clock.length.upper, baseline.clock.longest)
-    )
 
 
 def recompilation_error(baseline: Baseline, certificate: Certificate | None = None) -> Array:
@@ -229,13 +192,7 @@ def _recomputed(scale: Array, length: Array) -> Float[Array, ""]:
     return growth(4, scale.dtype) * scale * length
 
 
-def _flushed(scale: Array, length: Array, longest: Array) -> Float[Array, ""]:
-    """Lengths below 1 count as 1, or this term could underflow itself."""
-    steps = jnp.maximum(length, 1) * jnp.maximum(longest, 1)
-    return underflow(scale.dtype) * (1 + scale) * steps
-
-
-def _moved_visits(change: "Change", clock: Clock) -> Float[Array, ""]:
+def _moved_visits(change: Change, clock: Clock) -> Float[Array, ""]:
     """At least the expected visits that the step adds, and at least those that it removes."""
     old_length = change.baseline.clock.length.upper
     by_step = old_length * change.discount * largest_move(change) / 2 * clock.longest

@@ -1,7 +1,8 @@
-"""What every bound needs to know about the current pair, worked out once."""
+"""What every bound needs to know about the current pair, and how far off that may be."""
+
+from typing import NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -16,7 +17,7 @@ from confbound.model import (
     safe_discount,
     weights,
 )
-from confbound.numerics import total, totals
+from confbound.numerics import depth, growth, peak, totals, underflow
 
 
 def mean_reward(config: Config, rewards: Float[Array, "S #A #K"]) -> Float[Array, "S #A"]:
@@ -27,6 +28,37 @@ def mean_reward(config: Config, rewards: Float[Array, "S #A #K"]) -> Float[Array
     is_gain = terms > 0
     gains, losses = totals(jnp.where(is_gain, terms, 0), jnp.where(is_gain, 0, terms))
     return gains + losses
+
+
+class Payments(NamedTuple):
+    """What a normalised configuration pays, less an offset.
+
+    Attributes:
+        mean: Σ_s' p(s'|s,a) r.
+        size: At least |r|. Rewards that meet only zero weights cause no rounding.
+    """
+
+    offset: Float[Array, ""]
+    mean: Float[Array, "S A"]
+    size: Float[Array, ""]
+
+    @staticmethod
+    def of(mdp: ConfMDP, config: Config, offset: Array) -> "Payments":
+        sizes = reward_sizes(mdp, config, offset)
+        if sizes.shape[-1] > 1:
+            sizes = jnp.where(weights(config) > 0, sizes, 0)
+        if mdp.available is not None:
+            sizes = jnp.where(mdp.available[..., None], sizes, 0)
+        mean = mean_reward(config, rewards(mdp, config, offset))
+        return Payments(offset, jnp.broadcast_to(mean, weights(config).shape[:2]), peak(sizes))
+
+    def q(self, mdp: ConfMDP, config: Config, values: Float[Array, " S"]) -> Float[Array, "S A"]:
+        """Σ_s' p(s'|s,a) (r + γw)."""
+        return self.mean + safe_discount(mdp) * backup(config, values)
+
+    def scale(self, values: Float[Array, " S"]) -> Float[Array, ""]:
+        """At least |r + γw|."""
+        return self.size + peak(values)
 
 
 class Critic(eqx.Module):
@@ -43,21 +75,10 @@ class Critic(eqx.Module):
         return rewards(mdp, config, self.offset)
 
     def q(self, mdp: ConfMDP, config: Config) -> Float[Array, "S A"]:
-        """Σ_s' p(s'|s,a) (r + γw), for a normalised configuration."""
-        immediate = mean_reward(config, self.rewards(mdp, config))
-        return immediate + safe_discount(mdp) * backup(config, self.values)
-
-    def scale(self, mdp: ConfMDP, config: Config) -> Float[Array, ""]:
-        """At least |r + γw|. Rewards that meet only zero weights cause no rounding."""
-        sizes = reward_sizes(mdp, config, self.offset)
-        if sizes.shape[-1] > 1:
-            sizes = jnp.where(weights(config) > 0, sizes, 0)
-        if mdp.available is not None:
-            sizes = jnp.where(mdp.available[..., None], sizes, 0)
-        return jax.lax.stop_gradient(sizes.max() + jnp.abs(self.values).max())
+        return Payments.of(mdp, config, self.offset).q(mdp, config, self.values)
 
 
-class Baseline(eqx.Module):
+class Baseline(NamedTuple):
     """The current chain, its clock, its critic, and how good that critic is.
 
     Attributes:
@@ -73,15 +94,39 @@ class Baseline(eqx.Module):
     scale: Float[Array, ""]
     residual: Float[Array, " S"]
 
-    def __init__(self, mdp: ConfMDP, chain: Chain, clock: Clock, critic: Critic) -> None:
-        self.chain = chain
-        self.clock = clock
-        self.critic = critic
-        self.q = critic.q(mdp, chain.config)
-        self.scale = critic.scale(mdp, chain.config)
-        self.residual = total(chain.policy * self.q) - critic.values
-
     @property
     def unvisited_residual(self) -> Float[Array, " S"]:
         """Where the current pair never goes, the critic may be wrong by any amount."""
         return self.residual - self.clock.where_visited(self.residual)
+
+
+def residual_error(baseline: Baseline) -> Float[Array, ""]:
+    """The rounding error in the critic's residual, or in one of its action values."""
+    return growth(baseline.chain.backup_roundings() + 6, baseline.q.dtype) * baseline.scale
+
+
+def gain_error(baseline: Baseline) -> Float[Array, ""]:
+    """What each step of any policy may gain beyond its computed advantage over the critic."""
+    # Two action values in an advantage, two ends of the residual's span, and the sums over states.
+    roundings = 4 * (baseline.chain.backup_roundings() + 6) + 4 * depth(len(baseline.q)) + 48
+    rounding = growth(roundings, baseline.q.dtype) * baseline.scale
+    lost = flushed(baseline.scale, baseline.clock.length.upper, baseline.clock.longest)
+    return baseline.clock.spread(baseline.residual) + rounding + lost
+
+
+def value_error(baseline: Baseline, unsolved: Array, level: Array) -> Float[Array, ""]:
+    """How far the critic plus `level` is from v, given the largest residual that was left."""
+    accumulated = (unsolved + residual_error(baseline)) * baseline.clock.longest
+    sums = growth(2 * depth(len(baseline.residual)) + 16, level.dtype)
+    rounding = sums * (accumulated + baseline.scale + jnp.abs(level))
+    return (
+        accumulated
+        + rounding
+        + flushed(baseline.scale, baseline.clock.length.upper, baseline.clock.longest)
+    )
+
+
+def flushed(scale: Array, length: Array, longest: Array) -> Float[Array, ""]:
+    """Lengths below 1 count as 1, or this term could underflow itself."""
+    steps = jnp.maximum(length, 1) * jnp.maximum(longest, 1)
+    return underflow(scale.dtype) * (1 + scale) * steps

@@ -5,7 +5,6 @@ starts from the A of a `Change`. It is built from the differences between the tw
 its rounding error shrinks with the step.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,7 +18,7 @@ from confbound.model import (
     Config,
     ConfMDP,
     Pair,
-    absorbing,
+    absorbing_config,
     absorbing_policy,
     align,
     backup,
@@ -37,16 +36,22 @@ from confbound.model import (
 from confbound.numerics import (
     Difference,
     difference,
+    every,
     finite_or_zero,
     known_true,
     normalise,
     pinned,
-    same_objects,
     total,
     totals,
 )
-from confbound.values._baseline import Baseline
-from confbound.values._evaluation import Evaluation, baseline_of, evaluate_again, up_to_date
+from confbound.values._baseline import Baseline, Payments
+from confbound.values._evaluation import (
+    Evaluation,
+    baseline_of,
+    evaluate_again,
+    shares_config,
+    up_to_date,
+)
 
 Result = TypeVar("Result")
 
@@ -87,19 +92,18 @@ class Change(eqx.Module):
         """A configuration of None stands for the current one."""
         mdp = current.mdp
         baseline = baseline_of(current)
-        old, policy, config = pinned((current.pair, policy, config))
-        old = absorbing(mdp, old)
-        policy = absorbing_policy(mdp, policy)
+        old_policy = absorbing_policy(mdp, pinned(current.pair.policy))
+        policy = absorbing_policy(mdp, pinned(policy))
         if config is None:
             side = _same_config(baseline)
         else:
-            side = _new_config(mdp, baseline, old.config, absorbing(mdp, Pair(policy, config)))
+            side = _new_config(mdp, baseline, pinned(current.pair.config), pinned(config))
 
         self.mdp = mdp
         self.baseline = baseline
         self.discount = safe_discount(mdp)
         self.occupancy = normalise(current.occupancy)
-        self.policy_step = difference(policy, old.policy)
+        self.policy_step = difference(policy, old_policy)
         self.config_step = side.step
         self.support = side.support
         self.config_advantage = side.advantage
@@ -115,7 +119,7 @@ class Change(eqx.Module):
         if mdp.terminal is not None:
             self.advantage += baseline.unvisited_residual
         self.moved = jax.lax.stop_gradient(self.policy_step.reach + config_reach)
-        policy_is_valid = self.policy_step.valid.all() & respects_available(mdp, policy)
+        policy_is_valid = every(self.policy_step.valid & respects_available(mdp, policy))
         self.valid = current.valid & metrics_are_valid(mdp) & policy_is_valid & side.valid
 
     @property
@@ -181,32 +185,37 @@ def _same_config(baseline: Baseline) -> _ConfigSide:
     )
 
 
-def _new_config(mdp: ConfMDP, baseline: Baseline, old: Config, candidate: Pair) -> _ConfigSide:
+def _new_config(mdp: ConfMDP, baseline: Baseline, old: Config, candidate: Config) -> _ConfigSide:
     critic = baseline.critic
-    new, old = align(candidate.config, old)
+    new, old = align(absorbing_config(mdp, candidate), absorbing_config(mdp, old))
     step = difference(weights(new), weights(old))
     advantage = safe_discount(mdp) * backup(with_weights(new, step.rows), critic.values)
     rewards = critic.rewards(mdp, new)
     if rewards.shape[-1] > 1:
         advantage += total(step.rows * rewards)
-    chain = Chain.of(mdp, candidate)
-    scale = jnp.maximum(baseline.scale, critic.scale(mdp, chain.config))
+    chain = Chain.under(mdp, candidate)
+    payments = Payments.of(mdp, chain.config, critic.offset)
+    scale = jnp.maximum(baseline.scale, payments.scale(critic.values))
     repriced = jnp.zeros_like(advantage)
     if (raises := _reward_step(new, old)) is not None:
         advantage += total(raises)
         repriced = jax.lax.stop_gradient(total(jnp.abs(raises)))
         # The step also meets the new rewards of outcomes that only the current pair has.
-        scale = jnp.maximum(scale, critic.scale(mdp, with_weights(new, weights(old))))
+        crossed = Payments.of(mdp, with_weights(new, weights(old)), critic.offset)
+        scale = jnp.maximum(scale, crossed.scale(critic.values))
+    # A copy of the current configuration, such as an argument of `jit`, adds no terms.
+    counts = chain.row_terms, baseline.chain.row_terms
+    row_terms = jnp.where(every(step.reach == 0), jnp.maximum(*counts), jnp.add(*counts))
     return _ConfigSide(
         step=step,
         support=support(new),
         advantage=advantage,
         repriced=repriced,
         chain=chain,
-        q=critic.q(mdp, chain.config),
+        q=payments.q(mdp, chain.config, critic.values),
         scale=scale,
-        row_terms=jnp.minimum(chain.row_terms + baseline.chain.row_terms, step.rows.shape[-1]),
-        valid=config_is_valid(mdp, candidate.config),
+        row_terms=jnp.minimum(row_terms, step.rows.shape[-1]),
+        valid=config_is_valid(mdp, candidate),
     )
 
 
@@ -216,11 +225,6 @@ def _reward_step(new: Config, old: Config) -> Float[Array, "S A K"] | None:
     if after is None or before is None:
         return None
     return normalise(weights(old)) * (finite_or_zero(after) - finite_or_zero(before))
-
-
-def shares_config(current: Evaluation, candidate: Pair) -> bool:
-    """Whether the two configurations are the very same arrays, which spares comparing them."""
-    return same_objects(candidate.config, current.pair.config)
 
 
 def conform_step(current: Evaluation, candidate: Pair, name: str) -> tuple[Evaluation, Pair]:
@@ -245,16 +249,81 @@ def on_change(
     current, candidate = conform_step(current, candidate, "candidate")
     # Arguments lose their identity on the way into `jit`.
     config = None if shares_config(current, candidate) else candidate.config
-    result, valid = _compiled(formula)(current, candidate.policy, config, *options)
+    result, valid = _compiled(formula, current, candidate.policy, config, *options)
     if not known_true(valid):
         check_pair(current.mdp, candidate, "candidate")
     return result
 
 
-@functools.cache
-def _compiled(formula: Callable[..., Result]) -> Callable[..., tuple[Result, Array]]:
-    def run(current: Evaluation, policy: Array, config: Config | None, *options: Any) -> Any:
-        change = Change(current, policy, config)
-        return formula(change, *options), change.valid
+@eqx.filter_jit
+def _compiled(
+    formula: Callable[..., Result], current: Evaluation, policy: Array, config: Any, *options: Any
+) -> tuple[Result, Array]:
+    change = Change(current, policy, config)
+    return formula(change, *options), change.valid
 
-    return eqx.filter_jit(run)
+
+class Advantages(eqx.Module):
+    """The relative advantages of a candidate (π', p') over the current pair (π, p).
+
+    Wherever p' stands, u has the candidate's rewards on outcomes.
+
+    Attributes:
+        policy: The mean of `policy_by_state` under the current occupancy μ.
+        config: The mean of `config_by_state_action` under μ and π.
+        coupled: The mean of `coupled_by_state` under μ.
+        policy_by_state: Σ_a π'(a|s) q(s,a) - v(s).
+        config_by_state_action: Σ_s' p'(s'|s,a) u(s,a,s') - q(s,a).
+        coupled_by_state: Σ_a π'(a|s) Σ_s' p'(s'|s,a) u(s,a,s') - v(s).
+        valid: False if traced input was bad. The numbers then mean nothing.
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+        >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
+        >>> current = cb.evaluate(mdp, cb.Pair([0, 0], moves))
+        >>> gains = cb.advantages(current, cb.Pair([1, 0], moves))
+        >>> [round(gain, 4) for gain in gains.policy_by_state.tolist()]
+        [0.1818, 0.0]
+    """
+
+    policy: Float[Array, ""]
+    config: Float[Array, ""]
+    coupled: Float[Array, ""]
+    policy_by_state: Float[Array, " S"]
+    config_by_state_action: Float[Array, "S A"]
+    coupled_by_state: Float[Array, " S"]
+    valid: Bool[Array, ""]
+
+
+def advantages(current: Evaluation, candidate: Pair) -> Advantages:
+    """The one-step gains from the candidate's policy, its configuration, and both together.
+
+    Args:
+        current: The result of `evaluate`.
+        candidate: The pair to judge.
+
+    Returns:
+        The `Advantages`, from which you can build a bound of your own.
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+        >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
+        >>> current = cb.evaluate(mdp, cb.Pair([0, 0], moves))
+        >>> round(float(cb.advantages(current, cb.Pair([1, 0], moves)).coupled), 4)
+        0.1653
+    """
+    return on_change(_advantages, current, candidate)
+
+
+def _advantages(change: Change) -> Advantages:
+    return Advantages(
+        policy=change.expected_policy_advantage,
+        config=change.expected_config_advantage,
+        coupled=change.mean(change.advantage),
+        policy_by_state=change.policy_advantage,
+        config_by_state_action=change.config_advantage,
+        coupled_by_state=change.advantage,
+        valid=change.valid,
+    )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import warnings
-from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -14,35 +13,38 @@ from confbound.model import (
     Chain,
     Config,
     ConfMDP,
-    EpisodeClock,
     Pair,
     all_rewards,
     all_transitions,
     check_ends,
     check_pair,
+    config_is_valid,
     conform,
+    mdp_is_valid,
     outcome_rewards,
-    pair_is_valid,
+    policy_is_valid,
     safe_discount,
     safe_initial,
     weights,
 )
 from confbound.numerics import (
     ENABLE_FLOAT64,
+    as_distribution,
     as_limit,
+    extremes,
+    finite_or_zero,
+    frozen,
     is_traced,
     known_true,
+    peak,
     pinned,
     refuse_narrowing,
     same_objects,
     same_values,
     total,
 )
-from confbound.values._allowance import value_error
-from confbound.values._banded import is_banded
-from confbound.values._baseline import Baseline
-from confbound.values._solution import PairSolution, solve_pair
-from confbound.values._solve import Method, is_large_and_sparse
+from confbound.values._baseline import Baseline, Critic, Payments, value_error
+from confbound.values._solve import Solution, Solver, pose, settle, solve
 
 # Values that may be off by this share of the largest one are worth a warning.
 _INACCURATE = 1e-3
@@ -51,7 +53,7 @@ UNCHANGED_EPSILONS = 64
 
 
 class Evaluation(eqx.Module):
-    """The values of one pair. If `valid` is false, the numbers mean nothing.
+    """The values of one pair, from `evaluate`. If `valid` is false, the numbers mean nothing.
 
     Attributes:
         mdp: The problem.
@@ -63,6 +65,18 @@ class Evaluation(eqx.Module):
         valid: False if traced input was not a problem, not a pair, or may never end.
         error_bound: How far `expected_return` can be from J, or `v` from the truth at a state
             that the pair can reach.
+        solver: What solved for them. Its `name` is "dense LU", "sparse LU", "block elimination"
+            or "iteration".
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+        >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
+        >>> current = cb.evaluate(mdp, cb.Pair([0, 0], moves))
+        >>> [round(value, 4) for value in current.v.tolist()]
+        [0.1818, 1.0909]
+        >>> current.solver.name
+        'dense LU'
     """
 
     mdp: ConfMDP
@@ -73,7 +87,9 @@ class Evaluation(eqx.Module):
     expected_return: Float[Array, ""]
     valid: Bool[Array, ""]
     error_bound: Float[Array, ""]
+    solver: Solver
     _baseline: Baseline
+    _payments: Payments
     # What the baseline was worked out from, and in which dtype. See `up_to_date`.
     _premises: PyTree
     _dtype: np.dtype = eqx.field(static=True)
@@ -106,36 +122,48 @@ class Evaluation(eqx.Module):
 def evaluate(mdp: ConfMDP, pair: Pair, *, max_iterations: int | None = None) -> Evaluation:
     """Solves v = r̄ + γPv and μ = (1 - γ)ρ + γμP, and differentiates them implicitly.
 
-    Both come from one LU factorisation, or from BiCGSTAB for a large `Sparse` configuration. On a
-    CPU and outside `jit`, that is factorised too if each step leads to a state of nearby number.
-    `max_iterations` forces the iterative solver and cuts it short, which widens later
-    certificates and leaves them true. Otherwise, values that may be off by 0.1% cause a warning.
+    A dense or small chain is factorised. So is a large `Sparse` one in which each step leads to a
+    state of nearby number, and any other is solved by iteration. The result's `solver` says which.
+    Values that may be off by 0.1% cause a warning.
 
-    With terminal states, a pair whose episodes may never end is an error. States that it cannot
-    reach do not count.
+    Args:
+        mdp: The problem.
+        pair: The policy and the configuration. With terminal states, it is an error if an episode
+            may never end. States that the pair cannot reach do not count.
+        max_iterations: Forces the iterative solver and cuts it short, with no warning. That widens
+            later certificates, and leaves them true.
 
-    >>> import confbound as cb
-    >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
-    >>> swap = cb.Pair(policy=[[1.0], [1.0]], config=[[[0.0, 1.0]], [[1.0, 0.0]]])
-    >>> round(float(cb.evaluate(mdp, swap).expected_return), 4)
-    0.6667
+    Returns:
+        The `Evaluation`, which every bound takes as its `current`.
+
+    Example:
+        >>> import confbound as cb
+        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
+        >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
+        >>> current = cb.evaluate(mdp, cb.Pair([0, 0], moves))
+        >>> round(float(current.expected_return), 4)
+        0.1818
     """
     if max_iterations is not None:
         max_iterations = as_limit("max_iterations", max_iterations)
     mdp, pair = conform(mdp, pair)
-    solution = _evaluate(mdp, pair, max_iterations)
-    if not known_true(solution.valid):
+    evaluation, likely_error = _evaluate(mdp, pair, None, max_iterations)
+    if not known_true(evaluation.valid):
         check_pair(mdp, pair)
         check_ends(mdp, pair)
-    elif max_iterations is None and not is_traced(solution):
-        _warn_if_inaccurate(solution)
-    return _assembled(mdp, pair, solution, max_iterations)
+    elif max_iterations is None and not is_traced(evaluation):
+        _warn_if_inaccurate(evaluation, likely_error)
+    return evaluation
 
 
-def evaluate_quietly(mdp: ConfMDP, pair: Pair) -> Evaluation:
-    """`evaluate` for a pair that is only being tried: no error or warning, but `valid` tells."""
-    mdp, pair = conform(mdp, pair)
-    return _assembled(mdp, pair, _evaluate(mdp, pair, None), None)
+def evaluate_quietly(mdp: ConfMDP, pair: Pair, like: Evaluation | None = None) -> Evaluation:
+    """`evaluate` for a pair that is only being tried: no error or warning, but `valid` tells.
+
+    Args:
+        like: A valid evaluation. If it was made from the very same problem and configuration,
+            they are not checked and normalised again.
+    """
+    return _evaluate(*conform(mdp, pair), like, None)[0]
 
 
 def up_to_date(current: Evaluation) -> Evaluation:
@@ -163,6 +191,11 @@ def up_to_date(current: Evaluation) -> Evaluation:
     if not (is_traced(unchanged) or unchanged):
         return evaluate_again(current, current.mdp)
     return dataclasses.replace(current, valid=current.valid & unchanged, _premises=premises)
+
+
+def shares_config(current: Evaluation, candidate: Pair) -> bool:
+    """Whether the two configurations are the very same arrays, which spares comparing them."""
+    return same_objects(candidate.config, current.pair.config)
 
 
 def baseline_of(current: Evaluation) -> Baseline:
@@ -201,83 +234,115 @@ def _differ(start: Config, config: Config) -> Bool[Array, ""]:
     return ~jnp.array(jax.tree.leaves(jax.tree.map(is_close, start, config))).all()
 
 
-def _premises(mdp: ConfMDP, pair: Pair, occupancy: Array) -> PyTree:
-    return mdp.reward, mdp.discount, mdp.initial, mdp.available, mdp.terminal, pair, occupancy
+def _premises(mdp: ConfMDP, pair: Pair, occupancy: Array | None) -> PyTree:
+    tables = mdp.reward, mdp.discount, mdp.initial, mdp.available, mdp.terminal, pair.config
+    return tables, pair.policy, occupancy
 
 
-class _Solution(NamedTuple):
-    """An `Evaluation`'s computed fields. `likely_error` is its error bound less the worst case."""
-
-    v: Array
-    q: Array
-    occupancy: Array
-    expected_return: Array
-    valid: Array
-    error_bound: Array
-    baseline: Baseline
-    likely_error: Array
-
-
-def _assembled(
-    mdp: ConfMDP, pair: Pair, solution: _Solution, max_iterations: int | None
-) -> Evaluation:
-    premises = _premises(mdp, pair, solution.occupancy)
-    return Evaluation(mdp, pair, *solution[:-1], premises, solution.v.dtype, max_iterations)
-
-
-def _warn_if_inaccurate(solution: _Solution) -> None:
-    size = max(np.abs(solution.q).max(), float(solution.baseline.scale))
-    if not float(solution.likely_error) <= _INACCURATE * size:
+def _warn_if_inaccurate(evaluation: Evaluation, likely_error: Array) -> None:
+    size = max(np.abs(evaluation.q).max(), float(evaluation._baseline.scale))
+    if not float(likely_error) <= _INACCURATE * size:
+        dtype = evaluation.v.dtype
         remedy = f" For more digits, call {ENABLE_FLOAT64} and pass float64 arrays."
         warnings.warn(
-            f"The values, of up to {size:.3g}, may be off by {float(solution.error_bound):.3g}: "
-            f"the chain is too slow to solve accurately in {solution.v.dtype}. Certificates allow "
-            f"for that.{remedy * (solution.v.dtype == np.float32)}",
+            f"The values, of up to {size:.3g}, may be off by {float(evaluation.error_bound):.3g}: "
+            f"the chain is too slow to solve accurately in {dtype}. Certificates allow "
+            f"for that.{remedy * (dtype == np.float32)}",
             stacklevel=3,
         )
 
 
-def is_solved_on_host(mdp: ConfMDP, pair: Pair) -> bool:
-    """Whether `evaluate` would factorise this pair's chain with SciPy."""
-    return is_large_and_sparse(pair.config) and is_banded(mdp, pair)
+def _evaluate(
+    mdp: ConfMDP, pair: Pair, like: Evaluation | None, max_iterations: int | None
+) -> tuple[Evaluation, Array]:
+    """Also returns the likely error, which is the error bound less its worst case.
 
-
-def _evaluate(mdp: ConfMDP, pair: Pair, max_iterations: int | None) -> _Solution:
-    if max_iterations is None and is_solved_on_host(mdp, pair):
-        return _in_stages(mdp, pair, Method(on_host=True))
-    return _in_one_call(mdp, pair, Method(max_iterations))
-
-
-def _in_stages(mdp: ConfMDP, pair: Pair, method: Method) -> _Solution:
-    chain = chain_of(mdp, pair)
-    return _measured(mdp, pair, chain, solve_pair(mdp, chain, method))
-
-
-_in_one_call = eqx.filter_jit(_in_stages)
-
-
-@eqx.filter_jit
-def chain_of(mdp: ConfMDP, pair: Pair) -> Chain:
-    return Chain.of(mdp, pinned(pair))
-
-
-@eqx.filter_jit
-def _measured(mdp: ConfMDP, pair: Pair, chain: Chain, solution: PairSolution) -> _Solution:
-    clock, occupancy, critic, drift = solution
-    baseline = Baseline(mdp, chain, clock, critic)
-    level = (critic.offset + drift) * clock.steps
-    unsolved = jnp.abs(clock.where_visited(baseline.residual - drift)).max()
-    likely_error = (unsolved + jnp.finfo(level.dtype).eps * baseline.scale) * clock.longest
-    valid = pair_is_valid(mdp, pair)
-    if isinstance(clock, EpisodeClock):
-        valid &= clock.reach.ends
-    return _Solution(
-        v=critic.values + level,
-        q=baseline.q + (critic.offset + safe_discount(mdp) * level),
-        occupancy=occupancy,
-        expected_return=total(safe_initial(mdp) * critic.values) + level,
-        valid=valid,
-        error_bound=jnp.where(clock.valid, value_error(baseline, unsolved, level), jnp.inf),
-        baseline=baseline,
-        likely_error=jnp.where(clock.valid, likely_error, jnp.inf),
+    The stages are compiled one by one. So the solver sees concrete input as it is, and later
+    pairs and candidates share the programs.
+    """
+    if like is not None and same_objects(_premises(mdp, pair, None)[0], like._premises[0]):
+        chain, valid, payments = like._baseline.chain, like.valid, like._payments
+    else:
+        chain, valid = checked_config(mdp, pair.config)
+        payments = _levelled(mdp, chain.config)
+    nothing = np.zeros(len(pair.policy), pair.policy.dtype)
+    chain, system = pose(mdp, chain, pair.policy, payments.mean, nothing)
+    solution = solve(dataclasses.replace(system, max_iterations=max_iterations))
+    fields, baseline, likely_error = _measured(mdp, pair.policy, chain, payments, valid, solution)
+    evaluation = Evaluation(
+        mdp,
+        pair,
+        **fields,
+        solver=solution.solver,
+        _baseline=baseline._replace(chain=chain),
+        _payments=payments,
+        _premises=_premises(mdp, pair, fields["occupancy"]),
+        _dtype=baseline.q.dtype,
+        _max_iterations=max_iterations,
     )
+    return evaluation, likely_error
+
+
+def solve_candidate(current: Evaluation, candidate: Pair, may_collapse: bool) -> Solution:
+    """The candidate's chain with its advantage as the reward, rounded more than in a `Change`.
+
+    A bound no longer depends on its guess once that is solved for, so this has no gradient.
+    """
+    is_shared = shares_config(current, candidate)
+    current, candidate = frozen((current, candidate))
+    mdp, (chain, _, critic, q, *_) = current.mdp, current._baseline
+    if not is_shared:
+        chain, _ = checked_config(mdp, candidate.config)
+        q = eqx.filter_jit(Critic.q)(critic, mdp, chain.config)
+    _, system = pose(mdp, chain, candidate.policy, q, critic.values, may_collapse)
+    nearby = current.occupancy if mdp.terminal is None else None
+    return solve(dataclasses.replace(system, nearby=nearby))
+
+
+@eqx.filter_jit
+def checked_config(mdp: ConfMDP, config: Config) -> tuple[Chain, Bool[Array, ""]]:
+    """A chain that awaits its policy, and whether the problem and the configuration are valid."""
+    return Chain.under(mdp, pinned(config)), mdp_is_valid(mdp) & config_is_valid(mdp, config)
+
+
+@eqx.filter_jit
+def _levelled(mdp: ConfMDP, config: Config) -> Payments:
+    """Less the mean reward that is nearest to 0: none grows by that, and a common level is gone."""
+    payments = Payments.of(mdp, config, jnp.zeros_like(mdp.discount))
+    if mdp.terminal is not None:
+        return payments
+    means = frozen(payments.mean)
+    if mdp.available is not None:
+        means = jnp.where(mdp.available, means, means[0, mdp.available[0].argmax()])
+    return Payments.of(mdp, config, jnp.clip(0, *extremes(means)))
+
+
+@eqx.filter_jit
+def _measured(
+    mdp: ConfMDP, policy: Array, chain: Chain, payments: Payments, valid: Array, solution: Solution
+) -> tuple[dict[str, Array], Baseline, Array]:
+    clock, values, visits = settle(mdp, chain, solution)
+    drift = finite_or_zero(solution.drift)
+    if mdp.terminal is None:
+        # The offset takes up the mean reward, and `drift` keeps what rounding leaves of it.
+        offset = payments.offset + drift
+        drift += payments.offset - offset
+        payments = Payments.of(mdp, chain.config, offset)
+    q = payments.q(mdp, chain.config, values)
+    residual = total(chain.policy * q) - values
+    critic = Critic(payments.offset, values)
+    baseline = Baseline(chain, clock, critic, q, payments.scale(values), residual)
+    level = (critic.offset + drift) * clock.steps
+    unsolved = peak(clock.where_visited(residual - drift))
+    likely_error = (unsolved + jnp.finfo(level.dtype).eps * baseline.scale) * clock.longest
+    valid &= policy_is_valid(mdp, policy)
+    fields = {
+        "v": values + level,
+        "q": q + (critic.offset + safe_discount(mdp) * level),
+        "occupancy": as_distribution(visits, safe_initial(mdp)),
+        "expected_return": total(safe_initial(mdp) * values) + level,
+        "valid": valid if solution.reach is None else valid & solution.reach.ends,
+        "error_bound": jnp.where(clock.valid, value_error(baseline, unsolved, level), jnp.inf),
+    }
+    # The chain stays behind, since a compiled function would return a copy of it.
+    return fields, baseline._replace(chain=None), jnp.where(clock.valid, likely_error, jnp.inf)

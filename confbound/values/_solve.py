@@ -1,168 +1,345 @@
-"""The two linear systems of a chain, (I - γP) x = b and y (I - γP) = c, differentiated implicitly.
+"""A chain's visits and values: `pose` its systems, `solve` them, and `settle` what comes back.
 
-No certificate trusts these solutions: each measures the residuals for itself.
+`choose_solver` is the one place that decides how.
 """
 
-from collections.abc import Callable
+import dataclasses
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.scipy.sparse.linalg import bicgstab
-from jaxtyping import Array
+import numpy as np
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array, Float, Int
 
-from confbound.model import Chain, Config, Sparse, dense
-from confbound.numerics import refuse_large, select
-from confbound.values import _banded, _factors
+from confbound.model import (
+    Chain,
+    Clock,
+    ConfMDP,
+    Discounting,
+    EpisodeClock,
+    Reach,
+    Sparse,
+    absorbing_policy,
+    dense,
+    reach_of,
+    safe_discount,
+    safe_initial,
+    successors,
+    weights,
+    with_weights,
+)
+from confbound.numerics import (
+    finite_or_zero,
+    frozen,
+    is_traced,
+    normalise,
+    pinned,
+    refuse_large,
+    total,
+)
+from confbound.values._linear import (
+    Operator,
+    Solve,
+    block_elimination,
+    dense_lu,
+    iterate,
+    sparse_lu,
+)
 
-Operator = Callable[[Array], Array]
+ByState = Float[Array, " S"]
+
+SOLVERS = DENSE_LU, SPARSE_LU, BLOCKS, ITERATION = (
+    "dense LU",
+    "sparse LU",
+    "block elimination",
+    "iteration",
+)
 
 # Up to here, factorising a sparse chain is quicker and surer than iterating.
 _MAX_FACTORED_SPARSE_STATES = 512
+# Beyond this, a few steps from a nearby solution are quicker than factorising.
+_MAX_FACTORED_NEARBY_STATES = 128
 _MAX_ITERATIONS = 100_000
-_ITERATIONS_PER_RESTART = 100
-_CROSSINGS = 8
-_RESIDUAL_EPSILONS = 16
-_FAST_MIXING = 0.65
+# For each state, sparse factors cost about the square of the band, and iterating this much for each
+# step of the horizon.
+_OPERATIONS_PER_STEP = 128
+_LONGEST_HORIZON = 1000
+_MAX_FILL = 2**24
+# Blocks shrink as the chain grows, to stay within so many numbers, and are eliminated one by one.
+_BLOCK_ELEMENTS = 2**19
+_MAX_BLOCK = 32
+_MIN_BLOCK = 4
 
 
-class Solvers(NamedTuple):
-    """`each_backward` takes a stack of rewards."""
+class Solver(eqx.Module):
+    """Which solver was used. It is held as an array, since under `jit` values have a say in it."""
 
-    backward: Operator
-    forward: Operator
-    each_backward: Operator
+    index: Int[Array, "*batch"]
+
+    @property
+    def name(self) -> Any:
+        """One of `SOLVERS`, or an array of them for a batch. It needs concrete values."""
+        return np.array(SOLVERS, object)[np.asarray(self.index)]
+
+    def __str__(self) -> str:
+        return str(self.name)
 
 
-def is_large_and_sparse(config: Config) -> bool:
-    return isinstance(config, Sparse) and len(config.next_state) > _MAX_FACTORED_SPARSE_STATES
-
-
-class Method(NamedTuple):
-    """How the systems may be solved.
+class System(eqx.Module):
+    """(I - γP) w = reward and m (I - γP) = initial, and what may be done to solve them.
 
     Attributes:
+        chain: P. If it is sparse, its actions have been averaged out.
+        reach: With terminal states, the chain's. P is 0 from any state that may never end.
+        nearby: An occupancy that is close to m's. It marks a candidate that never ends, for which
+            half the digits are enough.
         max_iterations: Forces the iterative solver, and cuts it short.
         may_collapse: Whether a dense chain may be turned into an S×S kernel.
-        on_host: Whether to use SciPy, which takes a concrete chain that `is_banded`.
     """
 
-    max_iterations: int | None = None
-    may_collapse: bool = True
-    on_host: bool = False
+    chain: Chain
+    discount: Float[Array, ""]
+    initial: ByState
+    reward: ByState
+    reach: Reach | None = None
+    nearby: ByState | None = None
+    max_iterations: int | None = eqx.field(static=True, default=None)
+    may_collapse: bool = eqx.field(static=True, default=True)
 
 
-def solvers(
-    chain: Chain,
-    discount: Array,
-    method: Method,
-    *,
-    later: Array | float = 0.0,
-    depth: Array | int = 0,
-) -> Solvers:
-    """Maps rewards to values, and sources to discounted visits.
+class Solution(NamedTuple):
+    """What a solver returns, which may be anything.
 
-    Args:
-        later: The discounted number of steps that follow the first, if all sources share it.
-        depth: How many sweeps it may take before a residual shrinks at all.
+    Attributes:
+        values: w, for the reward less `drift`.
+        drift: The mean reward of a chain that never ends. Taking it out keeps w small.
+        remaining: With terminal states, the values for a reward of 1.
     """
-    max_iterations, may_collapse, on_host = method
-    if on_host:
-        return _on_the_host(chain, discount)
-    too_large = is_large_and_sparse(chain.config)
-    if isinstance(chain.config, Sparse) or may_collapse:
-        chain = chain.collapsed()
-    frozen, rate, later = jax.lax.stop_gradient((chain, discount, later))
-    states = len(chain.policy)
-    if too_large or not may_collapse or max_iterations is not None:
-        limit = max_iterations or _MAX_ITERATIONS
 
-        def solve(b: Array, transposed: bool, /) -> Array:
-            step = frozen.push if transposed else frozen.backup
-            # Starting with the right total mass removes the slowest mode of a push.
-            start = b + later * b.mean() if transposed else jnp.zeros_like(b)
-            order = 1 if transposed else jnp.inf
-            return _iterate(lambda x: x - rate * step(x), b, start, order, limit, depth)
+    visits: ByState
+    values: ByState
+    drift: Float[Array, ""]
+    remaining: ByState | None
+    reach: Reach | None
+    solver: Solver
 
+
+def pose(
+    mdp: ConfMDP, chain: Chain, policy: Array, q: Array, values: Array, may_collapse: bool = True
+) -> tuple[Chain, System]:
+    """The chain under a policy, and the system whose reward is that policy's mean of q - values."""
+    policy, system = _pose(mdp, chain.with_policy(None), policy, q, values, may_collapse)
+    if system.chain.config is None:
+        system = dataclasses.replace(system, chain=chain.with_policy(system.chain.policy))
+    return chain.with_policy(policy), system
+
+
+@eqx.filter_jit
+def _pose(
+    mdp: ConfMDP, chain: Chain, policy: Array, q: Array, values: Array, may_collapse: bool
+) -> tuple[Array, System]:
+    policy = normalise(absorbing_policy(mdp, pinned(policy)))
+    chain = chain.with_policy(policy)
+    initial, reward = safe_initial(mdp), total(policy * q) - values
+    reach = None if mdp.terminal is None else reach_of(mdp, chain, may_collapse=may_collapse)
+    if reach is not None:
+        # Where a chain may never end, the systems have no solution.
+        initial, reward = reach.ending * initial, reach.ending * reward
+        chain = chain.with_policy(policy * reach.ending[:, None])
+    if isinstance(chain.config, Sparse):
+        kernel = chain.kernel()
+        if reach is not None:
+            # A last step may lead anywhere, and would widen the band.
+            kernel = with_weights(kernel, weights(kernel) * reach.ending[successors(kernel)])
+        chain = Chain.of_kernel(kernel)
     else:
-        refuse_large(
-            f"Factorising a dense chain of {states:,} states",
-            "Give the configuration as Sparse, or set max_iterations to solve iteratively.",
-            elements=states**2,
-        )
-        system = jnp.eye(states, dtype=rate.dtype) - rate * dense(frozen.config)[:, 0]
-        solve = _factors.factorised(system)
+        # A compiled function would return a copy of the table.
+        chain = dataclasses.replace(chain, config=None)
+    system = System(chain, safe_discount(mdp), initial, reward, reach, may_collapse=may_collapse)
+    return policy, system
+
+
+def choose_solver(system: System) -> str:
+    """The quickest way that the system's shapes allow, and its values if they are known.
+
+    Block elimination has the last word itself, when it runs: it leaves a chain that it does not
+    suit to the iteration.
+    """
+    config, states = system.chain.config, len(system.reward)
+    if system.max_iterations is not None:
+        return ITERATION
+    if not (isinstance(config, Sparse) and states > _MAX_FACTORED_SPARSE_STATES):
+        few_steps = system.nearby is not None and states > _MAX_FACTORED_NEARBY_STATES
+        return DENSE_LU if system.may_collapse and not few_steps else ITERATION
+    if jax.default_backend() == "cpu" and not is_traced(system):
+        return SPARSE_LU if _has_a_narrow_band(system) else ITERATION
+    return BLOCKS if states * _MIN_BLOCK <= _BLOCK_ELEMENTS else ITERATION
+
+
+def _has_a_narrow_band(system: System) -> bool:
+    kernel, states = system.chain.config, len(system.reward)
+    next_state = np.asarray(successors(kernel))[:, 0]
+    jumps = np.abs(next_state - np.arange(states, dtype=next_state.dtype)[:, None])
+    is_taken = np.asarray(weights(kernel))[:, 0] > 0
+    band = int((np.minimum(jumps, states - jumps) * is_taken).max())
+    horizon = 1 / max(1 - float(system.discount), 1 / _LONGEST_HORIZON)
+    return band**2 <= _OPERATIONS_PER_STEP * horizon and band * states <= _MAX_FILL
+
+
+def solve(system: System) -> Solution:
+    """Solves both systems with the chosen solver, and differentiates them implicitly."""
+    solver = choose_solver(system)
+    if solver == SPARSE_LU:
+        with np.errstate(all="ignore"):
+            return _solve(jax.tree.map(np.asarray, system), solver)
+    if solver == DENSE_LU:
+        # It has no use for them, and without them a candidate shares `evaluate`'s program.
+        system = dataclasses.replace(system, nearby=None)
+    if system.nearby is not None and _builds_a_kernel(system):
+        return _solve_nearby(system)
+    return _solve_compiled(system, solver)
+
+
+def _builds_a_kernel(system: System) -> bool:
+    return system.may_collapse and not isinstance(system.chain.config, Sparse)
+
+
+@custom_vmap
+def _solve_nearby(system: System) -> Solution:
+    return _solve_compiled(system, ITERATION)
+
+
+@_solve_nearby.def_vmap
+def _solve_each(_: int, is_batched: list[Any], systems: System) -> tuple[Solution, Any]:
+    """Policies that share a dense configuration build no kernels: a step is one product for all."""
+
+    def solve_one(system: System) -> Solution:
+        has_own_config = is_batched[0].chain.config
+        return _solve_compiled(dataclasses.replace(system, may_collapse=has_own_config), ITERATION)
+
+    axes = jax.tree.map(lambda flag: 0 if flag else None, is_batched)
+    solutions = jax.vmap(solve_one, axes)(systems)
+    return solutions, jax.tree.map(lambda _: True, solutions)
+
+
+def _solve(system: System, solver: str) -> Solution:
+    """It keeps to operators, so that NumPy arrays compile nothing."""
+    forward, backward, used = _operators(system, solver)
+    visits = forward(system.initial)
+    if system.reach is not None:
+        # The rewards cannot be centred, since a constant would pay for length.
+        xp = np if solver == SPARSE_LU else jnp
+        values, remaining = backward(xp.stack([system.reward, system.reach.ending]))
+        return Solution(visits, values, xp.zeros((), values.dtype), remaining, system.reach, used)
+    shares = abs(visits) / (abs(visits).sum() + jnp.finfo(visits.dtype).tiny)
+    drift = frozen((shares * system.reward).sum())
+    return Solution(visits, backward(system.reward - drift), drift, None, None, used)
+
+
+_solve_compiled = jax.jit(_solve, static_argnums=1)
+
+
+def visits_from(kernel: Float[Array, "S S"], discount: Array) -> Operator:
+    """Maps any source to its discounted visits."""
+    nothing = jnp.zeros_like(kernel[0])
+    system = System(Chain.of_kernel(kernel[:, None]), discount, nothing, nothing)
+    return _operators(system, choose_solver(system))[0]
+
+
+def _operators(system: System, solver: str) -> tuple[Operator, Operator, Solver]:
+    """From a source to its visits, and from one reward or a stack of them to their values."""
+    chain, discount, index = system.chain, system.discount, np.int32(SOLVERS.index(solver))
+    if solver == SPARSE_LU:
+        direct = sparse_lu(chain.config, discount)
+        return partial(direct, transposed=True), partial(direct, transposed=False), Solver(index)
+    if _builds_a_kernel(system):
+        chain = chain.collapsed()
+    fixed_chain, fixed_system = frozen((chain, system))
+    if solver == DENSE_LU:
+        inverse = _factorised(fixed_chain, fixed_system.discount)
+    elif solver == BLOCKS:
+        inverse, index = _eliminated(fixed_chain, fixed_system)
+    else:
+        inverse = partial(_iterated, fixed_chain, fixed_system)
 
     def implicit(step: Operator, transposed: bool) -> Operator:
         return lambda b: jax.lax.custom_linear_solve(
             lambda x: x - discount * step(x),
             b,
-            lambda _, b: solve(b, transposed),
-            lambda _, b: solve(b, not transposed),
+            lambda _, b: inverse(b, transposed),
+            lambda _, b: inverse(b, not transposed),
         )
 
-    backward = implicit(chain.backup, False)
-    return Solvers(backward, implicit(chain.push, True), jax.vmap(backward))
+    backward = jnp.vectorize(implicit(chain.backup, False), signature="(s)->(s)")
+    return implicit(chain.push, True), backward, Solver(index)
 
 
-def _on_the_host(chain: Chain, discount: Array) -> Solvers:
-    solve = _banded.factorised(_kernel(chain), discount)
-    backward = partial(solve, transposed=False)
-    return Solvers(backward, partial(solve, transposed=True), backward)
+def _factorised(chain: Chain, discount: Array) -> Solve:
+    states = len(chain.policy)
+    refuse_large(
+        f"Factorising a dense chain of {states:,} states",
+        "Give the configuration as Sparse, or set max_iterations to solve iteratively.",
+        elements=states**2,
+    )
+    return dense_lu(jnp.eye(states, dtype=discount.dtype) - discount * dense(chain.config)[:, 0])
 
 
-_kernel = jax.jit(Chain.kernel)
+def _eliminated(chain: Chain, system: System) -> tuple[Solve, Array]:
+    """Block elimination if the chain is slow and fits it, and iteration for what is left."""
+    states = len(system.reward)
+    size = min(_MAX_BLOCK, _BLOCK_ELEMENTS // states)
+    direct, fits = block_elimination(chain.config, system.discount, size)
+    # A block costs about as much as half a step of the horizon does in iterations.
+    suits = fits & ((1 - system.discount) * (states / size) < 2)
+
+    def inverse(b: Array, transposed: bool) -> Array:
+        # Not a `cond`, which under `vmap` would eliminate even if it suits no member of the batch.
+        start = jax.lax.fori_loop(
+            0,
+            suits.astype(int),
+            lambda *_: finite_or_zero(direct(b, transposed)),
+            _first_guess(system, b, transposed),
+        )
+        return _iterated(chain, system, b, transposed, start)
+
+    return inverse, jnp.where(suits, *(np.int32(SOLVERS.index(x)) for x in (BLOCKS, ITERATION)))
 
 
-class _Progress(NamedTuple):
-    solution: Array
-    residual: Array
-    iterations: Array
-    stalled: Array
-
-
-def _iterate(
-    matrix: Operator, b: Array, start: Array, order: float, limit: int, depth: Array | int
+def _iterated(
+    chain: Chain, system: System, b: Array, transposed: bool, start: Array | None = None
 ) -> Array:
-    """Iterates until the residual is down to rounding, in the norm of this order.
+    step = chain.push if transposed else chain.backup
+    return iterate(
+        lambda x: x - system.discount * step(x),
+        b,
+        _first_guess(system, b, transposed) if start is None else start,
+        transposed=transposed,
+        limit=system.max_iterations or _MAX_ITERATIONS,
+        depth=0 if system.reach is None else system.reach.depth,
+        # The residual bound multiplies the two residuals, which takes them down to rounding.
+        slack=0 if system.nearby is None else 4 * float(jnp.finfo(b.dtype).eps) ** 0.5,
+    )
 
-    Value iteration goes first, since nothing beats it on a chain that mixes fast. Restarted
-    BiCGSTAB follows. When that breaks down, as on a deterministic cycle, value iteration takes
-    over for a round: it contracts the norm, so if it gains nothing either, only rounding is left.
-    Without a discount it contracts only over `depth` sweeps, which solve a finite horizon exactly.
-    """
-    tolerance = _RESIDUAL_EPSILONS * jnp.finfo(b.dtype).eps
-    # No Krylov method is done before it has crossed the chain, and a restart loses what it knew.
-    per_round = jnp.minimum(limit, jnp.maximum(_ITERATIONS_PER_RESTART, _CROSSINGS * depth))
 
-    def norm(x: Array) -> Array:
-        return jnp.linalg.norm(x, order)
+def _first_guess(system: System, b: Array, transposed: bool) -> Array:
+    if not transposed:
+        return jnp.zeros_like(b)
+    if system.reach is not None:
+        return b
+    if system.nearby is not None:
+        return system.nearby / (1 - system.discount)
+    # Starting with the right total mass removes the slowest mode of a push.
+    return b + system.discount / (1 - system.discount) * b.mean()
 
-    def unfinished(state: _Progress) -> Array:
-        inexact = norm(state.residual) > tolerance * norm(state.solution)
-        return inexact & ~state.stalled & (state.iterations < limit)
 
-    def at(solution: Array, iterations: Array) -> _Progress:
-        return _Progress(solution, b - matrix(solution), iterations, jnp.array(False))
-
-    def sweep(state: _Progress) -> _Progress:
-        new = at(state.solution + state.residual, state.iterations + 1)
-        fast = jnp.abs(new.residual).sum() < _FAST_MIXING * jnp.abs(state.residual).sum()
-        return new._replace(stalled=~fast & (new.iterations > depth))
-
-    def restart(state: _Progress) -> _Progress:
-        size = norm(state.residual)
-        wanted = tolerance * jnp.maximum(norm(state.solution), size) / size
-        step, _ = bicgstab(matrix, state.residual / size, tol=wanted / 2, maxiter=per_round)  # pyright: ignore[reportArgumentType]
-        new = at(state.solution + size * step, state.iterations + per_round)
-        helped = norm(new.residual) < size
-        # Not a `cond`, which under `vmap` would copy the chain for each member of the batch.
-        sweeps = jnp.where(helped, 0, per_round)
-        new = jax.lax.fori_loop(0, sweeps, lambda _, x: sweep(x), select(helped, new, state))
-        return new._replace(stalled=~(norm(new.residual) < size))
-
-    swept = jax.lax.while_loop(unfinished, sweep, at(start, jnp.array(0)))
-    return jax.lax.while_loop(
-        unfinished, restart, swept._replace(stalled=jnp.array(False))
-    ).solution
+def settle(mdp: ConfMDP, chain: Chain, solution: Solution) -> tuple[Clock, ByState, ByState]:
+    """The chain's clock, its values and its visits. All are 0 unless it is sure to end."""
+    values, reach = finite_or_zero(solution.values), solution.reach
+    if reach is None or solution.remaining is None:
+        return Discounting(mdp), values, solution.visits
+    clock = EpisodeClock.of(mdp, chain, reach, reach.ending * solution.remaining)
+    visits = (reach.visited & reach.ending) * finite_or_zero(solution.visits)
+    return clock, reach.ending * values, visits

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import confbound as cb
-from confbound.numerics import _chunks
+from confbound.numerics import _batches
 from tests import ROOT, oracle
 from tests.spread import BOUND, batch, simulated
 
@@ -65,7 +65,7 @@ def test_many_policies_on_a_large_dense_model_share_its_products_and_stay_tight(
         return cb.certify_batch(current, cb.Pair(policies, current.pair.config), bound=bound)
 
     def largest_array(bound):
-        return max(_chunks._sizes(jax.make_jaxpr(partial(judge, bound=bound))(policies[1:])))
+        return max(_batches._sizes(jax.make_jaxpr(partial(judge, bound=bound))(policies[1:])))
 
     def with_kernels(current, candidate):
         kernel = jnp.einsum("sa,sat->st", candidate.policy, candidate.config)
@@ -81,7 +81,7 @@ def test_many_policies_on_a_large_dense_model_share_its_products_and_stay_tight(
 
 def test_chunks_of_any_size_and_ones_own_bound_compile_once(monkeypatch):
     current, candidates = batch(11)
-    monkeypatch.setattr(_chunks, "chunk_elements", lambda: 200)
+    monkeypatch.setattr(_batches, "chunk_elements", lambda: 200)
     chex.clear_trace_counter()
 
     # One trace sizes the chunks, and one is compiled.

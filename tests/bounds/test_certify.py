@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import confbound as cb
-from confbound.numerics._chunks import _sizes, elements_per_row
+from confbound.numerics._batches import _sizes, elements_per_row
 from tests import oracle
 
 SECOND_ORDER = {

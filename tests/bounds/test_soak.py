@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import confbound as cb
-from confbound.bounds import _certify, _lookahead
-from confbound.values import Change
+from confbound.bounds import _certify
+from confbound.values import solve_candidate
 from tests import oracle
 from tests.soak import BOUNDS, Shape, soak
 
@@ -76,14 +76,14 @@ def test_a_chain_on_which_bicgstab_goes_astray():
 def test_visits_that_have_lost_their_mass_still_give_a_true_bound(factor, monkeypatch):
     """The residual bound takes half of ‖η‖₁, which is right only if η has no mass."""
 
-    def astray(start, *_):
-        return start._replace(visits=factor * start.visits)
+    def astray(*step, **options):
+        solution = solve_candidate(*step, **options)
+        return solution._replace(visits=factor * solution.visits, values=0 * solution.values)
 
-    monkeypatch.setattr(_lookahead, "_converge", astray)
+    monkeypatch.setattr(_certify, "solve_candidate", astray)
     mdp, pair = two_states(np.float32([0, 1]))
     old, new = pair(0.5, 0.5), pair(0.9, 0.7)
-    change = Change(cb.evaluate(mdp, old), new.policy, new.config)
-    certificate = _certify._certify(change, None, None)
+    certificate = cb.certify(cb.evaluate(mdp, old), new)
     assert np.isfinite(certificate.lower)
     assert_encloses(certificate, oracle.improvement(mdp, old, new))
 
@@ -92,7 +92,7 @@ def test_an_evaluation_in_float32_lends_no_clock_to_a_certificate_in_float64():
     mdp, stay = cb.ConfMDP(np.float32([[0, 1]]), np.float32(0.9), np.float32([1])), [[[1], [1]]]
     current = cb.evaluate(mdp, cb.Pair(np.float64([[1, 0]]), np.float32(stay)))
     candidate = cb.evaluate(mdp, cb.Pair(np.float32([[0, 1]]), np.float32(stay)))
-    assert_encloses(_certify.certify_evaluated(current, candidate), 1 / (1 - float(mdp.discount)))
+    assert_encloses(cb.certify(current, candidate.pair), 1 / (1 - float(mdp.discount)))
 
 
 def two_states(reward, metric=None):

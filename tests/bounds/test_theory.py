@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import confbound as cb
-from confbound.numerics._series import residual_series
+from confbound.bounds._residual import residual_series
 from confbound.study import ALL_BOUNDS
 from tests import oracle
 

@@ -14,7 +14,7 @@ from hypothesis import given, strategies
 import confbound as cb
 from confbound.cli._report import down, nearest, up
 from confbound.cli._request import CONTINUOUS, FINITE
-from confbound.model._transition_reward import TransitionReward
+from confbound.model import TransitionReward
 from tests import ROOT
 from tests.cli.support import MODELS, NEW_RULE, OLD_RULE, PUMP, confbound, is_png, pump, true_return
 

@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 
 import confbound as cb
+from confbound.bounds._residual import residual_series
 from confbound.continuous import lipschitz_bound, shift_bound
 from confbound.lipschitz import contraction_margin, u_constant
 from confbound.metrics import row_distances
 from confbound.model import Chain
-from confbound.numerics import depth, growth, residual_series, round_up, total
+from confbound.numerics import depth, growth, round_up, total
 from confbound.transport._sinkhorn import _feasible_cost, _usable_kernel
 from confbound.values import Critic
 from tests import oracle

@@ -98,7 +98,7 @@ def test_advantage_tiny_raises_are_lost_between_two_large_ones():
         parts = (np.float32(x[order]).reshape(stay.shape) for x in (weights, rewards))
         return cb.Pair(np.ones((1, 1), "f"), cb.Sparse(stay, *parts))
 
-    steps = [(mdp, paying(order, 0 * paid), paying(order, paid)) for order in lossy_orders(63)]
+    steps = [(mdp, paying(order, -paid), paying(order, paid)) for order in lossy_orders(63)]
     assert_needs("advantage", *judged(QUICK, steps))
 
 
@@ -376,7 +376,7 @@ def test_a_margin_covers_the_rounding_of_its_level_and_of_the_return():
         mdp, stay = problem([paid], 0.7, [1]), pair([[1]], [[[1]]])
         constraint = cb.Constraint(mdp.reward, level)
         requirements = Requirements.checked(cb.evaluate(mdp, stay), None, None, [constraint])
-        (margin,) = wide(requirements.margins(requirements.evaluations(stay)))
+        (margin,) = wide(requirements.margins(stay))
         assert 0 < margin <= oracle.solve(mdp, stay).J - level
 
 

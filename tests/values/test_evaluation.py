@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import confbound as cb
-from confbound.values._factors import factorised
+from confbound.values._linear import dense_lu
 from tests import oracle
 
 
@@ -103,7 +103,7 @@ def test_the_error_bound_covers_a_solve_that_was_cut_short():
 def test_batches_reach_lapack_in_pieces_that_it_does_not_split():
     """Two split batches at once can deadlock on two cores."""
     matrices = np.eye(30) + np.random.default_rng(0).random((3, 7, 30, 30)) / 30
-    solve = jax.vmap(jax.vmap(lambda x: factorised(x)(x[0], True)))
+    solve = jax.vmap(jax.vmap(lambda x: dense_lu(x)(x[0], True)))
     expected = np.linalg.solve(matrices.mT, matrices[..., 0, :, None])[..., 0]
     np.testing.assert_allclose(solve(matrices), expected, atol=1e-12)
     program = jax.jit(solve).lower(matrices).as_text()

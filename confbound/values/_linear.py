@@ -1,0 +1,202 @@
+"""Four ways to solve (I - γP) x = b, and the same system transposed.
+
+None is for differentiating, and no certificate trusts them: each measures the residuals itself.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_batching import custom_vmap
+from jax.scipy.linalg import lu_factor, lu_solve
+from jax.scipy.sparse.linalg import bicgstab
+from jaxtyping import Array, Bool, Float
+
+from confbound.model import Config, successors, weights
+from confbound.numerics import FULL, every, peak, select, total
+
+Operator = Callable[[Array], Array]
+# The second argument says whether to transpose the system.
+Solve = Callable[[Array, bool], Array]
+
+# jaxlib splits a batch of LAPACK calls from 200,000 operations on.
+_UNSPLIT_OPERATIONS = 150_000
+_ITERATIONS_PER_RESTART = 100
+_CROSSINGS = 8
+_RESIDUAL_EPSILONS = 16
+_FAST_MIXING = 0.65
+
+
+def dense_lu(matrix: Float[Array, "n n"]) -> Solve:
+    """LU factors that are safe under `vmap`."""
+    # LAPACK reads by columns. Building a kernel in that order would be ten times slower.
+    factors = _in_pieces(lu_factor, len(matrix) ** 3)(matrix.T)
+
+    def solve(b: Array, transposed: bool) -> Array:
+        substitute = partial(lu_solve, trans=int(not transposed))
+        return _in_pieces(substitute, len(b) * b.size)(factors, b)
+
+    return solve
+
+
+def _in_pieces(function: Callable[..., Any], operations: int) -> Callable[..., Any]:
+    """Hands a batch to LAPACK in pieces that are too small to be split.
+
+    On a CPU, jaxlib splits a batch over XLA's threads, and blocks one of them to wait. With as many
+    such calls at once as there are cores, it waits for ever.
+    """
+    if jax.default_backend() != "cpu":
+        return function
+    call = custom_vmap(lambda *arguments: function(*arguments))
+
+    @call.def_vmap
+    def rule(size: int, is_batched: list[Any], *arguments: Any) -> tuple[Any, Any]:
+        # Several right-hand sides for one matrix make one call, which is never split.
+        one_matrix = not any(jax.tree.leaves(is_batched[0]))
+        if one_matrix or size == 1 or size * operations <= _UNSPLIT_OPERATIONS:
+            axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_batched))
+            result = _in_pieces(jax.vmap(function, axes), size * operations)(*arguments)
+        else:
+            own, shared = eqx.partition(arguments, tuple(is_batched))
+            piece = max(1, _UNSPLIT_OPERATIONS // operations)
+            result = jax.lax.map(lambda x: call(*eqx.combine(x, shared)), own, batch_size=piece)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return call
+
+
+def sparse_lu(kernel: Config, discount: Array) -> Solve:
+    """SciPy's factors, for NumPy arrays. It works in float64, along the last axis of b."""
+    from scipy.sparse import csr_array, eye_array
+    from scipy.sparse.linalg import splu
+
+    states, _, slots = weights(kernel).shape
+    entries = float(discount) * np.asarray(weights(kernel), float).ravel()
+    columns = np.clip(successors(kernel).ravel(), 0, states - 1)
+    moves = csr_array((entries, columns, slots * np.arange(states + 1)), shape=(states, states))
+    moves.eliminate_zeros()
+    system = eye_array(states, format="csr") - moves
+    try:
+        # Supernodes do not pay in factors this sparse.
+        factors = splu(system.T, relax=1, panel_size=1)
+    except RuntimeError:
+        # It is singular within rounding. Dense factors say so in the same way.
+        return lambda b, transposed: np.nan * b
+
+    def solve(b: Array, transposed: bool) -> Array:
+        return factors.solve(np.asarray(b, float).T, "N" if transposed else "T").T.astype(b.dtype)
+
+    return solve
+
+
+def block_elimination(kernel: Config, discount: Array, size: int) -> tuple[Solve, Bool[Array, ""]]:
+    """Gaussian elimination on blocks of so many states, and whether it fits this chain.
+
+    It fits if no step passes over a block. The states are taken from both ends in turn, so that a
+    ring fits as well as a line.
+    """
+    states = len(weights(kernel))
+    blocks = -(-states // size)
+
+    def place(state: Array) -> Array:
+        return jnp.minimum(2 * state, 2 * (states - state) - 1)
+
+    places = place(jnp.arange(states))
+    origins, targets = places[:, None], place(successors(kernel)[:, 0])
+    entries = discount * weights(kernel)[:, 0]
+    times = partial(jnp.matmul, precision=FULL)
+
+    def eliminate(last: tuple[Array, Array], block: tuple[Array, Array]) -> Any:
+        """Writes a block's unknowns as `known + onwards @ (the next block's)`."""
+        (last_known, last_onwards), (source, (back, within, ahead)) = last, block
+        solve = dense_lu(jnp.eye(size, dtype=source.dtype) - within - times(back, last_onwards))
+        reduced = solve(source + times(back, last_known), False), solve(ahead, False)
+        return reduced, reduced
+
+    def substitute(following: Array, reduced: tuple[Array, Array]) -> tuple[Array, Array]:
+        known, onwards = reduced
+        solution = known + times(onwards, following)
+        return solution, solution
+
+    def solve(b: Array, transposed: bool) -> Array:
+        rows, columns = (targets, origins) if transposed else (origins, targets)
+        side = columns // size - rows // size + 1
+        moves = jnp.zeros((blocks, 3, size, size), b.dtype)
+        moves = moves.at[rows // size, side, rows % size, columns % size].add(entries)
+        sources = jnp.zeros(blocks * size, b.dtype).at[places].set(b).reshape(blocks, size)
+        nothing = jnp.zeros(size, b.dtype), jnp.zeros((size, size), b.dtype)
+        _, reduced = jax.lax.scan(eliminate, nothing, (sources, moves))
+        _, solution = jax.lax.scan(substitute, nothing[0], reduced, reverse=True)
+        return solution.ravel()[places]
+
+    return solve, every((jnp.abs(targets // size - origins // size) <= 1) | (entries == 0))
+
+
+class _Progress(NamedTuple):
+    solution: Array
+    residual: Array
+    iterations: Array
+    stalled: Array
+
+
+def iterate(
+    matrix: Operator,
+    b: Array,
+    start: Array,
+    *,
+    transposed: bool,
+    limit: int,
+    depth: Array | int,
+    slack: float,
+) -> Array:
+    """Iterates until the residual is down to rounding, or to the share `slack` of b.
+
+    Value iteration goes first, since nothing beats it on a chain that mixes fast. Restarted
+    BiCGSTAB follows. When that breaks down, as on a deterministic cycle, value iteration takes
+    over for a round: it contracts the norm, so if it gains nothing either, only rounding is left.
+    Without a discount it contracts only over `depth` sweeps, which solve a finite horizon exactly.
+    """
+    tolerance = _RESIDUAL_EPSILONS * jnp.finfo(b.dtype).eps
+    # No Krylov method is done before it has crossed the chain, and a restart loses what it knew.
+    per_round = jnp.minimum(limit, jnp.maximum(_ITERATIONS_PER_RESTART, _CROSSINGS * depth))
+
+    def mass(x: Array) -> Array:
+        return total(jnp.abs(x))
+
+    norm = mass if transposed else peak
+    enough = slack * norm(b)
+
+    def negligible(state: _Progress) -> Array:
+        return jnp.maximum(tolerance * norm(state.solution), enough)
+
+    def unfinished(state: _Progress) -> Array:
+        inexact = norm(state.residual) > negligible(state)
+        return inexact & ~state.stalled & (state.iterations < limit)
+
+    def at(solution: Array, iterations: Array) -> _Progress:
+        return _Progress(solution, b - matrix(solution), iterations, jnp.array(False))
+
+    def sweep(state: _Progress) -> _Progress:
+        new = at(state.solution + state.residual, state.iterations + 1)
+        fast = mass(new.residual) < _FAST_MIXING * mass(state.residual)
+        return new._replace(stalled=~fast & (new.iterations > depth))
+
+    def restart(state: _Progress) -> _Progress:
+        size = norm(state.residual)
+        wanted = jnp.maximum(negligible(state) / size, tolerance)
+        step, _ = bicgstab(matrix, state.residual / size, tol=wanted / 2, maxiter=per_round)  # pyright: ignore[reportArgumentType]
+        new = at(state.solution + size * step, state.iterations + per_round)
+        helped = norm(new.residual) < size
+        # Not a `cond`, which under `vmap` would copy the chain for each member of the batch.
+        sweeps = jnp.where(helped, 0, per_round)
+        new = jax.lax.fori_loop(0, sweeps, lambda _, x: sweep(x), select(helped, new, state))
+        return new._replace(stalled=~(norm(new.residual) < size))
+
+    swept = jax.lax.while_loop(unfinished, sweep, at(start, jnp.array(0)))
+    return jax.lax.while_loop(
+        unfinished, restart, swept._replace(stalled=jnp.array(False))
+    ).solution
