@@ -1,4 +1,4 @@
-"""Whole commands, over a script that imports JAX and compiles one small function."""
+"""Whole commands, over a script that imports JAX and compiles the inverse of a 4×4 matrix."""
 
 import os
 import subprocess
@@ -10,15 +10,15 @@ from pathlib import Path
 from benchmarks.measure import duration, show, timed
 
 PUMP = Path(__file__).parents[1] / "examples" / "pump"
-BARE = "import jax; jax.jit(lambda x: (x * x).sum())(jax.numpy.ones(8)).block_until_ready()"
+BARE = "import jax; jax.jit(jax.numpy.linalg.inv)(jax.numpy.eye(4)).block_until_ready()"
 COMMAND = "from confbound.cli import main; main()"
 CERTIFY = (
     "certify today.csv filter.csv bearings.csv --discount 0.98 --current-policy run-to-failure.csv "
     "--policy service-early.csv --config filter --config bearings"
 )
 WORK = {
-    "improve thermostat": (["improve", "thermostat"], "4x, then 2.5x"),
-    "certify on the pump": (CERTIFY.split(), "1.8x"),
+    "improve thermostat": ["improve", "thermostat"],
+    "certify on the pump": CERTIFY.split(),
 }
 
 
@@ -35,15 +35,15 @@ def with_an_empty_cache(arguments: list) -> None:
 
 def main() -> None:
     rows = []
-    for name, (arguments, target) in WORK.items():
+    for name, arguments in WORK.items():
         with tempfile.TemporaryDirectory() as cache:
             run(COMMAND, arguments, cache)
             bare = timed(partial(run, BARE, [], cache), 5).seconds
             later = timed(partial(run, COMMAND, arguments, cache), 5).seconds
         first = timed(partial(with_an_empty_cache, arguments)).seconds
         times = [f"{duration(seconds)}, {seconds / bare:.1f}x" for seconds in (first, later)]
-        rows.append([name, duration(bare), *times, target])
-    show(__doc__, ["command", "bare script", "first time", "later", "target"], rows)
+        rows.append([name, duration(bare), *times])
+    show(__doc__, ["command", "bare script", "first time", "later"], rows)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,9 @@ from confbound.cli._app import INTERRUPTED, app
 
 __all__ = ["main"]
 
+# JAX looks at every entry before it adds one, so a much larger cache would slow a first run.
+_CACHE_BYTES = 2**24
+
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs the command line on `sys.argv`, or on the arguments given, and exits."""
@@ -35,7 +38,8 @@ def _keep_compiled_code() -> None:
         try:
             caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
             # A home folder may be shared with machines that cannot run this one's code.
-            folder = caches / "confbound" / platform.node()
+            # JAX cannot trim a folder that was filled without a limit, as `confbound/NODE` may be.
+            folder = caches / "confbound" / "compiled" / platform.node()
             # JAX runs what it finds there.
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         except (OSError, RuntimeError):
@@ -43,6 +47,7 @@ def _keep_compiled_code() -> None:
         if not os.access(folder, os.W_OK):
             return
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(_CACHE_BYTES))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     # On a CPU, XLA logs each load from the cache as an error, over its own tuning flags.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

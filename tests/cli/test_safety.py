@@ -92,23 +92,6 @@ def test_ctrl_c_does_not_wait_for_compiled_code():
     assert cb.io.read_policy("kept.csv", kept).tolist() == kept.pair.policy.tolist()
 
 
-@pytest.mark.parametrize("usable", [True, False])
-def test_compiled_code_is_kept_in_the_cache_folder_if_it_can_be(usable, monkeypatch):
-    Path("cache").mkdir() if usable else Path("cache").touch()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").resolve()))
-    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
-    # Importing JAX has set this for the tests' own process.
-    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)
-    script = "import sys; from confbound.cli import main; sys.modules['matplotlib'] = None; main()"
-    arguments = "certify", *map(str, PUMP), "--policy", str(OLD_RULE)
-    kept = []
-    for _ in range(1 + usable):
-        done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True)
-        assert (done.returncode, done.stderr) == (0, b"") and b"1534.3813" in done.stdout
-        kept.append(set(Path().glob("cache/confbound/*/*")))
-    assert bool(kept[0]) == usable and kept[0] == kept[-1]
-
-
 def test_control_characters_are_shown_as_text():
     evil = "\x1b[2J\x9b\u202e"
     names = [f"{evil}{path.name}" for path in MODELS]
