@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from confbound.cli._report import Report, basis_in_words, down, from_to, nearest
 from confbound.cli._request import Request, Side
 from confbound.cli._sources import Model, Source
 from confbound.cli._terminal import print_notice, wait_for, wait_with_progress
+from confbound.families import Family, tabular
 from confbound.model import Problem
 from confbound.optimize import BrokenConstraint, improve
 from confbound.search import Improvement
@@ -61,8 +63,13 @@ def _on_model(request: Request, source: Source) -> Report:
     if request.cost or request.step_cost:
         report.fact("Prices", f"included in the {report.total}s and {report.gain}s below")
     _add_updates(report, result, model)
-    gap = wait_for("Bounding the policy gap", lambda: result.policy_gap)
-    _sources.add_gap(report, gap, f" in this configuration{model.caveat}")
+    # The gap takes a solve of its own, and says little of a policy that is not a free table.
+    if not report.interrupted and (request.json or isinstance(after.family, Family)):
+        try:
+            gap = wait_for("Bounding the policy gap", lambda: result.policy_gap)
+            _sources.add_gap(report, gap, f" in this configuration{model.caveat}")
+        except KeyboardInterrupt:
+            report.interrupted = True
     report.record(constants=None)
     if result.reason == "the bound does not apply":
         check = partial(bound, cb.evaluate(after.mdp, after.pair), after.pair)
@@ -92,14 +99,13 @@ def _make_updates(report: Report, search: Callable[..., Improvement], params: di
     options: dict[str, Any] = {"trainable": _trainable(params, request.change)}
     if request.max_updates is not None:
         options["max_updates"] = request.max_updates
-    latest = None
+    latest: deque[Improvement] = deque(maxlen=1)
     abandoned = threading.Event()
 
     def follow(result: Improvement) -> None:
-        nonlocal latest
         if abandoned.is_set():
             raise KeyboardInterrupt
-        latest = result
+        latest.append(result)
         reached = f"{report.total} {report.amount(result.returns[-1])}"
         if updates := len(result.certified):
             certified = f"certified {report.gain} {down(result.certified[-1])}"
@@ -107,17 +113,18 @@ def _make_updates(report: Report, search: Callable[..., Improvement], params: di
         else:
             print_notice(f"start: {reached}")
 
+    def run() -> None:
+        # Not returned: to wait for all of its arrays would work out the policy gap.
+        latest.append(search(callback=follow, **options))
+
     try:
-        return wait_for(
-            "Searching. The first update also compiles; Ctrl-C keeps what is certified.",
-            lambda: search(callback=follow, **options),
-        )
+        wait_for("Searching. The first update also compiles; Ctrl-C keeps what is certified.", run)
     except KeyboardInterrupt:
         abandoned.set()
-        if latest is None:
+        if not latest:
             raise
         report.interrupted = True
-        return latest
+    return latest[0]
 
 
 def _trainable(params: dict, change: Side) -> dict[str, bool] | None:
@@ -179,9 +186,9 @@ def _add_files(report: Report, problem: Problem, *, config_changed: bool) -> Non
 
 def _as_tables(problem: Problem) -> Problem:
     """A file holds no code, so such a family becomes a table, with the configuration fixed."""
-    if isinstance(problem.family, cb.families.Family):
+    if isinstance(problem.family, Family):
         return problem
-    family, params = cb.families.tabular(problem.mdp, problem.pair, change="policy")
+    family, params = tabular(problem.mdp, problem.pair, change="policy")
     return Problem(problem.mdp, family, params, problem.state_labels, problem.action_labels)
 
 

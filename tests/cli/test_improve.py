@@ -87,7 +87,16 @@ def test_a_bound_that_does_not_apply_stops_with_its_constants():
     assert "Changed: nothing" in outcome.out
 
 
-def test_a_family_of_code_shows_its_parameters_and_is_saved_as_tables():
+def test_ctrl_c_after_the_search_loses_only_the_policy_gap(monkeypatch):
+    monkeypatch.setattr(cb.Improvement, "policy_gap", property(Mock(side_effect=KeyboardInterrupt)))
+    report = confbound("improve", *PUMP, "--output", "kept.csv", "--json", code=130).json
+    assert (report["reason"], report["policy_gap"]) == ("converged", None)
+    assert Path("kept.csv").exists()
+
+
+def test_a_family_of_code_shows_its_parameters_and_is_saved_as_tables(monkeypatch):
+    # Nobody has asked for it, and it would compile a solver of its own.
+    monkeypatch.setattr("confbound.optimize._improve.policy_gap", Mock(side_effect=AssertionError))
     options = "--bound", "total-variation", "--change", "config", "--max-updates", 2
     outcome = confbound("improve", "thermostat", *options, "--save", "room.npz")
     assert outcome.fact("Starting return") == "-5.5760"
