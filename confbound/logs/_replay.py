@@ -114,10 +114,11 @@ def check_return_range(setting: Setting) -> None:
 
 
 def range_error(setting: Setting, culprit: str, earned: float) -> ValueError:
+    signs = " This log has costs, so a return is minus a cost." if setting.log.costs else ""
     return ValueError(
         f"{culprit} earns {earned:g}, so its return cannot be within return_range "
         f"({setting.least:g}, {setting.greatest:g}). The range must hold every discounted return "
-        "that is possible, from any step of an episode on."
+        f"that is possible, from any step of an episode on.{signs}"
     )
 
 

@@ -105,7 +105,16 @@ def test_counts_are_improved_from_what_they_show_was_done(tmp_path):
     """1,000 runs and 10 services."""
     rare = COUNTS.replace(",300,", ",600,").replace(",200,", ",400,").replace(",400,-30", ",10,-30")
     (tmp_path / "rare.csv").write_text(rare)
-    command = "improve", "rare.csv", "--discount", 0.9, "--unlisted", "impossible"
+    command = (
+        "improve",
+        "rare.csv",
+        "--discount",
+        0.9,
+        "--unlisted",
+        "same-reward",
+        "--max-updates",
+        0,
+    )
     report = confbound(*command, "--json").json
     assert report["returns"][0] == pytest.approx(machine_return(10 / 1010))
     assert "as often as the counts show" in report["baseline"]

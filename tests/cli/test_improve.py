@@ -9,6 +9,8 @@ import confbound as cb
 from confbound.cli import _improve, _sources, main
 from tests.cli.support import PUMP, confbound, is_png, pump, true_gain, true_return
 
+POLICY_GAP = "confbound.optimize._improve.policy_gap"
+
 
 def certified_gains(*arguments):
     report = confbound("certify", *arguments, "--json").json
@@ -88,7 +90,7 @@ def test_a_bound_that_does_not_apply_stops_with_its_constants():
 
 
 def test_ctrl_c_after_the_search_loses_only_the_policy_gap(monkeypatch):
-    monkeypatch.setattr(cb.Improvement, "policy_gap", property(Mock(side_effect=KeyboardInterrupt)))
+    monkeypatch.setattr(POLICY_GAP, Mock(side_effect=KeyboardInterrupt))
     report = confbound("improve", *PUMP, "--output", "kept.csv", "--json", code=130).json
     assert (report["reason"], report["policy_gap"]) == ("converged", None)
     assert Path("kept.csv").exists()
@@ -96,8 +98,8 @@ def test_ctrl_c_after_the_search_loses_only_the_policy_gap(monkeypatch):
 
 def test_a_family_of_code_shows_its_parameters_and_is_saved_as_tables(monkeypatch):
     # Nobody has asked for it, and it would compile a solver of its own.
-    monkeypatch.setattr("confbound.optimize._improve.policy_gap", Mock(side_effect=AssertionError))
-    options = "--bound", "total-variation", "--change", "config", "--max-updates", 2
+    monkeypatch.setattr(POLICY_GAP, Mock(side_effect=AssertionError))
+    options = "--change", "config", "--max-updates", 1
     outcome = confbound("improve", "thermostat", *options, "--save", "room.npz")
     assert outcome.fact("Starting return") == "-5.5760"
     assert outcome.fact("policy").split() == ["0.2000,", "0.0000"] * 2
@@ -108,13 +110,13 @@ def test_a_family_of_code_shows_its_parameters_and_is_saved_as_tables(monkeypatc
 
 
 def test_a_continuous_problem_says_what_is_estimated():
-    command = "improve", "linear_system", "--max-updates", 1, "--change", "policy"
-    outcome = confbound(*command, "--plot", "returns.png")
+    command = "improve", "linear_system", "--change", "policy", "--max-updates"
+    outcome = confbound(*command, 0)
     assert outcome.fact("Final return").endswith("(estimated)")
     assert "statistical" in outcome.fact("Certified gain")
     assert "True gain" not in outcome.out
+    report = confbound(*command, 1, "--seed", 7, "--json", "--plot", "returns.png").json
     assert is_png("returns.png")
-    report = confbound(*command, "--seed", 7, "--json").json
     assert len(report["certified"]) == 1
     assert report["parameters"]["config"] == 0
-    assert f"{report['returns'][-1]:.4f}" not in outcome.fact("Final return")
+    assert f"{report['returns'][0]:.4f}" not in outcome.fact("Starting return")

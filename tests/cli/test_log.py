@@ -247,6 +247,7 @@ REFUSALS = [
     ([*JUDGE, "--discount", 1, "--cost-range", 0, 1], "the log has rewards"),
     (["improve", "bills.csv", "--discount", 1, "--return-range", -5, 5], "give --cost-range"),
     (["improve", "bills.csv", "--discount", 1], "from 0.0000 to 5.0000"),
+    (["improve", "bills.csv", "--discount", 1, "--cost-range", -5, 0], "is minus a cost"),
     (["certify", "stays.csv", *RANGE], "at least one candidate"),
     (["certify", "wards.csv", *TREAT, *RANGE], "Give --config one of 'new', 'old'"),
     (["improve", "wards.csv", *RANGE, "--current-policy", "wait.csv"], "Give --current-config"),

@@ -23,7 +23,7 @@ resource = pytest.importorskip("resource")
     [
         (["inspect"], "return", "old.png"),
         (["certify", "--policy", NEW_RULE], "candidates", "old.pdf"),
-        (["tightness", "--policy", NEW_RULE, "--bound", "total-variation"], "bounds", "old.svg"),
+        (["tightness", "--policy", NEW_RULE, "--bound", "certify"], "bounds", "old.svg"),
         (["improve", "--max-updates", 0], "returns", "old.png"),
     ],
 )

@@ -11,7 +11,7 @@ from confbound.cli import _keep_compiled_code
 from tests.cli.support import OLD_RULE, PUMP
 
 SETTINGS = "JAX_COMPILATION_CACHE_DIR", "JAX_COMPILATION_CACHE_MAX_SIZE", "TF_CPP_MIN_LOG_LEVEL"
-CERTIFY = "certify", *map(str, PUMP), "--policy", str(OLD_RULE)
+CERTIFY = "certify", *map(str, PUMP), "--policy", str(OLD_RULE), "--lookahead", "0"
 
 
 @pytest.fixture(autouse=True)
