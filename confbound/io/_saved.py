@@ -31,7 +31,7 @@ _METRICS: dict[str, tuple[type, tuple[str, ...]]] = {
 }
 _Part = tuple[str, dict[str, Any]]
 _LABELS = ("state_labels", "action_labels", "config_labels")
-_OF_A_SIDE = ("vertices", "allowed", "ceiling", "next_state", "reward")
+_OF_A_SIDE = ("vertices", "logits", "allowed", "ceiling", "next_state", "reward")
 _DTYPES = {"floats": "f", "integers": "iu", "booleans": "b", "numbers": "fiu"}
 _VERSIONS = (1, 2, 3)
 # The arrays that each version adds. A file is written in the earliest version that holds it.
@@ -137,7 +137,7 @@ def _describe_side(side: Any, logits: Any) -> _Part:
         return "fixed", {"probability": model.weights(side.value)} | slots
     if type(side) in (Tabular, Mixture):
         fields = {name: getattr(side, name, None) for name in _OF_A_SIDE}
-        return type(side).__name__.lower(), {"logits": logits} | fields
+        return type(side).__name__.lower(), fields | {"logits": logits}
     raise ValueError(f"a side of the family is a {type(side).__name__}, and a file holds no code.")
 
 
