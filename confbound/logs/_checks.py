@@ -153,7 +153,7 @@ def check_resets(log: "Log", choice: np.ndarray, following: np.ndarray) -> None:
     joined = left_off == log.state[first]
     unbroken = joined | (left_off < 0)
     # Rows that are listed again, to forecast a longer log, are no new evidence.
-    if 2 * unbroken.sum() <= len(last) or len(np.unique(log.row_numbers)) < len(log):
+    if 2 * unbroken.sum() <= len(last) or not np.diff(np.sort(log.row_numbers)).all():
         return
     if _only_reset(log, choice, first[unbroken], log.terminated[last[unbroken]]):
         raise ValueError(

@@ -157,7 +157,7 @@ def test_the_fixture_of_version_2():
     problem = cb.io.load(FIXTURES / "version_2_horizon.npz")
     assert problem.state_labels[2:4] == ("step 1: in", "step 1: out")
     assert problem.mdp.terminal.tolist() == [False, True] * 3 + [True, True]
-    assert pytest.approx(-2 - 1 - 0.5) == oracle.solve(problem.mdp, problem.pair).J
+    assert return_of(problem) == pytest.approx(-2 - 1 - 0.5)
 
 
 def test_the_command_line_names_a_trap_and_says_why_there_is_no_certificate(tmp_path):
