@@ -8,7 +8,7 @@ import jax
 from jaxtyping import PyTree
 
 from confbound.bounds._certify import certify
-from confbound.model import Pair, as_arrays, check_pair
+from confbound.model import Pair, as_arrays, check_pair, weights
 from confbound.numerics import (
     Certificate,
     elements_per_row,
@@ -113,5 +113,5 @@ def _on_one_device(common: _Common, batched: PyTree) -> Certificate:
         return without_limits(bound(current, candidate))
 
     # Work on the shared arrays is repeated for each chunk, so a chunk should outweigh them.
-    repeated = sum(leaf.size for leaf in jax.tree.leaves(shared))
-    return map_chunks(judge, batched, elements_per_row(judge, batched), at_least=4 * repeated)
+    repeated = sum(leaf.size for leaf in jax.tree.leaves((shared, weights(current.pair.config))))
+    return map_chunks(judge, batched, elements_per_row(judge, batched), at_least=2 * repeated)
