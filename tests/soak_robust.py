@@ -1,12 +1,13 @@
 """`make soak`: float32 robust certificates against float64 worlds, with no tolerance.
 
 The worlds are random, at vertices of the sets, and found by Frank-Wolfe towards either end. None of
-the library's code makes or evaluates them. test_robust.py runs a slice.
+the library's code makes or evaluates them. tests/robust runs a slice. It also points
+`falsify` at the bound.
 """
 
 import sys
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import jax
@@ -48,6 +49,12 @@ SHAPES = [
     Shape("wasserstein", 3, slots=2, terminal=True),
     Shape("wasserstein", 5, slots=2, cut=1),
     Shape("limits", 3, shared=True, terminal=True),
+]
+# The kind of error, whether it is shared, and whether episodes end.
+SEARCHES = [
+    ("relative", False, False),
+    ("total_variation", True, True),
+    ("wasserstein", True, False),
 ]
 
 
@@ -277,6 +284,13 @@ def soak(shape, count, seed):
     return tally
 
 
+def counterexample(kind, shared, episodic):
+    with jax.enable_x64(False):
+        uncertainty = cb.robust.Uncertainty(**{kind: 0.05}, shared=shared)
+        bound = partial(cb.robust.certify, uncertainty=uncertainty, max_iterations=SWEEPS)
+        return cb.falsify(bound, starts=64, steps=60, episodic=episodic)
+
+
 if __name__ == "__main__":
     rounds = int(sys.argv[1]) if sys.argv[1:] else 9
     tallies = []
@@ -286,4 +300,9 @@ if __name__ == "__main__":
     everything = sum(tallies, Counter())
     for name in ("cases", "finite", "positive", "worlds", "missed"):
         print(f"{name}: {everything[name]:,}")
-    sys.exit(bool(everything["missed"]))
+    broken = False
+    for search in SEARCHES:
+        found = counterexample(*search)
+        broken |= found is not None
+        print(f"falsify, {search}: {found or 'nothing found'}", flush=True)
+    sys.exit(broken or bool(everything["missed"]))

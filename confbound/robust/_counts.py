@@ -197,7 +197,7 @@ def _may_skip_states(mdp: ConfMDP, labels: tuple[str, ...]) -> bool:
     """A model may add terminal states after the log's own, unless those read as its indices."""
     live = np.asarray(live_states(mdp))
     are_indices = set(labels) <= set(map(str, range(len(live))))
-    return are_indices or live[len(labels) :].any()
+    return are_indices or bool(live[len(labels) :].any())
 
 
 def _successors(mdp: ConfMDP, log: _Steps) -> np.ndarray:

@@ -3,7 +3,7 @@
 The certificates bound a row's least cost from below, by duality. Here it is attained.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -102,7 +102,7 @@ def has_worlds(
 
     Every radius holds the model, so only limits can leave a row with none.
     """
-    if uncertainty.lower is None:
+    if uncertainty.lower is None or uncertainty.upper is None:
         return np.True_
     with jax.ensure_compile_time_eval():
         crossed = _crossed_rows(mdp, uncertainty.lower, uncertainty.upper, uncertainty.elsewhere)
@@ -149,7 +149,7 @@ def _doubtful_rows(
     return used_rows(mdp) & (recentred(region, distance)[1] > 0), region
 
 
-def _is_within_reach(row: Region, metric: Metric, states: Array) -> bool:
+def _is_within_reach(row: Region, metric: Metric, states: Any) -> bool:
     """By a linear programme in the mass that goes from slot to slot, and in each slot's excess."""
     from scipy import optimize, sparse
 
@@ -159,14 +159,14 @@ def _is_within_reach(row: Region, metric: Metric, states: Array) -> bool:
     leaving = sparse.kron(sparse.eye(len(sources)), np.ones((1, slots)))
     arriving = sparse.kron(np.ones((1, len(sources))), sparse.eye(slots))
     moves = (sources[:, None] != np.arange(slots)).reshape(1, -1).astype(float)
-    plan, excess, least, most = zip(
+    limits: list[Any] = [
         (leaving, None, row.centre[sources], row.centre[sources]),
         (arriving, None, row.lower, row.cap),
         (arriving, -sparse.eye(slots), np.full(slots, -np.inf), row.upper),
         (None, np.ones((1, slots)), 0, row.elsewhere),
         (moves, None, 0, np.inf if row.total_variation is None else row.total_variation),
-        strict=True,
-    )
+    ]
+    plan, excess, least, most = zip(*limits, strict=True)
     matrix = sparse.bmat(list(zip(plan, excess, strict=True)), "csr")
     constraint = optimize.LinearConstraint(matrix, np.hstack(least), np.hstack(most))
     found = optimize.milp(np.r_[distance, np.zeros(slots)], constraints=constraint)
@@ -207,7 +207,7 @@ def cheapest(cost: Rows, region: Region, distance: Distances | None, sources: in
     # Each of the two minimisers is drawn back until it is in the other's set.
     radius = jnp.maximum(wasserstein, 0)
     move *= jnp.minimum(_ratio(radius, _enough_work(move, distance)), 1)[..., None]
-    carry = jax.vmap(lambda row: _carried(*row, distance, sources))
+    carry = jax.vmap(lambda row: _carried(row[0], row[1], row[2], distance, sources))
     rows = cost.reshape(radius.size, -1), surplus.reshape(radius.size, -1), radius.ravel()
     carried = map_chunks(carry, rows, sources * len(distance)).reshape(cost.shape) - surplus
     share = _ratio(ceiling - centre, carried).min(-1)
@@ -257,7 +257,8 @@ def _carried(cost: Array, mass: Array, radius: Array, distance: Array, sources: 
 
     far = best_at(0.0)
     near = select(far.work <= radius, far, _Plan(mass, (mass * cost).sum(), 0 * radius))
-    near, far, _ = jax.lax.while_loop(lambda x: x[2] > 0, narrow, (near, far, _MAX_ROUNDS))
+    start = near, far, jnp.array(_MAX_ROUNDS)
+    near, far, _ = jax.lax.while_loop(lambda state: state[2] > 0, narrow, start)
     share = _ratio(radius - near.work, far.work - near.work, otherwise=0)
     return (1 - share) * near.mass + share * far.mass
 

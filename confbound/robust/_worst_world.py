@@ -113,7 +113,7 @@ def worst_world(
 
 
 def adverse_pairs(
-    current: Evaluation, reached: Evaluation, uncertainty: Uncertainty, sign: Array
+    current: Evaluation, reached: Evaluation, uncertainty: Uncertainty, sign: Array | np.int8
 ) -> tuple[list[Pair], Bool[Array, ""]]:
     """Two dense pairs in the world that makes sign·Δ least to first order, and whether it exists.
 

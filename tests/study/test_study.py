@@ -1,6 +1,7 @@
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -55,40 +56,52 @@ def test_compare_ranks_by_gain_net_of_costs():
         assert net - 1e-9 < certificate.lower <= net <= certificate.upper
 
 
-def halved(current, candidate):
-    certificate = cb.bounds.coupled(current, candidate)
-    return cb.Certificate(certificate.estimate, certificate.penalty / 2)
+def tampered(current, candidate, share, shift, long):
+    """The residual bound with a share of its penalty, shifted, and wild about long episodes."""
+    true = cb.certify(current, candidate, lookahead=0)
+    is_wild = (current.mdp.terminal is not None) & (current.expected_steps > long)
+    shifted = true.estimate + shift * true.penalty
+    estimate = jnp.where(is_wild, current.expected_steps * 1e9, shifted)
+    return cb.Certificate(estimate, jnp.where(is_wild, 0, share * true.penalty))
 
 
-@pytest.mark.parametrize("bound", [cb.bounds.decoupled_as_printed, halved])
-def test_falsify_breaks_false_bounds(bound):
-    found = cb.falsify(bound)
+def falsify_tampered(share=1.0, shift=0.0, long=np.inf, episodic=None):
+    """The faults are arrays, so that all share one compiled search."""
+    bound = partial(tampered, share=np.array(share), shift=np.array(shift), long=np.array(long))
+    return cb.falsify(bound, starts=64, episodic=episodic)
+
+
+def true_gain(found):
     truth = oracle.improvement(found.mdp, found.pair, found.candidate)
     assert found.improvement == pytest.approx(truth, rel=1e-6, abs=1e-6)
-    assert bound(cb.evaluate(found.mdp, found.pair), found.candidate).lower > truth
+    return truth
+
+
+def test_falsify_breaks_the_theorem_as_printed():
+    bound = cb.bounds.decoupled_as_printed
+    found = cb.falsify(bound)
+    assert bound(cb.evaluate(found.mdp, found.pair), found.candidate).lower > true_gain(found)
+
+
+def test_falsify_breaks_half_a_penalty():
+    found = falsify_tampered(share=0.5)
+    again = tampered(cb.evaluate(found.mdp, found.pair), found.candidate, 0.5, 0.0, np.inf)
+    assert again.lower > true_gain(found)
 
 
 def test_falsify_breaks_an_upper_end():
-    def pessimistic(current, candidate):
-        gain = cb.evaluate(current.mdp, candidate).expected_return - current.expected_return
-        return cb.Certificate(gain - 3, 2)
-
-    found = cb.falsify(pessimistic, starts=8, steps=2)
-    truth = oracle.improvement(found.mdp, found.pair, found.candidate)
-    assert found.certificate.upper == pytest.approx(truth - 1, abs=1e-3)
+    found = falsify_tampered(shift=-1.0)
+    assert found.certificate.upper < true_gain(found)
 
 
 def test_falsify_tries_long_episodes():
-    def wrong_about_long_episodes(current, candidate):
-        applies = (current.mdp.terminal is not None) & (current.expected_steps > 1e3)
-        return cb.Certificate(current.expected_steps * 1e9, 0, applies=applies)
-
-    found = cb.falsify(wrong_about_long_episodes, steps=1, episodic=True)
+    found = falsify_tampered(long=1e3, episodic=True)
     assert found.mdp.discount == 1 and found.mdp.terminal.tolist() == [False, False, True]
+    assert cb.evaluate(found.mdp, found.pair).expected_steps > 1e3
     filled = (jax.tree.map(lambda x: x.at[-1].set(1), x) for x in (found.pair, found.candidate))
     assert found.improvement == pytest.approx(oracle.improvement(found.mdp, *filled))
 
 
 def test_falsify_finds_nothing_against_the_residual_bound():
-    """`make soak` points it at every proved bound."""
-    assert cb.falsify(partial(cb.certify, lookahead=0)) is None
+    """`make soak` points it at every proved bound, from more starts."""
+    assert falsify_tampered() is None
