@@ -168,8 +168,8 @@ def _is_within_reach(row: Region, metric: Metric, states: Any) -> bool:
     ]
     plan, excess, least, most = zip(*limits, strict=True)
     matrix = sparse.bmat(list(zip(plan, excess, strict=True)), "csr")
-    constraint = optimize.LinearConstraint(matrix, np.hstack(least), np.hstack(most))
-    found = optimize.milp(np.r_[distance, np.zeros(slots)], constraints=constraint)
+    constraint: Any = matrix, np.hstack(least), np.hstack(most)
+    found = optimize.milp(np.r_[distance, np.zeros(slots)], constraints=[constraint])
     return found.success and found.fun <= row.wasserstein
 
 
