@@ -81,7 +81,7 @@ def test_returns_with_rare_large_values_are_covered(paired):
     @jax.jit
     def judge_all(old, new, confidence):
         options = {"return_range": (0, 100), "paired": paired, "confidence": confidence}
-        return jax.lax.map(lambda both: cb.certify_returns(*both, **options), (old, new))
+        return jax.vmap(partial(cb.certify_returns, **options))(old, new)
 
     for confidence in (0.5, 0.95):
         found = judge_all(old, new, confidence)
