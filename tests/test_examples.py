@@ -130,7 +130,7 @@ def case(script):
     return pytest.param(script, id=script.stem, marks=[pytest.mark.optimised] * long_running)
 
 
-@pytest.mark.filterwarnings("ignore:Brax System", "ignore:Accessing `ncon`")
+@pytest.mark.filterwarnings("ignore:Brax System", "ignore:JAXopt", "ignore:Accessing `ncon`")
 @pytest.mark.parametrize("script", list(map(case, EXAMPLES)))
 def test_example(script, default_settings, capsys):
     runpy.run_path(str(script), run_name="__main__")
