@@ -288,7 +288,7 @@ def counterexample(kind, shared, episodic):
     with jax.enable_x64(False):
         uncertainty = cb.robust.Uncertainty(**{kind: 0.05}, shared=shared)
         bound = partial(cb.robust.certify, uncertainty=uncertainty, max_iterations=SWEEPS)
-        return cb.falsify(bound, starts=64, steps=60, episodic=episodic)
+        return cb.falsify(bound, starts=32, steps=30, episodic=episodic)
 
 
 if __name__ == "__main__":

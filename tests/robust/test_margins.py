@@ -62,13 +62,15 @@ def test_a_product_that_is_summed_in_the_worst_order(monkeypatch):
 
 
 def test_rewards_on_outcomes_that_cancel_the_offset():
-    def ends(reward):
+    """The level is an argument, since XLA would cancel a constant exactly."""
+
+    def ends(reward, level):
         mdp = cb.ConfMDP(reward[None], 0.5, [1.0])
-        config = cb.Sparse(jnp.zeros((1, 1, 1), int), jnp.ones((1, 1, 1)), jnp.full((1, 1, 1), 1e4))
-        return _reward_range(mdp, config, jnp.array(1e4))
+        slot = jnp.ones((1, 1, 1))
+        return _reward_range(mdp, cb.Sparse(0 * slot.astype(int), slot, level * slot), level)
 
     reward = uniform()
-    lower, upper = batched(ends, reward)
+    lower, upper = batched(ends, reward, np.full_like(reward, 1e4))
     assert (lower.ravel() <= reward).all() and (reward <= upper.ravel()).all()
 
 
