@@ -11,12 +11,14 @@ from collections import Counter
 from fractions import Fraction
 from functools import cache, partial
 from typing import NamedTuple
+from unittest.mock import patch
 
 import jax
 import numpy as np
 from scipy.special import softmax
 
 import confbound as cb
+from confbound.values import _solve
 from tests import oracle
 
 BOUNDS = {
@@ -32,7 +34,8 @@ class Shape(NamedTuple):
     """What is static. `slots` makes it sparse, and `cut` stops both solvers after so many steps.
 
     In an `episodic` problem the last state is terminal. If `paid`, the slots have rewards too. A
-    `slow` one has a discount within a few roundings of 1, and states that are rarely left.
+    `slow` one has a discount within a few roundings of 1, and states that are rarely left. A
+    `banded` one only steps to neighbours on a ring, and is solved as a large one is: by blocks.
     """
 
     metric: str
@@ -44,6 +47,7 @@ class Shape(NamedTuple):
     episodic: bool = False
     paid: bool = False
     slow: bool = False
+    banded: bool = False
 
 
 SHAPES = [
@@ -70,6 +74,9 @@ SHAPES = [
     Shape("discrete", 4, 2, 2, slots=3, episodic=True, paid=True),
     Shape("discrete", 4, 1, 1, slow=True),
     Shape("line", 5, 2, 2, slow=True),
+    Shape("discrete", 40, 2, 2, slots=3, banded=True),
+    Shape("discrete", 40, 2, 2, slots=3, episodic=True, banded=True),
+    Shape("discrete", 5, 2, 2, slots=2, banded=True),
 ]
 
 
@@ -135,6 +142,8 @@ def sample(shape, count, seed, dtype):
         # Few destinations leave states unreachable, and make the paper's hypothesis hold.
         support = random.integers(0, states, weights.shape)
         support = np.where(each([True, False], 3), support[:, :1, :1], support)
+        if shape.banded:
+            support = (np.arange(states)[:, None, None] + support % 5 - 2) % states
         rewired = random.random(weights.shape) < each([0, 0, 0.1], 3)
         supports = support, np.where(rewired, random.integers(0, states, weights.shape), support)
         for support in supports if shape.episodic else ():
@@ -294,10 +303,11 @@ def exact_truth(step):
 
 def soak(shape, count, seed, *, exact=False, names=tuple(BOUNDS)):
     """Counts certificates by bound and outcome."""
-    if shape.episodic:
+    if shape.episodic or shape.banded:
         names = tuple(name for name in names if name.startswith("certify"))
     steps = sample(shape, count, seed, np.float64 if exact else np.float32)
-    with jax.enable_x64(exact):
+    factored = 0 if shape.banded else _solve._MAX_FACTORED_SPARSE_STATES
+    with jax.enable_x64(exact), patch.object(_solve, "_MAX_FACTORED_SPARSE_STATES", factored):
         results = jax.tree.map(np.asarray, judge(shape, names)(steps))
     if exact:
         truths = np.array(

@@ -140,7 +140,7 @@ def _both_ends(values: Array) -> tuple[Array, Array]:
 
     On a CPU, XLA stores the operand of one long reduction, and splits the work into several
     kernels, which are what takes time to compile. It does neither to two reductions that are made
-    together. The barrier keeps them so, if only one is used.
+    together. The barriers keep them so if only one is used, and spare folding a long constant.
     """
     starts = (True, False) if values.dtype == bool else (np.inf, -np.inf)
 
@@ -148,6 +148,7 @@ def _both_ends(values: Array) -> tuple[Array, Array]:
         return jax.lax.min(x[0], y[0]), jax.lax.max(x[1], y[1])
 
     starts = tuple(np.array(starts, values.dtype))
+    values = pinned(values)
     return pinned(jax.lax.reduce((values, values), starts, combine, range(values.ndim)))
 
 

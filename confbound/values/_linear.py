@@ -14,10 +14,10 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import lu_factor, lu_solve
 from jax.scipy.sparse.linalg import bicgstab
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from confbound.model import Config, successors, weights
-from confbound.numerics import FULL, every, peak, select, total
+from confbound.numerics import FULL, numpy_unless_traced, peak, select, total
 
 Operator = Callable[[Array], Array]
 # The second argument says whether to transpose the system.
@@ -93,28 +93,31 @@ def sparse_lu(kernel: Config, discount: Array) -> Solve:
     return solve
 
 
-def block_elimination(kernel: Config, discount: Array, size: int) -> tuple[Solve, Bool[Array, ""]]:
-    """Gaussian elimination on blocks of so many states, and whether it fits this chain.
+def band(kernel: Config) -> Array:
+    """The longest jump of a sparse kernel, with the states' numbers taken as a ring."""
+    xp, next_state = numpy_unless_traced(successors(kernel)[:, 0])
+    states = len(next_state)
+    jumps = abs(next_state - xp.arange(states, dtype=next_state.dtype)[:, None])
+    return (xp.minimum(jumps, states - jumps) * (weights(kernel)[:, 0] > 0)).max()
 
-    It fits if no step passes over a block. The states are taken from both ends in turn, so that a
-    ring fits as well as a line.
-    """
-    states = len(weights(kernel))
+
+def by_blocks(kernel: Config, discount: Array, size: int, b: Array, transposed: bool) -> Array:
+    """Gaussian elimination on blocks of so many states, for a `band` of up to half that."""
+    states = len(b)
     blocks = -(-states // size)
+    times = partial(jnp.matmul, precision=FULL)
 
     def place(state: Array) -> Array:
+        """Taken from both ends in turn, the neighbours on a ring stay close."""
         return jnp.minimum(2 * state, 2 * (states - state) - 1)
-
-    places = place(jnp.arange(states))
-    origins, targets = places[:, None], place(successors(kernel)[:, 0])
-    entries = discount * weights(kernel)[:, 0]
-    times = partial(jnp.matmul, precision=FULL)
 
     def eliminate(last: tuple[Array, Array], block: tuple[Array, Array]) -> Any:
         """Writes a block's unknowns as `known + onwards @ (the next block's)`."""
-        (last_known, last_onwards), (source, (back, within, ahead)) = last, block
-        solve = dense_lu(jnp.eye(size, dtype=source.dtype) - within - times(back, last_onwards))
-        reduced = solve(source + times(back, last_known), False), solve(ahead, False)
+        (last_known, last_onwards), (source, moves) = last, block
+        back, within, ahead = jnp.split(moves, 3, axis=1)
+        solve = dense_lu(jnp.eye(size, dtype=b.dtype) - within - times(back, last_onwards))
+        solved = solve(jnp.column_stack([source + times(back, last_known), ahead]), False)
+        reduced = solved[:, 0], solved[:, 1:]
         return reduced, reduced
 
     def substitute(following: Array, reduced: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -122,18 +125,18 @@ def block_elimination(kernel: Config, discount: Array, size: int) -> tuple[Solve
         solution = known + times(onwards, following)
         return solution, solution
 
-    def solve(b: Array, transposed: bool) -> Array:
-        rows, columns = (targets, origins) if transposed else (origins, targets)
-        side = columns // size - rows // size + 1
-        moves = jnp.zeros((blocks, 3, size, size), b.dtype)
-        moves = moves.at[rows // size, side, rows % size, columns % size].add(entries)
-        sources = jnp.zeros(blocks * size, b.dtype).at[places].set(b).reshape(blocks, size)
-        nothing = jnp.zeros(size, b.dtype), jnp.zeros((size, size), b.dtype)
-        _, reduced = jax.lax.scan(eliminate, nothing, (sources, moves))
-        _, solution = jax.lax.scan(substitute, nothing[0], reduced, reverse=True)
-        return solution.ravel()[places]
-
-    return solve, every((jnp.abs(targets // size - origins // size) <= 1) | (entries == 0))
+    places = place(jnp.arange(states))
+    origins, targets = places[:, None], place(successors(kernel)[:, 0])
+    rows, columns = (targets, origins) if transposed else (origins, targets)
+    # Each row has room for the block before its own, for its own, and for the one after.
+    slots = 3 * size * rows + columns - size * (rows // size - 1)
+    moves = jnp.zeros(3 * blocks * size**2, b.dtype).at[slots].add(discount * weights(kernel)[:, 0])
+    sources = jnp.zeros(blocks * size, b.dtype).at[places].set(b)
+    by_block = sources.reshape(blocks, size), moves.reshape(blocks, size, 3 * size)
+    nothing = jnp.zeros(size, b.dtype), jnp.zeros((size, size), b.dtype)
+    _, reduced = jax.lax.scan(eliminate, nothing, by_block)
+    _, solution = jax.lax.scan(substitute, nothing[0], reduced, reverse=True)
+    return solution.ravel()[places]
 
 
 class _Progress(NamedTuple):

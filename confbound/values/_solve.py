@@ -40,14 +40,7 @@ from confbound.numerics import (
     refuse_large,
     total,
 )
-from confbound.values._linear import (
-    Operator,
-    Solve,
-    block_elimination,
-    dense_lu,
-    iterate,
-    sparse_lu,
-)
+from confbound.values._linear import Operator, Solve, band, by_blocks, dense_lu, iterate, sparse_lu
 
 ByState = Float[Array, " S"]
 
@@ -180,13 +173,9 @@ def choose_solver(system: System) -> str:
 
 
 def _has_a_narrow_band(system: System) -> bool:
-    kernel, states = system.chain.config, len(system.reward)
-    next_state = np.asarray(successors(kernel))[:, 0]
-    jumps = np.abs(next_state - np.arange(states, dtype=next_state.dtype)[:, None])
-    is_taken = np.asarray(weights(kernel))[:, 0] > 0
-    band = int((np.minimum(jumps, states - jumps) * is_taken).max())
+    width, states = int(band(jax.tree.map(np.asarray, system.chain.config))), len(system.reward)
     horizon = 1 / max(1 - float(system.discount), 1 / _LONGEST_HORIZON)
-    return band**2 <= _OPERATIONS_PER_STEP * horizon and band * states <= _MAX_FILL
+    return width**2 <= _OPERATIONS_PER_STEP * horizon and width * states <= _MAX_FILL
 
 
 def solve(system: System) -> Solution:
@@ -291,18 +280,18 @@ def _eliminated(chain: Chain, system: System) -> tuple[Solve, Array]:
     """Block elimination if the chain is slow and fits it, and iteration for what is left."""
     states = len(system.reward)
     size = min(_MAX_BLOCK, _BLOCK_ELEMENTS // states)
-    direct, fits = block_elimination(chain.config, system.discount, size)
     # A block costs about as much as half a step of the horizon does in iterations.
-    suits = fits & ((1 - system.discount) * (states / size) < 2)
+    suits = (2 * band(chain.config) <= size) & ((1 - system.discount) * (states / size) < 2)
 
     def inverse(b: Array, transposed: bool) -> Array:
+        def eliminate(trip: Array, _: Array) -> Array:
+            # Unless it hangs on the trip, XLA moves the work out of the loop, and always does it.
+            kernel = jax.tree.map(lambda x: jnp.where(trip == 0, x, 0), chain.config)
+            return finite_or_zero(by_blocks(kernel, system.discount, size, b, transposed))
+
         # Not a `cond`, which under `vmap` would eliminate even if it suits no member of the batch.
-        start = jax.lax.fori_loop(
-            0,
-            suits.astype(int),
-            lambda *_: finite_or_zero(direct(b, transposed)),
-            _first_guess(system, b, transposed),
-        )
+        guess = _first_guess(system, b, transposed)
+        start = jax.lax.fori_loop(0, suits.astype(int), eliminate, guess)
         return _iterated(chain, system, b, transposed, start)
 
     return inverse, jnp.where(suits, *(np.int32(SOLVERS.index(x)) for x in (BLOCKS, ITERATION)))

@@ -76,7 +76,11 @@ def test_many_policies_on_a_large_dense_model_share_its_products_and_stay_tight(
     gains = returns[1:] - returns[0]
     assert ((found.lower <= gains) & (gains <= found.upper)).all()
     np.testing.assert_allclose(found.lower, gains, rtol=1e-5)
-    assert largest_array(None) < 3 * states**2 <= largest_array(with_kernels)
+    assert set(found.details["solver"].name) == {"iteration"}
+    if not laziness:
+        for bound in (None, partial(cb.certify), lambda *step: cb.certify(*step)):
+            assert largest_array(bound) < 3 * states**2
+        assert largest_array(with_kernels) >= 3 * states**2
 
 
 def test_chunks_of_any_size_and_ones_own_bound_compile_once(monkeypatch):

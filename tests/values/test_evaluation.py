@@ -1,5 +1,6 @@
 import math
 import re
+from unittest.mock import Mock
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import confbound as cb
+from confbound.values import _evaluation, baseline_of, evaluate_quietly
 from confbound.values._linear import dense_lu
 from tests import oracle
 
@@ -98,6 +100,39 @@ def test_the_error_bound_covers_a_solve_that_was_cut_short():
     error = np.abs(current.v - oracle.solve(mdp, pair).v).max()
     assert 1e-3 < error <= current.error_bound
     assert cb.evaluate(mdp, pair).error_bound < 1e-11
+
+
+def test_the_result_names_its_solver():
+    mdp, pair, candidate = oracle.random_step(1)
+    direct, cut = cb.evaluate(mdp, pair), cb.evaluate(mdp, pair, max_iterations=1)
+    assert (direct.solver.name, str(cut.solver)) == ("dense LU", "iteration")
+    assert cb.certify(direct, candidate).details["solver"].name == "dense LU"
+    both = jax.tree.map(lambda *x: np.stack(x), direct.solver, cut.solver)
+    assert both.name.tolist() == ["dense LU", "iteration"]
+
+
+def test_a_configuration_is_checked_once_unless_it_or_the_problem_is_another(monkeypatch):
+    mdp, pair, candidate = oracle.random_step(1, roughness=1)
+    other_mdp, _, _ = oracle.random_step(2)
+    current = cb.evaluate(mdp, pair)
+    shared = cb.Pair(candidate.policy, current.pair.config)
+    check = Mock(wraps=_evaluation.checked_config)
+    monkeypatch.setattr(_evaluation, "checked_config", check)
+    cb.certify(current, shared)
+    for problem, tried, checks in [(mdp, shared, 0), (mdp, candidate, 1), (other_mdp, shared, 2)]:
+        found = evaluate_quietly(problem, tried, like=current)
+        assert found.valid and check.call_count == checks
+        np.testing.assert_allclose(found.q, oracle.solve(problem, tried).q, atol=1e-12)
+    doubled = cb.Pair(2 * candidate.policy, current.pair.config)
+    assert not evaluate_quietly(mdp, doubled, like=current).valid
+
+
+def test_a_forbidden_action_does_not_hide_the_level_of_the_rewards(in_32_bits):
+    reward, swap = np.float32([[1e6, 0], [1e6 + 1, 0]]), np.eye(2, dtype="f")[[[1, 1], [0, 0]]]
+    available = np.array([[True, False]] * 2)
+    mdp = cb.ConfMDP(reward, 0.5, [1, 0], available=available)
+    critic = baseline_of(cb.evaluate(mdp, cb.Pair(np.float32([[1, 0]] * 2), swap))).critic
+    assert np.diff(critic.values) == pytest.approx(2 / 3, rel=1e-6)
 
 
 def test_batches_reach_lapack_in_pieces_that_it_does_not_split():

@@ -9,6 +9,7 @@ from scipy.sparse import csr_array, identity
 from scipy.sparse.linalg import spsolve
 
 import confbound as cb
+from confbound.values._linear import band, by_blocks
 from tests import oracle
 
 
@@ -106,38 +107,70 @@ def return_and_gradient(pair, mdp):
 
 
 @pytest.mark.parametrize("ends", [False, True])
-def test_a_banded_chain_is_factorised_and_a_traced_one_gives_the_same(ends, monkeypatch):
+def test_a_banded_ring_is_factorised_and_a_traced_one_gives_the_same(ends, monkeypatch):
     states = np.arange(700)
-    hops = (states[:, None, None] + np.array([[-1, 0, 3], [1, 1, -2]])) % 700
+    hops = (states[:, None, None] + np.array([[-1, 0], [3, -2]])) % 700
     random = np.random.default_rng(0)
-    config = cb.Sparse(hops, random.dirichlet(np.ones(3), (700, 2)))
+    config = cb.Sparse(hops, random.dirichlet(np.ones(2), (700, 2)))
     pair = cb.Pair(random.dirichlet(np.ones(2), 700), config)
     terminal = states % 100 == 50 if ends else None
     mdp = cb.ConfMDP(np.cos(states), 1 if ends else 0.99, states == 0, terminal=terminal)
     factorise = Mock(wraps=scipy.sparse.linalg.splu)
     monkeypatch.setattr(scipy.sparse.linalg, "splu", factorise)
-    direct, traced = cb.evaluate(mdp, pair), eqx.filter_jit(cb.evaluate)(mdp, pair)
+    direct, traced = cb.evaluate(mdp, pair), traced_evaluate(mdp, pair)
+    assert (direct.solver.name, traced.solver.name) == ("sparse LU", "block elimination")
     assert factorise.call_count == 1
-    assert np.abs(direct.v - oracle.solve(mdp, pair).v).max() < 1e-10
+    for found in (direct, traced):
+        assert np.abs(found.v - oracle.solve(mdp, pair).v).max() < 1e-10
+        assert found.error_bound < 1e-9
     np.testing.assert_allclose(direct.occupancy, traced.occupancy, atol=1e-12)
-    assert direct.error_bound < 1e-9
-    cb.evaluate(cb.ConfMDP(mdp.reward, 0.9, mdp.initial), sparse_pair(4, 700, 2, 3))
-    assert factorise.call_count == 1
+    if not ends:
+        anywhere = sparse_pair(4, 700, 2, 2)
+        for found in (cb.evaluate(mdp, anywhere), traced_evaluate(mdp, anywhere)):
+            assert str(found.solver) == "iteration"
+            assert found.expected_return == pytest.approx(scipy_return(mdp, anywhere), abs=1e-10)
+        assert factorise.call_count == 1
+
+
+traced_evaluate = jax.jit(cb.evaluate)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_block_elimination_alone_is_exact_up_to_its_widest_band(transposed):
+    """No iteration follows it here, to mend what it gets wrong. The last block is not full."""
+    random = np.random.default_rng(0)
+    hops = (np.arange(29)[:, None, None] + np.array([-4, -1, 0, 4, 4])) % 29
+    kernel, b = cb.Sparse(hops, random.dirichlet(np.ones(5), (29, 1))), random.normal(size=29)
+    matrix = np.eye(29) - 0.999 * oracle.table(kernel)[:, 0]
+    found = jax.jit(by_blocks, static_argnums=(2, 4))(kernel, 0.999, 8, b, transposed)
+    assert band(kernel) == 4
+    np.testing.assert_allclose(found, np.linalg.solve(matrix.T if transposed else matrix, b))
 
 
 @pytest.mark.optimised
-@pytest.mark.parametrize(("states", "traced"), [(100, False), (2000, False), (2000, True)])
-def test_a_slow_chain_is_certified_tightly(states, traced):
+@pytest.mark.parametrize(("states", "solver"), [(100, "dense LU"), (2000, "sparse LU")])
+def test_a_slow_chain_is_certified_tightly_and_alike_when_traced(states, solver):
     """No affordable number of steps looks far enough ahead on a lazy walk."""
     line = np.arange(states)
     hops = np.clip(line[:, None, None] + np.array([[-1, 0], [0, 1]]), 0, states - 1)
     config = cb.Sparse(hops, np.full(hops.shape, 0.5))
     mdp = cb.ConfMDP(line / states, 0.9999, line == 0)
     pair, candidate = (cb.Pair(np.tile([x, 1 - x], (states, 1)), config) for x in (0.5, 0.49))
-    certify = eqx.filter_jit(cb.certify) if traced else cb.certify
-    certificate = certify(cb.evaluate(mdp, pair), candidate)
-    truth = scipy_return(mdp, candidate) - scipy_return(mdp, pair)
-    assert (1 - 1e-6) * truth < certificate.lower <= truth <= certificate.upper
+    current = cb.evaluate(mdp, pair)
+    candidate = cb.Pair(candidate.policy, current.pair.config)
+    eager = cb.certify(current, candidate)
+    truth = scipy_return(mdp, eqx.tree_at(lambda x: x.config, candidate, config))
+    truth -= scipy_return(mdp, pair)
+    assert (1 - 1e-6) * truth < eager.lower <= truth <= eager.upper
+    assert eager.details["solver"].name == solver
+    if solver == "sparse LU":
+        program = jax.jit(cb.certify).lower(current, candidate)
+        traced = program.compile()(current, candidate)
+        assert "callback" not in program.as_text()
+        assert traced.details["solver"].name == "block elimination"
+        assert (1 - 1e-6) * truth < traced.lower <= truth <= traced.upper
+        assert abs(traced.estimate - eager.estimate) <= eager.details["allowance"]
+        assert traced.penalty <= 1.001 * eager.penalty
 
 
 def test_a_banded_chain_has_a_gradient_in_what_its_reward_closes_over():
