@@ -32,6 +32,7 @@ def test_readme(tmp_path, monkeypatch):
         ("getting-started.md", lambda names: list(names["ranking"]) == ["buy", "lease"]),
         ("your-model.md", lambda names: names["certificate"].improves),
         ("decisions.md", lambda names: names["result"].certified.sum() > 0),
+        ("guarantee.md", lambda names: 0 < 10 - names["certificate"].lower < 2e-4),
         ("episodes.md", lambda names: names["best"].returns[-1] == pytest.approx(14 / 17)),
         ("continuous.md", lambda names: names["certificate"].improves),
         (
