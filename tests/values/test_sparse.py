@@ -109,9 +109,9 @@ def return_and_gradient(pair, mdp):
 @pytest.mark.parametrize("ends", [False, True])
 def test_a_banded_ring_is_factorised_and_a_traced_one_gives_the_same(ends, monkeypatch):
     states = np.arange(700)
-    hops = (states[:, None, None] + np.array([[-1, 0], [3, -2]])) % 700
+    hops = (states[:, None, None] + np.array([[-1, 0, 3], [1, 1, -2]])) % 700
     random = np.random.default_rng(0)
-    config = cb.Sparse(hops, random.dirichlet(np.ones(2), (700, 2)))
+    config = cb.Sparse(hops, random.dirichlet(np.ones(3), (700, 2)))
     pair = cb.Pair(random.dirichlet(np.ones(2), 700), config)
     terminal = states % 100 == 50 if ends else None
     mdp = cb.ConfMDP(np.cos(states), 1 if ends else 0.99, states == 0, terminal=terminal)
@@ -125,7 +125,7 @@ def test_a_banded_ring_is_factorised_and_a_traced_one_gives_the_same(ends, monke
         assert found.error_bound < 1e-9
     np.testing.assert_allclose(direct.occupancy, traced.occupancy, atol=1e-12)
     if not ends:
-        anywhere = sparse_pair(4, 700, 2, 2)
+        anywhere = sparse_pair(4, 700, 2, 3)
         for found in (cb.evaluate(mdp, anywhere), traced_evaluate(mdp, anywhere)):
             assert str(found.solver) == "iteration"
             assert found.expected_return == pytest.approx(scipy_return(mdp, anywhere), abs=1e-10)
