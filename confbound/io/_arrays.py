@@ -281,8 +281,7 @@ def _by_next_state(rewards: Any, available: np.ndarray) -> Any:
             f"reward[{action[i]}][{state[i]}, {following[i]}] is not finite. To make an action "
             "unavailable, set its whole row to -inf."
         )
-    layout = Layout(entries, states, actions)
-    return layout.reward(dense=layout.prefers_dense(), elsewhere=0.0)
+    return Layout(entries, states, actions).reward(elsewhere=0.0)
 
 
 def from_mdpax(

@@ -18,7 +18,7 @@ from confbound.io._episodes import terminal_states, with_episode_ends
 from confbound.io._files import PATH, FilePath, listing, shown
 from confbound.io._headings import Wanted
 from confbound.io._layout import Layout, check_row_count
-from confbound.io._policy import as_probabilities, checked_policy, read_policy, wrong_shape
+from confbound.io._policy import as_probabilities, checked_policy, read_policy
 from confbound.io._rows import read_about
 from confbound.io._sheet import Sheet
 from confbound.io._source import ROW, Source, check_rewards, distributions, real_array, tidied
@@ -57,11 +57,10 @@ def build(
     if terminal is not None and model is not plain:
         terminal = terminal[originals(model.states, model.names)]
     layout = Layout(model.entries, len(model.states), len(model.actions))
-    dense = layout.prefers_dense()
-    configs = layout.configs(len(sources), dense=dense)
+    configs = layout.configs(len(sources))
     reward = _common_reward(sources) if model is plain else None
     mdp = ConfMDP(
-        layout.reward(dense=dense) if reward is None else reward,
+        layout.reward() if reward is None else reward,
         discount,
         start_distribution(options.initial, model.states, own),
         state_metric(options.coordinates, model.states, own, terminal),
@@ -122,13 +121,10 @@ def start_distribution(initial: Any, states: Sequence[str], own: int) -> np.ndar
 def _starting_policy(policy: Any, problem: Problem, own: int) -> np.ndarray:
     if isinstance(policy, PATH):
         return read_policy(policy, problem)
-    given = as_probabilities(policy, problem.action_labels)
-    actions = len(problem.action_labels)
-    if given.shape == (own, actions):
+    given = as_probabilities(policy, problem.action_labels, own, len(problem.state_labels))
+    if len(given) == own:
         full = np.concatenate([given, np.asarray(problem.pair.policy)[own:]])
         given = full[originals(problem.state_labels, problem.config_labels)]
-    elif given.shape != (len(problem.state_labels), actions):
-        raise wrong_shape(policy, own, actions)
     return checked_policy(given, problem)
 
 

@@ -66,18 +66,24 @@ def read_config(path: FilePath, problem: Problem, *, columns: Names = None) -> d
     indices = [sheet.find(column, labels[column]) for column in labels]
     whole = Source(table_name(path), sheet.origin, states, actions, entries_in(sheet, indices))
     sources = by_config(sheet, whole)
-    config = problem.pair.config
-    current = _support.entries_of(config)
+    current = _current_entries(problem)
     entries = [_entries(x, problem, current).assign(config=i) for i, x in enumerate(sources)]
     # Slots shared with the current configuration cancel exactly in a certificate.
-    layout = Layout(pd.concat([*entries, current.assign(config=-1)]), len(states), len(actions))
-    configs = layout.configs(len(sources), dense=not isinstance(config, model.Sparse))
+    pooled = pd.concat([*entries, current.assign(config=-1)])
+    dense = not isinstance(problem.pair.config, model.Sparse)
+    configs = Layout(pooled, len(states), len(actions), dense=dense).configs(len(sources))
     configs = cast_floats(configs, problem.mdp.initial.dtype)
     return {source.name: config for source, config in zip(sources, configs, strict=True)}
 
 
+def _current_entries(problem: Problem) -> pd.DataFrame:
+    """Those of the available actions."""
+    entries = _support.entries_of(problem.pair.config)
+    return entries[_at(_support.available_actions(problem), entries)]
+
+
 def _entries(source: Source, problem: Problem, current: pd.DataFrame) -> pd.DataFrame:
-    """Entries for every state and action."""
+    """Entries for every available action."""
     available = _support.available_actions(problem)
     live = np.asarray(model.live_states(problem.mdp))
     source = source._replace(entries=source.entries[live[source.entries["state"]]])
@@ -89,12 +95,7 @@ def _entries(source: Source, problem: Problem, current: pd.DataFrame) -> pd.Data
     listed = np.zeros_like(available)
     listed[entries["state"], entries["action"]] = True
     _warn_of_gaps(source, problem, available & ~listed)
-    # As in the loaders, an unavailable action repeats the first available one.
-    entries = pd.concat([entries.drop(columns="row"), current[_at(available & ~listed, current)]])
-    state, action = np.nonzero(~available)
-    stand_ins = pd.DataFrame({"state": state, "action": available.argmax(1)[state], "to": action})
-    repeated = entries.merge(stand_ins).drop(columns="action").rename(columns={"to": "action"})
-    return pd.concat([entries, repeated])
+    return pd.concat([entries, current[~_at(listed, current)]])
 
 
 def _at(mask: np.ndarray, entries: pd.DataFrame) -> np.ndarray:
@@ -132,10 +133,8 @@ def _routes(entries: pd.DataFrame, problem: Problem, original: np.ndarray) -> pd
     targets = pd.DataFrame({"named": np.r_[everyone, original], "next_state": np.tile(everyone, 2)})
     routes = entries.reset_index(names="entry").rename(columns={"next_state": "named"})
     routes = routes.merge(targets.drop_duplicates())
-    possible = _support.possible_transitions(problem)
-    routes = routes.merge(possible.assign(known=True), "left", TRANSITION)
     paid = _support.rewards_at(problem.mdp, routes)
-    return routes.assign(known=routes["known"].notna(), paid=paid)
+    return routes.assign(known=_known(problem, routes), paid=paid)
 
 
 def _paying_as_stated(routes: pd.DataFrame, mdp: model.ConfMDP) -> pd.DataFrame:
@@ -228,8 +227,8 @@ def _completed(problem: Problem, entries: pd.DataFrame, final: np.ndarray) -> pd
     """The table's entries with the current ones that it keeps, each with a reward."""
     original = _support.originals(problem.state_labels, problem.config_labels)
     entries = _support.with_copied_rows(entries, original)
-    current = _support.entries_of(problem.pair.config)
-    kept = current[_at(_support.available_actions(problem), current) & ~_among(current, entries)]
+    current = _current_entries(problem)
+    kept = current[~_among(current, entries)]
     moves = pd.concat([entries, kept.assign(ends=final[kept["next_state"]])], ignore_index=True)
     return moves.fillna({"reward": pd.Series(_support.rewards_at(problem.mdp, moves))})
 

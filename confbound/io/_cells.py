@@ -96,10 +96,9 @@ def ordered(labels: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(distinct, key=comparable_form)) if numeric else distinct
 
 
-def positions(items: Iterable[str], labels: Sequence[str]) -> np.ndarray:
-    """The index of each item, all of which are among the labels."""
-    index = {label: i for i, label in enumerate(labels)}
-    return np.fromiter(map(index.__getitem__, items), np.int64)
+def positions(items: Any, labels: Sequence[str]) -> np.ndarray:
+    """The index of each item among the labels."""
+    return pd.Index(labels).get_indexer(items)
 
 
 def comparable_form(label: str) -> Decimal | str:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from confbound.io._alternatives import with_common_labels
 from confbound.io._build import Options, build
-from confbound.io._cells import comparable_form, composed, ordered, positions
+from confbound.io._cells import by_distinct, comparable_form, composed, ordered, positions
 from confbound.io._episodes import with_episode_ends
 from confbound.io._files import FilePath, warn
 from confbound.io._formats import table_name
@@ -77,10 +77,9 @@ def read_csv(
     sources = []
     for name, file in files.items():
         sheet = read_sheet(file, wanted)
-        transitions, states, actions = indexed_transitions(sheet)
-        entries = entries_in(sheet, transitions)
-        check_wildcards(sheet, entries["probability"].to_numpy(), may_start=initial is not None)
-        source = Source(name, sheet.origin, states, actions, entries, costs=sheet.costs)
+        source = source_in(sheet, name)
+        probability = source.entries["probability"].to_numpy()
+        check_wildcards(sheet, probability, may_start=initial is not None)
         sources += by_config(sheet, source, f"{name}/" if len(files) > 1 else "")
     if any("ends" in source.entries for source in sources):
         sources = with_episode_ends(with_common_labels(sources))
@@ -108,25 +107,19 @@ def by_config(sheet: Sheet, whole: Source, prefix: str = "") -> list[Source]:
     ]
 
 
-def indexed_transitions(sheet: Sheet) -> tuple[list[np.ndarray], tuple[str, ...], tuple[str, ...]]:
-    """The state, action and next state of each row as indices, and the labels that they index."""
-    state, action, following = (_distinct(sheet.labels(column)) for column in COLUMNS[:3])
+def source_in(sheet: Sheet, name: str) -> Source:
+    """The whole table, in the labels that it has."""
+    written = [sheet.labels(column) for column in COLUMNS[:3]]
+    cells = [by_distinct(column, lambda labels: labels.map(composed)) for column in written]
+    # Each label at the row where it first appears.
+    state, action, following = (column.drop_duplicates() for column in cells)
     _check_dead_ends(sheet, state, following)
     _warn_of_disabled_rows(sheet, state, following)
     states, actions = ordered([*state, *following]), ordered(action)
     sheet.warn_of_lookalikes("states", states)
     sheet.warn_of_lookalikes("actions", actions)
-    columns = zip(COLUMNS, [state, action, following], [states, actions, states], strict=False)
-    indices = [
-        positions(distinct, labels)[pd.factorize(sheet.labels(column))[0]]
-        for column, distinct, labels in columns
-    ]
-    return indices, states, actions
-
-
-def _distinct(cells: pd.Series) -> pd.Series:
-    """Each label at the row where it first appears."""
-    return cells.drop_duplicates().map(composed).astype(object)
+    entries = entries_in(sheet, list(map(positions, cells, [states, actions, states])))
+    return Source(name, sheet.origin, states, actions, entries, costs=sheet.costs)
 
 
 def _check_dead_ends(sheet: Sheet, state: pd.Series, following: pd.Series) -> None:

@@ -22,7 +22,6 @@ TABLE_ENDINGS = (".csv", ".tsv", ".csv.gz", ".tsv.gz", EXCEL, PARQUET)
 
 _XLSXWRITER = 124519
 _LONGEST_CELL = 32_767
-_EXTRAS = {EXCEL: ("openpyxl", "excel"), PARQUET: ("pyarrow", "parquet")}
 _DELIMITERS = ",;\t|"
 # Room for the empty cells that spreadsheets leave at the ends of rows.
 _SPARE_COLUMNS = 4
@@ -61,9 +60,7 @@ def read_text(path: FilePath) -> str:
 
 def read_workbook(path: FilePath) -> dict[str, pd.DataFrame]:
     """The sheets with content, less hidden ones if any is visible."""
-    _require_extra(path)
-    import openpyxl
-
+    openpyxl = require(shown(path), "openpyxl", "excel")
     with as_path(path).open("rb") as file, _decoding(path):
         values = openpyxl.load_workbook(file, data_only=True)
         formulas = openpyxl.load_workbook(file, read_only=True)
@@ -101,7 +98,7 @@ def _sheet_cells(values: Any, formulas: Any) -> dict[tuple[int, int], Any]:
 
 def read_parquet(path: FilePath) -> pd.DataFrame:
     """A file, or a folder of parts in the order of the numbers in their names."""
-    _require_extra(path)
+    require(shown(path), "pyarrow", "parquet")
     from pyarrow import parquet
 
     if (as_path(path) / "_delta_log").exists():
@@ -124,8 +121,8 @@ def _parts(folder: str) -> Any:
 
 def write_table(path: FilePath, rows: Sequence[Any]) -> None:
     """Writes the headings and the rows below them, in the type of file that the name says."""
-    _require_extra(path)
     if ending(path) == PARQUET:
+        require(shown(path), "pyarrow", "parquet")
         content = pd.DataFrame(rows[1:], columns=rows[0]).to_parquet(engine="pyarrow", index=False)
     elif ending(path) == EXCEL:
         content = _workbook(path, rows)
@@ -144,9 +141,7 @@ def _delimited(rows: Sequence[Sequence[Any]], delimiter: str) -> bytes:
 
 def _workbook(path: FilePath, rows: Sequence[Sequence[Any]]) -> bytes:
     """All is text: openpyxl would round numbers to 16 digits, and take #REF! for an error."""
-    import openpyxl
-
-    book = openpyxl.Workbook()
+    book = require(shown(path), "openpyxl", "excel").Workbook()
     for row, values in enumerate(rows, 1):
         for column, text in enumerate(map(str, values), 1):
             if len(text) > _LONGEST_CELL or re.search(r"[\0-\x08\x0b-\x1f\ufffe\uffff]", text):
@@ -159,11 +154,6 @@ def _workbook(path: FilePath, rows: Sequence[Sequence[Any]]) -> bytes:
     content = io.BytesIO()
     book.save(content)
     return content.getvalue()
-
-
-def _require_extra(path: FilePath) -> None:
-    if ending(path) in _EXTRAS:
-        require(shown(path), *_EXTRAS[ending(path)])
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """From a list of transitions to the dense or sparse arrays of a problem."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 
@@ -14,9 +16,14 @@ class Layout:
     """A slot `[S, A, K]` for each entry. Entries for one transition share theirs.
 
     A state and action with no entries repeats the state's first action that has some.
+
+    Args:
+        dense: Whether there is a slot for every state. By default, if that costs little room.
     """
 
-    def __init__(self, entries: pd.DataFrame, states: int, actions: int) -> None:
+    def __init__(
+        self, entries: pd.DataFrame, states: int, actions: int, dense: bool | None = None
+    ) -> None:
         self.entries, self.states, self.actions = entries, states, actions
         row = entries["state"].to_numpy() * actions + entries["action"].to_numpy()
         keys, self._transition = np.unique(
@@ -30,46 +37,43 @@ class Layout:
         self._stand_in = np.arange(states)[:, None] * actions + stand_in
         self._counts = counts.ravel()[self._stand_in]
         self._starts = (counts.cumsum() - counts.ravel())[self._stand_in]
+        is_small = states * actions * states <= _ALWAYS_DENSE
+        self.dense = (is_small or 2 * self.width > states) if dense is None else dense
 
-    def prefers_dense(self) -> bool:
-        is_small = self.states * self.actions * self.states <= _ALWAYS_DENSE
-        return is_small or 2 * self.width > self.states
-
-    def configs(self, count: int, *, dense: bool) -> list[Config]:
+    def configs(self, count: int) -> Sequence[Config]:
         """The first `count` configurations. Sparse ones share their support."""
-        self._check_size(count, self.states if dense else self.width)
-        config, probability = (self.entries[name].to_numpy() for name in ("config", "probability"))
-        weights = [
-            np.bincount(self._transition, np.where(config == i, probability, 0))
-            for i in range(count)
-        ]
-        if dense:
-            return [as_array("probability", self._dense(each, 0.0)) for each in weights]
+        self._check_size(count)
+        config, probability = self.entries["config"], self.entries["probability"]
+        tables = (self._summed(np.where(config == i, probability, 0)) for i in range(count))
+        weights = [as_array("probability", table) for table in tables]
+        if self.dense:
+            return weights
         support = as_array("next_state", self._padded(self._successor), "int32")
-        filled = np.arange(self.width) < self._counts[..., None]
-        return [
-            Sparse(support, as_array("probability", self._padded(each) * filled))
-            for each in weights
-        ]
+        return [Sparse(support, each) for each in weights]
 
-    def reward(
-        self, *, dense: bool, elsewhere: float | None = None
-    ) -> np.ndarray | TransitionReward:
+    def reward(self, elsewhere: float | None = None) -> np.ndarray | TransitionReward:
         """r(s, a, s'). By default a transition with no entry pays the middle of its row's range.
 
         That widens no range of rewards, and is right whenever the next state does not matter.
         """
-        self._check_size(1, self.states if dense else self.width)
+        self._check_size(1)
         likeliest_first = np.argsort(-self.entries["probability"].to_numpy(), kind="stable")
         _, first = np.unique(self._transition[likeliest_first], return_index=True)
         rewards = self.entries["reward"].to_numpy()[likeliest_first[first]]
         padded = self._padded(rewards)
         middle = padded.min(-1) / 2 + padded.max(-1) / 2
         rest = middle if elsewhere is None else np.full_like(middle, elsewhere)
-        if dense:
+        if self.dense:
             return self._dense(rewards, rest.reshape(-1, 1))
         support = as_array("next_state", self._padded(self._successor), "int32")
         return TransitionReward(support, as_array("reward", padded), as_array("reward", rest))
+
+    def _summed(self, values: np.ndarray) -> np.ndarray:
+        """In each slot, the total of its entries' values."""
+        totals = np.bincount(self._transition, values)
+        if self.dense:
+            return self._dense(totals, 0.0)
+        return self._padded(totals) * (np.arange(self.width) < self._counts[..., None])
 
     def _padded(self, values: np.ndarray) -> np.ndarray:
         """Short rows repeat their last value, which keeps successors sorted."""
@@ -81,7 +85,8 @@ class Layout:
         table[self._row, self._successor] = values
         return table[self._stand_in]
 
-    def _check_size(self, count: int, width: int) -> None:
+    def _check_size(self, count: int) -> None:
+        width = self.states if self.dense else self.width
         if (size := count * self.states * self.actions * width) > _MAX_ENTRIES:
             raise ValueError(
                 f"The model is too large: {count} x {self.states:,} states x {self.actions:,} "

@@ -73,10 +73,10 @@ def _from_table(source: Table, states: Labels, actions: Labels, names: Names) ->
     sheet, ends = read_log_sheet(source, names)
     episode, order, following = episodes_and_order(sheet, ends)
     _check_ends(sheet, ends, following)
-    state, next_state, state_labels = _states(sheet, ends, following, order, states)
+    before_final = (following >= 0) & ends.final[following]
+    state, next_state, state_labels = _states(sheet, before_final, following, order, states)
 
     # The flags of a row with a final state belong to the step that led there.
-    before_final = (following >= 0) & ends.final[following]
     terminated = ends.terminated | (before_final & ends.terminated[following])
     doubtful = ends.doubtful | (before_final & ends.doubtful[following])
     # A replay that stops here is right whether or not the episode could have gone on.
@@ -136,16 +136,11 @@ def _check_ends(sheet: Sheet, ends: Ends, following: np.ndarray) -> None:
 
 
 def _states(
-    sheet: Sheet,
-    ends: Ends,
-    following: np.ndarray,
-    order: np.ndarray,
-    given: Labels,
+    sheet: Sheet, before_final: np.ndarray, following: np.ndarray, order: np.ndarray, given: Labels
 ) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
     """Each row's state and next state, and their labels. `Log` fills in most of the gaps."""
     (state, stated), labels = indexed_labels(sheet, ["state", "next state"], "states", given)
     # `Log` checks the rest of the chain, but never sees the rows with a final state.
-    before_final = (following >= 0) & ends.final[following]
     implied = state[following]
     if (broken := before_final & (stated >= 0) & (stated != implied)).any():
         first = broken.argmax()

@@ -109,25 +109,23 @@ def write_policy(path: FilePath, problem: Problem | Log, policy: Any) -> None:
     write_table(path, [("state", "action", "probability"), *rows])
 
 
-def as_probabilities(policy: Any, actions: Sequence[str]) -> np.ndarray:
-    """The policy as it is or, if it gives an action's position for each state, as `[S, A]`."""
+def as_probabilities(policy: Any, actions: Sequence[str], *states: int) -> np.ndarray:
+    """`[S, A]` from that, or from an action's position for each state. S is any of `states`."""
     given = real_array("policy", policy)
-    if given.ndim != 1 or not np.isin(given, np.arange(len(actions))).all():
-        return given
-    chosen = [str(position) for position in np.unique(given).astype(int)]
-    if set(chosen) <= set(actions) and any(actions[int(x)] != x for x in chosen):
-        warn(
-            f"The numbers in policy are read as positions from 0 among the actions "
-            f"{listing(actions)}, not as their labels. To be sure, give probabilities [S, A]."
+    if given.ndim == 1 and np.isin(given, np.arange(len(actions))).all():
+        chosen = [str(position) for position in np.unique(given).astype(int)]
+        if set(chosen) <= set(actions) and any(actions[int(x)] != x for x in chosen):
+            warn(
+                f"The numbers in policy are read as positions from 0 among the actions "
+                f"{listing(actions)}, not as their labels. To be sure, give probabilities [S, A]."
+            )
+        given = np.eye(len(actions))[given.astype(int)]
+    if given.shape not in [(count, len(actions)) for count in states]:
+        raise ValueError(
+            f"policy must be probabilities [S, A] = ({states[0]}, {len(actions)}), or one action "
+            f"from 0 to {len(actions) - 1} for each state. Its shape is {np.shape(policy)}."
         )
-    return np.eye(len(actions))[given.astype(int)]
-
-
-def wrong_shape(policy: Any, states: int, actions: int) -> ValueError:
-    return ValueError(
-        f"policy must be probabilities [S, A] = ({states}, {actions}), or one action from 0 to "
-        f"{actions - 1} for each state. Its shape is {np.shape(policy)}."
-    )
+    return given
 
 
 def checked_policy(policy: Any, problem: Problem) -> np.ndarray:
@@ -147,9 +145,7 @@ def checked_policy(policy: Any, problem: Problem) -> np.ndarray:
 
 
 def _checked_log_policy(policy: Any, log: Log) -> np.ndarray:
-    given = as_probabilities(policy, log.action_labels)
-    if given.shape != (log.states, log.actions):
-        raise wrong_shape(policy, log.states, log.actions)
+    given = as_probabilities(policy, log.action_labels, log.states)
     valid = (given >= 0).all(1) & (np.abs(given.sum(1) - 1) <= SUM_TOLERANCE)
     if not valid.all():
         label = log.state_labels[int(valid.argmin())]

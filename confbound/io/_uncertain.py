@@ -10,7 +10,7 @@ import numpy as np
 
 from confbound import model
 from confbound.io._build import Options, build, is_undiscounted
-from confbound.io._csv import check_wildcards, entries_in, indexed_transitions
+from confbound.io._csv import check_wildcards, source_in
 from confbound.io._episodes import terminal_states, with_episode_ends
 from confbound.io._files import FilePath, listing, warn
 from confbound.io._formats import table_name
@@ -177,15 +177,13 @@ def _read(path: FilePath, discount: Any, names: Names, *, has_start: bool) -> So
     wanted = Wanted(_REQUIRED, [*AMOUNTS, "config"], costs=True).naming(names, ["terminated"])
     sheet = read_sheet(path, wanted)
     amounts = _amounts(sheet)
-    transitions, states, actions = indexed_transitions(sheet)
-    entries = entries_in(sheet, transitions)
-    source = Source(table_name(path), sheet.origin, states, actions, entries, costs=sheet.costs)
+    source = source_in(sheet, table_name(path))
     probability = _uniform(source) if "count" in amounts else _between_limits(source)
     check_wildcards(sheet, probability, may_start=has_start)
     _check_dead_ends(source)
     if "count" in amounts and not has_start:
         _warn_of_strays(source)
-    source = source._replace(entries=entries.assign(probability=probability))
+    source = source._replace(entries=source.entries.assign(probability=probability))
     (source,) = with_episode_ends([source], infer=is_undiscounted(discount))
     entries = source.entries.assign(added=source.entries["row"].isna())
     source = source._replace(entries=entries.fillna(dict.fromkeys(amounts, 1.0)))

@@ -1,5 +1,7 @@
 """Tables of counts and of limits."""
 
+from functools import partialmethod
+
 import numpy as np
 import pytest
 
@@ -42,7 +44,8 @@ def read(tmp_path):
 
 @pytest.fixture(params=["dense", "sparse"])
 def layout(request, monkeypatch):
-    monkeypatch.setattr(_layout.Layout, "prefers_dense", lambda _: request.param == "dense")
+    forced = partialmethod(_layout.Layout.__init__, dense=request.param == "dense")
+    monkeypatch.setattr(_layout.Layout, "__init__", forced)
 
 
 def by_state(problem, slots):
@@ -90,6 +93,13 @@ def test_episodes_end_in_states_without_rows(read):
 def test_an_outcome_that_was_never_seen_can_keep_a_state_from_being_terminal(read):
     table = "s,a,s',n,r\nidle,wait,idle,9,0\nidle,wait,busy,0,5\nbusy,wait,busy,9,0\n"
     assert read(table, 1.0, unlisted="impossible")[0].mdp.terminal.tolist() == [False, True]
+
+
+def test_a_terminal_state_may_have_counts_for_several_successors(read, layout):
+    table = GAME + "won,bet,won,3,0,false\nwon,bet,lost,4,0,true\n"
+    problem, _ = read(table, 1.0, unlisted="impossible", initial=[1, 0, 0])
+    assert problem.mdp.terminal.tolist() == [False, True, True]
+    assert float(cb.evaluate(problem.mdp, problem.pair).expected_return) == pytest.approx(0.2)
 
 
 def test_rows_that_the_loader_adds_are_certain(read):
