@@ -1,27 +1,18 @@
 """The code in the manual and in the docstrings runs, and says what it is claimed to."""
 
 import doctest
+import inspect
 import re
 
 import pytest
+from matplotlib import pyplot
 
 from tests import ROOT
-from tests.test_interface import public_names
+from tests.public import public_names
 
 
-def run_page(page, directory, monkeypatch):
-    """Runs a page's Python blocks as one script, beside the first table that it shows."""
-    text = (ROOT / page).read_text()
-    if table := re.search(r"Save this as `(.+?)`:\s+```csv\n(.*?)```", text, re.DOTALL):
-        (directory / table[1]).write_text(table[2])
-    monkeypatch.chdir(directory)
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
-    return names
-
-
-def test_readme(tmp_path, monkeypatch):
-    names = run_page("README.md", tmp_path, monkeypatch)
+def test_readme(run_page):
+    names = run_page("README.md")
     assert names["result"].returns[[0, -1]] == pytest.approx([33.33, 99.83], abs=0.005)
     assert float(names["certificate"].lower) == pytest.approx(66.5, abs=0.005)
 
@@ -43,17 +34,23 @@ def test_readme(tmp_path, monkeypatch):
         ("bounds.md", lambda names: names["found"].certificate.lower > names["found"].improvement),
     ],
 )
-def test_manual(page, claim, tmp_path, monkeypatch):
-    assert claim(run_page(f"docs/{page}", tmp_path, monkeypatch))
+def test_manual(page, claim, run_page):
+    assert claim(run_page(f"docs/{page}"))
 
 
-EXAMPLES = {name: value for name, value in public_names() if ">>>" in (value.__doc__ or "")}
+PUBLIC = dict(public_names())
+RETURN_NOTHING = "io.save", "io.write_policy"
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_docstring(name):
-    example = doctest.DocTestParser().get_doctest(EXAMPLES[name].__doc__, {}, name, None, 0)
-    assert doctest.DocTestRunner().run(example).failed == 0
+@pytest.mark.parametrize("name", PUBLIC)
+def test_docstring(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    value = PUBLIC[name]
+    example = doctest.DocTestParser().get_doctest(value.__doc__, {}, name, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    pyplot.close("all")
+    assert attempted and not failed
+    assert inspect.isclass(value) or "Returns:" in value.__doc__ or name in RETURN_NOTHING
 
 
 def test_links_lead_somewhere():

@@ -1,17 +1,13 @@
 """The public names are those of interface.txt, and the packages keep to their layers."""
 
 import ast
-import dataclasses
-import inspect
 import re
 import subprocess
 import sys
 
-import typer.main
-
 import confbound as cb
-from confbound.cli._app import app
 from tests import ROOT
+from tests.public import interface
 
 # A package may import only from those before it.
 LAYERS = """
@@ -20,48 +16,13 @@ LAYERS = """
 """.split()  # noqa: SIM905
 
 
-def public_names():
-    for name in cb.__all__:
-        value = getattr(cb, name)
-        if inspect.ismodule(value):
-            yield from ((f"{name}.{inner}", getattr(value, inner)) for inner in value.__all__)
-        else:
-            yield name, value
-
-
-def describe(name, value):
-    if name in ("metrics.Metric", "families.Family"):
-        return name
-    parameters = [
-        parameter.replace(annotation=inspect.Parameter.empty)
-        for parameter in inspect.signature(value).parameters.values()
-    ]
-    signature = re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(parameters)))
-    if not dataclasses.is_dataclass(value):
-        return name + signature
-    attributes = [field.name for field in dataclasses.fields(value)]
-    attributes += [key for key, member in vars(value).items() if isinstance(member, property)]
-    shown = " ".join(f".{key}" for key in attributes if not key.startswith("_"))
-    returned_only = name in ("Advantages", "Evaluation", "Improvement")
-    return f"{name}{'' if returned_only else signature} {shown}"
-
-
-def interface():
-    lines = [describe(*item) for item in public_names()]
-    program = typer.main.get_command(app)
-    for name, command in [*program.commands.items(), ("", program)]:
-        words = "confbound", name, *(flag for option in command.params for flag in option.opts)
-        lines.append(" ".join(filter(None, words)))
-    return lines
-
-
 def test_names_signatures_and_flags_are_pinned():
     assert interface() == (ROOT / "tests/interface.txt").read_text().splitlines()
 
 
 def test_the_reference_lists_every_public_name():
     reference = (ROOT / "docs/reference.md").read_text()
-    assert [name for name, _ in public_names() if not re.search(rf"`{name}[`(]", reference)] == []
+    assert sorted(re.findall(r"::: confbound\.(\w+)", reference)) == cb.__all__
 
 
 def imports():

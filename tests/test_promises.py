@@ -12,7 +12,7 @@ import pytest
 
 import confbound as cb
 from tests import ROOT
-from tests.test_interface import interface
+from tests.public import interface
 
 RELEASED = ROOT / "tests" / "released"
 FIXTURES = ROOT / "tests" / "fixtures"
