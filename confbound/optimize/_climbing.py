@@ -117,7 +117,7 @@ class Climber(eqx.Module):
             return self.ascent.partition(self.ascent.constrain(moved, params))[0]
 
         def visit(free: PyTree, evaluation: Evaluation) -> Visit:
-            values = jnp.where(endangered(baseline_of(evaluation).clock), -jnp.inf, evaluation.v)
+            values = jnp.where(endangered(evaluation), -jnp.inf, evaluation.v)
             following = step(free, evaluation, greedy)
             return Visit(free, evaluation.valid, values, following, jnp.array(True))
 

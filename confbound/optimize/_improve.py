@@ -18,7 +18,7 @@ from confbound.optimize._limits import limits_of
 from confbound.optimize._planner import Planner
 from confbound.optimize._policy_gap import policy_gap
 from confbound.optimize._requirements import Constraint, Cost, Requirements
-from confbound.optimize._tables import TablesOf
+from confbound.optimize._tables import Tables
 from confbound.search import (
     Ascent,
     Improvement,
@@ -28,7 +28,7 @@ from confbound.search import (
     check_stopping_rule,
     search,
 )
-from confbound.values import Evaluation, evaluate
+from confbound.values import Evaluation, baseline_of, checked_config, evaluate
 
 if TYPE_CHECKING:
     import optax
@@ -229,7 +229,14 @@ def _proposers(judge: Judge, ascent: Ascent, tolerance: float) -> list[Proposer]
     if limits is None:
         return proposers
 
-    tables = TablesOf(start.evaluation, judge.requirements, judge.family, limits.moves_config)
+    mdp = start.evaluation.mdp
+    at_start = Tables(mdp, baseline_of(start.evaluation).chain, judge.requirements)
+
+    def tables(params: PyTree) -> Tables:
+        if not limits.moves_config:
+            return at_start
+        return Tables(mdp, checked_config(mdp, judge.family(params).config)[0], judge.requirements)
+
     planner = Planner(judge, limits, ascent, tables)
     if limits.discrete:
         proposers = [planner]

@@ -34,7 +34,7 @@ _HOPELESS = 64
 def policy_gap(current: Evaluation) -> float:
     """The range bound at the best policy that can be found, plus what that gains."""
     baseline = baseline_of(current)
-    tables = Tables(current.mdp, Requirements(), baseline.chain.config)
+    tables = Tables(current.mdp, baseline.chain, Requirements())
     available = allowed_actions(current.mdp)
     allowed = np.broadcast_to(True if available is None else available, current.q.shape)
     loops = None if current.mdp.terminal is None else _free_loops(current, tables, allowed)

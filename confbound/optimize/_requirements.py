@@ -148,7 +148,9 @@ class Requirements(eqx.Module):
             worst = None
             if self.worlds is not None:
                 worst = least_return(start, pair, self.worlds.uncertainty)
-            margins.append(_margin(evaluate_quietly(start.mdp, pair), worst, level, recompiled))
+            margins.append(
+                _margin(evaluate_quietly(start.mdp, pair, like=start), worst, level, recompiled)
+            )
         return margins
 
 

@@ -1,6 +1,5 @@
 """The choice of a policy under one configuration, with a table for the gain and each constraint.
 
-Each policy is solved as a chain with a single action, which is far smaller than the problem.
 Nothing here is certified: it serves to make proposals.
 """
 
@@ -16,12 +15,10 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from confbound.families import greedy_rows
 from confbound.model import (
-    Clock,
+    Chain,
     Config,
     ConfMDP,
     EpisodeClock,
-    Pair,
-    average,
     backup,
     rewards,
     weights,
@@ -31,7 +28,7 @@ from confbound.numerics import is_traced
 from confbound.optimize._limits import Policy, States, live_mask, randomised
 from confbound.optimize._requirements import Requirements
 from confbound.search import choose, repeat
-from confbound.values import Evaluation, baseline_of, checked_config, evaluate_quietly, mean_reward
+from confbound.values import Evaluation, baseline_of, mean_reward, pose, solve
 
 ByState = Float[np.ndarray, " S"]
 ByAction = Float[np.ndarray, "S A"]
@@ -46,9 +43,10 @@ _SPARE_ITERATIONS = 200
 
 
 class Values(NamedTuple):
-    """What a policy is worth under one reward. `q` is known up to a constant.
+    """What a policy is worth under one reward.
 
     Attributes:
+        q: It is known up to a constant.
         v: It is -inf where the policy may never end.
         noise: Advantages within this may be rounding.
     """
@@ -65,7 +63,7 @@ class Values(NamedTuple):
         baseline = baseline_of(evaluation)
         return Values(
             policy=np.asarray(evaluation.pair.policy, float),
-            v=np.where(endangered(baseline.clock), -np.inf, np.asarray(evaluation.v, float)),
+            v=np.where(endangered(evaluation), -np.inf, np.asarray(evaluation.v, float)),
             q=np.asarray(baseline.q, float),
             visits=np.asarray(evaluation.occupancy, float) * float(evaluation.expected_steps),
             noise=_NOISE_EPSILONS * float(np.finfo(baseline.q.dtype).eps) * float(baseline.scale),
@@ -90,22 +88,19 @@ class Run(NamedTuple):
 
 
 class Tables:
-    """The problem and its constraints under one configuration, which is that of a `Chain`.
+    """The problem and its constraints under the configuration of one chain.
 
     Attributes:
         rewards: The mean of each reward, by state and action.
         live: The states that are not terminal.
     """
 
-    def __init__(self, mdp: ConfMDP, requirements: Requirements, config: Config) -> None:
-        def about_actions(mdp: ConfMDP) -> tuple[Any, ...]:
-            return mdp.reward, mdp.available, mdp.action_metric
-
-        blank = mdp.initial, None, None
-        self._outline = eqx.tree_at(about_actions, mdp, blank, is_leaf=lambda part: part is None)
-        self._rewarded = mdp, tuple(start.mdp for start in requirements.starts), config
+    def __init__(self, mdp: ConfMDP, chain: Chain, requirements: Requirements) -> None:
+        self._mdp = mdp
+        self._chain = chain
+        self._rewarded = mdp, tuple(start.mdp for start in requirements.starts), chain.config
         self._last: tuple[Values, ByAction] | None = None
-        self.config = without_rewards(config)
+        self.config = chain.config
         self.rewards = np.array(_mean_rewards(*self._rewarded), float)
         self.live = live_mask(mdp)
         # A level of 0 on a reward that is never positive leaves no room for rounding. So it is
@@ -124,16 +119,25 @@ class Tables:
         last = self._last
         if last and np.array_equal(last[0].policy, policy) and np.array_equal(last[1], reward):
             return last[0]
-        dtype = self._outline.initial.dtype
-        is_thin = not (randomised(policy) & self.live).any()
-        single = _single_action(self.config, policy.astype(dtype), is_thin)
-        mean = np.einsum("sa,sa->s", policy, reward).astype(dtype)
-        mdp = eqx.tree_at(lambda mdp: mdp.reward, self._outline, jax.device_put(mean))
-        evaluation = evaluate_quietly(mdp, single)
-        critic = baseline_of(evaluation).critic
-        future = float(mdp.discount) * np.asarray(_backup(self.config, critic.values), float)
-        q = reward - float(critic.offset) + future
-        self._last = Values.of(evaluation)._replace(policy=policy, q=q), reward
+        mdp = self._mdp
+        dtype = mdp.initial.dtype
+        # A level that all steps share would only cost digits.
+        level = 0 if mdp.terminal is not None else np.vdot(policy, reward) / len(policy)
+        posed = policy.astype(dtype), (reward - level).astype(dtype), np.zeros(len(policy), dtype)
+        solution = jax.tree.map(np.asarray, solve(pose(mdp, self._chain, *posed)[1]))
+        ending, visited, stuck = True, True, False
+        if (reach := solution.reach) is not None:
+            ending, visited, stuck = reach.ending, reach.visited, reach.endangered
+        v = np.where(ending, solution.values, 0)
+        q = reward - level + float(mdp.discount) * np.asarray(_backup(self.config, v), float)
+        visits = np.where(ending & visited, solution.visits, 0).astype(float).clip(0)
+        noise = _NOISE_EPSILONS * float(np.finfo(dtype).eps) * np.abs(q).max()
+        valid = bool(np.isfinite(noise + visits.sum())) and not np.any(visited & stuck)
+        if mdp.terminal is None:
+            steps = 1 / (1 - float(mdp.discount))
+            v = v.astype(float) + steps * (level + float(solution.drift))
+            visits *= steps / visits.sum()
+        self._last = Values(policy, np.where(stuck, -np.inf, v), q, visits, noise, valid), reward
         return self._last[0]
 
     def priced(self, policy: Policy, prices: ByReward) -> Values:
@@ -178,7 +182,7 @@ class Tables:
         """The actions after which the next state may be one of these."""
         if not states.any():
             return np.zeros(self._banned.shape, bool)
-        return np.asarray(_backup(self.config, states.astype(self._outline.initial.dtype))) > 0
+        return np.asarray(_backup(self.config, states.astype(self._mdp.initial.dtype))) > 0
 
     def doomed(self, values: Values) -> States:
         """The states from which the policy may never end, or may break a ban."""
@@ -190,7 +194,7 @@ class Tables:
     def rounded(self, policy: Policy) -> Policy:
         """The likeliest action in each state. In an episode the quickest, so that it still ends."""
         preference = policy
-        if self._outline.terminal is not None and randomised(policy).any():
+        if self._mdp.terminal is not None and randomised(policy).any():
             hurry = self.values(policy, -np.ones_like(policy))
             preference = np.where(policy > 0, hurry.q, -np.inf)
         return np.eye(policy.shape[-1])[preference.argmax(-1)]
@@ -209,7 +213,7 @@ class Tables:
     def _without_bans(self, ceiling: Policy) -> Policy | None:
         """None if the start is doomed."""
         doomed, safe = self._within_bans(ceiling)
-        return None if np.asarray(self._outline.initial)[doomed].any() else safe
+        return None if np.asarray(self._mdp.initial)[doomed].any() else safe
 
     def _run(self, values: Values, is_blocked: Any = False) -> Run | None:
         if not values.valid:
@@ -218,34 +222,17 @@ class Tables:
         return Run(values.policy, values.visits, returns, bool(is_blocked))
 
 
-class TablesOf:
-    """The tables for some params of a built-in family. They are shared if its config is fixed."""
-
-    def __init__(
-        self, start: Evaluation, requirements: Requirements, family: Any, moves_config: bool
-    ) -> None:
-        self._build = functools.partial(Tables, start.mdp, requirements)
-        self._start = start
-        self._family = family
-        self._moves_config = moves_config
-
-    @functools.cached_property
-    def at_start(self) -> Tables:
-        return self._build(baseline_of(self._start).chain.config)
-
-    def __call__(self, params: PyTree) -> Tables:
-        if not self._moves_config:
-            return self.at_start
-        chain, _ = checked_config(self._start.mdp, self._family(params).config)
-        return self._build(chain.config)
+# From the params of a built-in family to the tables of its configuration.
+TablesOf = Callable[[PyTree], Tables]
 
 
 def exceeds(policy: Policy, ceiling: Policy) -> States:
     return np.asarray((policy > ceiling * (1 + _OVER_THE_CEILING)).any(-1))
 
 
-def endangered(clock: Clock) -> Bool[Array, " S"] | bool:
-    """The states from which the chain may never end."""
+def endangered(evaluation: Evaluation) -> Bool[Array, " S"] | bool:
+    """The states from which the pair may never end."""
+    clock = baseline_of(evaluation).clock
     return isinstance(clock, EpisodeClock) and clock.reach.endangered
 
 
@@ -304,16 +291,6 @@ def policy_iteration(
 
 
 _backup = jax.jit(backup)
-
-
-@eqx.filter_jit
-def _single_action(config: Config, policy: Array, is_thin: bool) -> Pair:
-    """A thin policy takes one action in each state, so its rows need only be picked out."""
-    one = jnp.ones_like(policy[:, :1])
-    if not is_thin:
-        return Pair(one, average(config, policy))
-    taken = jnp.arange(len(policy))[:, None], policy.argmax(-1, keepdims=True)
-    return Pair(one, jax.tree.map(lambda rows: rows[taken], config))
 
 
 @eqx.filter_jit

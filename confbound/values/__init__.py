@@ -39,6 +39,8 @@ from confbound.values._evaluation import (
 )
 from confbound.values._solve import (
     Solution as Solution,
+    pose as pose,
     settle as settle,
+    solve as solve,
     visits_from as visits_from,
 )
