@@ -172,7 +172,7 @@ def improve(
             np.array(returns),
             np.array(run.certified),
             _reason(run, judge),
-            judge.standing.basis,
+            judge.outline.basis,
             margins=np.array(margins),
             gain_by_state=None if run.reason == "in progress" else gain_by_state(start, reached),
         )._with_gap_from(functools.partial(policy_gap, reached))
@@ -231,6 +231,7 @@ def _proposers(judge: Judge, ascent: Ascent, tolerance: float) -> list[Proposer]
 
     mdp = start.evaluation.mdp
     at_start = Tables(mdp, baseline_of(start.evaluation).chain, judge.requirements)
+    at_start.remember(start.evaluation)
 
     def tables(params: PyTree) -> Tables:
         if not limits.moves_config:
@@ -252,6 +253,6 @@ def _reason(run: Run, judge: Judge) -> Reason:
     """Why the run stopped, in more detail than the search knows."""
     if run.reason != "converged":
         return run.reason
-    if not (run.certified or run.refused or judge.standing.applies):
+    if not (run.certified or run.refused or judge.applies_at_start()):
         return "the bound does not apply"
     return "converged" if judge.admits(run.point) else "could not certify"

@@ -56,8 +56,8 @@ class Judge:
     """Holds candidates to the bound, the constraints and the limits.
 
     Attributes:
-        standing: The certificate for standing still at the start. It shows what the bound's
-            certificates are about, and what they rest on.
+        outline: A certificate of the bound's, without its numbers. It shows what they are about,
+            and what they rest on.
     """
 
     def __init__(
@@ -72,15 +72,19 @@ class Judge:
         self.family = family
         self.bound = bound
         self.limits = limits
-        # The family's own arrays make this the program that later candidates need.
-        self.standing = checked_certificate(bound(start, family(params)))
-        self.requirements = requirements.under(self.standing)
+        self.outline = checked_certificate(eqx.filter_eval_shape(_standing, bound, start))
+        if self.outline.worlds is not None:
+            requirements = requirements.under(_standing(bound, start))
+        self.requirements = requirements
         self.start = self._iterate(params, start)
 
     @property
     def trusts_model(self) -> bool:
         """Whether no certificate can be above the gain in the model."""
-        return self.standing.about == "model"
+        return self.outline.about == "model"
+
+    def applies_at_start(self) -> bool:
+        return bool(_standing(self.bound, self.start.evaluation).applies)
 
     def __call__(self, current: Iterate, params: PyTree, negligible: float) -> Verdict:
         before = current.evaluation
@@ -112,6 +116,10 @@ class Judge:
     def admits(self, iterate: Iterate) -> bool:
         within_limits = self.limits is None or self.limits.admits(iterate.policy)
         return bool(within_limits and (iterate.margins >= 0).all())
+
+
+def _standing(bound: Bound, current: Evaluation) -> Certificate:
+    return bound(current, current.pair)
 
 
 def at_most_the_rise(gain: float, rise: float) -> float:

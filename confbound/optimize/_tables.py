@@ -19,6 +19,7 @@ from confbound.model import (
     Config,
     ConfMDP,
     EpisodeClock,
+    Sparse,
     backup,
     rewards,
     weights,
@@ -115,6 +116,10 @@ class Tables:
         """Each reward, beside the weights of the configuration."""
         return [np.asarray(each, float) for each in _paid(*self._rewarded)]
 
+    def remember(self, evaluation: Evaluation) -> None:
+        """Spares solving again for a pair that has been evaluated under this configuration."""
+        self._last = Values.of(evaluation), self.rewards[0]
+
     def values(self, policy: Policy, reward: ByAction) -> Values:
         last = self._last
         if last and np.array_equal(last[0].policy, policy) and np.array_equal(last[1], reward):
@@ -123,8 +128,15 @@ class Tables:
         dtype = mdp.initial.dtype
         # A level that all steps share would only cost digits.
         level = 0 if mdp.terminal is not None else np.vdot(policy, reward) / len(policy)
-        posed = policy.astype(dtype), (reward - level).astype(dtype), np.zeros(len(policy), dtype)
-        solution = jax.tree.map(np.asarray, solve(pose(mdp, self._chain, *posed)[1]))
+        chain, rows, paid = self._chain, policy, reward - level
+        if not (isinstance(self.config, Sparse) or (randomised(policy) & self.live).any()):
+            # Picking out the rows that are taken spares several passes over a dense table.
+            taken = np.arange(len(policy))[:, None], policy.argmax(-1, keepdims=True)
+            chain = Chain.of_kernel(np.asarray(self.config)[taken])
+            rows, paid = rows[taken], paid[taken]
+            mdp = eqx.tree_at(lambda mdp: mdp.available, mdp, None, is_leaf=lambda x: x is None)
+        posed = rows.astype(dtype), paid.astype(dtype), np.zeros(len(policy), dtype)
+        solution = jax.tree.map(np.asarray, solve(pose(mdp, chain, *posed)[1]))
         ending, visited, stuck = True, True, False
         if (reach := solution.reach) is not None:
             ending, visited, stuck = reach.ending, reach.visited, reach.endangered
