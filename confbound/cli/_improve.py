@@ -24,7 +24,7 @@ from confbound.search import Improvement
 
 _STOPS = {
     "converged": "converged: no further {gain} could be certified",
-    "could not certify": "could not certify any deterministic policy, so this one is not",
+    "could not certify": "could not certify any policy within the limits and constraints",
     "reached max_updates": "reached the limit on updates, which --max-updates raises",
     "interrupted": "interrupted: the updates certified so far are kept",
 }
