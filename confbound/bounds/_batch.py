@@ -18,6 +18,7 @@ from confbound.numerics import (
     over_devices,
     refuse_wrapping,
     same_values,
+    snapshot,
     with_limits,
     without_limits,
 )
@@ -86,7 +87,7 @@ def certify_batch(
             "candidates must have one leading axis, not empty, on the policy [N, S, A], the "
             f"configuration [N, S, A, S] or both; the shapes are {shapes}."
         )
-    common = as_bound(bound), current, shared
+    common = snapshot(as_bound(bound), current, current.pair), current, shared
     certificates = over_devices(_on_one_device, common, batched)
     if not known_true(certificates.applies):
         check_pair(current.mdp, candidates, "candidates")

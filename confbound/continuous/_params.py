@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
-from confbound.numerics import is_traced, refuse_narrowing, refuse_wrapping
+from confbound.numerics import as_numbers, is_traced, refuse_narrowing, refuse_wrapping
 
 Result = TypeVar("Result")
 
@@ -65,16 +65,6 @@ def named_leaves(params: PyTree) -> dict[str, Any]:
 
 def mask_of(params: PyTree, names: Container[str]) -> PyTree:
     return jax.tree.map_with_path(lambda path, _: jax.tree_util.keystr(path) in names, params)
-
-
-def is_key(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def as_numbers(leaf: Any) -> np.ndarray:
-    """A concrete leaf in NumPy, which has no type for keys."""
-    with jax.ensure_compile_time_eval():
-        return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
 
 
 def changed_leaves(params: PyTree, new_params: PyTree) -> dict[str, bool]:

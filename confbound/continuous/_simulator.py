@@ -3,20 +3,28 @@
 import hashlib
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from confbound.continuous._params import as_numbers, changed_leaves, is_key, named_leaves
+from confbound.continuous._params import changed_leaves, named_leaves
 from confbound.continuous._system import System, declared_constants, frozen_if_equal, is_discount
-from confbound.numerics import as_array, float_dtype, is_traced, select
+from confbound.numerics import (
+    as_array,
+    detached,
+    digest_of_constants,
+    float_dtype,
+    inner_programs,
+    is_key,
+    select,
+)
 
 _DRAWS = ("random_bits", "random_gamma")
 
@@ -98,7 +106,7 @@ class Simulator(eqx.Module):
     def start(self, params: PyTree, key: PRNGKeyArray) -> Position:
         start_key = jax.random.split(key)[0]
         return Position(
-            self._cast(_detached(_start, self.system, params, start_key)), jnp.array(True)
+            self._cast(detached(_start, self.system, params, start_key)), jnp.array(True)
         )
 
     def advance(
@@ -107,7 +115,7 @@ class Simulator(eqx.Module):
         """The next position, and the reward. Equal keys and times give equal noise."""
         step_key = jax.random.split(key)[1]
         arguments = self.system, params, position.state, step_key, time
-        state, reward, ended = _detached(_transition, *arguments)
+        state, reward, ended = detached(_transition, *arguments)
         state = self._cast(state)
         reward = reward.astype(self.dtype)
         if self.system.time_limit is not None:
@@ -120,11 +128,11 @@ class Simulator(eqx.Module):
         if self.system.distance is None:
             return norm(flattened(state, self.dtype) - flattened(other, self.dtype))
         ends = jax.tree.map(frozen_if_equal, (state, other), (other, state))
-        return _detached(_distance, self.system, *ends).astype(self.dtype)
+        return detached(_distance, self.system, *ends).astype(self.dtype)
 
     def constants(self, params: PyTree, new_params: PyTree) -> dict[str, Array]:
         """Those that are declared for this update, by name."""
-        return _detached(declared_constants, self.system.constants, params, new_params, self.dtype)
+        return detached(declared_constants, self.system.constants, params, new_params, self.dtype)
 
     def _cast(self, state: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(state)
@@ -189,34 +197,14 @@ def trace(
     first = len(jax.tree.leaves(eqx.filter(system, eqx.is_array)))
     reads = frozenset(itertools.compress(named_leaves(arrays), used[first:]))
     varying = closed.jaxpr.invars[first + len(jax.tree.leaves(arrays)) :]
-    numbers = hashlib.sha256()
-    for constant in _constants(ClosedJaxpr(live, closed.consts)):
-        numbers.update(as_numbers(constant).tobytes())
     program = Program(
         operations=hashlib.sha256(f"{used}{live}".encode()).digest(),
-        numbers=numbers.digest(),
+        numbers=digest_of_constants(ClosedJaxpr(live, closed.consts)),
         inputs=str((closed.in_avals, jax.tree.leaves(others), jax.tree.structure(params))),
         reads=reads,
         repeats_noise=_repeats_noise(live, set(varying)),
     )
     return program, result
-
-
-def _constants(program: Any) -> Iterator[Any]:
-    """Those that are fixed when it is compiled. A tracer or a reference is read when it runs."""
-    yield from (x for x in getattr(program, "consts", ()) if not _is_read_later(x))
-    for equation in program.eqns:
-        yield from (x.val for x in equation.invars if isinstance(x, Literal))
-        for inner in _inner_programs(equation):
-            yield from _constants(inner)
-
-
-def _is_read_later(constant: Any) -> bool:
-    return is_traced(constant) or isinstance(constant, jax.Ref)
-
-
-def _inner_programs(equation: Any) -> list[Any]:
-    return [x for x in jax.tree.leaves(equation.params) if isinstance(x, Jaxpr | ClosedJaxpr)]
 
 
 def _repeats_noise(program: Any, varying: set[Any]) -> bool:
@@ -225,7 +213,7 @@ def _repeats_noise(program: Any, varying: set[Any]) -> bool:
         varies = [not isinstance(x, Literal) and x in varying for x in equation.invars]
         if equation.primitive.name in _DRAWS and not any(varies):
             return True
-        for inner in _inner_programs(equation):
+        for inner in inner_programs(equation):
             # Calls, branches and loops all pass their last operands on.
             inputs = getattr(inner, "jaxpr", inner).invars
             if _repeats_noise(inner, set(itertools.compress(inputs[::-1], varies[::-1]))):
@@ -242,19 +230,6 @@ def _declarations(system: System, all_params: tuple[PyTree, ...], state: PyTree)
     params, new_params = all_params
     constants = declared_constants(system.constants, params, new_params, float)
     return constants, None if system.distance is None else _distance(system, state, state)
-
-
-def _detached(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)`, with copies of the NumPy arrays that it closes over.
-
-    JAX keeps its float32 version of such an array for as long as a compiled program holds that,
-    and gives it to every later trace, even if the array has been edited since.
-    """
-    closed, result, _ = eqx.filter_make_jaxpr(function)(*arguments)
-    constants = [x.copy() if isinstance(x, np.ndarray) else x for x in closed.consts]
-    arrays = jax.tree.leaves(eqx.filter(arguments, eqx.is_array))
-    outputs = jaxpr_as_fun(ClosedJaxpr(closed.jaxpr, constants))(*arrays)
-    return jax.tree.unflatten(jax.tree.structure(result), map(jnp.asarray, outputs))
 
 
 def _distance(system: System, state: PyTree, other: PyTree) -> Array:

@@ -28,6 +28,7 @@ from confbound.numerics import (
     normalise,
     refuse_narrowing,
     same_objects,
+    snapshot,
 )
 
 RewardFunction = Callable[[Array, Array, Array], Array]
@@ -97,8 +98,7 @@ def widest_dtype(reward: Any, discount: Any, initial: Any) -> np.dtype:
     """The float dtype that holds all three. A reward function counts by its result."""
     if callable(reward):
         refuse_narrowing("reward", reward)
-        index = jax.ShapeDtypeStruct((1, 1, 1), "int32")
-        reward = jax.eval_shape(functools.partial(call_reward, reward), index, index, index)
+        reward = jax.eval_shape(functools.partial(call_reward, reward), *_indices())
     else:
         reward = as_array("reward", reward)
     return float_dtype(reward, as_array("discount", discount), as_array("initial", initial))
@@ -124,10 +124,15 @@ def _stored(reward: Any, discount: Any, initial: Any, dtype: np.dtype) -> tuple[
     initial = as_array("initial", initial, dtype)
     if initial.ndim != 1 or initial.size == 0:
         raise ValueError(f"initial must have shape [S], not {initial.shape}.")
-    reward = (
-        as_function("reward", reward) if callable(reward) else as_floats("reward", reward, dtype)
-    )
+    if callable(reward):
+        reward = snapshot(as_function("reward", reward), *_indices())
+    else:
+        reward = as_floats("reward", reward, dtype)
     return reward, as_array("discount", discount, dtype), initial
+
+
+def _indices() -> list[jax.ShapeDtypeStruct]:
+    return 3 * [jax.ShapeDtypeStruct((1, 1, 1), "int32")]
 
 
 def call_reward(reward: Callable[..., Any], *indices: Array) -> Array:

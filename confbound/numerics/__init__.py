@@ -58,6 +58,15 @@ from confbound.numerics._inputs import (
     refuse_narrowing as refuse_narrowing,
     refuse_wrapping as refuse_wrapping,
 )
+from confbound.numerics._programs import (
+    as_numbers as as_numbers,
+    detached as detached,
+    digest_of as digest_of,
+    digest_of_constants as digest_of_constants,
+    inner_programs as inner_programs,
+    is_key as is_key,
+    snapshot as snapshot,
+)
 from confbound.numerics._rounding import (
     FULL as FULL,
     SUM_TOLERANCE as SUM_TOLERANCE,

@@ -1,5 +1,6 @@
 """Proposals by gradients, for any family: on the return itself, or on a bound. They are pure."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from confbound.bounds import Bound
 from confbound.model import Chain, Pair
-from confbound.numerics import Certificate, frozen, normalise, select, with_slope_of
+from confbound.numerics import Certificate, digest_of, frozen, normalise, select, with_slope_of
 from confbound.optimize._requirements import Requirements, checked_certificate
 from confbound.optimize._tables import Visit, endangered, policy_iteration
 from confbound.search import GOOD_ENOUGH, Ascent, Height, ascend, search_sizes
@@ -39,38 +40,41 @@ class Climber(eqx.Module):
     Attributes:
         config_is_fixed: Whether the family returns the start's configuration itself. That spares
             comparing the two, but arrays lose their identity on the way into `jit`.
+        digest: That of the family and the cost, which are compiled again if they have changed.
     """
 
     family: Any
     ascent: Ascent
     requirements: Requirements
     config_is_fixed: bool
+    digest: bytes
 
     @staticmethod
     def of(
         start: Evaluation, family: Any, params: PyTree, ascent: Ascent, requirements: Requirements
     ) -> "Climber":
         is_fixed = eqx.filter_eval_shape(lambda x: shares_config(start, family(x)), params)
-        return Climber(family, ascent, requirements, is_fixed)
+        digest = digest_of(family, params) + digest_of(Requirements.cost, requirements, params)
+        return Climber(family, ascent, requirements, is_fixed, digest)
+
+    def pair_of(self, current: Evaluation, params: PyTree) -> Pair:
+        pair = self.family(params)
+        return Pair(pair.policy, current.pair.config) if self.config_is_fixed else pair
 
     @eqx.filter_jit
     def climb(
         self, current: Evaluation, params: PyTree, bound: Bound | None, negligible: Array | float
-    ) -> tuple[PyTree, Height]:
+    ) -> tuple[PyTree, Array]:
         """Climbs the net gain within the constraints: the bound's, or with None the true one.
 
         Args:
             negligible: A natural step that gains no more has stalled.
 
         Returns:
-            Where it ends, and the height there. Its `aux` is the bound's certificate.
+            Where it ends, and the gain there.
         """
         current = up_to_date(current)
-
-        def pair_of(params: PyTree) -> Pair:
-            pair = self.family(params)
-            return Pair(pair.policy, current.pair.config) if self.config_is_fixed else pair
-
+        pair_of = functools.partial(self.pair_of, current)
         requirements = self.requirements
         if bound is not None:
             requirements = requirements.under(checked_certificate(bound(current, pair_of(params))))
@@ -84,7 +88,7 @@ class Climber(eqx.Module):
             if bound is None:
                 return Height(_true_gain(current, pair) - (cost - old_cost), margins)
             certificate = requirements.net(bound(current, pair), old_cost, cost)
-            return Height(certificate.lower, margins, certificate)
+            return Height(certificate.lower, margins)
 
         is_natural = hasattr(self.family, "natural_step")
         start = params

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
@@ -13,7 +14,7 @@ from confbound.model import ConfMDP
 from confbound.numerics import Certificate, refuse_wrapping, select, widened
 from confbound.optimize._climbing import Climber
 from confbound.optimize._idle_changes import gain_by_state, tidying
-from confbound.optimize._judge import FamilyFunction, Iterate, Judge, for_any_compilation
+from confbound.optimize._judge import FamilyFunction, Iterate, Judge, net_certificate
 from confbound.optimize._limits import limits_of
 from confbound.optimize._planner import Planner
 from confbound.optimize._policy_gap import policy_gap
@@ -87,19 +88,17 @@ def safe_update(
     """
     ascent = Ascent(optimizer, steps, trainable, project)
     params, start, requirements = _checked(mdp, family, params, ascent, cost, constraints)
+    bound = as_bound(bound)
     climber = Climber.of(start, family, params, ascent, requirements)
-    return _update(climber, start, params, as_bound(bound))
-
-
-@eqx.filter_jit
-def _update(
-    climber: Climber, current: Evaluation, params: PyTree, bound: Bound
-) -> tuple[PyTree, Certificate]:
-    best, (_, margins, certificate) = climber.climb(current, params, bound, 0.0)
-    if margins is not None:
+    best, _ = climber.climb(start, params, bound, 0.0)
+    pair = climber.pair_of(start, best)
+    gross = bound(start, pair)
+    costs = requirements.cost(params), requirements.cost(best)
+    certificate, _ = net_certificate(requirements, gross, start, *costs)
+    if requirements.starts:
+        margins = jnp.stack(requirements.under(gross).margins(pair, recompiled=True))
         holds = (margins >= 0).all() | ~certificate.improves
         certificate = widened(certificate, 0, applies=holds, details={"margins": margins})
-    certificate = for_any_compilation(certificate, current)
     return select(certificate.improves, best, params), certificate
 
 
@@ -218,9 +217,9 @@ def _proposers(judge: Judge, ascent: Ascent, tolerance: float) -> list[Proposer]
 
     def climb(bound: Bound | None, current: Iterate, negligible: float) -> Iterator[PyTree]:
         least = np.array(negligible, current.evaluation.v.dtype)
-        params, height = climber().climb(current.evaluation, current.params, bound, least)
+        params, gain = climber().climb(current.evaluation, current.params, bound, least)
         # A bound on the model cannot certify more than the true gain.
-        is_settled = bound is None and not float(height.value) > negligible + current.noise
+        is_settled = bound is None and not float(gain) > negligible + current.noise
         yield None if is_settled else params
 
     proposers: list[Proposer] = [functools.partial(climb, judge.bound)]

@@ -92,12 +92,14 @@ class Judge:
         after = reconfigured(after, self.start.evaluation.pair.config)
         reached = self._iterate(params, after)
         gross = self.bound(before, after.pair)
-        certificate, lower = _net(self.requirements, gross, before, current.cost, reached.cost)
+        certificate, lower = net_certificate(
+            self.requirements, gross, before, current.cost, reached.cost
+        )
         gain = float(lower)
         if not (gain > 0 and self.admits(reached)):
             return Verdict(reached, certificate, -np.inf, is_final=False)
         if not self.trusts_model:
-            return Verdict(reached, certificate, gain, is_final=False)
+            return Verdict(reached, certificate, gain if after.valid else -np.inf, is_final=False)
 
         rise = reached.net_return - current.net_return
         error = float(before.error_bound) + float(after.error_bound)
@@ -128,17 +130,14 @@ def at_most_the_rise(gain: float, rise: float) -> float:
 
 
 @eqx.filter_jit
-def _net(
+def net_certificate(
     requirements: Requirements,
     gross: Certificate,
     current: Evaluation,
     old_cost: ArrayLike,
     new_cost: ArrayLike,
 ) -> tuple[Certificate, Array]:
-    certificate = for_any_compilation(requirements.net(gross, old_cost, new_cost), current)
+    """The certificate less costs, and its lower end. It holds however the family is compiled."""
+    net = requirements.net(gross, old_cost, new_cost)
+    certificate = widened(net, recompilation_error(baseline_of(current), net))
     return certificate, certificate.lower
-
-
-def for_any_compilation(certificate: Certificate, current: Evaluation) -> Certificate:
-    """The certificate of a pair, made to hold for its params however the family is compiled."""
-    return widened(certificate, recompilation_error(baseline_of(current), certificate))

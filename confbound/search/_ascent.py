@@ -33,12 +33,10 @@ class Height(NamedTuple):
     Attributes:
         value: The gain over standing still, or -inf where the params are of no use.
         margins: One for each constraint. A step is taken only if none is negative.
-        aux: Any arrays to keep with them.
     """
 
     value: Float[Array, ""]
     margins: Margins | None = None
-    aux: PyTree = None
 
     @property
     def is_feasible(self) -> Array:
@@ -93,8 +91,8 @@ class Ascent(eqx.Module):
 
 def ascend(
     objective: Callable[[PyTree], Height], params: PyTree, ascent: Ascent, *, explore: bool = False
-) -> tuple[PyTree, Height]:
-    """Params whose value is nearly the highest that was found, and their height.
+) -> tuple[PyTree, Array]:
+    """Params whose value is nearly the highest that was found, and that value.
 
     They need not gain: that is for the caller to check. To `explore` is to climb several times,
     with each part of the params in turn moving fastest. Where a climb ends depends on which part
@@ -118,7 +116,7 @@ def ascend(
     blank = jax.tree.map(jnp.zeros_like, shapes)._replace(flat=start)
     if len(blank.margins):
         best = _climb(survey, projected, blank, Sliding(), False, ascent).best
-        return whole(best.flat), Height(best.value, best.margins, best.aux)
+        return whole(best.flat), best.value
 
     parts = _parts(free) if explore else np.zeros(len(start), int)
     optimizer = _directing(ascent.optimizer)
@@ -132,14 +130,14 @@ def ascend(
 
     leaders = int(parts.max()) + 1 if parts.any() else 0
     best = jax.lax.fori_loop(-1, leaders, climb, blank)
-    return whole(best.flat), Height(best.value, None, best.aux)
+    return whole(best.flat), best.value
 
 
 def _surveyed(objective: Callable[[Flat], Height], flat: Flat) -> Point:
-    def heights(flat: Flat) -> tuple[Array, tuple[Array, Array, PyTree]]:
-        value, margins, aux = objective(flat)
+    def heights(flat: Flat) -> tuple[Array, tuple[Array, Array]]:
+        value, margins = objective(flat)
         margins = jnp.zeros(0, value.dtype) if margins is None else margins
-        return jnp.append(value, margins), (value, margins, aux)
+        return jnp.append(value, margins), (value, margins)
 
     outputs, pull_back, height = jax.vjp(heights, flat, has_aux=True)
     seeds = jnp.eye(len(outputs), dtype=outputs.dtype)

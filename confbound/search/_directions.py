@@ -33,7 +33,6 @@ class Point(NamedTuple):
     flat: Flat
     value: Float[Array, ""]
     margins: Margins
-    aux: PyTree
     slopes: Float[Array, "constraints+1 n"]
     prices: Margins
 

@@ -23,17 +23,27 @@ Reason = Literal[
 
 
 class _Later:
-    """A number that is worked out when it is first read."""
+    """A pytree of one number, which is worked out when first read, in the precision of its run."""
 
     def __init__(self, compute: Callable[[], float]) -> None:
-        self.value = functools.cache(compute)
+        self._compute = compute
+        self._is_wide = jax.dtypes.canonicalize_dtype(float) == np.float64
+
+    @staticmethod
+    def known(value: float) -> "_Later":
+        return _Later(lambda: value)
+
+    @functools.cached_property
+    def value(self) -> float:
+        with jax.enable_x64(self._is_wide), jax.core.eval_context():
+            return self._compute()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return float, (self.value(),)
+        return _Later.known, (self.value,)
 
 
 jax.tree_util.register_pytree_node(
-    _Later, lambda later: ([later.value()], None), lambda _, leaves: next(iter(leaves))
+    _Later, lambda later: ([later.value], None), lambda _, leaves: _Later.known(*leaves)
 )
 
 
@@ -90,7 +100,7 @@ class Improvement(eqx.Module):
 
     def __getattribute__(self, name: str) -> Any:
         value = super().__getattribute__(name)
-        return value.value() if isinstance(value, _Later) else value
+        return value.value if isinstance(value, _Later) else value
 
     def __repr__(self) -> str:
         text = f"returns={self.returns}, reason={self.reason!r}, basis={self.basis!r}"

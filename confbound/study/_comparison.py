@@ -36,6 +36,7 @@ from confbound.numerics import (
     known_true,
     map_chunks,
     same_values,
+    snapshot,
     total,
     with_limits,
     without_limits,
@@ -213,7 +214,9 @@ def tightness(
     if bounds is not None and not isinstance(bounds, Mapping):
         raise ValueError("bounds must be a dict from names to bounds.")
     chosen = ALL_BOUNDS if bounds is None else bounds
-    named = OrderedDict((name, as_bound(bound)) for name, bound in chosen.items())
+    named = OrderedDict()
+    for name, bound in chosen.items():
+        named[name] = snapshot(as_bound(bound), current, current.pair)
     # On the same slots, an error that is given slot by slot still applies.
     slots = (with_weights(pair.config, jnp.zeros(())) for pair in (current.pair, candidate))
     with jax.ensure_compile_time_eval():

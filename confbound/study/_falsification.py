@@ -1,5 +1,6 @@
 """Hunts for counterexamples to a bound, by gradient ascent over small problems."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -103,10 +104,12 @@ def falsify(
     keys = jax.random.split(jax.random.key(0) if key is None else key, starts)
     if max_iterations is not None:
         max_iterations = as_limit("max_iterations", max_iterations)
+    # A new function is compiled anew, so that it reads what the bound closes over as it is now.
+    bound = functools.partial(as_bound(bound))
     kinds = (False, True) if episodic is None else (bool(episodic),)
     for kind, side in itertools.product(kinds, (_LOWER_END, _UPPER_END)):
         found, violated = _search(
-            as_bound(bound), metric, keys, side, states, actions, steps, kind, max_iterations
+            bound, metric, keys, side, states, actions, steps, kind, max_iterations
         )
         if violated:
             return found

@@ -12,6 +12,8 @@ import pytest
 import confbound as cb
 from benchmarks.decision_peers import Model
 from benchmarks.decisions import measured, opposed_constraints, random_problem, softmax_policy
+from confbound.optimize._judge import Judge
+from confbound.optimize._requirements import Requirements
 from tests import oracle
 
 STATES, ACTIONS = 8, 3
@@ -293,3 +295,15 @@ def test_a_constraint_under_a_robust_bound_holds_in_every_world():
     chance = 0.3 * float(result.pair.policy[0, 1])
     margin = 0.1 - 2 * chance / (2 + chance)
     assert 0 <= result.margins[-1, 0] <= margin < 1e-3
+
+
+def test_a_pair_that_never_ends_in_the_model_is_refused_whatever_the_worlds():
+    mdp = cb.ConfMDP([[-10, -1.0], [0, 0]], 1, [1, 0], terminal=[0, 1])
+    moves = np.array([[[0, 1.0], [1, 0]], [[0, 1], [0, 1]]])
+    start = cb.evaluate(mdp, cb.Pair([0, 0], moves))
+
+    def elsewhere(*_):
+        return cb.Certificate(8.0, 0.0, about="worlds")
+
+    judge = Judge(start, lambda x: cb.Pair(x, moves), [0, 0], elsewhere, Requirements(), None)
+    assert judge(judge.start, [1, 0], 0).gain == -np.inf

@@ -1,5 +1,6 @@
 """The gap to the best policy: when it is worked out, and where policies can wander for ever."""
 
+import operator
 import pickle
 
 import gymnasium
@@ -58,4 +59,14 @@ def test_the_gap_is_worked_out_once_when_it_is_read_and_is_then_a_number(monkeyp
     result = cb.improve(mdp, *cb.families.tabular(mdp, pair, change="policy"))
     assert not calls
     assert result.policy_gap == pickle.loads(pickle.dumps(result)).policy_gap == 0.25
-    assert jax.tree.map(lambda x: 2 * x, result).policy_gap == 0.5 and len(calls) == 1
+    doubled = jax.tree.map(lambda x: 2 * x, result)
+    assert jax.tree.map(operator.add, result, doubled).policy_gap == 0.75 and len(calls) == 1
+
+
+def test_the_gap_may_be_read_under_jit_and_in_another_precision():
+    mdp, pair, _ = oracle.random_step(0)
+    result = cb.improve(mdp, *cb.families.tabular(mdp, pair, change="policy"), max_updates=0)
+    with jax.enable_x64(False):
+        jax.jit(lambda: result.policy_gap)()
+    gap = oracle.best_return(mdp, pair.config) - oracle.solve(mdp, pair).J
+    assert result.policy_gap == pytest.approx(gap, rel=1e-9)

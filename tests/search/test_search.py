@@ -69,5 +69,5 @@ def test_an_ascent_stops_on_a_curved_constraint_at_its_best_point():
     def objective(x):
         return Height(x[0] + 2 * x[1], jnp.stack([1 - x @ x]))
 
-    best, height = jax.jit(lambda x: ascend(objective, x, Ascent(None, 200)))(jnp.zeros(2))
-    assert best @ best <= 1 and height.value == pytest.approx(5**0.5, rel=1e-3)
+    best, value = jax.jit(lambda x: ascend(objective, x, Ascent(None, 200)))(jnp.zeros(2))
+    assert best @ best <= 1 and value == pytest.approx(5**0.5, rel=1e-3)
