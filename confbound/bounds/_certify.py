@@ -68,7 +68,7 @@ def certify(
         A proved `Certificate`. Without a `lookahead`, `details["solver"]` is like the `solver`
         of an `Evaluation`.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]

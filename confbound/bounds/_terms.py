@@ -115,7 +115,7 @@ def coupled_occupancy_shift(current: Evaluation, candidate: Pair) -> Float[Array
         An upper bound on the Wasserstein distance, under the problem's state metric. It is `inf`
         with terminal states.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
@@ -138,7 +138,7 @@ def decoupled_occupancy_shift(current: Evaluation, candidate: Pair) -> Float[Arr
         An upper bound on the Wasserstein distance, under the problem's state metric. It is `inf`
         with terminal states.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]

@@ -33,7 +33,7 @@ def coupled(current: Evaluation, candidate: Pair) -> Certificate:
     Returns:
         A proved `Certificate`, which is the whole line if the theorem does not apply.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
@@ -56,7 +56,7 @@ def total_variation(current: Evaluation, candidate: Pair) -> Certificate:
     Returns:
         A proved `Certificate`.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
@@ -107,7 +107,7 @@ def decoupled(current: Evaluation, candidate: Pair) -> Certificate:
     Returns:
         A proved `Certificate`, which is the whole line if the theorem does not apply.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
@@ -130,7 +130,7 @@ def decoupled_as_printed(current: Evaluation, candidate: Pair) -> Certificate:
     Returns:
         A `Certificate` whose basis is "as printed".
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
@@ -156,7 +156,7 @@ def decoupled_measured(current: Evaluation, candidate: Pair) -> Certificate:
     Returns:
         A proved `Certificate`, which is the whole line if the theorem does not apply.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]

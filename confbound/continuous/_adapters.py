@@ -140,7 +140,7 @@ def from_gymnax(
     Returns:
         A `System` for `certify` and `improve`.
 
-    Example:
+    Examples:
         >>> import gymnax
         >>> import confbound as cb
         >>> env, config = gymnax.make("CartPole-v1")
@@ -186,7 +186,7 @@ def from_brax(
     Returns:
         A `System` for `certify` and `improve`.
 
-    Example:
+    Examples:
         >>> import contextlib, warnings
         >>> import confbound as cb
         >>> with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(None):

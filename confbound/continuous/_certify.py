@@ -107,7 +107,7 @@ def certify(
         A `Certificate` about the simulator. It works under `jit`, `vmap` and `grad`, and its
         gradient is that of a smooth forecast of the interval.
 
-    Example:
+    Examples:
         >>> import jax
         >>> import confbound as cb
         >>> room = cb.problems.continuous_thermostat()
@@ -156,7 +156,7 @@ def certify_batch(
     Returns:
         A batch of certificates, which can be indexed like an array.
 
-    Example:
+    Examples:
         >>> import jax
         >>> import confbound as cb
         >>> room = cb.problems.continuous_thermostat()

@@ -129,7 +129,7 @@ def improve(
         episodes that play no part in any decision. `refused` is the best of the certificates that
         ended the run, and `samples_needed` says about how many samples would have passed it.
 
-    Example:
+    Examples:
         >>> import jax
         >>> import confbound as cb
         >>> room = cb.problems.continuous_thermostat()

@@ -68,7 +68,7 @@ def lipschitz_bound(network: Network) -> Float[Array, ""]:
     Returns:
         The bound, rounded up. It is differentiable.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> round(float(cb.continuous.lipschitz_bound([[3.0, 4.0]])), 3)
         5.0
@@ -88,7 +88,7 @@ def shift_bound(network: Network, new_network: Network, radius: ArrayLike) -> Fl
     Returns:
         The bound, rounded up. It is differentiable.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> round(float(cb.continuous.shift_bound([[3.0, 4.0]], [[3.0, 4.5]], radius=2)), 3)
         1.0

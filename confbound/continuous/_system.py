@@ -46,7 +46,7 @@ class Constants(eqx.Module):
             states that the current pair reaches count.
         reward_shift: The same for their rewards.
 
-    Example:
+    Examples:
         For s' = 0.8 s + θ and a reward of s, a change of θ shifts the next state and nothing else.
 
         >>> import confbound as cb
@@ -122,7 +122,7 @@ class System(eqx.Module):
         differentiable: Whether `improve` should try gradients through the simulator.
         trainable: What `improve` may change, unless it is told otherwise.
 
-    Example:
+    Examples:
         A tank keeps 80% of its level at each step, and the params are the flow into it.
 
         >>> import confbound as cb
@@ -195,7 +195,7 @@ class Problem(eqx.Module):
         system: The simulator.
         params: Its policy and configuration, as any pytree.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> room = cb.problems.continuous_thermostat()
         >>> isinstance(room, cb.continuous.Problem), sorted(room.params)

@@ -45,7 +45,7 @@ def with_horizon(problem: Problem, steps: int) -> Problem:
         A `Problem` whose state t·S + s stands for state s at step t. Those of the last step are
         terminal.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]

@@ -64,7 +64,7 @@ def from_mdptoolbox(
     Returns:
         A `Problem` whose policy can change. Its configuration has the state first, `[S, A, S]`.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> stay, switch = [[1, 0], [0, 1]], [[0, 1], [1, 0]]
         >>> problem = cb.io.from_mdptoolbox([stay, switch], [0, 1], 0.9, policy=[1, 0])
@@ -132,7 +132,7 @@ def from_quantecon(
     Returns:
         A `Problem` whose discount is `ddp.beta`.
 
-    Example:
+    Examples:
         >>> from quantecon.markov import DiscreteDP
         >>> import confbound as cb
         >>> moves = [[[1, 0], [0, 1]], [[0, 1], [1, 0]]]
@@ -309,7 +309,7 @@ def from_mdpax(
     Returns:
         A `Problem` with a `Sparse` configuration `[S, A, events]`.
 
-    Example:
+    Examples:
         Anything with mdpax's interface will do. Here a guess of a coin pays 1 if it is right.
 
         >>> import jax.numpy as jnp

@@ -24,7 +24,7 @@ from confbound.io._sheet import Sheet
 from confbound.io._source import ROW, Source, check_rewards, distributions, real_array, tidied
 from confbound.io._support import originals
 from confbound.model import Config, ConfMDP, Pair, Problem, allowed_actions
-from confbound.numerics import as_array, known_true
+from confbound.numerics import as_array, by_label, known_true
 
 
 class Options(NamedTuple):
@@ -111,6 +111,7 @@ def _common_reward(sources: Sequence[Source]) -> Any:
 def start_distribution(initial: Any, states: Sequence[str], own: int) -> np.ndarray:
     if isinstance(initial, PATH):
         return _read_initial(initial, states)
+    initial = by_label("initial", initial, states)
     values = np.full(own, 1 / own) if initial is None else real_array("initial", initial)
     if values.shape not in [(own,), (len(states),)]:
         raise ValueError(f"initial must have shape [S] = ({own},), not {values.shape}.")
@@ -121,6 +122,7 @@ def start_distribution(initial: Any, states: Sequence[str], own: int) -> np.ndar
 def _starting_policy(policy: Any, problem: Problem, own: int) -> np.ndarray:
     if isinstance(policy, PATH):
         return read_policy(policy, problem)
+    policy = by_label("policy", policy, problem.state_labels, problem.action_labels)
     given = as_probabilities(policy, problem.action_labels, own, len(problem.state_labels))
     if len(given) == own:
         full = np.concatenate([given, np.asarray(problem.pair.policy)[own:]])
@@ -136,7 +138,7 @@ def _starting_weights(weights: Any, names: Sequence[str]) -> np.ndarray:
         if unknown := sorted(by_name.keys() - set(names)):
             raise ValueError(f"weights names {listing(unknown)}, not one of {listing(names)}.")
         weights = [by_name.get(name, 0) for name in names]
-    values = real_array("weights", weights)
+    values = real_array("weights", by_label("weights", weights, names))
     if values.shape != (len(names),):
         raise ValueError(f"weights must hold one number for each of {listing(names)}.")
     return distributions(values, np.zeros(len(values), int), lambda _: "weights")
@@ -150,6 +152,7 @@ def state_metric(
     if isinstance(coordinates, PATH):
         origin, points = shown(coordinates), _read_points(coordinates, states, own)
     else:
+        coordinates = by_label("coordinates", coordinates, states)
         origin, points = "coordinates", _given_points(coordinates, states, own)
     # Points must be distinct. So added states queue up past the end of the first axis, and so do
     # terminal states that share their place.

@@ -35,7 +35,7 @@ def read_config(path: FilePath, problem: Problem, *, columns: Names = None) -> d
         Configurations by name, dense or sparse as the problem's is. They are named after the values
         of the `config` column, or else after the file.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> import confbound as cb
         >>> _ = Path("machine.csv").write_text('''state,action,next state,probability,reward

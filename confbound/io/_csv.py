@@ -57,7 +57,7 @@ def read_csv(
         A `Problem` whose policy can change, and with alternatives, their mixture too. Costs become
         negative rewards, and set its `costs`.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> import confbound as cb
         >>> _ = Path("machine.csv").write_text('''state,action,next state,probability,reward

@@ -61,7 +61,7 @@ def from_gymnasium(
         A `Problem` with the environment's numbering. If episodes can both end in a state and carry
         on from it, there is one more state, `terminal`.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> cb.io.from_gymnasium("FrozenLake-v1", 0.99).pair.config.shape
         (16, 4, 16)

@@ -48,7 +48,7 @@ def read_log(
     Returns:
         A `logs.Log`. Costs become negative rewards, and set its `costs`.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> import confbound as cb
         >>> steps = {"state": ["ill", "ill"], "action": ["wait", "treat"], "reward": [0, 1]}

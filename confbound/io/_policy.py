@@ -17,7 +17,7 @@ from confbound.io._sheet import Sheet
 from confbound.io._source import distributions, real_array
 from confbound.logs import Log
 from confbound.model import Problem, absorbing_policy, check_policy, live_states
-from confbound.numerics import SUM_TOLERANCE, as_array
+from confbound.numerics import SUM_TOLERANCE, as_array, by_label, warn_if_like_labels
 
 _POLICY = Wanted(["state", "action"], ["probability"])
 
@@ -38,7 +38,7 @@ def read_policy(path: FilePath, problem: Problem | Log) -> np.ndarray:
     Returns:
         Probabilities `[S, A]`, in the order of the labels.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> import confbound as cb
         >>> _ = Path("machine.csv").write_text('''state,action,next state,probability,reward
@@ -84,7 +84,7 @@ def write_policy(path: FilePath, problem: Problem | Log, policy: Any) -> None:
         problem: The `Problem` or `logs.Log` whose labels to use.
         policy: Probabilities `[S, A]`. With a log, an action's position for each state will do.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> import confbound as cb
         >>> _ = Path("machine.csv").write_text('''state,action,next state,probability,reward
@@ -98,10 +98,12 @@ def write_policy(path: FilePath, problem: Problem | Log, policy: Any) -> None:
         >>> Path("policy.csv").read_text().split()
         ['state,action,probability', 'new,run,1.0', 'worn,service,1.0']
     """
+    if not isinstance(problem, Log):
+        _support.require_problem(problem)
+    policy = by_label("policy", policy, problem.state_labels, problem.action_labels)
     if isinstance(problem, Log):
         policy = _checked_log_policy(policy, problem)
     else:
-        _support.require_problem(problem)
         policy = checked_policy(policy, problem)
     states = [escaped(label) for label in problem.state_labels]
     actions = [escaped(label) for label in problem.action_labels]
@@ -113,12 +115,7 @@ def as_probabilities(policy: Any, actions: Sequence[str], *states: int) -> np.nd
     """`[S, A]` from that, or from an action's position for each state. S is any of `states`."""
     given = real_array("policy", policy)
     if given.ndim == 1 and np.isin(given, np.arange(len(actions))).all():
-        chosen = [str(position) for position in np.unique(given).astype(int)]
-        if set(chosen) <= set(actions) and any(actions[int(x)] != x for x in chosen):
-            warn(
-                f"The numbers in policy are read as positions from 0 among the actions "
-                f"{listing(actions)}, not as their labels. To be sure, give probabilities [S, A]."
-            )
+        warn_if_like_labels("policy", given, actions)
         given = np.eye(len(actions))[given.astype(int)]
     if given.shape not in [(count, len(actions)) for count in states]:
         raise ValueError(

@@ -51,7 +51,7 @@ def save(path: FilePath, problem: Problem) -> None:
         problem: A file holds no code, so the family must come from `families`, and the reward must
             be an array or come from a loader.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> import confbound as cb
         >>> _ = Path("machine.csv").write_text('''state,action,next state,probability,reward
@@ -153,7 +153,7 @@ def load(path: FilePath, *, max_bytes: int = MAX_BYTES) -> Problem:
     Returns:
         The `Problem`, with its family, params and labels.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> import confbound as cb
         >>> _ = Path("machine.csv").write_text('''state,action,next state,probability,reward

@@ -67,7 +67,7 @@ def read_uncertain(
     Returns:
         The `Problem`, and a `robust.Uncertainty` with limits on each probability.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> import confbound as cb
         >>> _ = Path("counts.csv").write_text('''state,action,next state,count,reward

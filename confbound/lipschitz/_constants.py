@@ -56,7 +56,7 @@ def seminorm(values: ArrayLike, metric: Metric | Sequence[Metric]) -> Float[Arra
     Returns:
         The Lipschitz constant, under the sum of the metrics.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> round(float(cb.lipschitz.seminorm([0.0, 1.0, 7.0], cb.metrics.line([0, 1, 3]))), 4)
         3.0
@@ -82,7 +82,7 @@ def reward(mdp: ConfMDP, pair: Pair) -> Float[Array, ""]:
     Returns:
         An upper bound. It is `inf` if the configuration has rewards on outcomes.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
@@ -102,7 +102,7 @@ def policy(mdp: ConfMDP, pair: Pair) -> Float[Array, ""]:
     Returns:
         An upper bound, which is tight if W is exact.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
@@ -122,7 +122,7 @@ def config(mdp: ConfMDP, pair: Pair) -> Float[Array, ""]:
     Returns:
         An upper bound, which is tight if W is exact.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
@@ -142,7 +142,7 @@ def kernel(mdp: ConfMDP, pair: Pair) -> Float[Array, ""]:
     Returns:
         An upper bound, which is tight if W is exact.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
@@ -203,7 +203,7 @@ def value_bounds(
     Returns:
         Upper bounds `.v`, `.q` and `.u`, which are `inf` unless σ > 0.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> [round(float(x)) for x in cb.lipschitz.value_bounds(0.9, 1.0, 0.0, 1.0)]
         [20, 20, 19]

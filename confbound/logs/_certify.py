@@ -129,7 +129,7 @@ def certify(
     Returns:
         A `Certificate` about the log, whose basis is "statistical".
 
-    Example:
+    Examples:
         One lever never pays and the other always does. The log pulls each half of the time.
 
         >>> import jax
@@ -162,7 +162,7 @@ def diagnose(log: Log, policy: ArrayLike, key: PRNGKeyArray, **options: Any) -> 
         sign, or None if it is settled or more of the same would not do. `scarce` lists the states
         and actions whose rows ran out, worst first.
 
-    Example:
+    Examples:
         >>> import jax
         >>> import confbound as cb
         >>> lever, paid, ended = [0, 1] * 200, [0, 1] * 200, [True] * 400
@@ -190,7 +190,7 @@ def estimate(log: Log, policy: ArrayLike, key: PRNGKeyArray, **options: Any) -> 
     Returns:
         A `Certificate` about the log, from 200 reweightings of the rows.
 
-    Example:
+    Examples:
         >>> import jax
         >>> import confbound as cb
         >>> lever, paid, ended = [0, 1] * 200, [0, 1] * 200, [True] * 400

@@ -107,7 +107,7 @@ def improve(
         `config` of the configurations that go with it, its `certificate`, the cut as `train_rows`,
         and the `diagnosis` that `diagnose` would give.
 
-    Example:
+    Examples:
         >>> import jax
         >>> import confbound as cb
         >>> lever, paid, ended = [0, 1] * 200, [0, 1] * 200, [True] * 400

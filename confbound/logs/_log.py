@@ -49,7 +49,7 @@ class Log:
         known_from: The index of the row that first shows each `next_state`.
         configs: How many configurations there are.
 
-    Example:
+    Examples:
         Two episodes. The first ends in its second step, and the other is cut short.
 
         >>> import confbound as cb

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from confbound.logs._log import Log
-from confbound.numerics import check_rows, checked_key, is_traced
+from confbound.numerics import by_label, check_rows, checked_key, is_traced, warn_if_like_labels
 from confbound.statistics import as_range, failure_probability
 
 Progress = Callable[[str, float], object]
@@ -87,7 +87,7 @@ def behaviour(policy: Float[np.ndarray, "S A"], weights: Float[np.ndarray, " C"]
 
 
 def as_policy(log: Log, name: str, policy: Any) -> Float[np.ndarray, "S A"]:
-    table = _numbers(name, policy)
+    table = _numbers(name, by_label(name, policy, log.state_labels, log.action_labels))
     if table.shape == (log.states,):
         chosen = table[:, None] == np.arange(log.actions)
         if not chosen.any(1).all():
@@ -96,6 +96,7 @@ def as_policy(log: Log, name: str, policy: Any) -> Float[np.ndarray, "S A"]:
                 f"{name} is {table[state]:g} at state {state}, but the actions are 0 to "
                 f"{log.actions - 1}."
             )
+        warn_if_like_labels(name, table, log.action_labels)
         return chosen.astype(float)
     if table.shape != (log.states, log.actions):
         raise ValueError(
@@ -113,7 +114,8 @@ def as_weights(log: Log, name: str, config: Any) -> Float[np.ndarray, " C"]:
         return np.ones(1)
     shape = np.asarray(config, object).shape
     if shape == (log.configs,):
-        return _distributions(name, _numbers(name, config), "configuration")
+        weights = _numbers(name, by_label(name, config, log.config_labels))
+        return _distributions(name, weights, "configuration")
     names = log.config_labels if isinstance(config, str) else range(log.configs)
     if shape or config not in names:
         raise ValueError(
@@ -142,7 +144,7 @@ def _as_initial(log: Log, initial: Any) -> Float[np.ndarray, " S"] | None:
                 "initial, the distribution of the start state."
             )
         return None
-    weights = _numbers("initial", initial)
+    weights = _numbers("initial", by_label("initial", initial, log.state_labels))
     if weights.shape != (log.states,):
         raise ValueError(f"initial must have shape ({log.states},), not {weights.shape}.")
     return _distributions("initial", weights, "state")

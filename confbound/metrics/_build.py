@@ -49,7 +49,7 @@ def discrete(n: int) -> Metric:
     Returns:
         A `Metric`, for `ConfMDP`, `wasserstein` or `lipschitz.seminorm`.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> metric = cb.metrics.discrete(3)
         >>> round(float(cb.lipschitz.seminorm([0.0, 1.0, 7.0], metric)), 3)
@@ -67,7 +67,7 @@ def line(points: ArrayLike | Sequence[float]) -> Metric:
     Returns:
         A `Metric`, for `ConfMDP`, `wasserstein` or `lipschitz.seminorm`.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> metric = cb.metrics.line([0, 1, 3])
         >>> round(float(cb.lipschitz.seminorm([0.0, 1.0, 7.0], metric)), 3)
@@ -86,7 +86,7 @@ def euclidean(points: ArrayLike | Sequence[Any], *, iterations: int | None = Non
     Returns:
         A `Metric`, for `ConfMDP`, `wasserstein` or `lipschitz.seminorm`.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> metric = cb.metrics.euclidean([[0, 0], [3, 4]])
         >>> round(float(cb.lipschitz.seminorm([0.0, 1.0], metric)), 3)
@@ -112,7 +112,7 @@ def grid(
     Returns:
         A `Metric`, for `ConfMDP`, `wasserstein` or `lipschitz.seminorm`.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> metric = cb.metrics.grid((2, 2), spacing=[2.0, 0.5])
         >>> round(float(cb.lipschitz.seminorm([0.0, 0.0, 1.0, 1.0], metric)), 3)
@@ -144,7 +144,7 @@ def graph(
     Returns:
         A `Metric`, for `ConfMDP`, `wasserstein` or `lipschitz.seminorm`.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> metric = cb.metrics.graph(3, [(0, 1), (1, 2)], lengths=[1.0, 2.0])
         >>> round(float(cb.lipschitz.seminorm([0.0, 1.0, 7.0], metric)), 3)
@@ -184,7 +184,7 @@ def matrix(distances: ArrayLike | Sequence[Any], *, iterations: int | None = Non
     Returns:
         A `Metric`, for `ConfMDP`, `wasserstein` or `lipschitz.seminorm`.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> metric = cb.metrics.matrix([[0, 4], [4, 0]])
         >>> round(float(cb.lipschitz.seminorm([0.0, 1.0], metric)), 3)

@@ -48,7 +48,7 @@ def wasserstein(p: ArrayLike, q: ArrayLike, metric: Metric) -> Interval:
     Returns:
         An `Interval` with the leading axes.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> line = cb.metrics.line([0, 1, 3])
         >>> distance = cb.wasserstein([1.0, 0.0, 0.0], [0.0, 0.5, 0.5], line)
@@ -75,7 +75,7 @@ def sinkhorn_divergence(
     Returns:
         The divergence, with the leading axes. It is `inf` if the plan misplaces 1% of the mass.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> line = cb.metrics.line([0, 2])
         >>> round(float(cb.sinkhorn_divergence([1.0, 0.0], [0.0, 1.0], line)), 3)

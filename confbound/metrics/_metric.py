@@ -31,7 +31,7 @@ class Metric(eqx.Module):
     Attributes:
         size: The number of points. Nothing else is public.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> cb.metrics.grid((2, 3)).size
         6

@@ -29,7 +29,7 @@ class Sparse(eqx.Module):
         reward: What it pays, on top of the problem's reward. So two outcomes may share a successor
             and pay differently, and a configuration may change what is paid.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> swap = cb.Sparse(next_state=[[[1]], [[0]]], probability=[[[1.0]], [[1.0]]])

@@ -52,7 +52,7 @@ class ConfMDP(eqx.Module):
         terminal: Booleans `[S]` that mark the states which end an episode. Entering one is paid
             for, and nothing after that. Their rows are ignored everywhere, so they may be zero.
 
-    Example:
+    Examples:
         Each step costs 1, and ends the episode a quarter of the time.
 
         >>> import confbound as cb

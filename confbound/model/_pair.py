@@ -65,7 +65,7 @@ class Pair(eqx.Module):
             the action to take in each state.
         config: The probability of each next state `[S, A, S]`, or a `Sparse`.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]

@@ -25,7 +25,7 @@ class Problem(eqx.Module):
         costs: Whether to report returns as costs. The MDP's rewards are minus those costs, and
             every value and certificate is still about rewards.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP([0.0, 1.0], 0.9, [1.0, 0.0])
         >>> pair = cb.Pair([0, 0], [[[1.0, 0.0], [0.0, 1.0]], [[0.0, 1.0], [1.0, 0.0]]])

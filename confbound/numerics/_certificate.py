@@ -27,7 +27,7 @@ class Interval(NamedTuple):
         lower: At most the value.
         upper: At least the value.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> lower, upper = cb.Interval(1.0, 3.0)
         >>> upper - lower
@@ -71,7 +71,7 @@ class Certificate(eqx.Module):
         worlds: For a robust certificate, its `.uncertainty` and the `.worst_action_values` of the
             candidate. Otherwise None.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> certificate = cb.Certificate(estimate=2.0, penalty=0.5)
         >>> float(certificate.lower), float(certificate.upper), bool(certificate.improves)

@@ -132,6 +132,33 @@ def as_labels(name: str, given: Iterable[object] | None, count: int) -> tuple[st
     return labels
 
 
+def by_label(name: str, value: Any, *labels: Sequence[str]) -> Any:
+    """A pandas object in the order of these labels, along each axis that is headed by them."""
+    for axis, (index, wanted) in enumerate(zip(getattr(value, "axes", ()), labels, strict=False)):
+        given = list(map(str, index))
+        # pandas numbers an axis that was given no labels.
+        if list(index) == list(range(len(index))) or set(given).isdisjoint(wanted):
+            continue
+        # A loader may have added states after the user's own.
+        wanted = wanted[: len(given)]
+        if strays := sorted(set(wanted).symmetric_difference(given)):
+            raise ValueError(f"{name} must list each label once, but differs in {strays[:5]}.")
+        positions = dict(zip(given, range(len(given)), strict=True))
+        value = value.take([positions[label] for label in wanted], axis)
+    return value
+
+
+def warn_if_like_labels(name: str, positions: np.ndarray, actions: Sequence[str]) -> None:
+    """Warns if the positions of the chosen actions could be their labels, with another meaning."""
+    chosen = [str(position) for position in np.unique(positions).astype(int)]
+    if set(chosen) <= set(actions) and any(actions[int(x)] != x for x in chosen):
+        warnings.warn(
+            f"The numbers in {name} are read as positions from 0 among the actions "
+            f"{list(actions[:5])}, not as their labels. To be sure, give probabilities [S, A].",
+            stacklevel=5,
+        )
+
+
 def checked_key(key: Any) -> PRNGKeyArray:
     """One key of the typed kind, so that both kinds share a compilation."""
     if eqx.is_array(key) and key.dtype == np.uint32 and key.shape == (2,):

@@ -76,7 +76,7 @@ def safe_update(
         The new params and their certificate. If nothing is certified, the params are unchanged,
         and the certificate does not improve.
 
-    Example:
+    Examples:
         >>> import jax, confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = jax.numpy.array([[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]])
@@ -148,7 +148,7 @@ def improve(
         cost. With `robust.certify`, `returns` are the model's, so that holds if the model is one
         of the worlds.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> problem = cb.problems.teacher_student()
         >>> result = cb.improve(problem.mdp, problem.family, problem.params)

@@ -34,7 +34,7 @@ class Constraint(NamedTuple):
         reward: In any form that `ConfMDP` takes. It is discounted like the problem's own.
         at_least: The level, in units of that return.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]

@@ -38,7 +38,7 @@ def returns(result: Improvement, *, ax: Axes | None = None, costs: bool = False)
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> import numpy as np, confbound as cb
         >>> mdp = cb.ConfMDP(np.array([0.0, 1.0]), 0.9, np.array([1.0, 0.0]))
         >>> config = np.array([[[0.9, 0.1], [0.2, 0.8]]] * 2)
@@ -76,7 +76,7 @@ def tightness(study: Tightness, *, ax: Axes | None = None, costs: bool = False) 
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> import numpy as np, confbound as cb
         >>> mdp = cb.ConfMDP(np.array([0.0, 1.0]), 0.9, np.array([1.0, 0.0]))
         >>> config = np.array([[[0.9, 0.1], [0.2, 0.8]]] * 2)
@@ -110,7 +110,7 @@ def gaps(study: Tightness, *, ax: Axes | None = None, costs: bool = False) -> Ax
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> import numpy as np, confbound as cb
         >>> mdp = cb.ConfMDP(np.array([0.0, 1.0]), 0.9, np.array([1.0, 0.0]))
         >>> config = np.array([[[0.9, 0.1], [0.2, 0.8]]] * 2)
@@ -191,7 +191,7 @@ def robustness(
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> import numpy as np, confbound as cb
         >>> mdp = cb.ConfMDP(np.array([0.0, 1.0]), 0.9, np.array([1.0, 0.0]))
         >>> config = np.array([[[0.9, 0.1], [0.2, 0.8]]] * 2)
@@ -240,7 +240,7 @@ def values(
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> import numpy as np, confbound as cb
         >>> mdp = cb.ConfMDP(np.array([0.0, 1.0]), 0.9, np.array([1.0, 0.0]))
         >>> config = np.array([[[0.9, 0.1], [0.2, 0.8]]] * 2)
@@ -266,7 +266,7 @@ def occupancy(current: Evaluation, *, ax: Axes | None = None, state_labels: Labe
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> import numpy as np, confbound as cb
         >>> mdp = cb.ConfMDP(np.array([0.0, 1.0]), 0.9, np.array([1.0, 0.0]))
         >>> config = np.array([[[0.9, 0.1], [0.2, 0.8]]] * 2)
@@ -300,7 +300,7 @@ def policy(
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> import numpy as np, confbound as cb
         >>> mdp = cb.ConfMDP(np.array([0.0, 1.0]), 0.9, np.array([1.0, 0.0]))
         >>> config = np.array([[[0.9, 0.1], [0.2, 0.8]]] * 2)

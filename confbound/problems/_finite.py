@@ -27,7 +27,7 @@ def thermostat() -> Problem:
     Returns:
         A `Problem` that meets the hypothesis of the paper's bounds.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> cb.problems.thermostat().state_labels[70]
         '0.70'
@@ -88,7 +88,7 @@ def tandem_queue(size: int = 20, rates: Sequence[float] = (0.45,)) -> Problem:
     Returns:
         A `Problem` with sparse transitions.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> cb.problems.tandem_queue(size=2).state_labels
         ('(0, 0)', '(0, 1)', '(1, 0)', '(1, 1)')
@@ -148,7 +148,7 @@ def random_mdp(
     Returns:
         A `Problem` whose params are the logits of the policy and of the configuration.
 
-    Example:
+    Examples:
         >>> import jax
         >>> import confbound as cb
         >>> cb.problems.random_mdp(jax.random.key(0), 2, 2).params["config"].shape

@@ -37,7 +37,7 @@ def teacher_student() -> Problem:
     Returns:
         A `Problem` that starts with both sides uniform.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> cb.problems.teacher_student().state_labels[0]
         'target 0 bits 00'
@@ -61,7 +61,7 @@ def frozen_lake() -> Problem:
     Returns:
         A `Problem` that starts with a random policy, on mostly slippery ice.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> cb.problems.frozen_lake().action_labels
         ('left', 'down', 'right', 'up')
@@ -92,7 +92,7 @@ def racetrack() -> Problem:
     Returns:
         A `Problem` that starts with a random policy, and an even mix of the two set-ups.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> len(cb.problems.racetrack().state_labels)
         501

@@ -33,7 +33,7 @@ def continuous_thermostat() -> Problem:
     Returns:
         A `continuous.Problem`, whose system declares its constants.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> sorted(cb.problems.continuous_thermostat().params)
         ['config', 'policy']
@@ -91,7 +91,7 @@ def linear_system() -> Problem:
     Returns:
         A `continuous.Problem`, whose system declares its constants.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> sorted(cb.problems.linear_system().params)
         ['config', 'gain', 'offset']
@@ -161,7 +161,7 @@ def mass_spring(seed: int = 0) -> Problem:
     Returns:
         A `continuous.Problem`, whose system declares its constants.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> cb.problems.mass_spring().params["policy"].width_size
         16

@@ -67,7 +67,7 @@ def certify(
     Returns:
         A `Certificate` about "worlds". Its `.worlds.uncertainty` is the one that was given.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
@@ -107,7 +107,7 @@ def largest_error(
         A multiple that `certify` has passed. It is None if the change is not certified even with
         no error, and infinite if it is certified at any multiple.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]

@@ -70,7 +70,7 @@ def from_counts(
     Returns:
         The configuration of frequencies, and an `Uncertainty` whose basis is "statistical".
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> config, limits = cb.robust.from_counts(mdp, [[[700, 300]], [[0, 50]]])

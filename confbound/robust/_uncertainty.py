@@ -37,7 +37,7 @@ class Uncertainty(eqx.Module):
         elsewhere: With `lower` and `upper`, the probability that may be on any state besides.
         basis: "statistical" if the limits hold only with some confidence.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> error = cb.robust.Uncertainty(relative=0.5, total_variation=0.25)
         >>> float(error.total_variation), error.wasserstein

@@ -83,7 +83,7 @@ def worst_world(
         The world's configurations `.current` and `.candidate`, the `.gain` in it, and `.loss`
         `[S, A]`, which is how much gain each row's error takes away.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]

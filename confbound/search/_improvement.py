@@ -73,7 +73,7 @@ class Improvement(eqx.Module):
             configuration. None while in progress, for a continuous system, or if the starting
             policy may never end under that configuration.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> problem = cb.problems.teacher_student()
         >>> result = cb.improve(problem.mdp, problem.family, problem.params)

@@ -48,7 +48,7 @@ def certify_returns(
     Returns:
         A `Certificate` about the log of returns, whose basis is "statistical".
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> won, won_more = [1] * 400 + [0] * 600, [1] * 600 + [0] * 400
         >>> bool(cb.certify_returns(won, won_more, return_range=(0, 1)).improves)

@@ -72,7 +72,7 @@ class Alternative(NamedTuple):
         one_off_cost: Paid once, now, in units of reward.
         per_step_cost: Paid at every step until the episode ends, and discounted like the reward.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
         >>> cb.Alternative("lease", cb.Pair([1, 0], moves), per_step_cost=0.1).one_off_cost
@@ -101,7 +101,7 @@ def compare(
     Returns:
         A certificate for each name, with the best lower end first.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
@@ -189,7 +189,7 @@ def tightness(
     Returns:
         `.sizes`, the true `.improvement` at each, and `.certificates`, with a batch for each name.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]

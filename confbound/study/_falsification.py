@@ -86,7 +86,7 @@ def falsify(
         None, or the offending `.mdp`, `.pair`, `.candidate`, `.certificate` and true
         `.improvement`. For a robust bound, `.world` has the two pairs as they are in that world.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> def hopeful(current, candidate):
         ...     return cb.Certificate(estimate=1.0, penalty=0.5)

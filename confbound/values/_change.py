@@ -277,7 +277,7 @@ class Advantages(eqx.Module):
         coupled_by_state: Σ_a π'(a|s) Σ_s' p'(s'|s,a) u(s,a,s') - v(s).
         valid: False if traced input was bad. The numbers then mean nothing.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
@@ -306,7 +306,7 @@ def advantages(current: Evaluation, candidate: Pair) -> Advantages:
     Returns:
         The `Advantages`, from which you can build a bound of your own.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]

@@ -68,7 +68,7 @@ class Evaluation(eqx.Module):
         solver: What solved for them. Its `name` is "dense LU", "sparse LU", "block elimination"
             or "iteration".
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
@@ -136,7 +136,7 @@ def evaluate(mdp: ConfMDP, pair: Pair, *, max_iterations: int | None = None) -> 
     Returns:
         The `Evaluation`, which every bound takes as its `current`.
 
-    Example:
+    Examples:
         >>> import confbound as cb
         >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
         >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
