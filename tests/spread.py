@@ -20,12 +20,17 @@ def batch(count):
     return cb.evaluate(mdp, pair), jax.tree.map(lambda *x: np.stack(x), *candidates)
 
 
+def cheap(current, candidate):
+    """Where a batch runs does not depend on the bound, and this one compiles at once."""
+    return cb.Certificate((current.q * candidate.policy).sum() + candidate.config[0, 0, 0], 0)
+
+
 def placed(devices):
     """For candidates that the user has put somewhere: the lower bounds, and their devices' ids."""
     current, candidates = batch(7)
 
     def lower(candidates):
-        return cb.certify_batch(current, candidates, bound=BOUND).lower
+        return cb.certify_batch(current, candidates, bound=cheap).lower
 
     def under_grad(candidates):
         return jax.vjp(lower, candidates)[0]

@@ -14,7 +14,7 @@ import pytest
 import confbound as cb
 from confbound.numerics import _batches
 from tests import ROOT, oracle
-from tests.spread import BOUND, batch, simulated
+from tests.spread import BOUND, batch, cheap, simulated
 
 
 @pytest.mark.parametrize("side", ["policy", "config", "both"])
@@ -81,6 +81,12 @@ def test_many_policies_on_a_large_dense_model_share_its_products_and_stay_tight(
         for bound in (None, partial(cb.certify), lambda *step: cb.certify(*step)):
             assert largest_array(bound) < 3 * states**2
         assert largest_array(with_kernels) >= 3 * states**2
+        slope = jax.jit(jax.grad(lambda x: judge(x).lower[0]))(policies[1:])[0]
+        direction = oracle.tangent_to(policies[1])
+        expected = oracle.central_difference(
+            lambda x: oracle.solve(mdp, cb.Pair(x, config)).J, policies[1], direction, 1e-4
+        )
+        assert np.vdot(slope, direction) == pytest.approx(expected, rel=1e-4)
 
 
 def test_chunks_of_any_size_and_ones_own_bound_compile_once(monkeypatch):
@@ -145,6 +151,7 @@ def test_several_devices_processes_and_the_users_mesh_match_one_device(processes
             lowers, places = zip(*report["placed"], strict=True)
             assert list(places) == [[2]] * 5 + [[0, 1]] * 2
             np.testing.assert_allclose(lowers[4], sampled, rtol=1e-5, atol=1e-12)
-            np.testing.assert_allclose(lowers[:4] + lowers[5:], [expected] * 6, rtol=1e-12)
+            alone = cb.certify_batch(*batch(7), bound=cheap).lower
+            np.testing.assert_allclose(lowers[:4] + lowers[5:], [alone] * 6, rtol=1e-12)
         for lower in report["lowers"]:
             np.testing.assert_allclose(lower, expected, rtol=1e-12)
