@@ -70,7 +70,7 @@ _MIN_BLOCK = 4
 class Solver(eqx.Module):
     """Which solver was used. It is held as an array, since under `jit` values have a say in it."""
 
-    index: Int[Array, "*batch"]
+    index: Int[Array, "*batch"] | np.int32
 
     @property
     def name(self) -> Any:
@@ -121,7 +121,7 @@ class Solution(NamedTuple):
 
 
 def pose(
-    mdp: ConfMDP, chain: Chain, policy: Array, q: Array, values: Array, may_collapse: bool = True
+    mdp: ConfMDP, chain: Chain, policy: Array, q: Array, values: Any, may_collapse: bool = True
 ) -> tuple[Chain, System]:
     """The chain under a policy, and the system whose reward is that policy's mean of q - values."""
     policy, system = _pose(mdp, chain.with_policy(None), policy, q, values, may_collapse)
@@ -220,7 +220,7 @@ def _solve(system: System, solver: str) -> Solution:
     visits = forward(system.initial)
     if system.reach is not None:
         # The rewards cannot be centred, since a constant would pay for length.
-        xp = np if solver == SPARSE_LU else jnp
+        xp: Any = np if solver == SPARSE_LU else jnp
         values, remaining = backward(xp.stack([system.reward, system.reach.ending]))
         return Solution(visits, values, xp.zeros((), values.dtype), remaining, system.reach, used)
     shares = abs(visits) / (abs(visits).sum() + jnp.finfo(visits.dtype).tiny)
@@ -243,7 +243,7 @@ def _operators(system: System, solver: str) -> tuple[Operator, Operator, Solver]
     chain, discount, index = system.chain, system.discount, np.int32(SOLVERS.index(solver))
     if solver == SPARSE_LU:
         direct = sparse_lu(chain.config, discount)
-        return partial(direct, transposed=True), partial(direct, transposed=False), Solver(index)
+        return lambda b: direct(b, True), lambda b: direct(b, False), Solver(index)
     if _builds_a_kernel(system):
         chain = chain.collapsed()
     fixed_chain, fixed_system = frozen((chain, system))

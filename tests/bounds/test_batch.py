@@ -94,8 +94,8 @@ def test_chunks_of_any_size_and_ones_own_bound_compile_once(monkeypatch):
     monkeypatch.setattr(_batches, "chunk_elements", lambda: 200)
     chex.clear_trace_counter()
 
-    # One trace sizes the chunks, and one is compiled.
-    @chex.assert_max_traces(2)
+    # One trace sizes the chunks, one is compiled, and each call checks that it is still the same.
+    @chex.assert_max_traces(4)
     def own(current, candidate, *, penalty):
         return cb.Certificate(cb.advantages(current, candidate).coupled, penalty)
 
