@@ -1,4 +1,4 @@
-"""`certify` on a lazy walk of 10,000 states at γ = 0.9999, in float64. Target: within 0.1%."""
+"""`certify` on a lazy walk of 10,000 states at γ = 0.9999, in float64, outside `jit` and in it."""
 
 from functools import partial
 
@@ -7,7 +7,7 @@ import numpy as np
 
 import confbound as cb
 from benchmarks import workloads
-from benchmarks.measure import duration, show, timed
+from benchmarks.measure import compiled, duration, show, timed
 
 STATES = 10**4
 DISCOUNT = 0.9999
@@ -20,9 +20,13 @@ def row(name: str, mdp: cb.ConfMDP, pair: cb.Pair, policy: np.ndarray) -> list:
     found = timed(partial(cb.certify, current, candidate))
     exact = timed(partial(cb.evaluate, mdp, candidate))
     gain = float(exact.result.expected_return - current.expected_return)
-    assert found.result.lower <= gain <= found.result.upper
-    width = f"{2 * found.result.penalty / abs(gain):.0e}"
-    return [name, f"{gain:.1f}", width, duration(found.seconds), duration(exact.seconds)]
+    traced = compiled(cb.certify, current, candidate)
+    cells = [name, f"{gain:.1f}"]
+    for each in (found, traced):
+        assert each.result.lower <= gain <= each.result.upper
+        width = f"{2 * each.result.penalty / abs(gain):.1e}"
+        cells += [each.result.details["solver"], width, duration(each.seconds)]
+    return [*cells, duration(traced.compile_seconds), duration(exact.seconds)]
 
 
 def main() -> None:
@@ -34,7 +38,8 @@ def main() -> None:
         row("random rewards, greedy for them", rough, pair, greedy),
         row("a slope, with a drift up it", slope, pair, rightwards),
     ]
-    show(__doc__, ["change", "true gain", "width over gain", "time", "evaluate's time"], rows)
+    outside, inside = ([place, "width over gain", "time"] for place in ("outside jit", "in jit"))
+    show(__doc__, ["change", "true gain", *outside, *inside, "compile", "evaluate's time"], rows)
 
 
 if __name__ == "__main__":
