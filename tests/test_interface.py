@@ -22,7 +22,7 @@ def test_names_signatures_and_flags_are_pinned():
 
 def test_the_reference_lists_every_public_name():
     reference = (ROOT / "docs/reference.md").read_text()
-    assert sorted(re.findall(r"::: confbound\.(\w+)", reference)) == cb.__all__
+    assert sorted(re.findall(r"::: confbound\.(\w+)\n", reference)) == cb.__all__
 
 
 def imports():

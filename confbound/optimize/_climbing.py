@@ -63,7 +63,7 @@ class Climber(eqx.Module):
 
     @eqx.filter_jit
     def climb(
-        self, current: Evaluation, params: PyTree, bound: Bound | None, negligible: Array | float
+        self, current: Evaluation, params: PyTree, bound: Bound | None, negligible: Any
     ) -> tuple[PyTree, Array]:
         """Climbs the net gain within the constraints: the bound's, or with None the true one.
 

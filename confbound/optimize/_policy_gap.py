@@ -1,12 +1,13 @@
 """How much any policy could still gain, under a fixed configuration."""
 
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array
 
 from confbound.bounds import range_bound
 from confbound.model import (
@@ -24,8 +25,6 @@ from confbound.numerics import total
 from confbound.optimize._requirements import Requirements
 from confbound.optimize._tables import Tables
 from confbound.values import Critic, Evaluation, baseline_of, evaluate_quietly, gain_error
-
-Actions = Bool[Array, "S A"]
 
 _CLOCK_SWEEPS = 1000
 _HOPELESS = 64
@@ -80,9 +79,7 @@ def _free_loops(
 
 
 @eqx.filter_jit
-def _greedy_gap(
-    current: Evaluation, allowed: Actions, loops: tuple[Int[Array, " S"], Actions] | None
-) -> Float[Array, ""]:
+def _greedy_gap(current: Evaluation, allowed: Any, loops: tuple[Any, Any] | None) -> Array:
     """The range bound, with an advantage that is at least that of every policy."""
     baseline = baseline_of(current)
     initial = safe_initial(current.mdp)

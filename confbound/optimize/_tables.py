@@ -132,10 +132,10 @@ class Tables:
         if not (isinstance(self.config, Sparse) or (randomised(policy) & self.live).any()):
             # Picking out the rows that are taken spares several passes over a dense table.
             taken = np.arange(len(policy))[:, None], policy.argmax(-1, keepdims=True)
-            chain = Chain.of_kernel(np.asarray(self.config)[taken])
+            chain = Chain.of_kernel(jax.device_put(np.asarray(self.config)[taken]))
             rows, paid = rows[taken], paid[taken]
             mdp = eqx.tree_at(lambda mdp: mdp.available, mdp, None, is_leaf=lambda x: x is None)
-        posed = rows.astype(dtype), paid.astype(dtype), np.zeros(len(policy), dtype)
+        posed: Any = rows.astype(dtype), paid.astype(dtype), np.zeros(len(policy), dtype)
         solution = jax.tree.map(np.asarray, solve(pose(mdp, chain, *posed)[1]))
         ending, visited, stuck = True, True, False
         if (reach := solution.reach) is not None:

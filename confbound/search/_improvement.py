@@ -7,6 +7,7 @@ from typing import Any, Literal
 import equinox as eqx
 import jax
 import numpy as np
+from jax.core import eval_context
 from jaxtyping import Float, PyTree
 
 from confbound.model import Pair
@@ -35,7 +36,7 @@ class _Later:
 
     @functools.cached_property
     def value(self) -> float:
-        with jax.enable_x64(self._is_wide), jax.core.eval_context():
+        with jax.enable_x64(self._is_wide), eval_context():
             return self._compute()
 
     def __reduce__(self) -> tuple[Any, ...]:
