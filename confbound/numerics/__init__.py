@@ -53,19 +53,21 @@ from confbound.numerics._inputs import (
     as_indices as as_indices,
     as_labels as as_labels,
     as_limit as as_limit,
-    as_numbers as as_numbers,
     by_label as by_label,
     checked_key as checked_key,
+    positive_integer as positive_integer,
+    refuse_narrowing as refuse_narrowing,
+    refuse_wrapping as refuse_wrapping,
+    warn_if_like_labels as warn_if_like_labels,
+)
+from confbound.numerics._programs import (
+    as_numbers as as_numbers,
     detached as detached,
     digest_of as digest_of,
     digest_of_constants as digest_of_constants,
     inner_programs as inner_programs,
     is_key as is_key,
-    positive_integer as positive_integer,
-    refuse_narrowing as refuse_narrowing,
-    refuse_wrapping as refuse_wrapping,
     snapshot as snapshot,
-    warn_if_like_labels as warn_if_like_labels,
 )
 from confbound.numerics._rounding import (
     FULL as FULL,

@@ -1,14 +1,8 @@
-"""Users' numbers and functions on their way into JAX, which would change them without a word.
+"""Users' numbers on their way into JAX, which would wrap or narrow them without a word."""
 
-It wraps and narrows numbers. It knows a function by its identity, and would not notice a change to
-something that it closes over. A digest of a fresh trace does, and as a static argument it has the
-call compiled again.
-"""
-
-import hashlib
 import numbers
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -16,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.dtypes import canonicalize_dtype
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
 from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
@@ -220,72 +213,3 @@ def _representable(name: str, value: Any, dtype: DTypeLike | None) -> Any:
 def _outside(integers: np.ndarray | np.generic, dtype: DTypeLike) -> np.ndarray:
     limits = np.iinfo(dtype)  # pyright: ignore[reportCallIssue, reportArgumentType]
     return np.asarray((integers < limits.min) | (integers > limits.max))  # pyright: ignore[reportOperatorIssue]
-
-
-class Snapshot(eqx.Module):
-    """A user's function, with the digest of what it computed when it was last traced."""
-
-    function: Callable[..., Any]
-    digest: bytes = eqx.field(static=True)
-
-    def __call__(self, *arguments: Any) -> Any:
-        return detached(self.function, *arguments)
-
-
-def snapshot(function: Any, *arguments: Any) -> Any:
-    """The function as it stands for such arguments. The library's own close over nothing."""
-    if isinstance(function, Snapshot):
-        function = function.function
-    elif getattr(getattr(function, "func", function), "__module__", "").startswith("confbound."):
-        parts, structure = jax.tree.flatten(function, lambda x: isinstance(x, Snapshot))
-        fresh = (snapshot(x, *arguments) if isinstance(x, Snapshot) else x for x in parts)
-        return jax.tree.unflatten(structure, fresh)
-    return Snapshot(function, digest_of(function, *arguments))
-
-
-def digest_of(function: Callable[..., Any], *arguments: Any) -> bytes:
-    program = eqx.filter_make_jaxpr(lambda call, *rest: call(*rest))(function, *arguments)[0]
-    return hashlib.sha256(str(program).encode()).digest() + digest_of_constants(program)
-
-
-def digest_of_constants(program: ClosedJaxpr) -> bytes:
-    digest = hashlib.sha256()
-    for constant in _constants(program):
-        digest.update(as_numbers(constant).tobytes())
-    return digest.digest()
-
-
-def detached(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)`, with copies of the NumPy arrays that it closes over.
-
-    JAX keeps its float32 version of such an array for as long as a compiled program holds that,
-    and gives it to every later trace, even if the array has been edited since.
-    """
-    closed, shapes, rest = eqx.filter_make_jaxpr(lambda: function(*arguments))()
-    constants = [x.copy() if isinstance(x, np.ndarray) else x for x in closed.consts]
-    outputs = map(jnp.asarray, jaxpr_as_fun(ClosedJaxpr(closed.jaxpr, constants))())
-    return eqx.combine(jax.tree.unflatten(jax.tree.structure(shapes), outputs), rest)
-
-
-def inner_programs(equation: Any) -> list[Any]:
-    return [x for x in jax.tree.leaves(equation.params) if isinstance(x, Jaxpr | ClosedJaxpr)]
-
-
-def _constants(program: Any) -> Iterator[Any]:
-    """Those that are fixed when it is compiled. A tracer or a reference is read when it runs."""
-    constants = getattr(program, "consts", ())
-    yield from (x for x in constants if not (is_traced(x) or isinstance(x, jax.Ref)))
-    for equation in program.eqns:
-        yield from (x.val for x in equation.invars if isinstance(x, Literal))
-        for inner in inner_programs(equation):
-            yield from _constants(inner)
-
-
-def is_key(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def as_numbers(leaf: Any) -> np.ndarray:
-    """A concrete leaf in NumPy, which has no type for keys."""
-    with jax.ensure_compile_time_eval():
-        return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
