@@ -19,6 +19,7 @@ NAMES = (
     "robust",
     "paired",
     "continuous",
+    "guard",
     "logs",
 )
 

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from confbound.metrics import sinkhorn_divergence, wasserstein
     from confbound.model import ConfMDP, Pair, Problem, Sparse
     from confbound.numerics import Certificate, Interval
-    from confbound.optimize import Constraint, improve, safe_update
-    from confbound.search import Improvement
+    from confbound.optimize import improve, safe_update
+    from confbound.search import Constraint, Improvement
     from confbound.statistics import certify_returns
     from confbound.study import Alternative, compare, falsify, tightness
     from confbound.values import Advantages, Evaluation, advantages, evaluate
@@ -72,7 +72,7 @@ _HOMES = {
     "Alternative": "study",
     "Certificate": "numerics",
     "ConfMDP": "model",
-    "Constraint": "optimize",
+    "Constraint": "search",
     "Evaluation": "values",
     "Improvement": "search",
     "Interval": "numerics",

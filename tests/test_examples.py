@@ -40,6 +40,17 @@ def guarded_ppo(out):
     assert numbers_after("return", out)[-1] > 60 and "statistical" in out
 
 
+def compiled_ppo(out):
+    certified_gains_are_true(out)
+    assert min(numbers_after("true gain", out)) > 40 and is_png("compiled_ppo.png")
+
+
+def crane_design(out):
+    assert max(numbers_after("at most", out)) <= 0.05
+    today, designed = numbers_after("damper", out)
+    assert designed != today and numbers_after("net gain", out)[0] > 5
+
+
 def continuous_cart(out):
     better, worse = re.findall(r"\[(\S+), (\S+)\], statistical", out)
     assert float(better[0]) > 0 > float(worse[1])
@@ -98,6 +109,8 @@ def tightness_study(out):
 CHECKS = {
     "batch_evaluation": batch_evaluation,
     "brax_motor": brax_motor,
+    "compiled_ppo": compiled_ppo,
+    "crane_design": crane_design,
     "guarded_ppo": guarded_ppo,
     "continuous_cart": continuous_cart,
     "continuous_thermostat": continuous_thermostat,
@@ -125,7 +138,7 @@ def default_settings(tmp_path, monkeypatch):
 
 
 def case(script):
-    slow = "icu_sepsis", "continuous_thermostat", "brax_motor", "priced_insulation"
+    slow = "icu_sepsis", "continuous_thermostat", "brax_motor", "priced_insulation", "compiled_ppo"
     long_running = script.stem in slow
     return pytest.param(script, id=script.stem, marks=[pytest.mark.optimised] * long_running)
 

@@ -14,8 +14,8 @@ from confbound.cli._report import Report, down, nearest
 from confbound.cli._request import Request, amount_of, amounts_by_name
 from confbound.cli._sources import BY_STATE, mixture_of
 from confbound.model import Discounting, Problem
-from confbound.optimize import BrokenConstraint, Constraint
-from confbound.search import Improvement
+from confbound.optimize import BrokenConstraint
+from confbound.search import Constraint, Improvement
 
 
 class _Limit(NamedTuple):

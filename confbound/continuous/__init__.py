@@ -2,7 +2,8 @@
 
 from confbound.continuous._adapters import from_brax, from_gymnax
 from confbound.continuous._certify import certify, certify_batch
-from confbound.continuous._improve import improve
+from confbound.continuous._guard import guard
+from confbound.continuous._improve import improve, safe_update
 from confbound.continuous._networks import lipschitz_bound, shift_bound
 from confbound.continuous._system import Constants, Problem, System
 
@@ -14,7 +15,9 @@ __all__ = [
     "certify_batch",
     "from_brax",
     "from_gymnax",
+    "guard",
     "improve",
     "lipschitz_bound",
+    "safe_update",
     "shift_bound",
 ]

@@ -1,6 +1,7 @@
 """Systems from gymnax and brax. Neither library is imported: an environment brings its own."""
 
 import copy
+import dataclasses
 import inspect
 import math
 import operator
@@ -14,12 +15,14 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from confbound.continuous._floors import Floor
 from confbound.continuous._params import changed_leaves, mask_of, named_leaves
+from confbound.continuous._policies import is_statistic
 from confbound.continuous._simulator import Simulator
 from confbound.continuous._system import LONGEST_EPISODE, Constants, ConstantsFunction, System
-from confbound.numerics import MAX_COUNT, as_function, concrete
+from confbound.numerics import MAX_COUNT, as_function, concrete, select
 
-Policy = Callable[[PyTree, Any, PRNGKeyArray], Any]
+Policy = Callable[..., Any]
 
 
 class _Outcome(NamedTuple):
@@ -41,8 +44,22 @@ class _Gymnax:
     def step(self, params: PyTree, state: _Outcome, action: Any, key: PRNGKeyArray) -> _Outcome:
         config = _config(params)
         # The flags are `terminated` and `truncated`, or in the legacy interface just `done`.
-        observation, inner, reward, *flags, _ = self.env.step(key, state.inner, action, config)
-        return _outcome(observation, inner, reward, jnp.any(jnp.array(flags)))
+        observation, inner, reward, *flags, info = self.env.step(key, state.inner, action, config)
+        done = jnp.any(jnp.array(flags))
+        if _has_last_observation(info, observation):
+            observation = select(done, info["final_observation"], observation)
+        return _outcome(observation, inner, reward, done)
+
+    def hides_last_observation(self, params: PyTree) -> bool:
+        def shows(key: PRNGKeyArray) -> bool:
+            config = _config(params)
+            action = self.env.action_space(config).sample(key)
+            observation, *_, info = self.env.step(
+                key, self.reset(params, key).inner, action, config
+            )
+            return _has_last_observation(info, observation)
+
+        return not eqx.filter_eval_shape(shows, jax.random.key(0))
 
     def most_steps(self, config: Any) -> float:
         config = self.env.default_params if config is None else config
@@ -87,12 +104,17 @@ class _Brax:
         leaves = named_leaves(new)
         return {name for name in changed_leaves(old, new) if not isinstance(leaves[name], int)}
 
+    def hides_last_observation(self, params: PyTree) -> bool:
+        return any("AutoReset" in type(x).__name__ and not _only_resets(x) for x in self.layers)
+
     def keeps_functions(self) -> bool:
         return any(callable(x) for layer in self.layers for x in vars(layer).values())
 
     def _configured(self, config: Any) -> Any:
         """brax keeps its params in the environment, so this is a shallow copy that has others."""
         clones = {id(layer): copy.copy(layer) for layer in self.layers}
+        for layer in filter(_only_resets, reversed(self.layers)):
+            clones[id(layer)] = clones[id(layer.env)]
         for clone in clones.values():
             for name, value in vars(clone).items():
                 # A method that is kept, or kept compiled, would run on the original.
@@ -104,6 +126,11 @@ class _Brax:
         if config is not None:
             bare.sys = bare.sys.tree_replace(config) if isinstance(config, Mapping) else config
         return clones[id(self.layers[0])]
+
+
+def _only_resets(layer: Any) -> bool:
+    """brax's own wrapper is left out, since nothing after the end of an episode counts."""
+    return type(layer).__name__ == "AutoResetWrapper" and type(layer).__module__.startswith("brax.")
 
 
 class _Adapted(System):
@@ -123,6 +150,7 @@ def from_gymnax(
     *,
     return_range: tuple[ArrayLike, ArrayLike] | None = None,
     constants: Constants | ConstantsFunction | None = None,
+    carry: PyTree | None = None,
 ) -> System:
     """A `System` whose params are `{"policy": ..., "config": env_params}`.
 
@@ -132,10 +160,11 @@ def from_gymnax(
 
     Args:
         env: The environment, with any wrappers. Its step may return five values or six.
-        policy: `policy(policy_params, observation, key)` gives an action.
+        policy: `policy(policy_params, observation, key)` gives an action, or a distribution.
         discount: γ in [0, 1].
         return_range: As for `System`. It makes certificates statistical.
         constants: Episodes can end, so only `reward_span` counts.
+        carry: As for `System`, with `policy(policy_params, carry, observation, key)`.
 
     Returns:
         A `System` for `certify` and `improve`.
@@ -156,7 +185,8 @@ def from_gymnax(
             f"env must be a gymnax environment, not {type(env).__name__}. gymnax.make returns the "
             "environment and its params."
         )
-    return _system(_Gymnax(env), policy, discount, return_range=return_range, constants=constants)
+    declared = {"return_range": return_range, "constants": constants, "carry": carry}
+    return _system(_Gymnax(env), policy, discount, **declared)
 
 
 def from_brax(
@@ -166,6 +196,7 @@ def from_brax(
     *,
     return_range: tuple[ArrayLike, ArrayLike] | None = None,
     constants: Constants | ConstantsFunction | None = None,
+    carry: PyTree | None = None,
 ) -> System:
     """A `System` whose params are `{"policy": ..., "config": env.sys}`.
 
@@ -178,10 +209,11 @@ def from_brax(
 
     Args:
         env: The environment, with any wrappers, and with no `batch_size`.
-        policy: `policy(policy_params, observation, key)` gives an action.
+        policy: `policy(policy_params, observation, key)` gives an action, or a distribution.
         discount: γ in [0, 1].
         return_range: As for `System`. It makes certificates statistical.
         constants: Episodes can end, so only `reward_span` counts.
+        carry: As for `System`, with `policy(policy_params, carry, observation, key)`.
 
     Returns:
         A `System` for `certify` and `improve`.
@@ -204,7 +236,7 @@ def from_brax(
     environment = _Brax(env)
     if any("Vmap" in type(layer).__name__ for layer in environment.layers):
         raise ValueError("env must run one episode at a time. Create it without a batch_size.")
-    declared = {"return_range": return_range, "constants": constants}
+    declared = {"return_range": return_range, "constants": constants, "carry": carry}
     trainable = {"policy": True, "config": False}
     return _system(environment, policy, discount, trainable=trainable, **declared)
 
@@ -217,6 +249,20 @@ def episode_limit(system: System, all_params: tuple[PyTree, ...]) -> int | None:
         return None
     steps = max(system.environment.most_steps(_config(params)) for params in all_params)
     return max(1, math.ceil(steps)) if steps < MAX_COUNT else None
+
+
+def on_observations(system: System, floors: tuple[Floor, ...], params: PyTree) -> tuple[Floor, ...]:
+    """The floors of an adapted environment see what its policy sees."""
+    if not (floors and isinstance(system, _Adapted)):
+        return floors
+    if system.environment.hides_last_observation(params):
+        raise ValueError(
+            "A constraint needs the last observation of an episode, and this environment replaces "
+            'it with the next one\'s first. In gymnax it must be in info["final_observation"], in '
+            "the same shape as the others. In brax, use no auto-reset wrapper but its own."
+        )
+    partial = jax.tree_util.Partial
+    return tuple(dataclasses.replace(x, reward=partial(_observed, x.reward)) for x in floors)
 
 
 def check_configuration(simulator: Simulator, *all_params: PyTree) -> None:
@@ -238,18 +284,14 @@ def check_configuration(simulator: Simulator, *all_params: PyTree) -> None:
 
 
 def default_trainable(system: System, params: PyTree) -> PyTree:
-    """What the system offers, less Flax's batch statistics and gymnax's own arrays."""
+    """What the system offers, less running statistics and gymnax's own arrays."""
     offered = eqx.filter(params, True if system.trainable is None else system.trainable)
-    offered = eqx.filter(offered, _is_statistic, inverse=True, is_leaf=_is_statistic)
+    offered = eqx.filter(offered, is_statistic, inverse=True, is_leaf=is_statistic)
     names = {name for name in named_leaves(offered) if "['batch_stats']" not in name}
     environment = getattr(system, "environment", None)
     if isinstance(environment, _Gymnax) and system.trainable is None:
         names -= environment.stock_arrays(_config(params))
     return mask_of(params, names)
-
-
-def _is_statistic(node: Any) -> bool:
-    return any(kind.__name__ == "BatchStat" for kind in type(node).__mro__)
 
 
 def _system(
@@ -274,8 +316,13 @@ def _system(
     )
 
 
-def _act(policy: Policy, params: PyTree, state: _Outcome, key: PRNGKeyArray) -> Any:
-    return policy(params["policy"], state.observation, key)
+def _act(policy: Policy, params: PyTree, *arguments: Any) -> Any:
+    *carry, state, key = arguments
+    return policy(params["policy"], *carry, state.observation, key)
+
+
+def _observed(reward: Callable[..., Any], state: _Outcome, action: Any, following: _Outcome) -> Any:
+    return reward(state.observation, action, following.observation)
 
 
 def _reward(state: _Outcome, action: Any, following: _Outcome) -> Array:
@@ -284,6 +331,11 @@ def _reward(state: _Outcome, action: Any, following: _Outcome) -> Array:
 
 def _done(state: _Outcome) -> Array:
     return state.done
+
+
+def _has_last_observation(info: Any, observation: PyTree) -> bool:
+    last = info.get("final_observation") if isinstance(info, Mapping) else None
+    return jax.tree.map(jnp.shape, last) == jax.tree.map(jnp.shape, observation)
 
 
 def _config(params: PyTree) -> Any:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
 from confbound.continuous._adapters import check_configuration, episode_limit
+from confbound.continuous._floors import Floor, Standing
 from confbound.continuous._limits import (
     AUDIT_EPISODES,
     AUDIT_STEPS,
@@ -57,6 +58,9 @@ _NEGLECTED = 0.01
 _CANDIDATES_TOGETHER = 32
 
 _TRIAL_EPISODES = 64
+
+
+Answer = tuple[Certificate, list[Standing]]
 
 
 class Question(NamedTuple):
@@ -122,7 +126,7 @@ def certify(
     check_params("new_params", new_params, params)
     failure = failure_probability(confidence)
     question = posed(system, sampling, params, Stack.of_shared(new_params))
-    return answer(question, checked_key(key), failure)
+    return answer(question, checked_key(key), failure)[0]
 
 
 def certify_batch(
@@ -174,13 +178,20 @@ def certify_batch(
     return over_devices(_in_groups, (shared, checked_key(key), failure), stack.own)
 
 
-def posed(system: System, sampling: Sampling, params: PyTree, candidates: Stack) -> Question:
+def posed(
+    system: System,
+    sampling: Sampling,
+    params: PyTree,
+    candidates: Stack,
+    floors: tuple[Floor, ...] = (),
+) -> Question:
     """Traces the system as it is just now, and checks that it does what the params say."""
     system, sampling = _ending_in_time(system, sampling, params, candidates.together())
 
     def traced(system: System, params: PyTree, shared: PyTree) -> Question:
         stack = Stack(candidates.own, shared)
-        return Question(Simulator(system, params, stack.first()), sampling, params, stack)
+        simulator = Simulator(system, params, stack.first(), floors=floors)
+        return Question(simulator, sampling, params, stack)
 
     question = with_traced_floats(traced, system, params, candidates.shared)
     check_configuration(question.simulator, params, candidates.together())
@@ -197,12 +208,13 @@ def _ending_in_time(
         return system, sampling
     horizon = sampling.horizon and min(sampling.horizon, limit + 1)
     longest = min(sampling.longest, limit + 1)
-    sampling = dataclasses.replace(sampling, horizon=horizon, longest=longest, ends_by=limit)
+    steps = {"horizon": horizon, "longest": longest, "shortest": min(sampling.shortest, longest)}
+    sampling = dataclasses.replace(sampling, ends_by=limit, **steps)
     return dataclasses.replace(system, time_limit=limit + 1), sampling
 
 
 @eqx.filter_jit
-def answer(question: Question, key: PRNGKeyArray, failure: Array) -> Certificate:
+def answer(question: Question, key: PRNGKeyArray, failure: Array) -> Answer:
     """For one candidate."""
     candidates = Stack.of_one(question.candidates.shared)
     batch = _sampled_bounds(question._replace(candidates=candidates), key, failure)
@@ -214,10 +226,16 @@ def _in_groups(common: tuple[Question, PRNGKeyArray, Array], own: PyTree) -> Cer
 
     def judge(own: PyTree) -> Certificate:
         candidates = question.candidates._replace(own=own)
-        return _sampled_bounds(question._replace(candidates=candidates), key, failure)
+        return _sampled_bounds(question._replace(candidates=candidates), key, failure)[0]
 
     elements = max(8 * question.sampling.samples, chunk_elements() // _CANDIDATES_TOGETHER)
     return map_chunks(judge, own, elements)
+
+
+def check_system(system: System) -> None:
+    if not isinstance(system, System):
+        raise ValueError(f"system must be a continuous.System, not {type(system).__name__}.")
+    refuse_narrowing("system", system)
 
 
 def checked_sampling(
@@ -227,14 +245,16 @@ def checked_sampling(
     critic: Any,
     stop_at_sign: bool = False,
     stop_at_width: Any = None,
+    floors: tuple[Floor, ...] = (),
 ) -> Sampling:
-    if not isinstance(system, System):
-        raise ValueError(f"system must be a continuous.System, not {type(system).__name__}.")
-    refuse_narrowing("system", system)
+    check_system(system)
     if critic is not None:
         as_function("critic", critic)
     samples = as_count("samples", samples)
     longest = horizon_for(system, _NEGLECTED / samples) or system.default_horizon
+    lengths = [horizon_for(system, _NEGLECTED / samples, floor.discount) for floor in floors]
+    shortest = max((steps or longest or 1 for steps in lengths), default=1)
+    longest = longest and max(longest, shortest)
     if horizon is not None:
         horizon = min(as_count("horizon", horizon), system.time_limit or horizon)
         longest = max(horizon, longest or 1)
@@ -245,7 +265,8 @@ def checked_sampling(
         "Use fewer samples, or set a time_limit.",
         elements=8 * (samples + longest),
     )
-    return Sampling(samples, horizon, longest, bool(stop_at_sign), _as_width(stop_at_width))
+    stopping = bool(stop_at_sign), _as_width(stop_at_width)
+    return Sampling(samples, horizon, longest, *stopping, shortest=shortest)
 
 
 def _as_width(width: Any) -> Array | None:
@@ -257,8 +278,8 @@ def _as_width(width: Any) -> Array | None:
     return array
 
 
-def _sampled_bounds(question: Question, key: PRNGKeyArray, failure: Array) -> Certificate:
-    """A certificate for each candidate, each of which is wrong with chance at most `failure`."""
+def _sampled_bounds(question: Question, key: PRNGKeyArray, failure: Array) -> Answer:
+    """For each candidate, claims of which any is wrong with chance at most `failure`."""
     simulator, sampling, params, candidates = question
     system = simulator.system
     own, finite = candidates.map(lambda _, own: sanitised(own, params), candidates.own)
@@ -269,7 +290,11 @@ def _sampled_bounds(question: Question, key: PRNGKeyArray, failure: Array) -> Ce
     valid &= simulator.discount == system.discount.astype(simulator.dtype)
     if system.return_range is not None:
         valid &= system.return_range.lower <= system.return_range.upper
-    each_end = jnp.where((failure > 0) & (failure < 1), failure / 2, 0.25).astype(simulator.dtype)
+    for floor in simulator.floors:
+        valid &= floor.is_valid(system)
+    failure = jnp.where((failure > 0) & (failure < 1), failure, 0.5).astype(simulator.dtype)
+    share = failure / (1 + len(simulator.floors))
+    each_end = share / 2
 
     sample_key, trial_key = jax.random.split(key)
     declared = candidates.map(lambda new: simulator.constants(params, new))
@@ -292,6 +317,12 @@ def _sampled_bounds(question: Question, key: PRNGKeyArray, failure: Array) -> Ce
         violated |= _violated_smoothness(frozen(experiment), frozen(constants), draws, trial_key)
         steps += 3 * AUDIT_EPISODES * AUDIT_STEPS
 
+    standings = []
+    for index, (floor, drawn) in enumerate(zip(simulator.floors, draws.floors, strict=True)):
+        violated[f"constraints[{index}].return_range"] = drawn.breaks_range
+        valid &= ~jnp.isnan(jnp.array([drawn.old, drawn.new])).any((0, 1, 3))
+        standings.append(jax.vmap(floor.standing, (0, 0, None))(drawn.old, drawn.new, share))
+
     valid &= jnp.isfinite(limits.whole) & jnp.isfinite(draws.gains).all(-1)
     details = {
         "mean": draws.mean(draws.gains),
@@ -301,13 +332,14 @@ def _sampled_bounds(question: Question, key: PRNGKeyArray, failure: Array) -> Ce
         "steps": steps,
         "violated": violated,
     }
-    return between_ends(
+    certificate = between_ends(
         *experiment.interval(draws),
         applies=valid & ~jnp.array(list(violated.values())).any(0),
         basis=basis,
         about="simulator",
         details=details,
     )
+    return certificate, standings
 
 
 def _usable(system: System, declared: dict[str, Array], unknown: Array) -> dict[str, Array]:

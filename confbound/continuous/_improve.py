@@ -1,47 +1,35 @@
-"""Certified updates from a simulator: anything may propose, and fresh episodes decide.
-
-Nothing that a proposer does is certified, so it may use its own episodes as it likes.
-"""
+"""Certified updates from a simulator: anything may propose, and fresh episodes decide."""
 
 import dataclasses
-import functools
 import itertools
-import math
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from confbound.continuous._adapters import default_trainable
-from confbound.continuous._certify import DEFAULT_SAMPLES, answer, checked_sampling, posed
+from confbound.continuous._certify import DEFAULT_SAMPLES
+from confbound.continuous._judge import Decision, Judge
 from confbound.continuous._limits import basis_of
-from confbound.continuous._params import (
-    Stack,
-    check_alike,
-    check_params,
-    mask_of,
-    named_leaves,
-    with_traced_floats,
-)
+from confbound.continuous._params import Stack, check_alike, copied, either, with_traced_floats
+from confbound.continuous._race import LONGEST_STEP, Racer, settled
 from confbound.continuous._sampling import Sampling, returns_of
-from confbound.continuous._simulator import Program, Simulator, trace
-from confbound.continuous._system import System, declared_constants, horizon_for
-from confbound.numerics import checked_key, finite_or_zero, violated_names
+from confbound.continuous._simulator import Simulator
+from confbound.continuous._system import System, declared_constants
+from confbound.numerics import Certificate, checked_key, concrete, violated_names
 from confbound.search import (
     Ascent,
-    Height,
+    Constraint,
+    Cost,
     Improvement,
     Run,
     Verdict,
-    ascend,
     check_stopping_rule,
     search,
-    search_sizes,
 )
 from confbound.statistics import failure_probability, samples_needed
 
@@ -49,30 +37,85 @@ if TYPE_CHECKING:
     import optax
 
 Learner = Callable[[PyTree, PRNGKeyArray], PyTree]
-Flat = Float[Array, " trained"]
 
 # The run ends after this many refused candidates in a row.
 _PATIENCE = 3
-# Steps that suit logits would throw a controller into saturation, where no gradient leads back.
-_LONGEST_STEP = 1 / 16
-# A search leaves out this share of the return. It only has to rank candidates.
-_SEARCH_NEGLECTS = 0.005
 # A refused candidate looks better if its mean gain is this many standard errors above 0.
 _PROMISING = 2
-# Perturbations take long steps, which can saturate a controller. So this share of their gain wins.
-_HEAD_START = 0.5
-_GRADIENT_EPISODES = 256
-_RACE_EPISODES = 512
-# Perturbations come in opposite pairs, at each of these multiples of the present scale.
-_SCALES = np.repeat([0.4, 1.0, 2.5], 24)
-_EPISODES_PER_PERTURBATION = 2
-# Steps are tried at these multiples of the scale, each on so many shared episodes.
-_STEP_SIZES = (0.0, 0.1, 0.25, 0.6, 1.5)
-_EPISODES_PER_STEP = 48
-# What the scale is multiplied by when each of them wins.
-_SCALE_FACTORS = (0.85, 0.95, 1.05, 1.2, 1.4)
-_FIRST_SCALE = 0.1
-_SCALE_LIMITS = (1e-6, 100.0)
+_DEFAULT_STEPS = 20
+
+
+def safe_update(
+    system: System,
+    params: PyTree,
+    key: PRNGKeyArray,
+    *,
+    samples: int = DEFAULT_SAMPLES,
+    horizon: int | None = None,
+    confidence: float = 0.95,
+    optimizer: "optax.GradientTransformation | None" = None,
+    steps: int = _DEFAULT_STEPS,
+    trainable: PyTree | None = None,
+    project: Callable[[PyTree], PyTree] | None = None,
+    cost: Cost | None = None,
+    constraints: Iterable[Constraint] = (),
+) -> tuple[PyTree, Certificate]:
+    """Searches for one candidate, and moves only if fresh episodes certify it.
+
+    It is pure, so it works under `jit`, `vmap` and `lax.scan`. Over several calls the chances of
+    failure add up, so give each of n calls a confidence of 1 - δ/n, and a key of its own.
+
+    Args:
+        system: The simulator.
+        params: The policy and configuration, as any pytree.
+        key: A random key that played no part in choosing `params`.
+        samples: The paired episodes of the certificate.
+        horizon: Where episodes are cut off, as in `certify`.
+        confidence: The chance that the interval, the margins and the breaches all hold.
+        optimizer: An optax optimiser, which turns gradients into directions. The step size is
+            searched for. By default the gradients are used as they are.
+        steps: The most search steps.
+        trainable: Booleans in the shape of `params`, or a predicate on leaves, that say which
+            floating arrays may change. By default it is the system's `trainable`, or else all of
+            them, less running statistics and the arrays that a gymnax environment came with.
+        project: Maps params to the nearest that are allowed, after every step.
+        cost: A differentiable function from params to one number, in units of return. The
+            certificate is then on the gain less the rise in cost.
+        constraints: Each must be certified for the new params, and the search steers along them,
+            so no `optimizer` can be given. If `params` are certified to break one, a step that
+            certifiably reduces the breach is taken, even if it lowers the return.
+
+    Returns:
+        The new params and their certificate. If nothing is certified, the params are unchanged,
+        and the certificate does not improve. With constraints, it has a `compliance`.
+
+    Examples:
+        >>> import jax
+        >>> import confbound as cb
+        >>> room = cb.problems.continuous_thermostat()
+        >>> frugal = cb.Constraint(lambda s, a, s_next: -a[0], -5.0, return_range=(-10, 0))
+        >>> params, certificate = cb.continuous.safe_update(
+        ...     room.system, room.params, jax.random.key(0), samples=1024, constraints=[frugal]
+        ... )
+        >>> bool(certificate.improves), bool(certificate.compliance.margins[0] > 0)
+        (True, True)
+    """
+    judge = Judge.checked(system, samples, horizon, cost, constraints).starting_at(params)
+    failure = failure_probability(confidence)
+    ascent = Ascent(optimizer, steps, trainable, project, LONGEST_STEP)
+    params, ascent = settled(judge, params, ascent)
+    search_key, test_key = jax.random.split(checked_key(key))
+    candidate = Racer(judge, params, ascent)(params, search_key, failure)
+    decision = judge(params, candidate, test_key, failure, judge.nothing_owed)
+    _warn_of_breaches(decision)
+    return either(decision.is_accepted, candidate, params), decision.certificate
+
+
+class _Iterate(NamedTuple):
+    """Params, and the decision that led to them. Only a start with no constraints has none."""
+
+    params: PyTree
+    decision: Decision | None
 
 
 def improve(
@@ -87,19 +130,21 @@ def improve(
     optimizer: "optax.GradientTransformation | None" = None,
     max_updates: int = 30,
     tolerance: float = 1e-4,
-    steps: int = 20,
+    steps: int = _DEFAULT_STEPS,
     trainable: PyTree | None = None,
     project: Callable[[PyTree], PyTree] | None = None,
     callback: Callable[[Improvement], object] | None = None,
     propose: Learner | None = None,
+    cost: Cost | None = None,
+    constraints: Iterable[Constraint] = (),
 ) -> Improvement:
-    """Searches for candidates, and takes each one that fresh episodes certify.
+    """Repeats the search and the test of `safe_update`, in a Python loop, until nothing passes.
 
     By default, gradients through the simulator are raced against an evolution strategy, which
     perturbs the params and searches for its own scale. Three refusals in a row end the run. Its
     `reason` is then "could not certify" if one of them looked better, and "converged" if none did,
     which may be a local optimum. It is "the bound does not apply" if an episode contradicted what
-    was declared, or gave NaN.
+    was declared, or gave NaN. A run that ends short of a constraint "could not certify".
 
     Args:
         system: The simulator.
@@ -110,15 +155,10 @@ def improve(
         confidence: The chance that all of the run's certificates hold. Attempt k, refused or not,
             may fail with chance (1 - confidence)/(k(k + 1)).
         critic: Not used, since whole episodes need none.
-        optimizer: An optax optimiser, which turns gradients into directions. The step size is
-            searched for. By default the gradients are used as they are.
+        optimizer: As in `safe_update`, like `steps`, `trainable`, `project`, `cost` and
+            `constraints`. With constraints, the first attempt judges the start.
         max_updates: The most updates to make.
         tolerance: A gain is refused unless it is above this share of what has been certified.
-        steps: The most search steps in one attempt.
-        trainable: Booleans in the shape of `params`, or a predicate on leaves, that say which
-            floating arrays may change. By default it is the system's `trainable`, or else all of
-            them, less Flax's batch statistics and the arrays that a gymnax environment came with.
-        project: Maps params to the nearest that are allowed, after every step.
         callback: Called with the `Improvement` so far, at the start and after each update.
         propose: A learner of your own, `propose(params, key) -> params`, in plain Python. It gets
             the last certified params, and a key that no certificate uses. It may change anything,
@@ -143,13 +183,12 @@ def improve(
         (2, 'reached max_updates')
     """
     check_stopping_rule(max_updates, tolerance)
-    sampling = checked_sampling(system, samples, horizon, critic)
+    judge = Judge.checked(system, samples, horizon, cost, constraints, critic).starting_at(params)
     failure = failure_probability(confidence)
-    check_params("params", params, params)
-    ascent = Ascent(optimizer, steps, trainable, project, _LONGEST_STEP)
+    ascent = Ascent(optimizer, steps, trainable, project, LONGEST_STEP)
     if propose is None:
-        params, ascent = _settled(system, params, ascent)
-        learner = _Racer(system, params, ascent, sampling)
+        params, ascent = settled(judge, params, ascent)
+        learner = Racer(judge, params, ascent)
     else:
         learner = _constrained(propose, ascent)
     return_key, attempt_key = jax.random.split(checked_key(key))
@@ -157,52 +196,93 @@ def improve(
     attempts = itertools.count(1)
     shares: list[Array] = []
     returns: list[float] = []
+    margins: list[Array] = []
 
-    def attempt(params: PyTree, negligible: float) -> Iterator[tuple[PyTree, PRNGKeyArray, Array]]:
-        """A candidate, with the key that will judge it and its share of the failure probability."""
+    def next_keys() -> PRNGKeyArray:
+        """One to search and one to judge with. Each attempt has its share of the failure."""
         count = next(attempts)
-        search_key, test_key = jax.random.split(jax.random.fold_in(attempt_key, count))
         shares.append(failure / (count * (count + 1)))
-        yield learner(params, search_key), test_key, shares[-1]
+        return jax.random.split(jax.random.fold_in(attempt_key, count))
 
-    def judge(params: PyTree, attempt: tuple[PyTree, Any, Array], negligible: float) -> Verdict:
-        candidate, test_key, share = attempt
-        question = posed(system, sampling, params, Stack.of_shared(candidate))
-        certificate = answer(question, test_key, share)
-        gain = float(certificate.lower)
-        halt = "the bound does not apply" if violated_names(certificate) else None
-        return Verdict(candidate, certificate, gain, is_final=gain > negligible, halt=halt)
+    def attempt(current: _Iterate, negligible: float) -> Iterator[tuple[PyTree, PRNGKeyArray]]:
+        search_key, test_key = next_keys()
+        yield learner(current.params, search_key, shares[-1]), test_key
+
+    def verdict(current: _Iterate, attempt: tuple[PyTree, Any], negligible: float) -> Verdict:
+        candidate, test_key = attempt
+        decision = judge(current.params, candidate, test_key, shares[-1], owed_by(current))
+        gain = float(decision.net.lower) if decision.is_allowed else -np.inf
+        repairs = bool(decision.compliance and decision.compliance.repairs)
+        halt = "the bound does not apply" if violated_names(decision.net) else None
+        reached = _Iterate(candidate, decision)
+        return Verdict(reached, decision.net, gain, repairs or gain > negligible, halt, repairs)
+
+    def owed_by(current: _Iterate) -> Array:
+        return judge.nothing_owed if current.decision is None else current.decision.owed
 
     def report(run: Run) -> Improvement:
         history = np.array(returns), np.array(run.certified)
-        refused = run.refused[-1].certificate if run.refused else None
-        basis = basis_of(system, declared)
-        return Improvement(run.point, None, *history, run.reason, basis, refused=refused)
+        return Improvement(
+            run.point.params,
+            None,
+            *history,
+            run.reason,
+            basis_of(system, declared),
+            refused=run.refused[-1].reached.decision.certificate if run.refused else None,
+            margins=np.array(margins) if judge.floors else None,
+        )
 
     def record(run: Run) -> None:
-        simulator, params = with_traced_floats(_simulated, system, run.point)
-        returns.append(float(_mean_return(simulator, params, return_key, sampling)))
+        simulator, params = with_traced_floats(_simulated, system, run.point.params)
+        gross = _mean_return(simulator, params, return_key, judge.sampling)
+        returns.append(float(gross) - float(judge.price.cost(run.point.params)))
+        if judge.floors:
+            margins.append(run.point.decision.compliance.margins)
         if callback is not None:
             callback(report(run))
 
+    start = _Iterate(params, None)
+    if judge.floors:
+        decision = judge(params, params, next_keys()[1], shares[-1], judge.nothing_owed)
+        _warn_of_breaches(decision)
+        start = _Iterate(params, decision)
     stopping_rule = {"max_updates": max_updates, "tolerance": tolerance}
-    run = search(params, [attempt] * _PATIENCE, judge, callback=record, **stopping_rule)
+    run = search(start, [attempt] * _PATIENCE, verdict, callback=record, **stopping_rule)
     if run.reason != "converged":
         return report(run)
-    return _explained(report(run), run, tolerance * sum(run.certified), float(shares[-1]))
-
-
-def _explained(result: Improvement, run: Run, negligible: float, failure: float) -> Improvement:
-    """Tells a gain that was too small to certify from none."""
-    applying = [verdict.certificate for verdict in run.refused if verdict.certificate.applies]
-    best = max(applying, key=lambda certificate: float(certificate.details["mean"]))
-    mean, spread, limit, samples = (
-        float(best.details[name]) for name in ("mean", "spread", "limit", "samples")
+    if margins and (margins[-1] < 0).any():
+        return report(run._replace(reason="could not certify"))
+    return _explained(
+        report(run), run, tolerance * run.gained, shares[-1] / (1 + len(judge.floors))
     )
-    result = dataclasses.replace(result, refused=best)
+
+
+def _warn_of_breaches(decision: Decision) -> None:
+    breaches = None if decision.compliance is None else concrete(decision.compliance.breaches)
+    for index, breach in enumerate(() if breaches is None else breaches):
+        if breach > 0:
+            warnings.warn(
+                f"The start breaks constraints[{index}] by at least {breach:.3g}. Steps that "
+                "reduce the breach come first, and they may lower the return.",
+                stacklevel=3,
+            )
+
+
+def _explained(result: Improvement, run: Run, negligible: float, failure: Array) -> Improvement:
+    """Tells a gain that was too small to certify from none."""
+    applying = [verdict for verdict in run.refused if verdict.gain > -np.inf]
+    if not applying:
+        return result
+    best = max(applying, key=lambda verdict: float(verdict.certificate.details["mean"]))
+    mean, spread, limit, samples = (
+        float(best.certificate.details[name]) for name in ("mean", "spread", "limit", "samples")
+    )
+    result = dataclasses.replace(result, refused=best.reached.decision.certificate)
     if mean - _PROMISING * spread / samples**0.5 <= negligible:
         return result
-    needed = max(samples_needed(mean - negligible, spread, limit, failure / 2), 1.5 * samples)
+    needed = max(
+        samples_needed(mean - negligible, spread, limit, float(failure) / 2), 1.5 * samples
+    )
     rounded = int(float(f"{needed:.2g}"))
     return dataclasses.replace(result, reason="could not certify", samples_needed=rounded)
 
@@ -218,223 +298,22 @@ def _mean_return(
     horizon = max(sampling.horizon or 1, simulator.system.default_horizon or 1)
 
     def one_round(keys: PRNGKeyArray) -> Array:
-        return returns_of(simulator, Stack.of_one(params), keys, horizon).mean()
+        return returns_of(simulator, Stack.of_one(params), keys, horizon)[0].mean()
 
     keys = jax.random.split(key, (sampling.rounds, sampling.per_round))
     return jnp.mean(jax.lax.map(one_round, keys))
 
 
-def _constrained(propose: Learner, ascent: Ascent) -> Learner:
+def _constrained(propose: Learner, ascent: Ascent) -> Callable[..., PyTree]:
     """The user's learner, held to `trainable` and `project` if either was given."""
     if not callable(propose):
         raise ValueError(f"propose must be a function (params, key), not {type(propose).__name__}.")
 
-    def checked(params: PyTree, key: PRNGKeyArray) -> PyTree:
-        # A copy of the containers and modules, since a learner may update them in place.
-        candidate = propose(jax.tree.map(_copied, params), key)
+    def checked(params: PyTree, key: PRNGKeyArray, failure: Array) -> PyTree:
+        candidate = propose(copied(params), key)
         check_alike("The result of propose", params, candidate)
-        candidate = jax.tree.map(_copied, candidate)
+        candidate = copied(candidate)
         unconstrained = ascent.trainable is None and ascent.project is None
         return candidate if unconstrained else ascent.constrain(candidate, params)
 
     return checked
-
-
-def _copied(leaf: Any) -> Any:
-    return leaf.copy() if eqx.is_array(leaf) else leaf
-
-
-def _settled(system: System, params: PyTree, ascent: Ascent) -> tuple[PyTree, Ascent]:
-    """Fixes which leaves are trained, before tracing makes arrays of the Python floats too."""
-    if ascent.trainable is None:
-        ascent = dataclasses.replace(ascent, trainable=default_trainable(system, params))
-    free, fixed = ascent.partition(params)
-    # No step leads away from an infinity.
-    check_params("params", free, jax.tree.map(np.zeros_like, free))
-    mask = mask_of(params, named_leaves(free))
-    optimizer = ascent.optimizer or _plain_gradient()
-    ascent = dataclasses.replace(ascent, trainable=mask, optimizer=optimizer)
-    return eqx.combine(free, fixed), ascent
-
-
-@functools.cache
-def _plain_gradient() -> "optax.GradientTransformation":
-    """Adam would keep pushing a parameter whose gradient is fading, until it saturates."""
-    import optax
-
-    return optax.sgd(1.0)
-
-
-class _Landscape(eqx.Module):
-    """The return near some params, as a function of their trained leaves in one vector.
-
-    Attributes:
-        projection: The program of `ascent.project`, so that a change to it is compiled again.
-    """
-
-    simulator: Simulator
-    params: PyTree
-    ascent: Ascent
-    horizon: int = eqx.field(static=True)
-    projection: Program | None = eqx.field(static=True)
-
-    def flat(self, params: PyTree) -> Flat:
-        return ravel_pytree(self.ascent.partition(params)[0])[0]
-
-    def leaves(self, point: Flat) -> PyTree:
-        return ravel_pytree(self.ascent.partition(self.params)[0])[1](point)
-
-    def at(self, point: Flat) -> PyTree:
-        return eqx.combine(self.leaves(point), self.params)
-
-    def projected(self, point: Flat) -> Flat:
-        return self.flat(self.ascent.constrain(self.at(point), self.params))
-
-    def returns(self, points: Float[Array, "K trained"], keys: PRNGKeyArray) -> Float[Array, "K E"]:
-        stack = Stack(jax.vmap(self.leaves)(points), self.ascent.partition(self.params)[1])
-        return returns_of(self.simulator, stack, keys, self.horizon)
-
-
-class _Memory(NamedTuple):
-    """What one race hands on to the next.
-
-    Attributes:
-        resume: Where to go on from if its candidate is refused, so that small gains add up.
-        scale: The size of perturbations.
-    """
-
-    resume: Flat
-    scale: Float[Array, ""]
-    prefers_gradient: Bool[Array, ""]
-
-
-class _Racer:
-    """The default learner, which keeps the memory of `_race` from one attempt to the next."""
-
-    def __init__(self, system: System, params: PyTree, ascent: Ascent, sampling: Sampling) -> None:
-        per_step = 1 - float(system.discount)
-        horizon = sampling.horizon or horizon_for(system, _SEARCH_NEGLECTS / (per_step or 1)) or 1
-
-        def survey(system: System, params: PyTree) -> _Landscape:
-            project = ascent.project
-            projection = project and trace(lambda _, params: project(params), None, params)[0]
-            return _Landscape(Simulator(system, params), params, ascent, horizon, projection)
-
-        self._survey = functools.partial(with_traced_floats, survey, system)
-        landscape = self._survey(params)
-        start = landscape.flat(params)
-        self._has_gradient = system.differentiable and _has_gradient(landscape, start)
-        self._memory = _Memory(start, jnp.array(_FIRST_SCALE, start.dtype), jnp.array(False))
-        self._params = params
-
-    def __call__(self, params: PyTree, key: PRNGKeyArray) -> PyTree:
-        refused = jnp.array(params is self._params)
-        self._params = params
-        landscape = self._survey(params)
-        free, self._memory = _race(landscape, self._memory, refused, key, self._has_gradient)
-        return eqx.combine(free, params)
-
-
-def _has_gradient(landscape: _Landscape, start: Flat) -> bool:
-    """JAX cannot differentiate backwards through a while loop or a callback."""
-
-    def worth(point: Flat) -> Array:
-        return landscape.returns(point[None], jax.random.key(0)[None]).sum()
-
-    try:
-        jax.eval_shape(jax.grad(worth), start)
-    except (ValueError, TypeError, NotImplementedError):
-        return False
-    return True
-
-
-@eqx.filter_jit
-def _race(
-    landscape: _Landscape, memory: _Memory, refused: Array, key: PRNGKeyArray, has_gradient: bool
-) -> tuple[PyTree, _Memory]:
-    """The trained leaves of a candidate, from gradients or from perturbations.
-
-    A gradient through a simulator can be exact or misleading, and only a trial tells which. So
-    both methods run at the start and after a refusal, and otherwise only the last winner does.
-    """
-    race_key, search_key = jax.random.split(key)
-    here = landscape.flat(landscape.params)
-    start = jnp.where(refused, memory.resume, here)
-    perturbed, scale = jax.lax.cond(
-        refused | ~memory.prefers_gradient,
-        lambda: _by_perturbation(landscape, start, memory.scale, search_key),
-        lambda: (start, memory.scale),
-    )
-    points = jnp.stack([here, perturbed])
-    if has_gradient:
-        climb = functools.partial(_along_gradient, landscape, start, search_key)
-        climbed = jax.lax.cond(refused | memory.prefers_gradient, climb, lambda: start)
-        points = jnp.vstack([points, climbed])
-    worths = _mean(landscape.returns(points, jax.random.split(race_key, _RACE_EPISODES)))
-    gains = worths - worths[0]
-    keeps_up = has_gradient & (gains[-1] >= _HEAD_START * gains[1])
-    prefers_gradient = jnp.where(refused, keeps_up, memory.prefers_gradient)
-    winner = 1 + prefers_gradient
-    resume = jnp.where(gains[winner] > 0, points[winner], here)
-    return landscape.leaves(points[winner]), _Memory(resume, scale, prefers_gradient)
-
-
-def _along_gradient(landscape: _Landscape, start: Flat, key: PRNGKeyArray) -> Flat:
-    """Climbs the mean return of some fixed episodes, by differentiating through the simulator."""
-    keys = jax.random.split(key, _GRADIENT_EPISODES)
-    baseline = _mean(landscape.returns(start[None], keys))[0]
-
-    def gain(params: PyTree) -> Height:
-        point = landscape.flat(params)
-        return Height(_mean(landscape.returns(point[None], keys))[0] - baseline)
-
-    return landscape.flat(ascend(gain, landscape.at(start), landscape.ascent)[0])
-
-
-def _by_perturbation(
-    landscape: _Landscape, start: Flat, scale: Array, key: PRNGKeyArray
-) -> tuple[Flat, Array]:
-    """An evolution strategy, which needs no gradient and searches for its own scale.
-
-    Each step tries perturbations of three sizes. The differences between opposite ones give a
-    direction, and a search on fresh episodes gives the length, which the scale then follows.
-    """
-    multiples = jnp.asarray(_SCALES, start.dtype)
-
-    def step(index: Array, state: tuple[Flat, Array]) -> tuple[Flat, Array]:
-        point, scale = state
-        noise_key, trial_key, line_key = jax.random.split(jax.random.fold_in(key, index), 3)
-        noise = jax.random.normal(noise_key, (len(multiples), len(point)), point.dtype)
-        shifts = scale * multiples[:, None] * noise
-        keys = jax.random.split(trial_key, (len(multiples), _EPISODES_PER_PERTURBATION))
-        trials = jax.vmap(landscape.projected)(jnp.concatenate([point + shifts, point - shifts]))
-        ahead, behind = jnp.split(_mean(landscape.returns(trials, jnp.tile(keys, (2, 1)))), 2)
-        direction = _unit(((ahead - behind) / jnp.sqrt(multiples)).astype(point.dtype) @ noise)
-        line_keys = jax.random.split(line_key, _EPISODES_PER_STEP)
-
-        def attempt(size: Array, _: Any) -> tuple[Array, Flat]:
-            moved = landscape.projected(point + size * direction)
-            return landscape.returns(moved[None], line_keys).mean(), moved
-
-        sizes = scale * jnp.array(_STEP_SIZES, point.dtype)
-        unbeaten = jnp.array(-jnp.inf, ahead.dtype), point
-        found = search_sizes(attempt, sizes, unbeaten, lambda trial, best: trial[0] > best[0])
-        # The scale grows while perturbations change nothing or long steps win, and else shrinks.
-        factor = jnp.array(_SCALE_FACTORS, scale.dtype)[jnp.maximum(found.rung, 0)]
-        factor = jnp.where((ahead == behind).mean() > 0.9, 2, factor)
-        return found.trial[1], jnp.clip(scale * factor, *_SCALE_LIMITS)
-
-    return jax.lax.fori_loop(0, landscape.ascent.steps, step, (start, scale))
-
-
-def _mean(returns: Float[Array, "K E"]) -> Float[Array, " K"]:
-    """An episode that gives NaN counts as the worst."""
-    worst = jnp.where(jnp.isfinite(returns), returns, jnp.inf).min()
-    return jnp.where(jnp.isfinite(returns), returns, finite_or_zero(worst) - 1).mean(1)
-
-
-def _unit(direction: Flat) -> Flat:
-    """Scaled to a root mean square of 1, like a perturbation."""
-    largest = jnp.abs(direction).max()
-    direction /= jnp.where(largest > 0, largest, 1)
-    return direction * math.sqrt(len(direction)) / jnp.maximum(jnp.linalg.norm(direction), 1)

@@ -41,8 +41,8 @@ class Limits(NamedTuple):
 
 
 def smoothness_counts(system: System) -> bool:
-    """It says nothing across a termination, or if the two sides may start apart."""
-    return system.terminated is None and "reset" not in system.takes_params
+    """It says nothing across a termination, of a policy's memory, or of sides that start apart."""
+    return system.terminated is None and system.carry is None and "reset" not in system.takes_params
 
 
 def basis_of(system: System, declared: dict[str, Array]) -> Basis:

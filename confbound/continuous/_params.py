@@ -59,6 +59,27 @@ def with_traced_floats(call: Callable[..., Result], *trees: PyTree) -> Result:
         return call(*trees)
 
 
+def copied(params: PyTree) -> PyTree:
+    """New containers, modules and arrays, since a learner may update its own in place."""
+    return jax.tree.map(lambda leaf: leaf.copy() if eqx.is_array(leaf) else leaf, params)
+
+
+def either(condition: Array, new_params: PyTree, params: PyTree) -> PyTree:
+    """`new_params` if the condition holds. What is not an array stays so if the two agree on it."""
+
+    def pick(path: Any, new: Any, old: Any) -> Any:
+        if not (eqx.is_array(new) or eqx.is_array(old)) and new == old:
+            return old
+        if not (eqx.is_array_like(new) and eqx.is_array_like(old)):
+            raise ValueError(
+                f"candidate{jax.tree_util.keystr(path)} is {new!r:.40}, where the params have "
+                f"{old!r:.40}. In a pure update they may differ only in numbers."
+            )
+        return jnp.where(condition, new, old)
+
+    return jax.tree.map_with_path(pick, new_params, params)
+
+
 def named_leaves(params: PyTree) -> dict[str, Any]:
     return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(params)}
 

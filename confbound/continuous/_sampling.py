@@ -15,7 +15,16 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 from confbound.continuous._limits import Limits, discount_weights
 from confbound.continuous._params import Stack
 from confbound.continuous._simulator import Position, Simulator
-from confbound.numerics import Interval, finite_or_zero, growth, magnitude, with_slope_of
+from confbound.continuous._system import still_possible
+from confbound.numerics import (
+    Interval,
+    anywhere,
+    finite_or_zero,
+    growth,
+    magnitude,
+    select,
+    with_slope_of,
+)
 from confbound.statistics import adaptive_lower_bound, likely_margin
 
 Carry = TypeVar("Carry")
@@ -105,8 +114,11 @@ def paired_episodes(
 
 def returns_of(
     simulator: Simulator, stack: Stack, keys: PRNGKeyArray, horizon: int
-) -> Float[Array, "K E"]:
-    """Truncated returns. The keys are `[E]` if the params share them, and otherwise `[K, E]`."""
+) -> tuple[Float[Array, "K E"], list[Float[Array, "K E"]]]:
+    """Truncated returns, and the least that each episode returns under each floor's reward.
+
+    The keys are `[E]` if the params share them, and otherwise `[K, E]`.
+    """
     weights = discount_weights(simulator, horizon)
 
     def for_each(function: Callable[..., Any], *rows: PyTree) -> Any:
@@ -125,8 +137,8 @@ def returns_of(
         return (positions, returns + weights[time] * rewards), None
 
     start = for_each(simulator.start), jnp.zeros((stack.size, keys.shape[-1]), simulator.dtype)
-    (_, returns), _ = _while_scan(lambda x, _: x[0].alive.any(), advance, start, horizon, idle=None)
-    return returns
+    (last, returns), _ = _while_scan(lambda x, _: x[0].alive.any(), advance, start, horizon, None)
+    return returns, [ends.lower for ends in simulator.floor_ends(last, horizon)]
 
 
 def _while_scan(
@@ -140,7 +152,13 @@ def _while_scan(
 
     @jax.checkpoint
     def step(carry: Carry, time: Array) -> tuple[Carry, Any]:
-        return jax.lax.cond(unfinished(carry, time), advance, lambda x, _: (x, idle), carry, time)
+        goes_on = unfinished(carry, time)
+        # Under `vmap` the step is taken if any of the batch needs it, and kept by those that do.
+        return jax.lax.cond(
+            anywhere(goes_on),
+            lambda: select(goes_on, advance(carry, time), (carry, idle)),
+            lambda: (carry, idle),
+        )
 
     return jax.lax.scan(step, start, jnp.arange(steps))
 
@@ -166,26 +184,10 @@ def _advance(
         jnp.where(wanted, jnp.minimum(side.rewards.lower, seen), side.rewards.lower),
         jnp.where(wanted, jnp.maximum(side.rewards.upper, seen), side.rewards.upper),
     )
-    future, broken = _future(simulator, side.future, seen, position.alive)
+    limits = simulator.system.return_range
+    future, broken = still_possible(side.future, seen, position.alive, limits, simulator.discount)
     breaks_range = side.breaks_range | (side.position.alive & broken)
     return Side(position, side.steps + side.position.alive, rewards, future, breaks_range), reward
-
-
-def _future(
-    simulator: Simulator, future: Interval, reward: Array, alive: Array
-) -> tuple[Interval, Array]:
-    """What can follow this reward, and whether nothing can. Doubt goes in the range's favour."""
-    if simulator.system.return_range is None:
-        return future, jnp.array(False)
-    least, greatest, discount = jax.lax.stop_gradient(
-        (*(x.astype(reward.dtype) for x in simulator.system.return_range), simulator.discount)
-    )
-    slack = 16 * jnp.finfo(reward.dtype).eps * (jnp.abs(least) + jnp.abs(greatest))
-    lower = jnp.maximum(future.lower, least) - reward - slack
-    upper = jnp.minimum(future.upper, greatest) - reward + slack
-    broken = (lower > alive * discount * greatest) | (upper < alive * discount * least)
-    divisor = jnp.maximum(discount, jnp.finfo(reward.dtype).tiny ** 0.25)
-    return Interval(lower / divisor, upper / divisor), broken
 
 
 class Sampling(eqx.Module):
@@ -193,6 +195,7 @@ class Sampling(eqx.Module):
 
     Attributes:
         longest: The most steps that any episode is run for.
+        shortest: The steps that the constraints need.
         ends_by: The steps within which an environment says that it ends them, if that is relied on.
     """
 
@@ -202,6 +205,7 @@ class Sampling(eqx.Module):
     stop_at_sign: bool = eqx.field(static=True, default=False)
     stop_at_width: Float[Array, ""] | None = None
     ends_by: int | None = eqx.field(static=True, default=None)
+    shortest: int = eqx.field(static=True, default=1)
 
     @property
     def rounds(self) -> int:
@@ -211,6 +215,14 @@ class Sampling(eqx.Module):
     @property
     def per_round(self) -> int:
         return -(-self.samples // self.rounds)
+
+
+class FloorDraws(NamedTuple):
+    """Each episode's return under one floor's reward, and whether any contradicts its range."""
+
+    old: Interval
+    new: Interval
+    breaks_range: Bool[Array, " K"]
 
 
 class Draws(NamedTuple):
@@ -236,6 +248,7 @@ class Draws(NamedTuple):
     rewards: Interval
     breaks_range: Bool[Array, " K"]
     breaks_limits: Bool[Array, " K"]
+    floors: tuple[FloorDraws, ...]
 
     def mean(self, values: Float[Array, "K n"]) -> Float[Array, " K"]:
         return values.sum(-1) / jnp.maximum(self.drawn, 1)
@@ -281,11 +294,12 @@ class Experiment(NamedTuple):
             draws, stopped = state
             if not may_stop:
                 return (play(draws, index), stopped), None
-            draws = jax.lax.cond(stopped, lambda draws, _: draws, play, draws, index)
+            played = jax.lax.cond(anywhere(~stopped), play, lambda draws, _: draws, draws, index)
+            draws = select(stopped, draws, played)
             looking = ~stopped & (index + 1 == looks).any()
             frozen = jax.lax.stop_gradient(draws)
-            stopped = jax.lax.cond(looking, self._is_clear, lambda _: stopped, frozen)
-            return (draws, stopped), None
+            is_clear = jax.lax.cond(anywhere(looking), self._is_clear, lambda _: stopped, frozen)
+            return (draws, stopped | looking & is_clear), None
 
         start = self._nothing_drawn(), jnp.array(False)
         (draws, _), _ = jax.lax.scan(step, start, jnp.arange(sampling.rounds))
@@ -320,7 +334,8 @@ class Experiment(NamedTuple):
         no = jnp.zeros(count, bool)
         rewards = Interval(infinity, -infinity)
         ends, steps = Interval(zeros, zeros), zeros[:, 0]
-        return Draws(jnp.array(0), zeros, ends, zeros, steps, steps, rewards, no, no)
+        floors = (FloorDraws(ends, ends, no),) * len(self.simulator.floors)
+        return Draws(jnp.array(0), zeros, ends, zeros, steps, steps, rewards, no, no, floors)
 
     def _round(self, draws: Draws, key: PRNGKeyArray) -> Draws:
         size = self.sampling.per_round
@@ -337,6 +352,13 @@ class Experiment(NamedTuple):
             return column.at[:, places].set(values, mode="drop")
 
         old, new = paired.old, paired.new
+        floors = []
+        ends = (self.simulator.floor_ends(side.position, horizon) for side in (old, new))
+        tallies = old.position.tallies, new.position.tallies
+        for drawn, before, after, *both in zip(draws.floors, *ends, *tallies, strict=True):
+            broken = drawn.breaks_range | (both[0].breaks_range | both[1].breaks_range).any(1)
+            recorded = jax.tree.map(record, (drawn.old, drawn.new), (before, after))
+            floors.append(FloorDraws(*recorded, broken))
         least = jnp.minimum(old.rewards.lower, new.rewards.lower).min(1)
         greatest = jnp.maximum(old.rewards.upper, new.rewards.upper).max(1)
         tolerance = jnp.finfo(least.dtype).eps ** 0.5 * jnp.maximum(-least, greatest)
@@ -352,6 +374,7 @@ class Experiment(NamedTuple):
             ),
             breaks_range=draws.breaks_range | (old.breaks_range | new.breaks_range).any(1),
             breaks_limits=draws.breaks_limits | (paired.excess.max(1) > tolerance),
+            floors=tuple(floors),
         )
 
     def _horizon(self, draws: Draws) -> Array | int:
@@ -363,7 +386,8 @@ class Experiment(NamedTuple):
         margin = likely_margin(draws.spread, limit, self.sampling.samples, self.failure)
         # With no margin at all, as at the current params, only the gradient is left to serve.
         needed = (tails[:, :-1] > _TAIL_SHARE * margin[:, None]) | (margin[:, None] == 0)
-        return jnp.maximum(1, (needed * jnp.arange(1, needed.shape[1] + 1)).max())
+        steps = (needed * jnp.arange(1, needed.shape[1] + 1)).max()
+        return jnp.maximum(self.sampling.shortest, steps)
 
     def _ends(self, paired: Paired, horizon: Array | int) -> Interval:
         going_old, going_new = paired.old.position.alive, paired.new.position.alive

@@ -1,5 +1,6 @@
 """A system, traced for some params: the only place that calls the user's functions."""
 
+import contextlib
 import hashlib
 import itertools
 import warnings
@@ -14,9 +15,17 @@ from jax.extend.core import ClosedJaxpr, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
+from confbound.continuous._floors import Floor, Tally
 from confbound.continuous._params import changed_leaves, named_leaves
+from confbound.continuous._policies import (
+    Remembering,
+    is_distribution,
+    sample_of,
+    with_fresh_streams,
+)
 from confbound.continuous._system import System, declared_constants, frozen_if_equal, is_discount
 from confbound.numerics import (
+    Interval,
     as_array,
     detached,
     digest_of_constants,
@@ -55,6 +64,7 @@ class Position(NamedTuple):
 
     state: PyTree
     alive: Bool[Array, ""]
+    tallies: tuple[Tally, ...] = ()
 
 
 class Simulator(eqx.Module):
@@ -72,21 +82,23 @@ class Simulator(eqx.Module):
     """
 
     system: System
+    floors: tuple[Floor, ...]
     dtype: np.dtype = eqx.field(static=True)
     state_dtypes: tuple[Any, ...] = eqx.field(static=True)
     starts: tuple[Program, ...] = eqx.field(static=True)
     steps: tuple[Program, ...] = eqx.field(static=True)
     declarations: Program = eqx.field(static=True)
 
-    def __init__(self, system: System, *all_params: PyTree) -> None:
+    def __init__(self, system: System, *all_params: PyTree, floors: tuple[Floor, ...] = ()) -> None:
         """Finds the widest dtypes that any of these params computes in."""
         key = jax.eval_shape(jax.random.key, 0)
         self.starts, states = _trace_each(_start, system, all_params, key)
         # A leaf that starts as an integer may take several steps to meet a float.
         state = jax.tree.map(_widest, *states)
+        rules = system, floors
         while True:
-            self.steps, results = _trace_each(_transition, system, all_params, state, key)
-            following, rewards, _ = zip(*results, strict=True)
+            self.steps, results = _trace_each(_transition, rules, all_params, state, key)
+            following, rewards, *_ = zip(*results, strict=True)
             widened = jax.tree.map(_widest, state, *following)
             if jax.tree.leaves(widened) == jax.tree.leaves(state):
                 break
@@ -96,6 +108,7 @@ class Simulator(eqx.Module):
         self.state_dtypes = tuple(leaf.dtype for leaf in jax.tree.leaves(state))
         floats = [x for x in self.state_dtypes if jnp.issubdtype(x, jnp.floating)]
         self.dtype = float_dtype(*floats, *(reward.dtype for reward in rewards))
+        self.floors = tuple(floor.in_dtype(self.dtype) for floor in floors)
 
     @property
     def discount(self) -> Float[Array, ""]:
@@ -105,24 +118,33 @@ class Simulator(eqx.Module):
 
     def start(self, params: PyTree, key: PRNGKeyArray) -> Position:
         start_key = jax.random.split(key)[0]
-        return Position(
-            self._cast(detached(_start, self.system, params, start_key)), jnp.array(True)
-        )
+        state = self._cast(detached(_start, self.system, params, start_key))
+        return Position(state, jnp.array(True), tuple(floor.start() for floor in self.floors))
 
     def advance(
         self, params: PyTree, position: Position, key: PRNGKeyArray, time: Array | int
     ) -> tuple[Position, Float[Array, ""]]:
         """The next position, and the reward. Equal keys and times give equal noise."""
         step_key = jax.random.split(key)[1]
-        arguments = self.system, params, position.state, step_key, time
-        state, reward, ended = detached(_transition, *arguments)
+        arguments = (self.system, self.floors), params, position.state, step_key, time
+        state, reward, ended, others = detached(_transition, *arguments)
         state = self._cast(state)
         reward = reward.astype(self.dtype)
         if self.system.time_limit is not None:
             ended |= time + 1 >= self.system.time_limit
+        goes_on = position.alive & ~ended
         if self.system.terminated is not None:
-            state = select(position.alive & ~ended, state, position.state)
-        return Position(state, position.alive & ~ended), jnp.where(position.alive, reward, 0)
+            state = select(goes_on, state, position.state)
+        tallies = tuple(
+            floor.add(tally, other, time, position.alive, goes_on)
+            for floor, tally, other in zip(self.floors, position.tallies, others, strict=True)
+        )
+        return Position(state, goes_on, tallies), jnp.where(position.alive, reward, 0)
+
+    def floor_ends(self, position: Position, steps: Array | int) -> list[Interval]:
+        """Each floor's return, for episodes that have been run for at most so many steps."""
+        tallies = zip(self.floors, position.tallies, strict=True)
+        return [floor.ends(tally, position.alive, steps) for floor, tally in tallies]
 
     def distance(self, state: PyTree, other: PyTree) -> Float[Array, ""]:
         if self.system.distance is None:
@@ -153,8 +175,8 @@ def warn_of_frozen_noise(simulator: Simulator) -> None:
                 "The system's noise is frozen: every step of every episode gets the same random "
                 "numbers, and the certificate is about that one draw. Draw them in JAX, from the "
                 "key that reset, policy or step is given, and not from NumPy or from a key that is "
-                "among the params or closed over. In Flax, pass rngs=nnx.Rngs(key) to nnx.Dropout, "
-                'or rngs={"dropout": key} to apply.',
+                "among the params or closed over. In Flax, keep nnx.Rngs among the params, pass "
+                'rngs=nnx.Rngs(key) to nnx.Dropout, or pass rngs={"dropout": key} to apply.',
                 stacklevel=4,
             )
             return
@@ -180,7 +202,7 @@ def warn_of_idle_changes(simulator: Simulator, params: PyTree, new_params: PyTre
 
 
 def _trace_each(
-    function: Callable[..., Any], system: System, all_params: tuple[PyTree, ...], *inputs: PyTree
+    function: Callable[..., Any], system: PyTree, all_params: tuple[PyTree, ...], *inputs: PyTree
 ) -> tuple[tuple[Program, ...], tuple[PyTree, ...]]:
     traces = [trace(function, system, params, *inputs) for params in all_params]
     programs, results = zip(*traces, strict=True)
@@ -188,7 +210,7 @@ def _trace_each(
 
 
 def trace(
-    function: Callable[..., Any], system: System | None, params: PyTree, *inputs: PyTree
+    function: Callable[..., Any], system: PyTree, params: PyTree, *inputs: PyTree
 ) -> tuple[Program, PyTree]:
     """The program, and the shapes and dtypes of its result."""
     closed, result, _ = eqx.filter_make_jaxpr(function)(system, params, *inputs)
@@ -229,6 +251,7 @@ def _declarations(system: System, all_params: tuple[PyTree, ...], state: PyTree)
         return None
     params, new_params = all_params
     constants = declared_constants(system.constants, params, new_params, float)
+    state = state if system.carry is None else state.state
     return constants, None if system.distance is None else _distance(system, state, state)
 
 
@@ -242,27 +265,77 @@ def _call(system: System, name: str, params: PyTree, *arguments: Any) -> Any:
 
 
 def _start(system: System, params: PyTree, key: PRNGKeyArray) -> PyTree:
+    params = with_fresh_streams(params, key)
     state = _as_state("the state from reset", _call(system, "reset", params, key))
     if not any(leaf.size for leaf in jax.tree.leaves(state)):
         raise ValueError("reset must return a state with at least one number.")
-    return state
+    return state if system.carry is None else Remembering(state, system.carry)
+
+
+class _Step(NamedTuple):
+    """`others` has the reward of each floor."""
+
+    following: PyTree
+    reward: Array
+    ended: Array
+    others: list[Array]
 
 
 def _transition(
-    system: System, params: PyTree, state: PyTree, key: PRNGKeyArray, time: Array | int = 0
-) -> tuple[PyTree, Array, Array]:
-    action = system.policy(params, state, jax.random.fold_in(key, 2 * time))
-    following = system.step(params, state, action, jax.random.fold_in(key, 2 * time + 1))
-    following = _as_state("the state from step", following)
+    rules: tuple[System, tuple[Floor, ...]],
+    params: PyTree,
+    state: PyTree,
+    key: PRNGKeyArray,
+    time: Array | int = 0,
+) -> _Step:
+    system, floors = rules
+    policy_key = jax.random.fold_in(key, 2 * time)
+    step_key = jax.random.fold_in(key, 2 * time + 1)
+    params = with_fresh_streams(params, policy_key)
+    if system.carry is None:
+        action = system.policy(params, state, policy_key)
+        return _taking(system, floors, params, state, action, policy_key, step_key)
+    result = system.policy(params, state.carry, state.state, policy_key)
+    if not (type(result) is tuple and len(result) == 2) or _layout(result[0]) != _layout(
+        state.carry
+    ):
+        raise ValueError(
+            f"With a carry, policy must return (carry, action), with a carry of shape "
+            f"{_layout(state.carry)}, not {_layout(result)}."
+        )
+    carry, action = result
+    step = _taking(system, floors, params, state.state, action, policy_key, step_key)
+    return step._replace(following=Remembering(step.following, jax.tree.map(jnp.asarray, carry)))
+
+
+def _taking(
+    system: System,
+    floors: tuple[Floor, ...],
+    params: PyTree,
+    state: PyTree,
+    action: Any,
+    policy_key: PRNGKeyArray,
+    step_key: PRNGKeyArray,
+) -> _Step:
+    if is_distribution(action):
+        drawn = sample_of(action, policy_key)
+        # A system may want the distribution itself, and then asks the sample for its methods.
+        with contextlib.suppress(AttributeError):
+            return _taking(system, floors, params, state, drawn, policy_key, step_key)
+    following = _as_state("the state from step", system.step(params, state, action, step_key))
     if (layout := _layout(following)) != _layout(state):
         raise ValueError(
             f"step must return a state of shape {_layout(state)}, as reset does, not {layout}."
         )
     reward = _as_scalar("reward", _call(system, "reward", params, state, action, following))
-    if system.terminated is None:
-        return following, reward, jnp.array(False)
-    ended = _as_scalar("terminated", _call(system, "terminated", params, following))
-    return following, reward, ended.astype(bool)
+    ended = jnp.array(False)
+    if system.terminated is not None:
+        ended = _as_scalar("terminated", _call(system, "terminated", params, following))
+    others = [
+        _as_scalar(f"constraints[{index}]'s function", floor.reward(state, action, following))
+        for index, floor in enumerate(floors)
+    ]
+    return _Step(following, reward, ended.astype(bool), others)
 
 
 def _as_state(name: str, state: Any) -> PyTree:

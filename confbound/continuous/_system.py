@@ -17,6 +17,7 @@ from confbound.numerics import (
     as_function,
     concrete,
     float_dtype,
+    is_key,
     refuse_wrapping,
 )
 from confbound.statistics import as_range
@@ -33,8 +34,8 @@ class Constants(eqx.Module):
 
     Each must hold for every key, and at every state that the two pairs can reach, taking turns
     in any order. A certificate is "statistical" if it has `reward_span`, or all of the other four.
-    Those four do not count if episodes can terminate, or if `reset` takes the params. `inf`
-    declares that there is no bound.
+    Those four do not count if episodes can terminate, if `reset` takes the params, or if the
+    policy has a carry. `inf` declares that there is no bound.
 
     Attributes:
         reward_span: The largest reward minus the smallest. If episodes can terminate, the 0 that is
@@ -107,7 +108,8 @@ class System(eqx.Module):
 
     Args:
         reset: `reset(key)` draws a start state, which is an array or a pytree of arrays.
-        policy: `policy(params, s, key)` gives an action of any kind. It may ignore the key.
+        policy: `policy(params, s, key)` gives an action of any kind, or a distribution with
+            `sample` and `log_prob` to draw it from. It may ignore the key.
         step: `step(params, s, a, key)` gives the next state.
         reward: `reward(s, a, s_next)` gives one number.
         discount: γ in [0, 1). With `terminated` or `time_limit` it may be 1.
@@ -121,6 +123,8 @@ class System(eqx.Module):
             argument.
         differentiable: Whether `improve` should try gradients through the simulator.
         trainable: What `improve` may change, unless it is told otherwise.
+        carry: For a recurrent policy, its memory at the start of an episode. The policy is then
+            `policy(params, carry, s, key) -> (carry, action)`.
 
     Examples:
         A tank keeps 80% of its level at each step, and the params are the flow into it.
@@ -139,7 +143,7 @@ class System(eqx.Module):
     """
 
     reset: Callable[..., Any]
-    policy: Callable[[PyTree, Any, PRNGKeyArray], Any]
+    policy: Callable[..., Any]
     step: Callable[[PyTree, Any, Any, PRNGKeyArray], Any]
     reward: Callable[..., Any]
     discount: Float[Array, ""]
@@ -151,12 +155,13 @@ class System(eqx.Module):
     takes_params: tuple[str, ...] = eqx.field(static=True)
     differentiable: bool = eqx.field(static=True)
     trainable: PyTree | None
+    carry: PyTree | None
     default_horizon: int | None = eqx.field(static=True, init=False)
 
     def __init__(
         self,
         reset: Callable[..., Any],
-        policy: Callable[[Any, Any, PRNGKeyArray], Any],
+        policy: Callable[..., Any],
         step: Callable[[Any, Any, Any, PRNGKeyArray], Any],
         reward: Callable[..., Any],
         discount: ArrayLike,
@@ -169,6 +174,7 @@ class System(eqx.Module):
         takes_params: Collection[str] = (),
         differentiable: bool = True,
         trainable: PyTree | None = None,
+        carry: PyTree | None = None,
     ) -> None:
         self.reset = as_function("reset", reset)
         self.policy = as_function("policy", policy)
@@ -182,9 +188,10 @@ class System(eqx.Module):
         self.takes_params = _function_names(takes_params)
         self.differentiable = bool(differentiable)
         self.trainable = trainable
+        self.carry = jax.tree.map(lambda x: x if is_key(x) else as_array("carry", x), carry)
         given = as_array("discount", discount)
         self.discount = as_array("discount", given, float_dtype(given))
-        _check_discount(self)
+        check_discount(self, self.discount)
         self.default_horizon = horizon_for(self, _NEGLECTED)
 
 
@@ -214,15 +221,32 @@ def is_discount(system: System, discount: Any) -> Any:
     return (discount >= 0) & (discount <= 1 if has_episodes(system) else discount < 1)
 
 
-def horizon_for(system: System, neglected: float) -> int | None:
+def horizon_for(system: System, neglected: float, discount: Any = None) -> int | None:
     """The steps after which this share of one step's reward is left. None if that is traced."""
-    discount = concrete(system.discount)
+    discount = concrete(system.discount if discount is None else discount)
     if discount is None:
         return system.time_limit
     if discount == 1:
         return system.time_limit or LONGEST_EPISODE
     steps = math.log(neglected * (1 - float(discount))) / math.log(discount) if discount > 0 else 1
     return min(max(1, math.ceil(steps)), system.time_limit or math.ceil(steps) + 1)
+
+
+def still_possible(
+    future: Interval, reward: Array, alive: Array, limits: Interval | None, discount: Array
+) -> tuple[Interval, Array]:
+    """What can follow this reward, and whether nothing can. Doubt goes in the range's favour."""
+    if limits is None:
+        return future, jnp.array(False)
+    least, greatest, discount = jax.lax.stop_gradient(
+        (*(x.astype(reward.dtype) for x in limits), discount)
+    )
+    slack = 16 * jnp.finfo(reward.dtype).eps * (jnp.abs(least) + jnp.abs(greatest))
+    lower = jnp.maximum(future.lower, least) - reward - slack
+    upper = jnp.minimum(future.upper, greatest) - reward + slack
+    broken = (lower > alive * discount * greatest) | (upper < alive * discount * least)
+    divisor = jnp.maximum(discount, jnp.finfo(reward.dtype).tiny ** 0.25)
+    return Interval(lower / divisor, upper / divisor), broken
 
 
 def _as_constants(constants: Any) -> Constants | ConstantsFunction | None:
@@ -244,10 +268,10 @@ def _function_names(names: Collection[str]) -> tuple[str, ...]:
     return tuple(sorted(chosen))
 
 
-def _check_discount(system: System) -> None:
-    if system.discount.ndim:
-        raise ValueError(f"discount must be one number, not an array {system.discount.shape}.")
-    if (value := concrete(system.discount)) is not None and not is_discount(system, value):
+def check_discount(system: System, discount: Array) -> None:
+    if discount.ndim:
+        raise ValueError(f"discount must be one number, not an array {discount.shape}.")
+    if (value := concrete(discount)) is not None and not is_discount(system, value):
         limits = "[0, 1]" if has_episodes(system) else "[0, 1)"
         remedy = " To allow 1, give time_limit or terminated." if value == 1 else ""
         raise ValueError(f"discount must be in {limits}, not {value}.{remedy}")

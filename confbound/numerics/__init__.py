@@ -1,6 +1,7 @@
 """What every layer computes with: checked input, rounding, chunks, series and certificates."""
 
 from confbound.numerics._arrays import (
+    anywhere as anywhere,
     cast_floats as cast_floats,
     concrete as concrete,
     every as every,
@@ -34,10 +35,12 @@ from confbound.numerics._batches import (
 from confbound.numerics._certificate import (
     Basis as Basis,
     Certificate as Certificate,
+    Compliance as Compliance,
     Interval as Interval,
     WorldSet as WorldSet,
     between_ends as between_ends,
     between_floats as between_floats,
+    complying as complying,
     violated_names as violated_names,
     widened as widened,
     with_limits as with_limits,

@@ -89,6 +89,17 @@ def select(condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
     )
 
 
+@jax.custom_batching.custom_vmap
+def anywhere(flag: Array) -> Array:
+    """The flag, or under `vmap` whether any of them is true, so that `lax.cond` can skip work."""
+    return flag
+
+
+@anywhere.def_vmap
+def _anywhere_in_batch(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return anywhere(flags.any()), False
+
+
 def finite_or_zero(values: Array) -> Array:
     return jnp.where(jnp.isfinite(values), values, 0)
 

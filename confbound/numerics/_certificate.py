@@ -52,6 +52,20 @@ class WorldSet(eqx.Module):
     is_common: bool = eqx.field(static=True, default=False)
 
 
+class Compliance(NamedTuple):
+    """Where an update stands with its constraints, on the same basis as its certificate.
+
+    Attributes:
+        margins: The candidate's return is at least this far above each level.
+        breaches: The current params are at least this far below it. 0 if that is not certified.
+        repairs: Whether the update was accepted for reducing a breach, whatever its gain.
+    """
+
+    margins: Float[Array, "*batch constraints"]
+    breaches: Float[Array, "*batch constraints"]
+    repairs: Bool[Array, "*batch"]
+
+
 class Certificate(eqx.Module):
     """The claim that `lower <= J(candidate) - J(current) <= upper`.
 
@@ -70,6 +84,9 @@ class Certificate(eqx.Module):
         details: The constants that were used, by name. Not a stable interface.
         worlds: For a robust certificate, its `.uncertainty` and the `.worst_action_values` of the
             candidate. Otherwise None.
+        compliance: For an update under constraints, its `.margins` above their levels, the
+            `.breaches` of them by the current params, and whether it `.repairs` one. Otherwise
+            None.
 
     Examples:
         >>> import confbound as cb
@@ -85,6 +102,7 @@ class Certificate(eqx.Module):
     about: Subject = eqx.field(static=True)
     details: dict[str, Any]
     worlds: WorldSet | None
+    compliance: Compliance | None
 
     def __init__(
         self,
@@ -96,6 +114,7 @@ class Certificate(eqx.Module):
         about: Subject = "model",
         details: dict[str, Any] | None = None,
         worlds: WorldSet | None = None,
+        compliance: Compliance | None = None,
     ) -> None:
         if basis not in get_args(Basis):
             raise ValueError(f"basis must be one of {get_args(Basis)}, not {basis!r}.")
@@ -113,6 +132,7 @@ class Certificate(eqx.Module):
         self.about = about
         self.details = dict(details or {})
         self.worlds = worlds
+        self.compliance = compliance
 
     @property
     def lower(self) -> Float[Array, "*batch"]:
@@ -163,6 +183,8 @@ class Certificate(eqx.Module):
         if not eqx.is_array(self.estimate):
             return super().__repr__()
         text = f"lower={self.lower}, upper={self.upper}, basis={self.basis!r}"
+        if self.compliance is not None:
+            text += "".join(f", {name}={x}" for name, x in self.compliance._asdict().items())
         names = violated_names(self)
         return f"Certificate({text}, violated={names})" if names else f"Certificate({text})"
 
@@ -220,6 +242,13 @@ def widened(
         applies=certificate.applies & applies,
         details=certificate.details | (details or {}),
     )
+
+
+def complying(certificate: Certificate, compliance: Compliance, is_allowed: Array) -> Certificate:
+    """A candidate that its constraints rule out must not look like an improvement."""
+    applies = certificate.applies & (is_allowed | ~certificate.improves)
+    details = certificate.details | {"margins": compliance.margins}
+    return dataclasses.replace(certificate, applies=applies, details=details, compliance=compliance)
 
 
 def without_limits(certificate: Certificate) -> Certificate:

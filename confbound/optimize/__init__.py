@@ -2,6 +2,6 @@
 
 from confbound.optimize._improve import improve, safe_update
 from confbound.optimize._policy_gap import policy_gap
-from confbound.optimize._requirements import BrokenConstraint, Constraint
+from confbound.optimize._requirements import BrokenConstraint
 
-__all__ = ["BrokenConstraint", "Constraint", "improve", "policy_gap", "safe_update"]
+__all__ = ["BrokenConstraint", "improve", "policy_gap", "safe_update"]

@@ -11,17 +11,19 @@ from jaxtyping import PyTree
 
 from confbound.bounds import Bound, as_bound
 from confbound.model import ConfMDP
-from confbound.numerics import Certificate, refuse_wrapping, select, widened
+from confbound.numerics import Certificate, Compliance, complying, refuse_wrapping, select
 from confbound.optimize._climbing import Climber
 from confbound.optimize._idle_changes import gain_by_state, tidying
 from confbound.optimize._judge import FamilyFunction, Iterate, Judge, net_certificate
 from confbound.optimize._limits import limits_of
 from confbound.optimize._planner import Planner
 from confbound.optimize._policy_gap import policy_gap
-from confbound.optimize._requirements import Constraint, Cost, Requirements
+from confbound.optimize._requirements import Requirements
 from confbound.optimize._tables import Tables
 from confbound.search import (
     Ascent,
+    Constraint,
+    Cost,
     Improvement,
     Proposer,
     Reason,
@@ -97,8 +99,8 @@ def safe_update(
     certificate, _ = net_certificate(requirements, gross, start, *costs)
     if requirements.starts:
         margins = jnp.stack(requirements.under(gross).margins(pair, recompiled=True))
-        holds = (margins >= 0).all() | ~certificate.improves
-        certificate = widened(certificate, 0, applies=holds, details={"margins": margins})
+        compliance = Compliance(margins, jnp.zeros_like(margins), jnp.array(False))
+        certificate = complying(certificate, compliance, (margins >= 0).all())
     return select(certificate.improves, best, params), certificate
 
 
@@ -199,11 +201,8 @@ def _checked(
     params = eqx.combine(*ascent.partition(params))
     start = evaluate(mdp, family(params))
     requirements = Requirements.checked(start, params, cost, constraints)
-    if requirements.starts and ascent.optimizer is not None:
-        raise ValueError(
-            "optimizer cannot be used with constraints, since its directions know nothing of "
-            "them. Leave it out."
-        )
+    if requirements.starts:
+        ascent.refuse_optimizer()
     return params, start, requirements
 
 

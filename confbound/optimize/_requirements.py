@@ -1,18 +1,19 @@
-"""What a decision costs, and the levels that it must keep."""
+"""The levels that a decision must keep, on a model."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Iterable
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, PyTree
 
 from confbound.model import ConfMDP, Pair, closure, live_states, rewards, weights, without_rewards
-from confbound.numerics import Certificate, as_array, as_function, concrete, growth, known_true
+from confbound.numerics import Certificate, as_array, growth, known_true
 from confbound.robust import least_return
+from confbound.search import Constraint, Cost, Price, each_constraint
 from confbound.values import (
     Evaluation,
     baseline_of,
@@ -20,33 +21,6 @@ from confbound.values import (
     evaluate_quietly,
     recompilation_error,
 )
-
-Cost = Callable[[PyTree], ArrayLike]
-
-
-class Constraint(NamedTuple):
-    """The return under another reward must stay at or above a level.
-
-    For a ceiling, negate both. Rewards that a configuration pays on its outcomes do not count. A
-    level of 0 on a reward that is never positive says "never", and is kept exactly.
-
-    Attributes:
-        reward: In any form that `ConfMDP` takes. It is discounted like the problem's own.
-        at_least: The level, in units of that return.
-
-    Examples:
-        >>> import confbound as cb
-        >>> mdp = cb.ConfMDP(reward=[0.0, 1.0], discount=0.5, initial=[1.0, 0.0])
-        >>> moves = [[[0.8, 0.2], [0.4, 0.6]], [[1.0, 0.0], [1.0, 0.0]]]
-        >>> family, params = cb.families.tabular(mdp, cb.Pair([0, 0], moves), change="policy")
-        >>> rarely_push = cb.Constraint([[0.0, -1.0], [0.0, 0.0]], at_least=-0.5)
-        >>> result = cb.improve(mdp, family, params, constraints=[rarely_push])
-        >>> round(float(result.pair.policy[0, 1]), 2)
-        0.29
-    """
-
-    reward: Any
-    at_least: ArrayLike
 
 
 class BrokenConstraint(ValueError):
@@ -66,7 +40,7 @@ class BrokenConstraint(ValueError):
         )
 
 
-class Requirements(eqx.Module):
+class Requirements(Price):
     """A cost and constraints, checked against the params and the evaluation at the start.
 
     Attributes:
@@ -74,7 +48,6 @@ class Requirements(eqx.Module):
         worlds: Those of a robust bound, in all of which the constraints must hold.
     """
 
-    cost_function: Cost | None = None
     starts: tuple[Evaluation, ...] = ()
     levels: tuple[Float[Array, ""], ...] = ()
     worlds: Any = None
@@ -83,58 +56,18 @@ class Requirements(eqx.Module):
     def checked(
         start: Evaluation, params: PyTree, cost: Cost | None, constraints: Iterable[Constraint]
     ) -> "Requirements":
-        if isinstance(constraints, Constraint):
-            constraints = [constraints]
-        starts = []
-        levels = []
-        for index, constraint in enumerate(constraints):
-            try:
-                evaluation, level = _evaluated(start, constraint)
-            except ValueError as error:
-                raise ValueError(f"constraints[{index}]: {error}") from None
+        checked = each_constraint(constraints, functools.partial(_evaluated, start))
+        for index, (evaluation, level) in enumerate(checked):
             # A start that is within rounding of its level passes.
             if known_true(evaluation.expected_return + evaluation.error_bound < level):
                 raise BrokenConstraint(index, float(evaluation.expected_return), float(level))
-            starts.append(evaluation)
-            levels.append(level)
-        cost = None if cost is None else as_function("cost", cost)
-        requirements = Requirements(cost, tuple(starts), tuple(levels))
-        if (paid := concrete(requirements.cost(params))) is not None and not abs(paid) < jnp.inf:
-            raise ValueError(f"cost(params) is {paid} at the start, but must be finite.")
-        return requirements
+        price = Price.of(cost)
+        price.check(params)
+        return Requirements(price.cost_function, *zip(*checked, strict=True))
 
     def under(self, certificate: Certificate) -> "Requirements":
         """The same, for whatever a bound that gives this certificate is about."""
         return dataclasses.replace(self, worlds=certificate.worlds)
-
-    def cost(self, params: PyTree) -> Array | float:
-        if self.cost_function is None:
-            return 0.0
-        paid = as_array("cost(params)", self.cost_function(params))
-        if paid.ndim:
-            raise ValueError(f"cost(params) must be one number, not an array {paid.shape}.")
-        return paid
-
-    def net(self, gross: Certificate, old_cost: ArrayLike, new_cost: ArrayLike) -> Certificate:
-        """The certificate on a gain, less the rise in cost."""
-        if self.cost_function is None:
-            return gross
-        dtype = gross.estimate.dtype
-        coarser = max(dtype, jnp.result_type(new_cost, float), key=lambda x: jnp.finfo(x).eps)
-        old_cost, new_cost = (jnp.asarray(x, dtype) for x in (old_cost, new_cost))
-        # Like a family, a cost function may round differently when it is compiled anew.
-        share = growth(32, coarser).astype(dtype)
-        sizes = jnp.abs(old_cost) + jnp.abs(new_cost)
-        rounding = share * sizes + growth(4, dtype) * (jnp.abs(gross.estimate) + gross.penalty)
-        return Certificate(
-            gross.estimate - (new_cost - old_cost),
-            gross.penalty + jax.lax.stop_gradient(rounding),
-            applies=gross.applies,
-            basis=gross.basis,
-            about=gross.about,
-            details=gross.details,
-            worlds=gross.worlds,
-        )
 
     def margins(self, pair: Pair, *, recompiled: bool = False) -> list[Float[Array, ""]]:
         """Each return is at least this far above its level. -inf stands for unknown.
@@ -197,15 +130,15 @@ def _unpaid(pair: Pair) -> Pair:
 
 def _evaluated(start: Evaluation, constraint: Constraint) -> tuple[Evaluation, Array]:
     """The start under the constraint's reward, and the level in the same dtype."""
-    if not isinstance(constraint, Constraint):
-        raise ValueError(f"it must be a Constraint(reward, at_least), not {constraint!r:.60}.")
+    if constraint.discount is not None or constraint.tail is not None:
+        raise ValueError(
+            "a discount of its own, a tail and a limit on failures are for simulators. On a model, "
+            "give a reward, which is discounted like the problem's own."
+        )
     mdp = start.mdp
     metrics = mdp.state_metric, mdp.action_metric
     problem = ConfMDP(
         constraint.reward, mdp.discount, mdp.initial, *metrics, mdp.available, mdp.terminal
     )
     evaluation = evaluate(problem, _unpaid(start.pair))
-    level = as_array("at_least", constraint.at_least, evaluation.v.dtype)
-    if level.ndim or known_true(~jnp.isfinite(level)):
-        raise ValueError(f"at_least must be one finite number, not {constraint.at_least}.")
-    return evaluation, level
+    return evaluation, as_array("at_least", constraint.at_least, evaluation.v.dtype)

@@ -4,6 +4,8 @@ A proposer is never trusted, and the judge is never skipped. So only a judge nee
 """
 
 from confbound.search._ascent import GOOD_ENOUGH, Ascent, Height, ascend
+from confbound.search._demands import Constraint, Cost, FirstFailure, Price, each_constraint
+from confbound.search._directions import Point, Sliding
 from confbound.search._improvement import Improvement, Reason
 from confbound.search._loop import Proposer, Run, Verdict, check_stopping_rule, search
 from confbound.search._sizes import choose, repeat, search_sizes
@@ -11,15 +13,22 @@ from confbound.search._sizes import choose, repeat, search_sizes
 __all__ = [
     "GOOD_ENOUGH",
     "Ascent",
+    "Constraint",
+    "Cost",
+    "FirstFailure",
     "Height",
     "Improvement",
+    "Point",
+    "Price",
     "Proposer",
     "Reason",
     "Run",
+    "Sliding",
     "Verdict",
     "ascend",
     "check_stopping_rule",
     "choose",
+    "each_constraint",
     "repeat",
     "search",
     "search_sizes",

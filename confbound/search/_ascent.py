@@ -66,6 +66,14 @@ class Ascent(eqx.Module):
                 '{"policy": True, "config": False}, or a predicate on leaves.'
             )
 
+    def refuse_optimizer(self) -> None:
+        """For a climb under constraints."""
+        if self.optimizer is not None:
+            raise ValueError(
+                "optimizer cannot be used with constraints, since its directions know nothing of "
+                "them. Leave it out."
+            )
+
     def partition(self, params: PyTree) -> tuple[PyTree, PyTree]:
         """The floating arrays that may move, and everything else."""
         refuse_wrapping("params", params)

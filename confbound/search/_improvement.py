@@ -56,7 +56,8 @@ class Improvement(eqx.Module):
         pair: Their policy and configuration. None for a continuous system.
         returns: The return at the start and after each update. It is net of any cost, and an
             estimate for a continuous system.
-        certified: The positive gain that was certified for each update.
+        certified: The gain that was certified for each update. It is positive, except for a step
+            on a simulator that reduces a breach of a constraint.
         reason: Why the run stopped. "converged" means that no further gain could be certified.
             On a simulator it means that no better candidate was found, and "could not certify" that
             one was. On a model, the latter means that the policy is not yet deterministic as
@@ -69,7 +70,7 @@ class Improvement(eqx.Module):
         refused: On a simulator, the best certificate among those that ended the run.
         samples_needed: About how many `samples` would have passed it, if it looked better.
         margins: For the start and each update, how far each constraint's return is certain to be
-            above its level. None for a continuous system.
+            above its level. None for a continuous system without constraints.
         gain_by_state: How much of the gain each state's change of policy brings, under the final
             configuration. None while in progress, for a continuous system, or if the starting
             policy may never end under that configuration.

@@ -22,6 +22,7 @@ class Verdict(NamedTuple):
         gain: What is certified. The candidate passes if this is more than negligible.
         is_final: Whether other candidates for this update are not worth judging.
         halt: A reason to end the run at once, such as an assumption that was seen to fail.
+        repairs: Whether it passes whatever its gain, because it reduces a breach of a constraint.
     """
 
     reached: Any
@@ -29,6 +30,7 @@ class Verdict(NamedTuple):
     gain: float
     is_final: bool
     halt: Reason | None = None
+    repairs: bool = False
 
 
 class Run(NamedTuple):
@@ -44,6 +46,11 @@ class Run(NamedTuple):
     certified: tuple[float, ...] = ()
     reason: Reason = "in progress"
     refused: tuple[Verdict, ...] = ()
+
+    @property
+    def gained(self) -> float:
+        """What has been certified, leaving out what repairs have lost."""
+        return sum(gain for gain in self.certified if gain > 0)
 
 
 def search(
@@ -68,7 +75,7 @@ def search(
         callback(run)
         if len(run.certified) == max_updates:
             return run._replace(reason="reached max_updates")
-        negligible = tolerance * sum(run.certified)
+        negligible = tolerance * run.gained
         candidates = (each for propose in proposers for each in propose(run.point, negligible))
         verdicts = []
         best = None
@@ -79,7 +86,8 @@ def search(
             verdicts.append(verdict)
             if verdict.halt is not None:
                 return run._replace(reason=verdict.halt, refused=tuple(verdicts))
-            if verdict.gain > negligible and (best is None or _CLEARLY * verdict.gain > best.gain):
+            passes = verdict.repairs or verdict.gain > negligible
+            if passes and (best is None or _CLEARLY * verdict.gain > best.gain):
                 best = verdict
             if verdict.is_final:
                 break

@@ -12,7 +12,7 @@ import scipy.special
 
 import confbound as cb
 from benchmarks.continuous import Run
-from confbound.continuous import Constants, System, _improve, improve
+from confbound.continuous import Constants, System, _judge, improve
 from confbound.continuous._certify import answer
 
 KEY = jax.random.key(0)
@@ -104,7 +104,7 @@ def test_attempts_share_the_failure_probability_and_no_key(monkeypatch):
         failures.append(float(failure))
         return answer(question, key, failure)
 
-    monkeypatch.setattr(_improve, "answer", recording)
+    monkeypatch.setattr(_judge, "answer", recording)
     result = improve(BOWL, START, KEY, confidence=0.9, propose=propose, **OPTIONS)
     assert result.params == {"x": 0.5, "y": 0.5, "name": "bowl"}
     assert len({tuple(jax.random.key_data(key).tolist()) for key in keys}) == len(keys) == 8

@@ -222,17 +222,17 @@ def test_what_the_constants_close_over_is_read_afresh_in_a_batch_too():
     assert_brackets(certify_batch(system, 0.0, [0.5], KEY, samples=256)[0], 0.5, 0.1)
 
 
-def test_dropout_must_draw_from_the_key_of_its_step():
+def test_dropout_is_fresh_if_its_stream_is_among_the_params_and_else_is_pointed_out():
     graph, rngs = nnx.split(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
 
-    def policy(fresh, params, state, key):
-        dropout = nnx.merge(graph, params["rngs"], copy=True)
-        return params["aim"] * (dropout(jnp.ones(()), rngs=nnx.Rngs(key) if fresh else None) - 1)
+    def policy(closes_over, params, state, key):
+        dropout = nnx.merge(graph, rngs if closes_over else params["rngs"], copy=True)
+        return params["aim"] * (dropout(jnp.ones(())) - 1)
 
     old, new = ({"aim": aim, "rngs": rngs} for aim in (0.0, 1.0))
     with pytest.warns(UserWarning, match=r"noise is frozen.*rngs=nnx.Rngs\(key\)"):
-        traced(one_step(functools.partial(policy, False)), old, new)
-    assert_brackets(judge(one_step(functools.partial(policy, True)), old, new), 0, 0.35)
+        traced(one_step(functools.partial(policy, True)), old, new)
+    assert_brackets(judge(one_step(functools.partial(policy, False)), old, new), 0, 0.35)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,215 @@
+"""Constraints on a simulator: each is a floor on another return, and one more bet."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float
+
+from confbound.continuous._system import System, check_discount, is_discount, still_possible
+from confbound.numerics import (
+    Interval,
+    anywhere,
+    as_array,
+    as_function,
+    concrete,
+    growth,
+)
+from confbound.search import Constraint, FirstFailure, each_constraint
+from confbound.statistics import adaptive_lower_bound, as_range, likely_margin
+
+# One in so many episodes serves to fix where a tail begins, and is not bet on.
+_PILOT = 8
+_THRESHOLDS = 128
+
+
+class Tally(NamedTuple):
+    """One episode's return so far, under a floor's reward.
+
+    Attributes:
+        weight: The discount of the next step.
+        rounding: Bounds the error of `total`.
+        future: Encloses the return still to come, if the range held at every earlier step.
+    """
+
+    total: Float[Array, "*episodes"]
+    weight: Float[Array, "*episodes"]
+    rounding: Float[Array, "*episodes"]
+    future: Interval
+    breaks_range: Bool[Array, "*episodes"]
+
+
+class Standing(NamedTuple):
+    """What the episodes certify about one floor. All three hold together.
+
+    Attributes:
+        margin: The candidate is at least this far above the level.
+        breach: The current params are at least this far below it, or this is 0.
+        rise: The candidate is at least this far above the current params.
+    """
+
+    margin: Array
+    breach: Array
+    rise: Array
+
+
+class Floor(eqx.Module):
+    """A checked `Constraint`, which documents the fields.
+
+    Attributes:
+        counts_once: Whether `reward` is a test for failure, of which only the first costs 1.
+    """
+
+    reward: Callable[..., Any]
+    level: Float[Array, ""]
+    return_range: Interval
+    discount: Float[Array, ""]
+    tail: float | None = eqx.field(static=True)
+    counts_once: bool = eqx.field(static=True)
+
+    def in_dtype(self, dtype: DTypeLike) -> "Floor":
+        numbers = self.level, self.return_range, self.discount
+        cast = jax.tree.map(lambda x: jnp.asarray(x, dtype), numbers)
+        return Floor(self.reward, *cast, self.tail, self.counts_once)
+
+    def is_valid(self, system: System) -> Bool[Array, ""]:
+        """For numbers that were traced when it was checked."""
+        least, greatest = self.return_range
+        return is_discount(system, self.discount) & (least <= greatest) & jnp.isfinite(self.level)
+
+    def start(self) -> Tally:
+        zero = jnp.zeros_like(self.level)
+        future = Interval(zero - jnp.inf, zero + jnp.inf)
+        return Tally(zero, zero + 1, zero, future, jnp.array(False))
+
+    def add(self, tally: Tally, reward: Array, time: Any, alive: Array, goes_on: Array) -> Tally:
+        """`alive` says whether the episode was running before this step, and `goes_on` after it."""
+        dtype = tally.total.dtype
+        if self.counts_once:
+            reward = jnp.where(reward.astype(bool) & (tally.total == 0), -1, 0)
+        reward = jnp.where(alive, reward.astype(dtype), 0)
+        earned = tally.weight * reward
+        total = tally.total + earned
+        # The weight has been rounded at each step, the reward by the simulator, and the sum now.
+        rounding = growth(2 * time + 8, dtype) * jnp.abs(earned)
+        rounding += growth(2, dtype) * jnp.abs(total) * (earned != 0)
+        limits = self.return_range
+        future, broken = still_possible(tally.future, reward, goes_on, limits, self.discount)
+        weight = tally.weight * self.discount
+        breaks_range = tally.breaks_range | alive & broken
+        return Tally(total, weight, tally.rounding + rounding, future, breaks_range)
+
+    def ends(self, tally: Tally, goes_on: Array, steps: Array | int) -> Interval:
+        """Encloses the whole return. What was not run may be anything that the range allows."""
+        least, greatest = self.return_range
+        left = tally.weight * goes_on
+        size = jnp.abs(least) + jnp.abs(greatest)
+        rounding = tally.rounding + growth(2 * steps + 8, left.dtype) * left * size
+        rounding += growth(4, left.dtype) * jnp.abs(tally.total)
+        lower = tally.total + left * least - rounding
+        upper = tally.total + left * greatest + rounding
+        return Interval(jnp.maximum(lower, least), jnp.minimum(upper, greatest))
+
+    def threshold(self, returns: Array) -> Array:
+        """Where the tail begins."""
+        return self.return_range.upper if self.tail is None else jnp.quantile(returns, self.tail)
+
+    def scores(self, returns: Array, threshold: Array) -> Array:
+        """Their mean is at most what is constrained, and equals it at the right threshold.
+
+        For a tail that is the formula of Rockafellar and Uryasev (2000).
+        """
+        if self.tail is None:
+            return returns
+        return threshold - jnp.maximum(threshold - returns, 0) / self.tail
+
+    def likely_shortfall(self, returns: Array, count: int, failure: Array) -> tuple[Array, Array]:
+        """About what a bet on `count` scores loses against their mean, and their spread."""
+        threshold = self.threshold(returns)
+        scores = self.scores(returns, threshold)
+        height = scores.mean() - self.scores(self.return_range.lower, threshold)
+        return likely_margin(scores.std(), height, count, failure / 2), scores.std()
+
+    def standing(self, old: Interval, new: Interval, failure: Array) -> Standing:
+        """From the ends of paired episodes, in the order of their drawing."""
+        least, greatest = self.return_range
+        if self.tail is None:
+            width = greatest - least
+            samples = jnp.stack([new.lower, -old.upper, new.lower - old.upper])
+            lows = jnp.stack([least, -greatest, -width])
+            highs = jnp.stack([greatest, -least, width])
+            shares = failure / jnp.array([2, 4, 4], failure.dtype)
+            reached, negated, rise = jax.vmap(_least_mean)(samples, lows, highs, shares)
+            before = -negated
+        else:
+            reached = self._least_tail(new.lower, failure / 2)
+            looks_broken = self.scores(old.upper, self.threshold(old.upper)).mean() < self.level
+            before = jax.lax.cond(
+                anywhere(looks_broken),
+                lambda: self._greatest_tail(old.upper, failure / 2),
+                lambda: greatest,
+            )
+            before = jnp.where(looks_broken, before, greatest)
+            # Two policies have different thresholds, so their scores cannot be paired.
+            rise = reached - before
+        rounding = growth(4, least.dtype) * (jnp.abs(least) + jnp.abs(greatest))
+        breach = jnp.maximum(self.level - before - rounding, 0)
+        return Standing(reached - self.level - rounding, breach, rise - rounding)
+
+    def _least_tail(self, returns: Array, failure: Array) -> Array:
+        pilot, rest = jnp.split(returns, [-(-len(returns) // _PILOT)])
+        threshold = self.threshold(pilot)
+        low = self.scores(self.return_range.lower, threshold)
+        least = _least_mean(self.scores(rest, threshold), low, threshold, failure)
+        return jnp.maximum(least, self.return_range.lower)
+
+    def _greatest_tail(self, returns: Array, failure: Array) -> Array:
+        """Only the bet just below the true threshold has to hold, so they share their `failure`."""
+        least, greatest = self.return_range
+        spacing = (greatest - least) / _THRESHOLDS
+
+        def greatest_mean(threshold: Array) -> Array:
+            low = self.scores(least, threshold)
+            return -_least_mean(-self.scores(returns, threshold), -threshold, -low, failure)
+
+        thresholds = least + spacing * jnp.arange(_THRESHOLDS + 1, dtype=least.dtype)
+        rounding = growth(16, least.dtype) * (jnp.abs(least) + jnp.abs(greatest))
+        return jax.vmap(greatest_mean)(thresholds).max() + spacing + rounding
+
+
+def _least_mean(samples: Array, low: Array, high: Array, failure: Array) -> Array:
+    """The bets take the floor's distance from 0 for the scale of the samples, so they are moved."""
+    rounding = growth(16, samples.dtype) * (jnp.abs(low) + jnp.abs(high))
+    return adaptive_lower_bound(samples - high, low - high, failure) + high - rounding
+
+
+def checked_floors(system: System, constraints: Iterable[Constraint]) -> tuple[Floor, ...]:
+    return each_constraint(constraints, lambda constraint: _floor(system, constraint))
+
+
+def _floor(system: System, constraint: Constraint) -> Floor:
+    if constraint.return_range is None:
+        raise ValueError(
+            "on a simulator it needs a return_range, the least and greatest of its returns."
+        )
+    limits = as_range(constraint.return_range)
+    level = as_array("at_least", constraint.at_least)
+    known = concrete((level, limits.upper))
+    if known is not None and known[0] >= known[1]:
+        raise ValueError(
+            f"at_least must be below the top of its return_range, {limits.upper:g}. No number of "
+            "episodes can show that nothing less ever happens."
+        )
+    given = system.discount if constraint.discount is None else constraint.discount
+    discount = as_array("discount", given)
+    check_discount(system, discount)
+    tail = constraint.tail
+    if tail is not None and not (isinstance(tail, int | float) and 0 < tail <= 1):
+        raise ValueError(f"tail must be a Python number above 0 and at most 1, not {tail!r}.")
+    counts_once = isinstance(constraint.reward, FirstFailure)
+    reward = constraint.reward.failed if counts_once else constraint.reward
+    tail = None if tail == 1 else tail
+    return Floor(as_function("reward", reward), level, limits, discount, tail, counts_once)

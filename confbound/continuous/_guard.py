@@ -1,0 +1,131 @@
+"""A gate between a learner and what is deployed, which keeps the account of a whole run."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+
+from confbound.continuous._certify import DEFAULT_SAMPLES
+from confbound.continuous._judge import Judge
+from confbound.continuous._params import check_alike, copied, either
+from confbound.continuous._system import System
+from confbound.numerics import Certificate, as_count, checked_key, widened
+from confbound.search import Constraint, Cost
+from confbound.statistics import failure_probability
+
+# A key that is folded in with this meets none that a learner gets from `split`.
+_FOR_JUDGING = 2**31 - 3
+
+
+class GuardState(NamedTuple):
+    """A plain pytree, which `guard` documents."""
+
+    params: PyTree
+    certified: Float[Array, ""]
+    attempts: Int[Array, ""]
+    updates: Int[Array, ""]
+    # A tuple, since orbax cannot save an empty array.
+    in_breach: tuple[Bool[Array, ""], ...]
+    is_contradicted: Bool[Array, ""]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Guard:
+    """What `guard` returns. `failure` is the chance with which each attempt may be wrong."""
+
+    judge: Judge
+    failure: Float[Array, ""]
+    attempts: int
+
+    def init(self, params: PyTree) -> GuardState:
+        self.judge.starting_at(params)
+        none = jnp.zeros((), "int32")
+        owed = (jnp.array(False),) * len(self.judge.floors)
+        return GuardState(copied(params), jnp.zeros(()), none, none, owed, jnp.array(False))
+
+    def step(
+        self, state: GuardState, candidate: PyTree, key: PRNGKeyArray
+    ) -> tuple[GuardState, Certificate]:
+        check_alike("candidate", state.params, candidate)
+        judge = self.judge.starting_at(state.params)
+        key = jax.random.fold_in(jax.random.fold_in(checked_key(key), _FOR_JUDGING), state.attempts)
+        is_spent = state.attempts >= self.attempts
+        # No certificate applies at a chance of 0.
+        failure = jnp.where(is_spent | state.is_contradicted, 0, self.failure)
+        decision = judge(state.params, candidate, key, failure, jnp.array(state.in_breach, bool))
+        certificate = decision.certificate
+        violated = certificate.details["violated"]
+        gain = jnp.where(decision.is_accepted, certificate.lower, 0)
+        following = GuardState(
+            params=either(decision.is_accepted, candidate, state.params),
+            certified=_sum_at_most(state.certified, gain),
+            attempts=state.attempts + ~is_spent,
+            updates=state.updates + decision.is_accepted,
+            in_breach=tuple(decision.owed),
+            is_contradicted=state.is_contradicted | jnp.array(list(violated.values())).any(),
+        )
+        causes = {"attempts": is_spent, "a declaration, earlier": state.is_contradicted}
+        return following, widened(certificate, 0, details={"violated": violated | causes})
+
+
+def guard(
+    system: System,
+    *,
+    attempts: int,
+    samples: int = DEFAULT_SAMPLES,
+    horizon: int | None = None,
+    confidence: float = 0.95,
+    cost: Cost | None = None,
+    constraints: Iterable[Constraint] = (),
+) -> Guard:
+    """Lets through only those of a learner's candidates that fresh episodes certify.
+
+    With probability `confidence`, every update that it lets through in the whole run gains what
+    its certificate says, and meets the constraints. The learner may see the verdicts.
+
+    Args:
+        system: The simulator.
+        attempts: How many candidates it will judge. Each gets an equal share of `1 - confidence`,
+            whether it passes or not, and any more are refused.
+        samples: The paired episodes of each attempt.
+        horizon: Where episodes are cut off, as in `certify`.
+        confidence: The chance that all of the run's certificates hold.
+        cost: As in `safe_update`, like `constraints`.
+
+    Returns:
+        An object with two pure functions, `init(params) -> state` and
+        `step(state, candidate, key) -> (state, certificate)`. The state is a plain pytree:
+
+        - `params`: the last candidate that passed, or the start.
+        - `certified`: the sum of the accepted lower ends, so at most the gain since the start.
+        - `attempts`, `updates`: how many candidates have been judged, and how many passed.
+        - `in_breach`: for each constraint, whether it was seen broken and not since certified.
+        - `is_contradicted`: whether an episode has contradicted a declared range or constant.
+          Nothing passes after that.
+
+    Examples:
+        >>> import jax
+        >>> import confbound as cb
+        >>> room = cb.problems.continuous_thermostat()
+        >>> guard = cb.continuous.guard(room.system, attempts=3, samples=512)
+        >>> def attempt(state, heating):
+        ...     candidate = room.params | {"policy": jax.numpy.array([heating, 0.0])}
+        ...     state, certificate = guard.step(state, candidate, jax.random.key(0))
+        ...     return state, certificate.improves
+        >>> tried = jax.numpy.array([0.5, 0.1, 0.9])
+        >>> state, passed = jax.lax.scan(attempt, guard.init(room.params), tried)
+        >>> passed.tolist(), int(state.updates)
+        ([True, False, True], 2)
+    """
+    judge = Judge.checked(system, samples, horizon, cost, constraints)
+    attempts = as_count("attempts", attempts)
+    return Guard(judge, failure_probability(confidence) / attempts, attempts)
+
+
+def _sum_at_most(total: Array, gain: Array) -> Array:
+    """In the dtype of `total`, rounded down."""
+    rounded = (total + gain).astype(total.dtype)
+    return jnp.where(gain == 0, total, jnp.nextafter(rounded, -jnp.inf))

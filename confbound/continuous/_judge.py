@@ -1,0 +1,116 @@
+"""The test that every update on a simulator must pass, on episodes of its own. It is pure."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
+
+from confbound.continuous._adapters import on_observations
+from confbound.continuous._certify import answer, check_system, checked_sampling, posed
+from confbound.continuous._floors import Floor, Standing, checked_floors
+from confbound.continuous._params import Stack, check_params
+from confbound.continuous._sampling import Sampling
+from confbound.continuous._system import System
+from confbound.numerics import Certificate, Compliance, complying, frozen, widened
+from confbound.search import Constraint, Cost, Price
+
+Flags = Bool[Array, " constraints"]
+
+
+class Decision(NamedTuple):
+    """What becomes of a candidate.
+
+    Attributes:
+        net: The certificate on its gain less the rise in cost, whatever its constraints say.
+        is_allowed: Whether it meets each constraint, or reduces the breach of one that is owed.
+        owed: The constraints that have been seen broken, and not since been certified.
+    """
+
+    net: Certificate
+    compliance: Compliance | None
+    is_allowed: Bool[Array, ""]
+    is_accepted: Bool[Array, ""]
+    owed: Flags
+
+    @property
+    def certificate(self) -> Certificate:
+        """As a user gets it."""
+        if self.compliance is None:
+            return self.net
+        return complying(self.net, self.compliance, self.is_allowed)
+
+
+class Judge(NamedTuple):
+    """A system, and all that is asked of an update on it."""
+
+    system: System
+    sampling: Sampling
+    floors: tuple[Floor, ...]
+    price: Price
+
+    @staticmethod
+    def checked(
+        system: System,
+        samples: int,
+        horizon: int | None,
+        cost: Cost | None,
+        constraints: Iterable[Constraint],
+        critic: Any = None,
+    ) -> "Judge":
+        check_system(system)
+        floors = checked_floors(system, constraints)
+        sampling = checked_sampling(system, samples, horizon, critic, floors=floors)
+        if any(floor.tail for floor in floors) and samples < 2:
+            raise ValueError("samples must be at least 2 for a constraint on a tail.")
+        return Judge(system, sampling, floors, Price.of(cost))
+
+    def starting_at(self, params: PyTree) -> "Judge":
+        """Checks the params that a run starts from."""
+        check_params("params", params, params)
+        self.price.check(params)
+        return self._replace(floors=on_observations(self.system, self.floors, params))
+
+    @property
+    def nothing_owed(self) -> Flags:
+        return jnp.zeros(len(self.floors), bool)
+
+    def __call__(
+        self, params: PyTree, candidate: PyTree, key: PRNGKeyArray, failure: Array, owed: Flags
+    ) -> Decision:
+        """All that the decision claims holds together, except with chance `failure`."""
+        params, candidate = frozen((params, candidate))
+        stack = Stack.of_shared(candidate)
+        question = posed(self.system, self.sampling, params, stack, self.floors)
+        costs = (jnp.asarray(self.price.cost(x)) for x in (params, candidate))
+        return _decided(*answer(question, key, failure), self.price, *costs, owed)
+
+
+@eqx.filter_jit
+def _decided(
+    gross: Certificate,
+    standings: list[Standing],
+    price: Price,
+    old_cost: Array,
+    new_cost: Array,
+    owed: Flags,
+) -> Decision:
+    net = price.net(gross, old_cost, new_cost)
+    net = widened(net, 0, details={"mean": gross.details["mean"] - (new_cost - old_cost)})
+    if not standings:
+        return Decision(net, None, jnp.array(True), net.improves, owed)
+    margins, breaches, rises = map(jnp.stack, zip(*standings, strict=True))
+    margins = jnp.where(net.applies, margins, -jnp.inf)
+    breaches = jnp.where(net.applies, breaches, 0)
+    is_met = margins >= 0
+    is_broken = breaches > 0
+    owed |= is_broken
+    is_eased = net.applies & owed & ((rises > 0) | is_met & is_broken)
+    is_allowed = (is_met | is_eased).all()
+    repairs = is_allowed & is_eased.any()
+    is_accepted = repairs | is_allowed & net.improves
+    still_owed = owed & ~(is_accepted & is_met)
+    return Decision(
+        net, Compliance(margins, breaches, repairs), is_allowed, is_accepted, still_owed
+    )
