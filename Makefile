@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PYTEST := pytest -q -n auto --maxprocesses 8 --dist loadfile
 
 .PHONY: demo test lint docs bench soak minimum
 
@@ -8,7 +9,7 @@ demo: $(INSTALLED)
 	$(BIN)/confbound improve thermostat
 
 test: $(INSTALLED)
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile
+	OPENBLAS_NUM_THREADS=1 $(BIN)/$(PYTEST) -m "not slow"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -22,6 +23,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks
 
 soak: $(INSTALLED)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/$(PYTEST) -m slow
 	$(BIN)/python -m tests.mutation
 	$(BIN)/python -m tests.soak
 	$(BIN)/python -m tests.soak_robust
@@ -32,7 +34,7 @@ minimum:
 	$(PYTHON) -m venv build/minimum
 	grep -o '[a-z-]*>=[0-9.]*' pyproject.toml | grep '^[a-z]' | sed 's/>=/==/' > build/minimum.txt
 	build/minimum/bin/python -m pip install -q -c build/minimum.txt -e ".[test]"
-	OPENBLAS_NUM_THREADS=1 build/minimum/bin/pytest -q -n auto --maxprocesses 8 --dist loadfile
+	OPENBLAS_NUM_THREADS=1 build/minimum/bin/$(PYTEST)
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

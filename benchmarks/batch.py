@@ -64,8 +64,7 @@ def main() -> None:
         assert (ours.result.lower <= gains).all() and (gains <= ours.result.upper).all()
         accuracy = f"certifies a median {np.median(ours.result.lower / gains):.1%} of the gain"
         for name, peer in peers.items():
-            target = "75x" if peer is in_numpy and work != "the default" else ""
-            rows.append(against(ours, work, name, peer, target, accuracy))
+            rows.append(against(ours, work, name, peer, accuracy))
     show(__doc__, SPEED_COLUMNS, rows)
 
 

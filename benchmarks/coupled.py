@@ -65,7 +65,7 @@ def row(name: str, step: workloads.Step, states: Space, actions: Space) -> list:
     ours = compiled(cb.bounds.coupled, current, candidate)
     peer = timed(lambda: theorem_6_2(current, candidate, states, actions), repeats=1)
     accuracy = f"lower bound {ours.result.lower:.5f}, exact {peer.result:.5f}"
-    return against(ours, name, "NumPy and POT", peer, "20x", accuracy)
+    return against(ours, name, "NumPy and POT", peer, accuracy)
 
 
 def main() -> None:

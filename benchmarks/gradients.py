@@ -1,4 +1,4 @@
-"""The time of a certificate's gradient in the candidate, over that of its value. Target: 4x."""
+"""The time of a certificate's gradient in the candidate, over that of its value."""
 
 from collections.abc import Callable
 from functools import partial

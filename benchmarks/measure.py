@@ -53,7 +53,7 @@ def duration(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"
 
 
-def against(ours: Timing, work: str, peer: str, theirs: Timing, target: str, accuracy: str) -> list:
+def against(ours: Timing, work: str, peer: str, theirs: Timing, accuracy: str) -> list:
     """One row under `SPEED_COLUMNS`."""
     ratio = f"{theirs.seconds / ours.seconds:,.1f}x"
     costs = duration(ours.compile_seconds), f"{ours.megabytes:,.0f} MiB" if ours.megabytes else ""
@@ -63,7 +63,6 @@ def against(ours: Timing, work: str, peer: str, theirs: Timing, target: str, acc
         peer,
         duration(theirs.seconds),
         ratio,
-        target,
         accuracy,
         *costs,
     ]
@@ -75,7 +74,6 @@ SPEED_COLUMNS = [
     "peer",
     "its time",
     "ratio",
-    "target",
     "accuracy",
     "compile",
     "memory",

@@ -12,7 +12,7 @@ import confbound as cb
 from benchmarks import optimum_peers as peers, workloads
 from benchmarks.measure import Timing, duration, show, timed
 
-COLUMNS = "problem", "first call", "time", "peer", "its time", "ratio", "target", "policy gap"
+COLUMNS = "problem", "first call", "time", "peer", "its time", "ratio", "policy gap"
 
 
 def ours(mdp: cb.ConfMDP, pair: cb.Pair, repeats: int) -> Timing:
@@ -22,18 +22,18 @@ def ours(mdp: cb.ConfMDP, pair: cb.Pair, repeats: int) -> Timing:
     return timed(improve, repeats)._replace(compile_seconds=first)
 
 
-def row(name: str, found: Timing, peer: str, theirs: Timing, target: str) -> list:
+def row(name: str, found: Timing, peer: str, theirs: Timing) -> list:
     times = map(duration, (found.compile_seconds, found.seconds))
     ratio = f"{found.seconds / theirs.seconds:.2g}x"
     gap = f"{found.result.policy_gap:.0e}"
-    return [name, *times, peer, duration(theirs.seconds), ratio, target, gap]
+    return [name, *times, peer, duration(theirs.seconds), ratio, gap]
 
 
 def against_policy_iteration(name: str, mdp: cb.ConfMDP, pair: cb.Pair, peer: Callable) -> list:
     found = ours(mdp, pair, 7)
     theirs = timed(partial(peer, mdp, pair), 7)
     assert -1e-9 < theirs.result - found.result.returns[-1] <= found.result.policy_gap + 1e-9
-    return row(name, found, peer.__name__.replace("_", " "), theirs, "3x")
+    return row(name, found, peer.__name__.replace("_", " "), theirs)
 
 
 def against_value_iteration(name: str, mdp: cb.ConfMDP, pair: cb.Pair) -> list:
@@ -45,11 +45,11 @@ def against_value_iteration(name: str, mdp: cb.ConfMDP, pair: cb.Pair) -> list:
     theirs = timed(partial(solver.solve, max_iterations=10**5), 1)
     best = float(mdp.initial @ cb.evaluate(mdp, cb.Pair(solver.policy[:, 0], pair.config)).v)
     assert abs(best - found.result.returns[-1]) <= found.result.policy_gap
-    return row(name, found, "mdpax's value iteration", theirs, "1x, 4 GiB")
+    return row(name, found, "mdpax's value iteration", theirs)
 
 
 def main() -> None:
-    queue = cb.problems.tandem_queue(80)
+    queue = cb.problems.tandem_queue(90)
     sparse = peers.sparse_policy_iteration
     rows = [
         against_policy_iteration("tandem queue", queue.mdp, queue.pair, sparse),

@@ -65,7 +65,7 @@ def row(name: str, step: workloads.Step) -> list:
         f"residual {max(residuals):.0e}, SciPy {max(chain.residuals(*peer.result[:2])):.0e}; "
         f"lower bound {ours.result[2].lower:.4f}, SciPy {peer.result[2]:.4f}"
     )
-    return against(ours, name, "SciPy CSR and BiCGSTAB", peer, "1x, 4 GiB", accuracy)
+    return against(ours, name, "SciPy CSR and BiCGSTAB", peer, accuracy)
 
 
 def main() -> None:

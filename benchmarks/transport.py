@@ -41,9 +41,9 @@ def main() -> None:
     accuracy = f"median {error(ours.result.lower)} to {error(ours.result.upper)}"
     work = "wasserstein"
     rows = [
-        against(ours, work, "POT emd2 loop", loop, "10x", accuracy),
-        against(ours, work, "POT, all cores, mass cancelled", parallel, "", "POT is exact"),
-        against(ours, work, "vmap of default ott", ott, "50x", f"ott {error(ott.result)}"),
+        against(ours, work, "POT emd2 loop", loop, accuracy),
+        against(ours, work, "POT, all cores, mass cancelled", parallel, "POT is exact"),
+        against(ours, work, "vmap of default ott", ott, f"ott {error(ott.result)}"),
     ]
     show(__doc__, SPEED_COLUMNS, rows)
 

@@ -13,7 +13,7 @@ matplotlib.use("Agg")
 # Workers share what they compile, and so do later runs.
 cache = os.environ.get("CONFBOUND_TEST_CACHE", ROOT / "build" / "compiled")
 jax.config.update("jax_compilation_cache_dir", str(cache))
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 # On a CPU, XLA logs each load from that cache as an error.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Test workers and the commands that they start share one GPU.
@@ -25,6 +25,16 @@ if jax.__version_info__ < (0, 11):
 # Tracing makes millions of small objects, and would record where each operation came from.
 gc.set_threshold(100_000)
 jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """All but the first case of a sliced test are slow."""
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("sliced") and item.function in seen:
+            item.add_marker("slow")
+        seen.add(item.function)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -43,9 +53,10 @@ def optimisation(request, monkeypatch):
 
 @pytest.fixture(autouse=True, scope="module")
 def fresh_caches():
-    """Thousands of compiled programs would slow the tests that follow."""
+    """Modules share many programs, but thousands of them would slow the tests that follow."""
     yield
-    jax.clear_caches()
+    if len(jax.devices()[0].client.live_executables()) > 1500:
+        jax.clear_caches()
 
 
 @pytest.fixture

@@ -142,6 +142,7 @@ def test_a_table_and_a_second_configuration_to_a_comparison(model, start, writte
 
 
 @pytest.mark.parametrize("kind", ["counts", "limits"])
+@pytest.mark.sliced
 def test_an_uncertain_table_to_a_robust_improvement(kind, written, start):
     columns = {"lower": 0.99 * MOVES, "upper": 1.02 * MOVES}
     if kind == "counts":

@@ -138,9 +138,9 @@ def default_settings(tmp_path, monkeypatch):
 
 
 def case(script):
-    slow = "icu_sepsis", "continuous_thermostat", "brax_motor", "priced_insulation", "compiled_ppo"
-    long_running = script.stem in slow
-    return pytest.param(script, id=script.stem, marks=[pytest.mark.optimised] * long_running)
+    quick = "batch_evaluation", "continuous_cart", "maintenance", "own_bound", "safe_updates"
+    marks = () if script.stem in quick else (pytest.mark.slow, pytest.mark.optimised)
+    return pytest.param(script, id=script.stem, marks=marks)
 
 
 @pytest.mark.filterwarnings("ignore:Brax System", "ignore:JAXopt", "ignore:Accessing `ncon`")

@@ -1,5 +1,6 @@
 """Constraints on a simulator: each is a floor on another return, and one more bet."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -31,13 +32,14 @@ class Tally(NamedTuple):
 
     Attributes:
         weight: The discount of the next step.
-        rounding: Bounds the error of `total`.
+        size: The same sum as `total`, for the sizes of the rewards.
         future: Encloses the return still to come, if the range held at every earlier step.
     """
 
     total: Float[Array, "*episodes"]
     weight: Float[Array, "*episodes"]
-    rounding: Float[Array, "*episodes"]
+    size: Float[Array, "*episodes"]
+    steps: Float[Array, "*episodes"]
     future: Interval
     breaks_range: Bool[Array, "*episodes"]
 
@@ -71,9 +73,8 @@ class Floor(eqx.Module):
     counts_once: bool = eqx.field(static=True)
 
     def in_dtype(self, dtype: DTypeLike) -> "Floor":
-        numbers = self.level, self.return_range, self.discount
-        cast = jax.tree.map(lambda x: jnp.asarray(x, dtype), numbers)
-        return Floor(self.reward, *cast, self.tail, self.counts_once)
+        numbers = {name: getattr(self, name) for name in ("level", "return_range", "discount")}
+        return dataclasses.replace(self, **jax.tree.map(lambda x: jnp.asarray(x, dtype), numbers))
 
     def is_valid(self, system: System) -> Bool[Array, ""]:
         """For numbers that were traced when it was checked."""
@@ -83,32 +84,33 @@ class Floor(eqx.Module):
     def start(self) -> Tally:
         zero = jnp.zeros_like(self.level)
         future = Interval(zero - jnp.inf, zero + jnp.inf)
-        return Tally(zero, zero + 1, zero, future, jnp.array(False))
+        return Tally(zero, zero + 1, zero, zero, future, jnp.array(False))
 
-    def add(self, tally: Tally, reward: Array, time: Any, alive: Array, goes_on: Array) -> Tally:
+    def add(self, tally: Tally, reward: Array, alive: Array, goes_on: Array) -> Tally:
         """`alive` says whether the episode was running before this step, and `goes_on` after it."""
         dtype = tally.total.dtype
         if self.counts_once:
             reward = jnp.where(reward.astype(bool) & (tally.total == 0), -1, 0)
         reward = jnp.where(alive, reward.astype(dtype), 0)
         earned = tally.weight * reward
-        total = tally.total + earned
-        # The weight has been rounded at each step, the reward by the simulator, and the sum now.
-        rounding = growth(2 * time + 8, dtype) * jnp.abs(earned)
-        rounding += growth(2, dtype) * jnp.abs(total) * (earned != 0)
         limits = self.return_range
         future, broken = still_possible(tally.future, reward, goes_on, limits, self.discount)
-        weight = tally.weight * self.discount
-        breaks_range = tally.breaks_range | alive & broken
-        return Tally(total, weight, tally.rounding + rounding, future, breaks_range)
+        return Tally(
+            total=tally.total + earned,
+            weight=tally.weight * self.discount,
+            size=tally.size + jnp.abs(earned),
+            steps=tally.steps + alive,
+            future=future,
+            breaks_range=tally.breaks_range | alive & broken,
+        )
 
-    def ends(self, tally: Tally, goes_on: Array, steps: Array | int) -> Interval:
+    def ends(self, tally: Tally, goes_on: Array) -> Interval:
         """Encloses the whole return. What was not run may be anything that the range allows."""
         least, greatest = self.return_range
         left = tally.weight * goes_on
-        size = jnp.abs(least) + jnp.abs(greatest)
-        rounding = tally.rounding + growth(2 * steps + 8, left.dtype) * left * size
-        rounding += growth(4, left.dtype) * jnp.abs(tally.total)
+        size = tally.size + left * (jnp.abs(least) + jnp.abs(greatest))
+        # The weights and the sum round by the step, and a simulator rounds each reward.
+        rounding = growth(3 * tally.steps + 12, left.dtype) * size
         lower = tally.total + left * least - rounding
         upper = tally.total + left * greatest + rounding
         return Interval(jnp.maximum(lower, least), jnp.minimum(upper, greatest))
@@ -155,7 +157,9 @@ class Floor(eqx.Module):
             before = jnp.where(looks_broken, before, greatest)
             # Two policies have different thresholds, so their scores cannot be paired.
             rise = reached - before
-        rounding = growth(4, least.dtype) * (jnp.abs(least) + jnp.abs(greatest))
+        # Scores, and the shifts around a bet, round by a few times the largest that they can be.
+        largest = (jnp.abs(least) + jnp.abs(greatest)) / (self.tail or 1) + jnp.abs(self.level)
+        rounding = growth(64, least.dtype) * largest
         breach = jnp.maximum(self.level - before - rounding, 0)
         return Standing(reached - self.level - rounding, breach, rise - rounding)
 
@@ -176,14 +180,12 @@ class Floor(eqx.Module):
             return -_least_mean(-self.scores(returns, threshold), -threshold, -low, failure)
 
         thresholds = least + spacing * jnp.arange(_THRESHOLDS + 1, dtype=least.dtype)
-        rounding = growth(16, least.dtype) * (jnp.abs(least) + jnp.abs(greatest))
-        return jax.vmap(greatest_mean)(thresholds).max() + spacing + rounding
+        return jax.vmap(greatest_mean)(thresholds).max() + spacing
 
 
 def _least_mean(samples: Array, low: Array, high: Array, failure: Array) -> Array:
     """The bets take the floor's distance from 0 for the scale of the samples, so they are moved."""
-    rounding = growth(16, samples.dtype) * (jnp.abs(low) + jnp.abs(high))
-    return adaptive_lower_bound(samples - high, low - high, failure) + high - rounding
+    return adaptive_lower_bound(samples - high, low - high, failure) + high
 
 
 def checked_floors(system: System, constraints: Iterable[Constraint]) -> tuple[Floor, ...]:

@@ -83,8 +83,9 @@ class Judge(NamedTuple):
         params, candidate = frozen((params, candidate))
         stack = Stack.of_shared(candidate)
         question = posed(self.system, self.sampling, params, stack, self.floors)
-        costs = (jnp.asarray(self.price.cost(x)) for x in (params, candidate))
-        return _decided(*answer(question, key, failure), self.price, *costs, owed)
+        gross, standings = answer(question, key, failure)
+        old_cost, new_cost = (jnp.asarray(self.price.cost(x)) for x in (params, candidate))
+        return _decided(gross, standings, self.price, old_cost, new_cost, owed)
 
 
 @eqx.filter_jit

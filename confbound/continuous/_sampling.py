@@ -138,7 +138,7 @@ def returns_of(
 
     start = for_each(simulator.start), jnp.zeros((stack.size, keys.shape[-1]), simulator.dtype)
     (last, returns), _ = _while_scan(lambda x, _: x[0].alive.any(), advance, start, horizon, None)
-    return returns, [ends.lower for ends in simulator.floor_ends(last, horizon)]
+    return returns, [ends.lower for ends in simulator.floor_ends(last)]
 
 
 def _while_scan(
@@ -353,12 +353,12 @@ class Experiment(NamedTuple):
 
         old, new = paired.old, paired.new
         floors = []
-        ends = (self.simulator.floor_ends(side.position, horizon) for side in (old, new))
+        ends = (self.simulator.floor_ends(side.position) for side in (old, new))
         tallies = old.position.tallies, new.position.tallies
         for drawn, before, after, *both in zip(draws.floors, *ends, *tallies, strict=True):
             broken = drawn.breaks_range | (both[0].breaks_range | both[1].breaks_range).any(1)
             recorded = jax.tree.map(record, (drawn.old, drawn.new), (before, after))
-            floors.append(FloorDraws(*recorded, broken))
+            floors.append(FloorDraws(*recorded, breaks_range=broken))
         least = jnp.minimum(old.rewards.lower, new.rewards.lower).min(1)
         greatest = jnp.maximum(old.rewards.upper, new.rewards.upper).max(1)
         tolerance = jnp.finfo(least.dtype).eps ** 0.5 * jnp.maximum(-least, greatest)

@@ -136,15 +136,15 @@ class Simulator(eqx.Module):
         if self.system.terminated is not None:
             state = select(goes_on, state, position.state)
         tallies = tuple(
-            floor.add(tally, other, time, position.alive, goes_on)
+            floor.add(tally, other, position.alive, goes_on)
             for floor, tally, other in zip(self.floors, position.tallies, others, strict=True)
         )
         return Position(state, goes_on, tallies), jnp.where(position.alive, reward, 0)
 
-    def floor_ends(self, position: Position, steps: Array | int) -> list[Interval]:
-        """Each floor's return, for episodes that have been run for at most so many steps."""
+    def floor_ends(self, position: Position) -> list[Interval]:
+        """Encloses each floor's return."""
         tallies = zip(self.floors, position.tallies, strict=True)
-        return [floor.ends(tally, position.alive, steps) for floor, tally in tallies]
+        return [floor.ends(tally, position.alive) for floor, tally in tallies]
 
     def distance(self, state: PyTree, other: PyTree) -> Float[Array, ""]:
         if self.system.distance is None:

@@ -56,7 +56,16 @@ def detached(function: Callable[..., Any], *arguments: Any) -> Any:
     JAX keeps its float32 version of such an array for as long as a compiled program holds that,
     and gives it to every later trace, even if the array has been edited since.
     """
-    closed, shapes, rest = eqx.filter_make_jaxpr(lambda: function(*arguments))()
+    outside = []
+
+    def traced() -> Any:
+        # A result in NumPy stays there, since JAX would wrap its large integers around.
+        inside, rest = eqx.partition(function(*arguments), lambda x: isinstance(x, jax.Array))
+        outside.append(rest)
+        return inside
+
+    closed, shapes = jax.make_jaxpr(traced, return_shape=True)()
+    rest = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, outside[0])
     constants = [x.copy() if isinstance(x, np.ndarray) else x for x in closed.consts]
     outputs = map(jnp.asarray, jaxpr_as_fun(ClosedJaxpr(closed.jaxpr, constants))())
     return eqx.combine(jax.tree.unflatten(jax.tree.structure(shapes), outputs), rest)

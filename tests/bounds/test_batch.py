@@ -52,6 +52,7 @@ def test_a_copy_of_the_configuration_costs_no_rounding_and_keeps_its_gradient():
 
 
 @pytest.mark.parametrize("laziness", [0.0, 0.999])
+@pytest.mark.sliced
 def test_many_policies_on_a_large_dense_model_share_its_products_and_stay_tight(laziness):
     random = np.random.default_rng(0)
     states = 130
@@ -141,6 +142,7 @@ def spread(processes, devices):
 
 
 @pytest.mark.parametrize(("processes", "devices"), [(1, 3), (2, 2)])
+@pytest.mark.slow
 def test_several_devices_processes_and_the_users_mesh_match_one_device(processes, devices):
     expected = cb.certify_batch(*batch(7), bound=BOUND).lower
     for report in spread(processes, devices):

@@ -22,6 +22,7 @@ BOUNDS = SECOND_ORDER | {"decoupled": cb.bounds.decoupled}
 
 
 @pytest.mark.parametrize("name", BOUNDS)
+@pytest.mark.sliced
 def test_gradients(name):
     """They match finite differences, equal J's at the start, and stay finite on bad input."""
     mdp, pair, candidate = oracle.random_step(0)

@@ -35,6 +35,7 @@ def tables_of_costs(in_empty_directory):
     ],
     ids=["inspect", "certify", "improve", "tightness"],
 )
+@pytest.mark.sliced
 def test_words_speak_of_costs_and_json_keeps_its_meaning(command, label, drawn):
     in_rewards = confbound(*command, *PUMP, "--json").json
     assert confbound(*command, *COSTS, "--json").json == in_rewards | {"costs": True}

@@ -82,6 +82,7 @@ def test_ctrl_c_ends_the_process_without_tearing_down_the_compiler(monkeypatch, 
     assert capsys.readouterr() == ("", "Interrupted.\n")
 
 
+@pytest.mark.slow
 def test_a_bound_that_does_not_apply_stops_with_its_constants():
     outcome = confbound("improve", *PUMP, "--bound", "coupled")
     assert outcome.fact("Stopped") == "the bound does not apply"
@@ -96,6 +97,7 @@ def test_ctrl_c_after_the_search_loses_only_the_policy_gap(monkeypatch):
     assert Path("kept.csv").exists()
 
 
+@pytest.mark.slow
 def test_a_family_of_code_shows_its_parameters_and_is_saved_as_tables(monkeypatch):
     # Nobody has asked for it, and it would compile a solver of its own.
     monkeypatch.setattr(POLICY_GAP, Mock(side_effect=AssertionError))
@@ -109,6 +111,7 @@ def test_a_family_of_code_shows_its_parameters_and_is_saved_as_tables(monkeypatc
     assert -5.57 < reached == pytest.approx(float(outcome.fact("Final return")), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_continuous_problem_says_what_is_estimated():
     command = "improve", "linear_system", "--change", "policy", "--max-updates"
     outcome = confbound(*command, 0)

@@ -27,6 +27,7 @@ resource = pytest.importorskip("resource")
         (["improve", "--max-updates", 0], "returns", "old.png"),
     ],
 )
+@pytest.mark.sliced
 def test_a_full_disk_keeps_the_old_picture_and_the_report(command, key, picture):
     Path(picture).write_text("precious")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -75,6 +76,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_does_not_wait_for_compiled_code():
     arguments = ["improve", *map(str, PUMP), "--output", "kept.csv", "--save", "kept.npz", "--json"]
     command = [sys.executable, "-c", ENDLESS_SEARCH, *arguments]

@@ -32,6 +32,7 @@ def entries():
     return {path: path.stat().st_size for path in Path("cache").rglob("*-cache")}
 
 
+@pytest.mark.slow
 def test_compiled_code_is_kept_and_found_again():
     kept = []
     for _ in range(2):

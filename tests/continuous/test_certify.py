@@ -62,6 +62,7 @@ def claims_nothing(certificate):
 
 @pytest.mark.optimised
 @pytest.mark.parametrize("basis", ["statistical", "estimated"])
+@pytest.mark.sliced
 def test_coverage_on_the_linear_system(basis):
     system = both_bases(cb.problems.linear_system().system)[basis]
     trials = [linear_trial(seed) for seed in range(200)]

@@ -143,6 +143,7 @@ def test_a_batch_holds_together_in_either_form():
 
 @pytest.mark.optimised
 @pytest.mark.parametrize("stop", [False, True])
+@pytest.mark.sliced
 def test_rare_large_rewards_are_covered(stop):
     system, gain = jackpot(0.00105)
     stakes = np.zeros(200), np.ones(200)
@@ -182,6 +183,7 @@ BALANCING = jnp.array([[0, 0], [0, 0], [0, 1], [0, 1]], "f")
 @pytest.mark.parametrize(
     ("wrap", "policy"), [(linen, applied), (with_nnx, called), (with_equinox, called)]
 )
+@pytest.mark.sliced
 def test_gymnax_episodes_end_at_the_fall_or_the_limit_under_every_kind_of_network(wrap, policy):
     """Pushing left for ever drops the pole in 8 to 11 steps. Balancing lasts to the limit."""
     with jax.enable_x64(False):

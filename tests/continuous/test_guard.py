@@ -151,6 +151,7 @@ def test_runs_go_wrong_no_more_often_than_the_confidence_allows():
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_a_wandering_learner_deploys_nothing_harmful_or_infeasible():
     constraints, limits = zip(*dials.CONSTRAINTS.values(), strict=True)
     gate = guard(dials.SYSTEM, attempts=10, samples=1024, confidence=0.5, constraints=constraints)

@@ -30,6 +30,7 @@ def thermostat_return(offset, gain, config, rooms=20_000):
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_the_thermostat_gets_most_of_the_gain_and_never_loses():
     problem = cb.problems.continuous_thermostat()
     seen = []
@@ -42,6 +43,7 @@ def test_the_thermostat_gets_most_of_the_gain_and_never_loses():
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_the_mlp_problem_improves_in_float32():
     with jax.enable_x64(False):
         problem = cb.problems.mass_spring()

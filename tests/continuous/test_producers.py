@@ -130,6 +130,7 @@ def test_a_configuration_that_cannot_reach_a_brax_step_is_refused(pendulum):
         judge(motor_system(motor), heavy, heavy)
 
 
+@pytest.mark.slow
 def test_the_whole_of_a_brax_system_is_a_configuration(pendulum):
     """Its limits on forces are infinite."""
     motor = Motor(pendulum.sys)

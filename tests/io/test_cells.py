@@ -123,7 +123,7 @@ def test_a_sheet_of_notes_is_no_rival(tmp_path):
 
 def test_numbers_in_a_policy_that_could_be_labels_are_pointed_out(tmp_path):
     path = write(tmp_path, "s,a,next,p,r\n0,1,0,1,0\n0,2,0,1,5\n")
-    with pytest.warns(UserWarning, match="positions from 0 among the actions '1', '2'"):
+    with pytest.warns(UserWarning, match=r"positions from 0 among the actions \['1', '2'\]"):
         assert cb.io.read_csv(path, 0.9, policy=[1]).pair.policy.tolist() == [[0, 1]]
     with pytest.warns(UserWarning, match="not as their labels"):
         cb.io.write_policy(path, cb.io.read_log(bandit(action=[1, 2])), [1])

@@ -32,6 +32,7 @@ def return_of(problem):
         ("Taxi-v4", [0, 85, 410, 475], 7.93),
     ],
 )
+@pytest.mark.sliced
 def test_improve_reaches_the_optimum_of_gymnasiums_problems(name, terminal, best):
     problem = cb.io.from_gymnasium(name, 1)
     assert terminal_labels(problem) == list(map(str, terminal))
@@ -119,6 +120,7 @@ def summed_rewards(problem, steps):
 @pytest.mark.parametrize(
     ("name", "steps"), [("thermostat", 3), ("teacher_student", 300), ("frozen_lake", 20)]
 )
+@pytest.mark.sliced
 def test_every_kind_of_family_takes_a_horizon(name, steps):
     problem = getattr(cb.problems, name)()
     timed = cb.with_horizon(problem, steps)
@@ -178,6 +180,7 @@ def test_the_command_line_names_a_trap_and_says_why_there_is_no_certificate(tmp_
     assert "do not cover episodes that end" in paper.out
 
 
+@pytest.mark.slow
 def test_the_command_line_takes_a_horizon(tmp_path):
     rule = write(tmp_path, "state,action\nworn,service\n", "rule.csv")
     start = write(tmp_path, "state\nworn\n", "start.csv")

@@ -64,6 +64,7 @@ def test_a_batch_of_rewards_and_their_gradient(step):
     np.testing.assert_allclose(slope, visits[..., None] * old.config.probability, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_mixtures_and_tightness_follow_the_same_line(step):
     mdp, old, new = step
     repriced = cb.Sparse(old.config.next_state, new.config.probability, new.config.reward)

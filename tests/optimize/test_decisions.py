@@ -105,6 +105,7 @@ def test_a_deterministic_policy_from_a_randomised_one_or_the_word_that_there_is_
     assert stuck.reason == "could not certify" and len(stuck.returns) == 1
 
 
+@pytest.mark.slow
 def test_a_weak_bound_gets_there_by_shorter_steps():
     problem = small(3)
     constraints = opposed_constraints(problem, 1, 3)

@@ -52,6 +52,7 @@ def assert_reaches(name, updates, *, family=None, params=None, **options):
     "name",
     ["teacher_student", pytest.param("racetrack", marks=pytest.mark.optimised), "frozen_lake"],
 )
+@pytest.mark.sliced
 def test_built_in_families_reach_the_top_in_five_updates(name):
     result, problem = assert_reaches(name, 5), getattr(cb.problems, name)()
     if problem.mdp.available is not None:
@@ -60,6 +61,7 @@ def test_built_in_families_reach_the_top_in_five_updates(name):
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_the_thermostat_reaches_the_top_in_float32():
     with jax.enable_x64(False):
         assert assert_reaches("thermostat", 10).pair.policy.dtype == np.float32
@@ -80,6 +82,7 @@ def test_teacher_student_without_lookahead():
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_the_papers_bound_improves_the_thermostat():
     problem = cb.problems.thermostat()
     result = improve_truthfully(
@@ -108,6 +111,7 @@ def test_a_distant_reward_is_found_from_a_deterministic_policy(length, discount,
 
 @pytest.mark.parametrize("wide", [True, False])
 @pytest.mark.parametrize("problem", ["queue", "anywhere"])
+@pytest.mark.sliced
 def test_a_tabular_policy_reaches_the_optimum_in_one_update(problem, wide):
     """The queue's chain is factorised, and the other's is solved by iterating."""
     with jax.enable_x64(wide):
@@ -163,6 +167,7 @@ def test_the_learning_rate_does_not_matter_and_the_update_is_pure():
     assert 0 < certificates.lower[0] <= gain
 
 
+@pytest.mark.slow
 def test_lbfgs_on_an_equinox_model_with_frozen_and_limited_parts_compiles_once():
     model = eqx.nn.MLP(1, 3, 4, 1, key=jax.random.key(0))
     traces = []

@@ -158,6 +158,7 @@ def test_a_reward_that_is_not_finite_where_only_the_world_can_go():
         certify(cb.evaluate(mdp, stay), stay, uncertainty=Uncertainty(total_variation=0.01))
 
 
+@pytest.mark.slow
 def test_improve_does_not_carry_limits_to_another_configuration():
     def chain(share):
         """The return is share·(1 - share)/4."""
@@ -177,6 +178,7 @@ def test_improve_does_not_carry_limits_to_another_configuration():
     assert 0 < result.certified.sum() <= result.returns[-1] - result.returns[0]
 
 
+@pytest.mark.slow
 def test_gradients_are_finite_whatever_the_rewards():
     def lower(reward):
         moves = [[[0.7, 0.3], [0.9, 0.1]], [[0.5, 0.5], [0.5, 0.5]]]
@@ -217,6 +219,7 @@ def two_choices():
     return mdp, cb.Pair(np.full((4, 2), 0.5), moves)
 
 
+@pytest.mark.slow
 def test_improve_leaves_the_kink_and_trusts_a_certificate_about_other_worlds():
     """These limits rule the model out: the world gains more in state 0 than the model does."""
     mdp, pair = two_choices()
@@ -269,6 +272,7 @@ def test_a_world_that_may_never_end_gives_no_certificate():
     assert not endless.applies and not endless.details["has_clock"]
 
 
+@pytest.mark.slow
 def test_tightness_takes_it():
     mdp = cb.ConfMDP(np.array([[0, 1.0], [0.2, 0.1], [0, 0]]), 0.8, [1, 0, 0])
     rows = ring(3, 1).config.probability

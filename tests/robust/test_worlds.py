@@ -112,6 +112,7 @@ def understating(current, candidate, share):
     return eqx.tree_at(lambda x: x.worlds.uncertainty, found, Uncertainty(relative=0.1))
 
 
+@pytest.mark.slow
 def test_falsify_tries_other_worlds_than_the_model():
     ours, wrong = (partial(understating, share=np.array(share)) for share in (1.0, 0.5))
     assert cb.falsify(ours, starts=16, steps=20, episodic=False) is None

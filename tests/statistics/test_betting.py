@@ -73,6 +73,7 @@ def test_the_forecast_of_samples_is_about_what_it_takes():
 
 
 @pytest.mark.parametrize("paired", [False, True])
+@pytest.mark.sliced
 def test_returns_with_rare_large_values_are_covered(paired):
     random = np.random.default_rng(0)
     old = 1.0 + (random.random((1000, 200)) < 0.5)

@@ -9,6 +9,7 @@ import confbound as cb
 from tests import oracle
 
 
+@pytest.mark.slow
 def test_tightness_over_a_batch_of_random_problems_in_one_call():
     sizes, bounds = (
         np.array([0.01, 1.0]),
@@ -77,6 +78,7 @@ def true_gain(found):
     return truth
 
 
+@pytest.mark.slow
 def test_falsify_breaks_the_theorem_as_printed():
     bound = cb.bounds.decoupled_as_printed
     found = cb.falsify(bound)
@@ -89,11 +91,13 @@ def test_falsify_breaks_half_a_penalty():
     assert again.lower > true_gain(found)
 
 
+@pytest.mark.slow
 def test_falsify_breaks_an_upper_end():
     found = falsify_tampered(shift=-1.0)
     assert found.certificate.upper < true_gain(found)
 
 
+@pytest.mark.slow
 def test_falsify_tries_long_episodes():
     found = falsify_tampered(long=1e3, episodic=True)
     assert found.mdp.discount == 1 and found.mdp.terminal.tolist() == [False, False, True]
@@ -102,6 +106,7 @@ def test_falsify_tries_long_episodes():
     assert found.improvement == pytest.approx(oracle.improvement(found.mdp, *filled))
 
 
+@pytest.mark.slow
 def test_falsify_finds_nothing_against_the_residual_bound():
     """`make soak` points it at every proved bound, from more starts."""
     assert falsify_tampered() is None

@@ -38,6 +38,7 @@ def everything(mdp, pair, candidate):
 
 
 @pytest.mark.parametrize("slots", [2, 3, "dense"])
+@pytest.mark.sliced
 def test_sparse_gives_the_dense_answers_whatever_the_candidates_support(slots):
     mdp, _, _ = oracle.random_step(0, discount=0.02)
     pair, candidate = (
@@ -107,6 +108,7 @@ def return_and_gradient(pair, mdp):
 
 
 @pytest.mark.parametrize("ends", [False, True])
+@pytest.mark.sliced
 def test_a_banded_ring_is_factorised_and_a_traced_one_gives_the_same(ends, monkeypatch):
     states = np.arange(700)
     hops = (states[:, None, None] + np.array([[-1, 0, 3], [1, 1, -2]])) % 700
@@ -173,6 +175,7 @@ def test_a_slow_chain_is_certified_tightly_and_alike_when_traced(states, solver)
         assert traced.penalty <= 1.001 * eager.penalty
 
 
+@pytest.mark.slow
 def test_a_banded_chain_has_a_gradient_in_what_its_reward_closes_over():
     line = np.arange(600)
     hops = np.clip(line[:, None, None] + np.array([[-1, 1]]), 0, 599)

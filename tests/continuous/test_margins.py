@@ -1,0 +1,38 @@
+"""The rounding margins of constraints on a simulator, in float32 against float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import confbound as cb
+from confbound.continuous._floors import Floor
+from tests.single import batched, uniform, wide
+
+pytestmark = [pytest.mark.optimised, pytest.mark.usefixtures("in_32_bits")]
+
+
+def floor(least, greatest, discount=1.0):
+    limits = cb.Interval(jnp.float32(least), jnp.float32(greatest))
+    return Floor(None, limits.lower, limits, jnp.float32(discount), None, False)
+
+
+def test_a_long_discounted_sum():
+    def ends(reward, discount):
+        own, alive = floor(0, 1000, discount), jnp.array(True)
+        tally = jax.lax.fori_loop(
+            0, 500, lambda _, x: own.add(x, reward, alive, alive), own.start()
+        )
+        return own.ends(tally, ~alive)
+
+    reward, discount = uniform(), uniform(1, low=0.99)[:, 0]
+    lower, upper = batched(ends, reward, discount)
+    exact = wide(reward) * (1 - wide(discount) ** 500) / (1 - wide(discount))
+    assert ((lower <= exact) & (exact <= upper)).all()
+
+
+def test_a_mean_that_float32_cannot_hold():
+    returns = np.where(np.arange(4000) % 10 < 7, 1e6 + 0.5, 1e6 + 0.4375).astype("f")
+    ends = cb.Interval(returns, returns)
+    standing = floor(1e6, 1e6 + 1).standing(ends, ends, jnp.float32(0.05))
+    assert standing.margin <= wide(returns).mean() - 1e6
