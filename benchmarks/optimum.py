@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 import jax
 
@@ -17,9 +18,15 @@ COLUMNS = "problem", "first call", "time", "peer", "its time", "ratio", "policy 
 
 def ours(mdp: cb.ConfMDP, pair: cb.Pair, repeats: int) -> Timing:
     family, params = cb.families.tabular(mdp, pair, change="policy")
-    improve = partial(cb.improve, mdp, family, params)
+    results = []
+
+    def improve() -> Any:
+        """Waiting for the whole result would also ask for its `policy_gap`."""
+        results.append(cb.improve(mdp, family, params))
+        return results[-1].params
+
     first = timed(improve, 1).seconds
-    return timed(improve, repeats)._replace(compile_seconds=first)
+    return timed(improve, repeats)._replace(compile_seconds=first, result=results[-1])
 
 
 def row(name: str, found: Timing, peer: str, theirs: Timing) -> list:
