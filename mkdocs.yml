@@ -33,6 +33,8 @@ nav:
       - robust.md
   - Without a model:
       - continuous.md
+      - training.md
+      - continuous-theorems.md
       - logs.md
       - log-files.md
   - Tools:

@@ -20,6 +20,7 @@ NAMES = (
     "paired",
     "continuous",
     "guard",
+    "theorems",
     "logs",
 )
 

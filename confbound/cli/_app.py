@@ -66,6 +66,7 @@ _add_command(
     "Show the size, the return, the Lipschitz constants and the paper's hypothesis.\n\n"
     "Of a log or a table of counts, show what it covers.",
     _COMMON,
+    "seed",
 )
 _add_command(
     "certify",
@@ -90,7 +91,7 @@ _add_command(
     "The step leads to one candidate, or else is the first update that improve would make.",
     _COMMON,
     _CANDIDATES,
-    "bounds",
+    "bounds seed",
 )
 
 

@@ -6,16 +6,18 @@ from functools import partial
 from itertools import compress
 from typing import Any
 
+import jax
 import numpy as np
 
 import confbound as cb
 from confbound.cli._logs import ASSUMED_OF_ANY_LOG, load_log, returns_to_go
-from confbound.cli._report import Report, nearest, up
+from confbound.cli._report import Report, basis_in_words, nearest, up
 from confbound.cli._request import Request
 from confbound.cli._sources import (
     Model,
     add_gap,
     begin_report,
+    built_in,
     load_model,
     mixture_weights,
     source_of,
@@ -23,6 +25,7 @@ from confbound.cli._sources import (
 from confbound.cli._terminal import wait_for
 from confbound.lipschitz import contraction_margin
 from confbound.model import live_states
+from confbound.numerics import violated_names
 from confbound.optimize import policy_gap
 from confbound.values import Evaluation, evaluate
 
@@ -40,6 +43,8 @@ def report(request: Request) -> Report:
         report = begin_report(request, source, log)
         _add_episodes(report, log)
         return report
+    if source == "simulator":
+        return _on_simulator(request)
     loaded = request
     if source == "counts":
         # The frequencies do not depend on what is unlisted, nor the counts on the discount.
@@ -58,6 +63,47 @@ def report(request: Request) -> Report:
         matters = np.asarray(mdp.available) & np.asarray(live_states(mdp))[:, None]
         _add_coverage(report, model.problem, counts, matters)
     return report
+
+
+def _on_simulator(request: Request) -> Report:
+    problem, key = built_in(request), jax.random.key(request.seed or 0)
+    system, params = problem.system, problem.params
+    start = wait_for(
+        "Simulating", lambda: cb.continuous.improve(system, params, key, max_updates=0)
+    )
+    standing = system, params, params, key
+    terms = wait_for("Sampling the slopes", lambda: cb.continuous.terms(*standing))
+    split = wait_for("Sampling the policy's", lambda: cb.continuous.decoupled(*standing))
+    states = np.asarray(terms.states)
+
+    report = begin_report(request, "simulator", problem)
+    report.fact("State", f"{states.shape[1]}-dimensional", dimensions=states.shape[1])
+    report.fact("Discount", f"{system.discount:g}", discount=system.discount)
+    report.fact("Return", f"about {nearest(start.returns[0])}", **{"return": start.returns[0]})
+    report.fact("Paired episodes", basis_in_words(start.basis), basis=start.basis)
+    slopes = {
+        "policy": split.details["L_pi_new"],
+        "config": split.details["L_p_new"],
+        "kernel": terms.kernel_lipschitz,
+    }
+    for name, slope in slopes.items():
+        report.fact(f"{_SYMBOLS[name]} ({name})", f"about {nearest(slope)}", lipschitz=slopes)
+    failures = {
+        "6.2": [name for name, fails in terms.violated.items() if fails],
+        "6.3": violated_names(split),
+    }
+    for number, names in failures.items():
+        verdict = f"does not apply: it needs {' and '.join(names)}" if names else "applies"
+        report.fact(f"Theorem {number}", verdict, violated=failures)
+    report.paragraph("The slopes are the largest that were found at visited states, and no bounds.")
+    report.picture((6, 3.8), partial(_draw_visits, states))
+    return report
+
+
+def _draw_visits(states: np.ndarray, ax: Any) -> None:
+    ax.hist(states, 20, histtype="step", label=[f"s[{i}]" for i in range(states.shape[1])])
+    ax.set(xlabel="value", ylabel="visited states")
+    ax.legend()
 
 
 def _add_size(report: Report, labelled: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 FINITE = ("thermostat", "frozen-lake", "teacher-student", "racetrack", "tandem-queue")
-CONTINUOUS = ("continuous-thermostat", "linear-system", "mass-spring")
+CONTINUOUS = ("continuous-thermostat", "linear-system", "mass-spring", "tilted-plane")
 DEFAULT_CONFIDENCE = 0.95
 
 
@@ -57,7 +57,7 @@ class Request:
             "In place of probability it may have count, or lower and upper. "
             "A table with none of these is a log, with a row for each step. "
             "Several tables or environments become alternative configurations. "
-            f"improve also takes {', '.join(CONTINUOUS)}.",
+            f"All commands but certify also take {', '.join(CONTINUOUS)}.",
         ),
     ]
     discount: Annotated[

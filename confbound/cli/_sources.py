@@ -123,7 +123,8 @@ def _refuse_misfits(request: Request, source: Source) -> None:
         )
     if source == "simulator":
         refuse(f"{_FOR_ERRORS} --horizon", "it is for finite problems")
-        refuse("--bound --lookahead", "a continuous problem has one bound, from samples")
+        refuse("--bound --lookahead", "they are for finite problems, and this one is sampled")
+        refuse("--policy --saved", "no file can give a candidate for a continuous problem")
         refuse("--output --save", "a continuous policy is no table, but --json has its parameters")
     if source in ("log", "simulator"):
         refuse(f"--cost --step-cost --at-least --at-most {BY_STATE}", "it needs a finite model")
@@ -145,7 +146,7 @@ def _refuse_misfits(request: Request, source: Source) -> None:
 def load_model(request: Request, source: Source) -> Model:
     if source == "simulator":
         raise ValueError(
-            f"{request.built_in} has continuous states, and only `confbound improve` takes it."
+            f"{request.built_in} has continuous states, so no file can give a candidate for it."
         )
     read = _with_limits if source in ("counts", "limits") else _with_probabilities
     model = wait_for("Loading", lambda: read(request, source))

@@ -2,9 +2,11 @@
 
 import math
 import warnings
+from functools import partial
 from typing import Any
 
 import equinox as eqx
+import jax
 
 import confbound as cb
 from confbound.bounds import Bound
@@ -25,6 +27,8 @@ def report(request: Request) -> Report:
     if source in ("log", "counts", "limits"):
         what = "is a log" if source == "log" else f"has {source}, so it is no one model"
         raise ValueError(f"{request.title} {what}, and only a model gives the true gain.")
+    if source == "simulator":
+        return _on_simulator(request)
     problem = _sources.load_model(request, source).problem
     current = wait_for("Evaluating", lambda: evaluate(problem.mdp, problem.pair))
     goal, candidate = wait_for("Finding the step", lambda: _step(request, problem))
@@ -35,6 +39,19 @@ def report(request: Request) -> Report:
     )
     report = _sources.begin_report(request, source, problem)
     report.fact("Step", goal)
+    _add_study(report, study)
+    return report
+
+
+def _on_simulator(request: Request) -> Report:
+    request.refuse("--config", "no file can give a candidate for a continuous problem")
+    problem = _sources.built_in(request)
+    search_key, key = jax.random.split(jax.random.key(request.seed or 0))
+    search = partial(cb.continuous.improve, problem.system, problem.params, search_key)
+    result = wait_for("Finding the step", lambda: search(max_updates=1))
+    study = wait_for("Sampling the bounds", lambda: tightness(problem, result.params, key=key))
+    report = _sources.begin_report(request, "simulator", problem)
+    report.fact("Step", "the first update of improve")
     _add_study(report, study)
     return report
 
@@ -69,7 +86,8 @@ def _fitting(current: Evaluation, candidate: Pair) -> dict[str, Bound]:
 
 
 def _add_study(report: Report, study: Tightness) -> None:
-    rows = [[f"true {report.gain}", *map(nearest, study.improvement.tolist()[_SHOWN])]]
+    kind = "true" if study.error is None else "simulated"
+    rows = [[f"{kind} {report.gain}", *map(nearest, study.improvement.tolist()[_SHOWN])]]
     note = "Each row after the first is a lower bound. A dash means that it does not apply."
     claims = {}
     for name, claim in study.certificates.items():

@@ -44,6 +44,7 @@ from confbound.numerics import (
     chunk_elements,
     concrete,
     frozen,
+    known_true,
     map_chunks,
     over_devices,
     refuse_large,
@@ -126,7 +127,11 @@ def certify(
     check_params("new_params", new_params, params)
     failure = failure_probability(confidence)
     question = posed(system, sampling, params, Stack.of_shared(new_params))
-    return answer(question, checked_key(key), failure)[0]
+    certificate, _ = answer(question, checked_key(key), failure)
+    if callable(system.constants) and known_true(jnp.isinf(certificate.details["limit"])):
+        # With concrete params, derived constants say why they are not finite.
+        system.constants(params, new_params)
+    return certificate
 
 
 def certify_batch(

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,14 +13,21 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from confbound.continuous._certify import DEFAULT_SAMPLES
-from confbound.continuous._judge import Decision, Judge
+from confbound.continuous._judge import Bound, Decision, Judge
 from confbound.continuous._limits import basis_of
 from confbound.continuous._params import Stack, check_alike, copied, either, with_traced_floats
 from confbound.continuous._race import LONGEST_STEP, Racer, settled
 from confbound.continuous._sampling import Sampling, returns_of
 from confbound.continuous._simulator import Simulator
 from confbound.continuous._system import System, declared_constants
-from confbound.numerics import Certificate, checked_key, concrete, violated_names
+from confbound.numerics import (
+    Certificate,
+    as_function,
+    checked_certificate,
+    checked_key,
+    concrete,
+    violated_names,
+)
 from confbound.search import (
     Ascent,
     Constraint,
@@ -59,6 +66,8 @@ def safe_update(
     project: Callable[[PyTree], PyTree] | None = None,
     cost: Cost | None = None,
     constraints: Iterable[Constraint] = (),
+    bound: Bound | None = None,
+    judge: Literal["episodes", "bound"] = "episodes",
 ) -> tuple[PyTree, Certificate]:
     """Searches for one candidate, and moves only if fresh episodes certify it.
 
@@ -84,6 +93,11 @@ def safe_update(
         constraints: Each must be certified for the new params, and the search steers along them,
             so no `optimizer` can be given. If `params` are certified to break one, a step that
             certifiably reduces the breach is taken, even if it lowers the return.
+        bound: `continuous.coupled`, or any `(system, params, new_params, key) -> Certificate` with
+            a gradient. The search then maximises its lower end, from a start that meets any
+            constraints. Set its options with `functools.partial`. It gets any `horizon`.
+        judge: With "bound", the bound on a fresh key judges in place of paired episodes, and gets
+            the `confidence`. The update then has the bound's basis.
 
     Returns:
         The new params and their certificate. If nothing is certified, the params are unchanged,
@@ -100,13 +114,15 @@ def safe_update(
         >>> bool(certificate.improves), bool(certificate.compliance.margins[0] > 0)
         (True, True)
     """
-    judge = Judge.checked(system, samples, horizon, cost, constraints).starting_at(params)
+    bound = _with_options(bound, horizon, None)
+    test = Judge.checked(system, samples, horizon, cost, constraints)
+    test = test.by(judge, bound).starting_at(params)
     failure = failure_probability(confidence)
     ascent = Ascent(optimizer, steps, trainable, project, LONGEST_STEP)
-    params, ascent = settled(judge, params, ascent)
+    params, ascent = settled(test, params, ascent)
     search_key, test_key = jax.random.split(checked_key(key))
-    candidate = Racer(judge, params, ascent)(params, search_key, failure)
-    decision = judge(params, candidate, test_key, failure, judge.nothing_owed)
+    candidate = Racer(test, params, ascent, bound)(params, search_key, failure)
+    decision = test(params, candidate, test_key, failure, test.nothing_owed)
     _warn_of_breaches(decision)
     return either(decision.is_accepted, candidate, params), decision.certificate
 
@@ -137,6 +153,8 @@ def improve(
     propose: Learner | None = None,
     cost: Cost | None = None,
     constraints: Iterable[Constraint] = (),
+    bound: Bound | None = None,
+    judge: Literal["episodes", "bound"] = "episodes",
 ) -> Improvement:
     """Repeats the search and the test of `safe_update`, in a Python loop, until nothing passes.
 
@@ -154,9 +172,9 @@ def improve(
         horizon: Where episodes are cut off, as in `certify`.
         confidence: The chance that all of the run's certificates hold. Attempt k, refused or not,
             may fail with chance (1 - confidence)/(k(k + 1)).
-        critic: Not used, since whole episodes need none.
-        optimizer: As in `safe_update`, like `steps`, `trainable`, `project`, `cost` and
-            `constraints`. With constraints, the first attempt judges the start.
+        critic: It is passed to `bound`. Whole episodes need none.
+        optimizer: As in `safe_update`, like `steps`, `trainable`, `project`, `cost`,
+            `constraints`, `bound` and `judge`. With constraints, attempt 1 judges the start.
         max_updates: The most updates to make.
         tolerance: A gain is refused unless it is above this share of what has been certified.
         callback: Called with the `Improvement` so far, at the start and after each update.
@@ -183,16 +201,25 @@ def improve(
         (2, 'reached max_updates')
     """
     check_stopping_rule(max_updates, tolerance)
-    judge = Judge.checked(system, samples, horizon, cost, constraints, critic).starting_at(params)
+    if propose is not None and bound is not None and judge != "bound":
+        raise ValueError("With propose, a bound has nothing to do unless it is the judge.")
+    bound = _with_options(bound, horizon, critic)
+    test = Judge.checked(system, samples, horizon, cost, constraints, critic)
+    test = test.by(judge, bound).starting_at(params)
     failure = failure_probability(confidence)
     ascent = Ascent(optimizer, steps, trainable, project, LONGEST_STEP)
     if propose is None:
-        params, ascent = settled(judge, params, ascent)
-        learner = Racer(judge, params, ascent)
+        params, ascent = settled(test, params, ascent)
+        learner = Racer(test, params, ascent, bound)
     else:
         learner = _constrained(propose, ascent)
     return_key, attempt_key = jax.random.split(checked_key(key))
     declared = eqx.filter_eval_shape(declared_constants, system.constants, params, params, float)
+    basis = basis_of(system, declared)
+    standing = None
+    if bound is not None:
+        standing = checked_certificate(bound(system, params, params, return_key))
+        basis = basis if test.bound is None else standing.basis
     attempts = itertools.count(1)
     shares: list[Array] = []
     returns: list[float] = []
@@ -210,7 +237,7 @@ def improve(
 
     def verdict(current: _Iterate, attempt: tuple[PyTree, Any], negligible: float) -> Verdict:
         candidate, test_key = attempt
-        decision = judge(current.params, candidate, test_key, shares[-1], owed_by(current))
+        decision = test(current.params, candidate, test_key, shares[-1], owed_by(current))
         gain = float(decision.net.lower) if decision.is_allowed else -np.inf
         repairs = bool(decision.compliance and decision.compliance.repairs)
         halt = "the bound does not apply" if violated_names(decision.net) else None
@@ -218,7 +245,7 @@ def improve(
         return Verdict(reached, decision.net, gain, repairs or gain > negligible, halt, repairs)
 
     def owed_by(current: _Iterate) -> Array:
-        return judge.nothing_owed if current.decision is None else current.decision.owed
+        return test.nothing_owed if current.decision is None else current.decision.owed
 
     def report(run: Run) -> Improvement:
         history = np.array(returns), np.array(run.certified)
@@ -227,34 +254,57 @@ def improve(
             None,
             *history,
             run.reason,
-            basis_of(system, declared),
+            basis,
             refused=run.refused[-1].reached.decision.certificate if run.refused else None,
-            margins=np.array(margins) if judge.floors else None,
+            margins=np.array(margins) if test.floors else None,
         )
 
     def record(run: Run) -> None:
         simulator, params = with_traced_floats(_simulated, system, run.point.params)
-        gross = _mean_return(simulator, params, return_key, judge.sampling)
-        returns.append(float(gross) - float(judge.price.cost(run.point.params)))
-        if judge.floors:
+        gross = _mean_return(simulator, params, return_key, test.sampling)
+        returns.append(float(gross) - float(test.price.cost(run.point.params)))
+        if test.floors:
             margins.append(run.point.decision.compliance.margins)
         if callback is not None:
             callback(report(run))
 
     start = _Iterate(params, None)
-    if judge.floors:
-        decision = judge(params, params, next_keys()[1], shares[-1], judge.nothing_owed)
+    if test.floors:
+        decision = test(params, params, next_keys()[1], shares[-1], test.nothing_owed)
         _warn_of_breaches(decision)
         start = _Iterate(params, decision)
+    if standing is not None and not standing.applies:
+        record(Run(start))
+        return dataclasses.replace(
+            report(Run(start, (), "the bound does not apply")), refused=standing
+        )
     stopping_rule = {"max_updates": max_updates, "tolerance": tolerance}
     run = search(start, [attempt] * _PATIENCE, verdict, callback=record, **stopping_rule)
-    if run.reason != "converged":
+    if run.reason != "converged" or test.bound is not None:
         return report(run)
     if margins and (margins[-1] < 0).any():
         return report(run._replace(reason="could not certify"))
-    return _explained(
-        report(run), run, tolerance * run.gained, shares[-1] / (1 + len(judge.floors))
-    )
+    return _explained(report(run), run, tolerance * run.gained, shares[-1] / (1 + len(test.floors)))
+
+
+def _with_options(bound: Bound | None, horizon: int | None, critic: Any) -> Bound | None:
+    if bound is None:
+        return None
+    return _Given(as_function("bound", bound), horizon, critic and as_function("critic", critic))
+
+
+class _Given(eqx.Module):
+    """A bound with those options that were given to its caller. Equal ones share a compilation."""
+
+    bound: Bound
+    horizon: int | None
+    critic: Any
+
+    def __call__(self, *arguments: Any, **options: Any) -> Certificate:
+        given = {"horizon": self.horizon, "critic": self.critic}
+        return self.bound(
+            *arguments, **options, **{k: x for k, x in given.items() if x is not None}
+        )
 
 
 def _warn_of_breaches(decision: Decision) -> None:

@@ -1,6 +1,6 @@
 """The test that every update on a simulator must pass, on episodes of its own. It is pure."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -13,10 +13,18 @@ from confbound.continuous._floors import Floor, Standing, checked_floors
 from confbound.continuous._params import Stack, check_params
 from confbound.continuous._sampling import Sampling
 from confbound.continuous._system import System
-from confbound.numerics import Certificate, Compliance, complying, frozen, widened
+from confbound.numerics import (
+    Certificate,
+    Compliance,
+    checked_certificate,
+    complying,
+    frozen,
+    widened,
+)
 from confbound.search import Constraint, Cost, Price
 
 Flags = Bool[Array, " constraints"]
+Bound = Callable[..., Certificate]
 
 
 class Decision(NamedTuple):
@@ -43,12 +51,17 @@ class Decision(NamedTuple):
 
 
 class Judge(NamedTuple):
-    """A system, and all that is asked of an update on it."""
+    """A system, and all that is asked of an update on it.
+
+    Attributes:
+        bound: What judges in place of paired episodes, if the user has asked for that.
+    """
 
     system: System
     sampling: Sampling
     floors: tuple[Floor, ...]
     price: Price
+    bound: Bound | None = None
 
     @staticmethod
     def checked(
@@ -66,6 +79,14 @@ class Judge(NamedTuple):
             raise ValueError("samples must be at least 2 for a constraint on a tail.")
         return Judge(system, sampling, floors, Price.of(cost))
 
+    def by(self, judge: str, bound: Bound | None) -> "Judge":
+        """With the `judge` option of `safe_update`."""
+        if judge not in ("episodes", "bound"):
+            raise ValueError(f'judge must be "episodes" or "bound", not {judge!r}.')
+        if judge == "bound" and (bound is None or self.floors):
+            raise ValueError('judge="bound" needs a bound, and cannot certify constraints.')
+        return self._replace(bound=bound if judge == "bound" else None)
+
     def starting_at(self, params: PyTree) -> "Judge":
         """Checks the params that a run starts from."""
         check_params("params", params, params)
@@ -81,9 +102,13 @@ class Judge(NamedTuple):
     ) -> Decision:
         """All that the decision claims holds together, except with chance `failure`."""
         params, candidate = frozen((params, candidate))
-        stack = Stack.of_shared(candidate)
-        question = posed(self.system, self.sampling, params, stack, self.floors)
-        gross, standings = answer(question, key, failure)
+        if self.bound is None:
+            stack = Stack.of_shared(candidate)
+            question = posed(self.system, self.sampling, params, stack, self.floors)
+            gross, standings = answer(question, key, failure)
+        else:
+            claim = self.bound(self.system, params, candidate, key, confidence=1 - failure)
+            gross, standings = checked_certificate(claim), []
         old_cost, new_cost = (jnp.asarray(self.price.cost(x)) for x in (params, candidate))
         return _decided(gross, standings, self.price, old_cost, new_cost, owed)
 
@@ -98,7 +123,8 @@ def _decided(
     owed: Flags,
 ) -> Decision:
     net = price.net(gross, old_cost, new_cost)
-    net = widened(net, 0, details={"mean": gross.details["mean"] - (new_cost - old_cost)})
+    mean = gross.details.get("mean", gross.estimate)
+    net = widened(net, 0, details={"mean": mean - (new_cost - old_cost)})
     if not standings:
         return Decision(net, None, jnp.array(True), net.improves, owed)
     margins, breaches, rises = map(jnp.stack, zip(*standings, strict=True))

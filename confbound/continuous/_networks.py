@@ -1,6 +1,7 @@
-"""Proved constants of linear maps and multilayer perceptrons, from operator norms."""
+"""Proved constants of linear maps and plain networks, from their weights."""
 
-from typing import Any, NamedTuple
+import contextlib
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -9,61 +10,22 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from confbound.continuous._simulator import norm
-from confbound.numerics import (
-    as_array,
-    concrete,
-    finite_or_zero,
-    float_dtype,
-    refuse_narrowing,
-    round_up,
-)
-
-Network = eqx.nn.MLP | eqx.nn.Linear | ArrayLike
-
-_IDENTITY = eqx.nn.Identity()
-# Upper bounds on the slope of each activation.
-_SLOPES = (
-    (jax.nn.identity, 1.0),
-    (jax.nn.relu, 1.0),
-    (jax.nn.relu6, 1.0),
-    (jax.nn.leaky_relu, 1.0),
-    (jax.nn.elu, 1.0),
-    (jax.nn.celu, 1.0),
-    (jax.nn.selu, 1.76),
-    (jax.nn.softplus, 1.0),
-    (jax.nn.sparse_plus, 1.0),
-    (jax.nn.squareplus, 1.0),
-    (jax.nn.log_sigmoid, 1.0),
-    (jax.nn.tanh, 1.0),
-    (jnp.tanh, 1.0),
-    (jax.nn.hard_tanh, 1.0),
-    (jax.nn.soft_sign, 1.0),
-    (jax.nn.sigmoid, 0.25),
-    (jax.nn.hard_sigmoid, 0.167),
-    (jax.nn.sparse_sigmoid, 0.5),
-    (jax.nn.silu, 1.1),
-    (jax.nn.hard_silu, 1.5),
-    (jax.nn.mish, 1.09),
-    (jax.nn.gelu, 1.13),
-    (jnp.sin, 1.0),
-)
+from confbound.lipschitz import Layer, layer_by_layer, layers_of, operator_norm
+from confbound.numerics import as_array, concrete, float_dtype, refuse_narrowing, round_up
 
 
-class _Layer(NamedTuple):
-    weight: Array
-    bias: Array
-    activation: Any
+def lipschitz_bound(network: Any) -> Float[Array, ""]:
+    """An upper bound on the Euclidean Lipschitz constant of a matrix or a plain network.
 
-
-def lipschitz_bound(network: Network) -> Float[Array, ""]:
-    """An upper bound on the Euclidean Lipschitz constant of a matrix, `Linear` or `MLP`.
-
-    It is the product of the layers' operator norms and the activations' slopes. The known
-    activations are `jnp.sin`, `jnp.tanh`, and every elementwise function of `jax.nn` that has a
-    finite slope, with its default options.
+    A plain network is a chain of affine layers and activations. The known activations are
+    `jnp.sin`, `jnp.tanh`, and every elementwise function of `jax.nn` that has a finite slope, with
+    its default options. The bound is the layer-by-layer form of Xu and Sivaranjani (2024), which
+    falls back on the product of norms at an activation whose slope can be negative. On a box,
+    `lipschitz.function` is sharper, and takes any function.
 
     Args:
-        network: A matrix, an `equinox.nn.Linear` or an `equinox.nn.MLP`.
+        network: A matrix, an Equinox or `flax.nnx` module, or `module.bind(variables)` for one of
+            `flax.linen`. It is called on one vector.
 
     Returns:
         The bound, rounded up. It is differentiable.
@@ -73,11 +35,10 @@ def lipschitz_bound(network: Network) -> Float[Array, ""]:
         >>> round(float(cb.continuous.lipschitz_bound([[3.0, 4.0]])), 3)
         5.0
     """
-    gains = [_slope(x.activation) * _operator_norm(x.weight) for x in _layers("network", network)]
-    return _inf_for_nan(jnp.stack(gains).prod())
+    return layer_by_layer(_layers("network", network))
 
 
-def shift_bound(network: Network, new_network: Network, radius: ArrayLike) -> Float[Array, ""]:
+def shift_bound(network: Any, new_network: Any, radius: ArrayLike) -> Float[Array, ""]:
     """An upper bound on ‖new_network(x) - network(x)‖ over all inputs with ‖x‖ ≤ radius.
 
     Args:
@@ -102,70 +63,54 @@ def shift_bound(network: Network, new_network: Network, radius: ArrayLike) -> Fl
     size = jnp.where(size >= 0, size, jnp.nan).astype(float_dtype(size, layers[0].weight))
     shift = 0
     for old, new in zip(layers, new_layers, strict=True):
-        slope = _slope(old.activation)
-        own = _operator_norm(new.weight - old.weight) * size + norm(new.bias - old.bias)
-        shift = slope * (_operator_norm(new.weight) * shift + own)
-        size = slope * _operator_norm(old.weight) * size + norm(old.activation(old.bias))
+        slope = old.activation.slope
+        own = operator_norm(new.weight - old.weight) * size + norm(new.bias - old.bias)
+        shift = slope * (operator_norm(new.weight) * shift + own)
+        size = slope * operator_norm(old.weight) * size + norm(old.activation.function(old.bias))
     roundings = sum(len(layer.bias) + 16 for layer in layers)
-    return _inf_for_nan(round_up(jnp.asarray(shift), roundings))
+    shift = round_up(jnp.asarray(shift), roundings)
+    return jnp.where(jnp.isnan(shift), jnp.inf, shift)
 
 
-def _layers(name: str, network: Any) -> list[_Layer]:
-    # A subclass may compute anything, so only the exact types are proved.
-    if type(network) is eqx.nn.MLP:
-        hidden = [_layer(name, linear, network.activation) for linear in network.layers[:-1]]
-        return [*hidden, _layer(name, network.layers[-1], network.final_activation)]
-    return [_layer(name, network, _IDENTITY)]
-
-
-def _layer(name: str, linear: Any, activation: Any) -> _Layer:
-    if callable(linear) and type(linear) is not eqx.nn.Linear:
-        raise ValueError(
-            f"{name} must be a matrix, an equinox.nn.Linear or an equinox.nn.MLP, not "
-            f"{type(linear).__name__}. For others, multiply the bounds of their layers."
+def _layers(name: str, network: Any) -> list[Layer]:
+    refuse_narrowing(name, network)
+    if not callable(network):
+        matrix = as_array(name, network)
+        if matrix.ndim > 2 or matrix.size == 0:
+            raise ValueError(f"{name} must be a matrix, not an array {matrix.shape}.")
+        network = jax.tree_util.Partial(
+            jnp.matmul, jnp.atleast_2d(matrix).astype(float_dtype(matrix))
         )
-    refuse_narrowing(name, linear)
-    weight, bias = as_array(name, getattr(linear, "weight", linear)), getattr(linear, "bias", None)
-    if weight.ndim > 2 or weight.size == 0:
-        raise ValueError(f"{name} must be a matrix, not an array {weight.shape}.")
-    if (values := concrete(weight)) is not None and not (abs(values) < float("inf")).all():
+    parts = jax.tree.leaves(getattr(network, "variables", network))
+    weights = [part for part in parts if eqx.is_inexact_array(part)]
+    if not all(
+        abs(x).max(initial=0) < float("inf") for x in map(concrete, weights) if x is not None
+    ):
         raise ValueError(f"{name} must have finite weights.")
-    weight = jnp.atleast_2d(weight).astype(float_dtype(weight))
-    bias = jnp.zeros_like(weight[:, 0]) if bias is None else bias.astype(float_dtype(weight, bias))
-    return _Layer(weight, bias, activation)
+    layers = layers_of(network, _input_of(name, network, weights))
+    if layers is None:
+        raise ValueError(
+            f"The slope of {name} is not known: it must be a chain of affine layers and "
+            "elementwise functions of jax.nn with their default options. lipschitz.function takes "
+            "any other."
+        )
+    return layers
 
 
-def _architecture(layers: list[_Layer]) -> list[tuple[Any, ...]]:
-    return [(layer.weight.shape, layer.activation) for layer in layers]
-
-
-def _slope(activation: Any) -> float:
-    for known, slope in _SLOPES:
-        if activation is known:
-            return slope
-    if _is_identity(activation):
-        return 1.0
+def _input_of(name: str, network: Any, weights: list[Array]) -> jax.ShapeDtypeStruct:
+    """Its length is that of a side of one of the matrices."""
+    sides = dict.fromkeys(side for x in weights if x.ndim == 2 for side in x.shape)
+    for shape in (*((side,) for side in sides), ()) if sides else ():
+        like = jax.ShapeDtypeStruct(shape, float_dtype(*weights))
+        # Each library has errors of its own for an input that does not fit.
+        with contextlib.suppress(Exception):
+            jax.eval_shape(lambda x: network(x), like)
+            return like
     raise ValueError(
-        f"The slope of the activation {activation!r} is not known. Use an elementwise function "
-        "of jax.nn with its default options, or multiply the bounds of the layers by its slope."
+        f"{name} must be a matrix, an equinox or flax.nnx module, or a bound flax.linen one, that "
+        f"takes one vector. This {type(network).__name__} is not: use lipschitz.function."
     )
 
 
-def _is_identity(activation: Any) -> bool:
-    """Equinox's default final activation is an anonymous function, known by what it traces to."""
-    if jax.tree.leaves(eqx.filter(activation, eqx.is_array)):
-        return False
-    program = jax.make_jaxpr(activation)(0.0).jaxpr
-    return not program.eqns and list(program.outvars) == list(program.invars)
-
-
-def _operator_norm(matrix: Array) -> Array:
-    largest = jnp.linalg.svd(finite_or_zero(matrix), compute_uv=False)[0]
-    # The decomposition is backward stable, with an error that grows modestly with the size.
-    # Four more roundings pay for the products in which the norm is used.
-    rounded = round_up(largest, 16 * sum(matrix.shape) + 4)
-    return jnp.where(jnp.isfinite(matrix).all(), rounded, jnp.inf)
-
-
-def _inf_for_nan(bound: Array) -> Array:
-    return jnp.where(jnp.isnan(bound), jnp.inf, bound)
+def _architecture(layers: list[Layer]) -> list[tuple[Any, ...]]:
+    return [(layer.weight.shape, layer.activation) for layer in layers]

@@ -80,6 +80,24 @@ def either(condition: Array, new_params: PyTree, params: PyTree) -> PyTree:
     return jax.tree.map_with_path(pick, new_params, params)
 
 
+def part_way(params: PyTree, new_params: PyTree, share: Array) -> PyTree:
+    """On the straight line between them."""
+    for name, is_known in changed_leaves(params, new_params).items():
+        if is_known and not _is_float(named_leaves(new_params)[name]):
+            raise ValueError(f"candidate{name} differs and is no float, so no line leads to it.")
+
+    def between(old: Any, new: Any) -> Any:
+        if old is new or not _is_float(new):
+            return old
+        return jnp.where(old == new, old, old + share * (new - old)).astype(jnp.result_type(new))
+
+    return jax.tree.map(between, params, new_params)
+
+
+def _is_float(leaf: Any) -> bool:
+    return eqx.is_inexact_array(leaf) or isinstance(leaf, float)
+
+
 def named_leaves(params: PyTree) -> dict[str, Any]:
     return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(params)}
 
@@ -125,8 +143,7 @@ def check_params(name: str, params: PyTree, current: PyTree) -> None:
     known = named_leaves(current)
     for path, leaf in named_leaves(params).items():
         old = known[path]
-        is_float = eqx.is_inexact_array(leaf) or isinstance(leaf, float)
-        if is_float and not is_traced((leaf, old)):
+        if _is_float(leaf) and not is_traced((leaf, old)):
             values = np.asarray(leaf)
             if not (np.isfinite(values) | (values == np.asarray(old))).all():
                 raise ValueError(f"{name}{path} must be finite.")

@@ -16,7 +16,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from confbound.continuous._adapters import default_trainable
-from confbound.continuous._judge import Judge
+from confbound.continuous._judge import Bound, Judge
 from confbound.continuous._params import (
     Stack,
     check_params,
@@ -27,7 +27,7 @@ from confbound.continuous._params import (
 from confbound.continuous._sampling import returns_of
 from confbound.continuous._simulator import Program, Simulator, trace
 from confbound.continuous._system import System, horizon_for
-from confbound.numerics import concrete, finite_or_zero
+from confbound.numerics import checked_certificate, concrete, finite_or_zero
 from confbound.search import Ascent, Height, Point, Price, Sliding, ascend, search_sizes
 
 if TYPE_CHECKING:
@@ -159,7 +159,7 @@ class _Memory(NamedTuple):
 class Racer:
     """Keeps the memory of `_race` from one attempt to the next. Its first attempt is pure."""
 
-    def __init__(self, judge: Judge, params: PyTree, ascent: Ascent) -> None:
+    def __init__(self, judge: Judge, params: PyTree, ascent: Ascent, bound: Bound | None) -> None:
         system, sampling = judge.system, judge.sampling
         discount = concrete(system.discount)
         per_step = 1 if discount is None or discount == 1 else 1 - float(discount)
@@ -180,7 +180,8 @@ class Racer:
         landscape = self._survey(params, 0.5)
         start = landscape.flat(params)
         # A chance of failure has no gradient, so only perturbations can steer along one.
-        may_climb = system.differentiable and not judge.floors
+        may_climb = system.differentiable and not judge.floors and bound is None
+        self._bound = bound
         self._has_gradient = may_climb and _has_gradient(landscape, start)
         self._memory = _Memory(start, jnp.array(_FIRST_SCALE, start.dtype), jnp.array(False))
         self._params = params
@@ -189,6 +190,8 @@ class Racer:
         refused = jnp.array(params is self._params)
         self._params = params
         landscape = self._survey(params, failure)
+        if self._bound is not None:
+            return eqx.combine(_climb_bound(landscape, self._bound, key), params)
         free, self._memory = _race(landscape, self._memory, refused, key, self._has_gradient)
         return eqx.combine(free, params)
 
@@ -237,6 +240,23 @@ def _race(
     winner = 1 + prefers_gradient
     resume = jnp.where(gains[winner] > 0, points[winner], here)
     return landscape.leaves(points[winner]), _Memory(resume, scale, prefers_gradient)
+
+
+@eqx.filter_jit
+def _climb_bound(landscape: _Landscape, bound: Bound, key: PRNGKeyArray) -> PyTree:
+    """The trained leaves at which a bound's lower end, on fixed noise, is highest net of cost."""
+    bound_key, floor_key = jax.random.split(key)
+    system, params, price = landscape.simulator.system, landscape.params, landscape.price
+
+    def height(candidate: PyTree) -> Height:
+        gross = checked_certificate(bound(system, params, candidate, bound_key))
+        net = price.net(gross, price.cost(params), price.cost(candidate))
+        if not landscape.simulator.floors:
+            return Height(net.lower)
+        keys = jax.random.split(floor_key, landscape.steering_episodes)
+        return Height(net.lower, landscape.height(landscape.flat(candidate), keys)[1])
+
+    return landscape.ascent.partition(ascend(height, params, landscape.ascent)[0])[0]
 
 
 def _along_gradient(landscape: _Landscape, start: Flat, key: PRNGKeyArray) -> Flat:

@@ -141,6 +141,22 @@ class Simulator(eqx.Module):
         )
         return Position(state, goes_on, tallies), jnp.where(position.alive, reward, 0)
 
+    def act(self, params: PyTree, state: PyTree, key: PRNGKeyArray) -> PyTree:
+        """The first half of a step, for a policy with no memory."""
+        return detached(_action, self.system, params, state, key)
+
+    def react(
+        self, params: PyTree, state: PyTree, action: PyTree, key: PRNGKeyArray
+    ) -> tuple[PyTree, Float[Array, ""]]:
+        """The second half: the next state, and the reward."""
+        params = with_fresh_streams(params, key)
+        step = detached(_taking, self.system, (), params, state, action, key, key)
+        return self._cast(step.following), step.reward.astype(self.dtype)
+
+    def pay(self, params: PyTree, state: PyTree, action: PyTree, following: PyTree) -> Array:
+        reward = detached(_call, self.system, "reward", params, state, action, following)
+        return _as_scalar("reward", reward).astype(self.dtype)
+
     def floor_ends(self, position: Position) -> list[Interval]:
         """Encloses each floor's return."""
         tallies = zip(self.floors, position.tallies, strict=True)
@@ -306,6 +322,11 @@ def _transition(
     carry, action = result
     step = _taking(system, floors, params, state.state, action, policy_key, step_key)
     return step._replace(following=Remembering(step.following, jax.tree.map(jnp.asarray, carry)))
+
+
+def _action(system: System, params: PyTree, state: PyTree, key: PRNGKeyArray) -> PyTree:
+    action = system.policy(with_fresh_streams(params, key), state, key)
+    return jax.tree.map(jnp.asarray, sample_of(action, key) if is_distribution(action) else action)
 
 
 def _taking(

@@ -1,5 +1,6 @@
 """Lipschitz constants. None is ever below the true one; bad traced input gives `inf`."""
 
+from confbound.lipschitz._boxes import survey_box as survey_box
 from confbound.lipschitz._constants import (
     config,
     config_constant as config_constant,
@@ -13,5 +14,12 @@ from confbound.lipschitz._constants import (
     u_constant as u_constant,
     value_bounds,
 )
+from confbound.lipschitz._function import checked_box as checked_box, culprits as culprits, function
+from confbound.lipschitz._layers import (
+    Layer as Layer,
+    layer_by_layer as layer_by_layer,
+    layers_of as layers_of,
+    operator_norm as operator_norm,
+)
 
-__all__ = ["config", "kernel", "policy", "reward", "seminorm", "value_bounds"]
+__all__ = ["config", "function", "kernel", "policy", "reward", "seminorm", "value_bounds"]

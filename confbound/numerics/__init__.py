@@ -40,6 +40,7 @@ from confbound.numerics._certificate import (
     WorldSet as WorldSet,
     between_ends as between_ends,
     between_floats as between_floats,
+    checked_certificate as checked_certificate,
     complying as complying,
     violated_names as violated_names,
     widened as widened,

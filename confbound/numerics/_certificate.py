@@ -189,6 +189,12 @@ class Certificate(eqx.Module):
         return f"Certificate({text}, violated={names})" if names else f"Certificate({text})"
 
 
+def checked_certificate(certificate: object) -> Certificate:
+    if not isinstance(certificate, Certificate):
+        raise ValueError(f"bound must return a Certificate, not {type(certificate).__name__}.")
+    return certificate
+
+
 def violated_names(certificate: Certificate) -> list[str]:
     """The declared constants that a sample has contradicted."""
     flags = certificate.details.get("violated")

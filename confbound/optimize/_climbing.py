@@ -11,8 +11,16 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from confbound.bounds import Bound
 from confbound.model import Chain, Pair
-from confbound.numerics import Certificate, digest_of, frozen, normalise, select, with_slope_of
-from confbound.optimize._requirements import Requirements, checked_certificate
+from confbound.numerics import (
+    Certificate,
+    checked_certificate,
+    digest_of,
+    frozen,
+    normalise,
+    select,
+    with_slope_of,
+)
+from confbound.optimize._requirements import Requirements
 from confbound.optimize._tables import Visit, endangered, policy_iteration
 from confbound.search import GOOD_ENOUGH, Ascent, Height, ascend, search_sizes
 from confbound.values import (

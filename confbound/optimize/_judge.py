@@ -10,9 +10,9 @@ from jaxtyping import Array, Float, PyTree
 
 from confbound.bounds import Bound
 from confbound.model import Pair, check_pair
-from confbound.numerics import Certificate, widened
+from confbound.numerics import Certificate, checked_certificate, widened
 from confbound.optimize._limits import Limits, Policy
-from confbound.optimize._requirements import Requirements, checked_certificate
+from confbound.optimize._requirements import Requirements
 from confbound.search import Verdict
 from confbound.values import (
     Evaluation,

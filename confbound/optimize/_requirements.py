@@ -87,12 +87,6 @@ class Requirements(Price):
         return margins
 
 
-def checked_certificate(certificate: object) -> Certificate:
-    if not isinstance(certificate, Certificate):
-        raise ValueError(f"bound must return a Certificate, not {type(certificate).__name__}.")
-    return certificate
-
-
 @eqx.filter_jit
 def _margin(
     evaluation: Evaluation, worst: Array | None, level: Array, recompiled: bool

@@ -92,7 +92,10 @@ def tightness(study: Tightness, *, ax: Axes | None = None, costs: bool = False) 
     ax.set(xscale="log", xlabel="fraction of the step", ylabel=quantity)
     ax.set_yscale("symlog", linthresh=_smallest_decade(truth))
     ax.axhline(0, color="0.3", linewidth=0.8)
-    reference = ax.plot(sizes, truth, color="0.8", linewidth=7)[0], f"true {gain}"
+    reference = (
+        ax.plot(sizes, truth, color="0.8", linewidth=7)[0],
+        f"{_kind_of_truth(study)} {gain}",
+    )
     side_legend(ax, [reference, *_draw_bounds(ax, study, sizes, lowers)])
     return ax
 
@@ -122,7 +125,7 @@ def gaps(study: Tightness, *, ax: Axes | None = None, costs: bool = False) -> Ax
     """
     sizes, truth, lowers = _along_the_step(study)
     ax = given_or_new(ax, (9, 4.5))
-    true = "true saving" if costs else "true gain"
+    true = f"{_kind_of_truth(study)} {'saving' if costs else 'gain'}"
     ax.set(xscale="log", xlabel="fraction of the step", ylabel=f"{true} less the lower bound")
     below = np.where(truth > lowers, truth - lowers, np.nan)
     reference = ax.plot(sizes, np.abs(truth), color="0.8", linewidth=7)[0], f"size of the {true}"
@@ -133,6 +136,10 @@ def gaps(study: Tightness, *, ax: Axes | None = None, costs: bool = False) -> Ax
         ax.set_yscale("log", nonpositive="mask")
     side_legend(ax, [reference, *entries])
     return ax
+
+
+def _kind_of_truth(study: Tightness) -> str:
+    return "true" if study.error is None else "simulated"
 
 
 def _along_the_step(study: Tightness) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

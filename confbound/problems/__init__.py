@@ -2,7 +2,12 @@
 
 from confbound.problems._finite import random_mdp, tandem_queue, thermostat
 from confbound.problems._published import frozen_lake, racetrack, teacher_student
-from confbound.problems._simulated import continuous_thermostat, linear_system, mass_spring
+from confbound.problems._simulated import (
+    continuous_thermostat,
+    linear_system,
+    mass_spring,
+    tilted_plane,
+)
 
 __all__ = [
     "continuous_thermostat",
@@ -14,4 +19,5 @@ __all__ = [
     "tandem_queue",
     "teacher_student",
     "thermostat",
+    "tilted_plane",
 ]

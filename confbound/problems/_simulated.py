@@ -1,4 +1,4 @@
-"""Three small simulators, each of which declares its constants."""
+"""Small simulators, each of which declares what a statistical certificate needs."""
 
 import math
 from typing import Any
@@ -22,6 +22,10 @@ _TICK, _MOTOR, _LIMIT = 0.3, 2.0, 2.0
 _TARGET, _WIDTH, _EFFORT_PRICE = 1.0, 0.5, 0.05
 # How one step's action moves the position and the velocity.
 _PUSH = (_MOTOR * _TICK**2, _MOTOR * _TICK)
+
+_DRIFT = ((0.5, 0.2), (-0.1, 0.4))
+_STEERING = (1.0, 0.5)
+_TILT = (1.0, -0.7)
 
 
 def continuous_thermostat() -> Problem:
@@ -211,3 +215,41 @@ def _mass_constants(params: Params, new_params: Params) -> Constants:
         state_shift=coasting_shift + push * motor_shift,
         reward_shift=_EFFORT_PRICE * jnp.minimum(2 * motor_shift, 1),
     )
+
+
+def tilted_plane() -> Problem:
+    """Steer a point in the plane onto a ridge of reward, in normal noise. γ = 0.9.
+
+    The action is a = k·s for k = `params["policy"]`. With b = `params["config"]`, the next state
+    is Ms + (1, 0.5)a + b + 0.2ξ, where M = [[0.5, 0.2], [-0.1, 0.4]]. The reward is
+    cos(s₀ - 0.7 s₁ - 1), and the start is normal with a deviation of 0.5. Every state is normal, so
+    each term of the paper's theorems has a closed form.
+
+    Returns:
+        A `continuous.Problem`, whose system declares the span of its rewards.
+
+    Examples:
+        >>> import confbound as cb
+        >>> cb.problems.tilted_plane().params["config"].tolist()
+        [0.0, 0.0]
+    """
+    span = Constants(reward_span=2.0)
+    system = System(_plane_reset, _plane_policy, _plane_step, _plane_reward, 0.9, constants=span)
+    return Problem(system, {"policy": jnp.zeros(2), "config": jnp.zeros(2)})
+
+
+def _plane_reset(key: PRNGKeyArray) -> Array:
+    return 0.5 * jax.random.normal(key, (2,))
+
+
+def _plane_policy(params: Params, point: Array, key: PRNGKeyArray) -> Array:
+    return jnp.sum(params["policy"] * point)
+
+
+def _plane_step(params: Params, point: Array, push: Array, key: PRNGKeyArray) -> Array:
+    moved = jnp.sum(jnp.array(_DRIFT) * point, -1) + jnp.array(_STEERING) * push
+    return moved + params["config"] + 0.2 * jax.random.normal(key, (2,))
+
+
+def _plane_reward(point: Array, push: Array, following: Array) -> Array:
+    return jnp.cos(jnp.sum(jnp.array(_TILT) * point) - 1)

@@ -1,6 +1,7 @@
 """Tools built on the bounds: ranking alternatives, measuring tightness, hunting violations."""
 
-from confbound.study._comparison import ALL_BOUNDS, Alternative, Tightness, compare, tightness
+from confbound.study._comparison import Alternative, compare
 from confbound.study._falsification import falsify
+from confbound.study._tightness import ALL_BOUNDS, Tightness, tightness
 
 __all__ = ["ALL_BOUNDS", "Alternative", "Tightness", "compare", "falsify", "tightness"]

@@ -25,7 +25,7 @@ from confbound.numerics import (
     select,
 )
 from confbound.robust import adverse_pairs
-from confbound.study._comparison import between
+from confbound.study._tightness import between
 from confbound.values import evaluate
 
 _ADAM = optax.adam(0.15, b1=0.8, b2=0.95, eps=1e-20)

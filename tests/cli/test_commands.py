@@ -72,9 +72,8 @@ def test_number_formats():
         (["inspect", *PUMP, "--column", "state"], "ROLE=HEADING"),
         (["inspect", *PUMP, "--column", "state=wear"], "'wear'"),
         (["inspect", "thermostat", "--column", "state=wear"], "not a table"),
-        (["inspect", "linear-system"], "only `confbound improve`"),
-        (["certify", "mass_spring", "--policy", NEW_RULE], "only `confbound improve`"),
-        (["tightness", "continuous-thermostat"], "only `confbound improve`"),
+        (["certify", "mass_spring", "--policy", NEW_RULE], "no file can give a candidate"),
+        (["tightness", "continuous-thermostat", "--bound", "coupled"], "for finite problems"),
         (["certify", *PUMP], "at least one candidate"),
         (["certify", *PUMP, "--config", "filters"], "one of today, filter, bearings"),
         (["certify", *PUMP, "--config", "filter", "--config", "filter"], "twice"),
@@ -190,3 +189,12 @@ def test_environments_become_alternative_configurations():
     cliffs = "gym:CliffWalking-v1", "gym:CliffWalkingSlippery-v1"
     outcome = confbound("certify", *cliffs, "--discount", 0.9, "--config", "ice", code=1)
     assert "one of CliffWalking-v1, CliffWalkingSlippery-v1" in outcome.err
+
+
+@pytest.mark.slow
+def test_inspect_and_tightness_take_a_simulator(tmp_path):
+    seen = confbound("inspect", "tilted-plane", "--plot", tmp_path / "visits.png")
+    assert seen.fact("ell (kernel)") == "about 0.5385" and seen.fact("Theorem 6.2") == "applies"
+    assert "does not apply" in seen.fact("Theorem 6.3") and is_png(tmp_path / "visits.png")
+    study = confbound("tightness", "tilted-plane", "--json").json
+    assert 0.85 * study["gain"][0] < study["bounds"]["coupled"]["lower"][0] < study["gain"][0]

@@ -32,13 +32,19 @@ ACTIVATIONS = """
 @pytest.mark.parametrize("name", ACTIVATIONS.split())
 def test_the_slope_of_each_activation_is_sharp(name):
     activation = getattr(jax.nn, name)
-    network = eqx.nn.MLP(1, 1, 1, 0, final_activation=activation, key=KEY)
+    network = eqx.nn.Sequential([eqx.nn.Linear(1, 1, key=KEY), eqx.nn.Lambda(activation)])
     points = np.append(np.linspace(-8, 8, 16_001), 1000)
     values = np.asarray(jax.jit(activation)(points))
     steepest = np.abs(np.diff(values) / np.diff(points)).max() * abs(
         float(network.layers[0].weight[0, 0])
     )
     assert steepest * (1 - 1e-9) <= lipschitz_bound(network) <= 1.01 * steepest
+
+
+def test_the_bound_is_of_what_a_network_computes():
+    """Some versions of Equinox leave out the final activation if there is no hidden layer."""
+    network = eqx.nn.MLP(1, 1, 1, 0, final_activation=jax.nn.sigmoid, key=KEY)
+    assert jnp.abs(jax.jacobian(network)(jnp.zeros(1))) <= lipschitz_bound(network)
 
 
 @pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.sigmoid])

@@ -1,0 +1,96 @@
+"""The largest slopes and the jumps that can be found near some points, in any distance.
+
+Points and results are flat vectors. Nothing here is a bound: it is what was seen.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from confbound.continuous._simulator import norm
+from confbound.numerics import FULL, finite_or_zero, frozen
+
+Vector = Float[Array, " n"]
+# None stands for the Euclidean distance.
+Distance = Callable[[Vector, Vector], Array] | None
+
+_RANDOM_DIRECTIONS = 32
+# A jump is hunted by cutting a segment into so many parts, so many times.
+_PARTS = 8
+_CUTS = 3
+# What is left must then change by this many times what the Jacobians at its ends allow.
+_UNEXPLAINED = 2
+_NOISE_EPSILONS = 256
+
+
+def apart(distance: Distance, one: Vector, other: Vector) -> Array:
+    return norm(one - other) if distance is None else distance(one, other)
+
+
+def length(distance: Distance, point: Vector, direction: Vector) -> Array:
+    """How fast the distance from the point grows, along a direction."""
+    if distance is None:
+        return norm(direction)
+    size = frozen(jnp.abs(direction).max())
+    step = jnp.finfo(point.dtype).eps ** (1 / 3) * frozen(1 + jnp.abs(point).max())
+    moved = point + direction * (step / jnp.where(size > 0, size, 1))
+    return distance(point, moved) * size / step
+
+
+def slope(
+    jacobian: Float[Array, "m n"],
+    point: Vector,
+    distance: Distance = None,
+    image: Vector | None = None,
+    image_distance: Distance = None,
+) -> Array:
+    """The norm of a Jacobian, from a distance at the point to one at its image.
+
+    It is exact for Euclidean distances and for sums or maxima over the axes, with any weights.
+    """
+    if not jacobian.size:
+        return jnp.zeros((), jacobian.dtype)
+    image = jnp.zeros(len(jacobian), jacobian.dtype) if image is None else image
+
+    def along(direction: Vector) -> Array:
+        rise = length(image_distance, image, jnp.matmul(jacobian, direction, precision=FULL))
+        run = length(distance, point, direction)
+        return rise / jnp.where(run > 0, run, jnp.inf)
+
+    def units(distance: Distance, point: Vector) -> Vector:
+        axes = jnp.eye(len(point), dtype=point.dtype)
+        return jax.vmap(lambda axis: length(distance, point, axis))(axes)
+
+    per_unit = finite_or_zero(1 / units(distance, point))
+    scaled = frozen(units(image_distance, image)[:, None] * jacobian * per_unit)
+    steepest = scaled[0] if len(scaled) == 1 else jnp.linalg.svd(scaled, full_matrices=False)[2][0]
+    if distance is None and image_distance is None:
+        return along(steepest)
+    random = np.random.default_rng(0).normal(size=(_RANDOM_DIRECTIONS, len(point)))
+    directions = steepest, jnp.sign(scaled), np.eye(len(point)), random
+    return jax.vmap(along)(frozen(jnp.vstack(directions, dtype=point.dtype) * per_unit)).max()
+
+
+def jumps(
+    function: Callable[[Vector], Vector], start: Vector, end: Vector, distance: Distance = None
+) -> Bool[Array, ""]:
+    """Whether it changes, somewhere between two points, by far more than its Jacobians say."""
+    shares = jnp.linspace(0, 1, _PARTS + 1, dtype=start.dtype)[:, None]
+
+    def narrow(_: Array, ends: Array) -> Array:
+        points = ends[0] + shares * (ends[1] - ends[0])
+        values = jax.vmap(function)(points)
+        changes = jax.vmap(lambda x, y: apart(distance, x, y))(values[:-1], values[1:])
+        odd = jnp.abs(changes - changes.mean()).argmax()
+        return jax.lax.dynamic_slice_in_dim(points, odd, 2)
+
+    ends = jax.lax.fori_loop(0, _CUTS, narrow, jnp.stack([start, end]))
+    values, rates = jax.vmap(lambda x: jax.jvp(function, (x,), (ends[1] - ends[0],)))(ends)
+    explained = jax.vmap(lambda x, y: length(distance, x, y))(values, rates).max()
+    rounding = _NOISE_EPSILONS * jnp.finfo(values.dtype).eps * (jnp.abs(values).max(0) + 1)
+    return apart(distance, *values) > _UNEXPLAINED * explained + length(
+        distance, values[0], rounding
+    )

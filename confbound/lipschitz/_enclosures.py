@@ -1,0 +1,414 @@
+"""Carries intervals on values and on slopes through a function's own jaxpr, for one closed box.
+
+The jaxpr of its Jacobian would hide `floor`, `sign`, casts and `stop_gradient`. Here a value that
+may jump within the box has unbounded slopes, and so has the result of an operation with no rule.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn
+from jaxtyping import Array
+
+from confbound.lipschitz import _intervals as iv
+from confbound.lipschitz._walk import Symbol, evaluated, name_of, walk
+from confbound.numerics import FULL, Interval, select
+
+# Their branches agree where they meet.
+_CONTINUOUS = {f"jax {x}" for x in ("leaky_relu", "elu", "celu", "hard_tanh", "sparse_plus")}
+_WHOLE = {*_CONTINUOUS, *iv.UNARY, "jax _uniform"}
+_ALL = slice(None)
+# They only move numbers about. Each has the operands that it moves, and the rest are indices.
+_MOVES = {
+    **dict.fromkeys(["broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "tile"], _ALL),
+    **dict.fromkeys(["slice", "split", "concatenate", "stack", "unstack", "pad", "copy"], _ALL),
+    **dict.fromkeys(["stop_gradient", "optimization_barrier", "name"], _ALL),
+    "dynamic_slice": slice(1),
+    "gather": slice(1),
+    "dynamic_update_slice": slice(2),
+    "scatter": slice(0, 3, 2),
+}
+_SUMS = {"reduce_sum": _ALL, "cumsum": _ALL, "scatter-add": slice(0, 3, 2)}
+_RISING_STEPS = ("floor", "ceil", "round", "sign")
+_LOGIC = ("and", "or", "reduce_and", "reduce_or")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Enclosure(Symbol):
+    """Encloses an array over the box.
+
+    Attributes:
+        value: Floats are held in the dtype of the slopes. None for a random key, which may be any.
+        slope: It has one more axis, last, for the directions.
+    """
+
+    value: Any
+    slope: Interval
+
+    @property
+    def moves(self) -> Array:
+        """Whether each entry may vary along any of the directions."""
+        return ((self.slope.lower != 0) | (self.slope.upper != 0)).any(-1)
+
+    @property
+    def is_settled(self) -> Array:
+        return self.value.lower == self.value.upper
+
+
+@dataclasses.dataclass
+class Encloser:
+    """The rules, for slopes of one dtype along so many directions.
+
+    Attributes:
+        blame: For each operation, whether it has made a slope unbounded.
+        is_continuous: Whether the program is known not to jump at its branches.
+    """
+
+    dtype: Any
+    directions: int
+    blame: dict[str, Array] = dataclasses.field(default_factory=dict)
+    is_continuous: bool = False
+
+    def run(self, program: Any, arguments: Sequence[Any]) -> list[Enclosure]:
+        return [self.lifted(x) for x in walk(program, arguments, self._apply, _WHOLE)]
+
+    def lifted(self, array: Any) -> Enclosure:
+        if isinstance(array, Enclosure):
+            return array
+        if jnp.issubdtype(jax.typeof(array).dtype, jax.dtypes.prng_key):
+            return self.anything(array, False)
+        array = jnp.asarray(array)
+        if not jnp.issubdtype(array.dtype, jnp.floating):
+            return self.stepping(iv.point(array), False)
+        return self.stepping(
+            iv.unbounded_where(jnp.isnan(array), iv.point(self._wide(array))), False
+        )
+
+    def stepping(self, value: Interval, jumps: Any) -> Enclosure:
+        """Flat, except where it jumps."""
+        return Enclosure(value, self._jumping(jnp.broadcast_to(jumps, value.lower.shape)))
+
+    def anything(self, like: Any, moves: Any) -> Enclosure:
+        slope = self._jumping(jnp.broadcast_to(moves, like.shape))
+        if jnp.issubdtype(like.dtype, jnp.floating):
+            ends, dtype = (-jnp.inf, jnp.inf), self.dtype
+        elif jnp.issubdtype(like.dtype, jnp.integer):
+            ends, dtype = (jnp.iinfo(like.dtype).min, jnp.iinfo(like.dtype).max), like.dtype
+        elif like.dtype == np.bool:
+            ends, dtype = (False, True), bool
+        else:
+            return Enclosure(None, slope)
+        return Enclosure(Interval(*(jnp.full(like.shape, x, dtype) for x in ends)), slope)
+
+    def _jumping(self, jumps: Array) -> Interval:
+        flat = jnp.zeros((*jumps.shape, self.directions), self.dtype)
+        return iv.unbounded_where(jumps[..., None], iv.point(flat))
+
+    def _wide(self, array: Any) -> Array:
+        return jnp.asarray(array, self.dtype)
+
+    def _apply(self, equation: JaxprEqn, given: list[Any]) -> list[Enclosure]:
+        name = name_of(equation)
+        operands = [self.lifted(x) for x in given]
+        results = self._ruled(name, equation, operands, given)
+        if results is None:
+            moves = _any([x.moves.any() for x in operands])
+            results = [self.anything(x.aval, moves) for x in equation.outvars]
+        if name not in ("scan", *_CONTINUOUS):
+            is_culprit = _is_unbounded(results) & ~_is_unbounded(operands)
+            self._accuse({name: is_culprit})
+        return results
+
+    def _accuse(self, blame: dict[str, Array]) -> None:
+        for name, flags in blame.items():
+            self.blame[name] = self.blame.get(name, False) | flags.any()
+
+    def _ruled(
+        self, name: str, equation: JaxprEqn, operands: list[Enclosure], given: list[Any]
+    ) -> list[Enclosure] | None:
+        """None if there is no rule."""
+        if name == "scan":
+            return self._scan(equation, operands)
+        if name == "jax _uniform":
+            key = operands[0]
+            low, high = (self._cast(x, x.value.lower.dtype, self.dtype) for x in operands[1:])
+            share = self.anything(equation.outvars[0].aval, key.moves.any())
+            share = Enclosure(Interval(*(jnp.clip(x, 0, 1) for x in share.value)), share.slope)
+            drawn = _sum(low, _product(share, _sum(high, _negative(low))))
+            limits = low.value.lower, jnp.maximum(low.value.upper, high.value.upper)
+            return [Enclosure(Interval(*(jnp.clip(x, *limits) for x in drawn.value)), drawn.slope)]
+        kinds = [x.aval.dtype for x in (*equation.invars, *equation.outvars)]  # pyright: ignore
+        if not all(map(_is_real, kinds)):
+            return None
+        if name in _CONTINUOUS:
+            inner = dataclasses.replace(self, is_continuous=True)
+            return inner.run(equation.params["jaxpr"], given)
+        if name == "cond":
+            branches = [self.run(x, given[1:]) for x in equation.params["branches"]]
+            return [self._choice(operands[0], cases) for cases in zip(*branches, strict=True)]
+        is_float = all(jnp.issubdtype(kind, jnp.floating) for kind in (kinds[0], kinds[-1]))
+        if name in _MOVES or (name in _SUMS and is_float):
+            return self._linear(name, equation, operands)
+        result = self._logical(name, equation, operands)
+        if result is None and is_float:
+            result = self._arithmetic(name, equation, operands, given)
+        if result is not None:
+            shape = equation.outvars[0].aval.shape  # pyright: ignore
+            value = Interval(*(jnp.broadcast_to(x, shape) for x in result.value))
+            slope = (jnp.broadcast_to(x, (*shape, self.directions)) for x in result.slope)
+            return [Enclosure(value, Interval(*slope))]
+        if any(jnp.issubdtype(kind, jnp.floating) for kind in kinds):
+            return None
+        exact = [self.lifted(x) for x in evaluated(equation, [x.value.lower for x in operands])]
+        return self._if_settled(operands, operands, exact, equation)
+
+    def _if_settled(
+        self,
+        operands: list[Enclosure],
+        integers: list[Enclosure],
+        results: list[Enclosure],
+        equation: JaxprEqn,
+    ) -> list[Enclosure]:
+        """The results, which were worked out for the integers' lower ends."""
+        if not integers:
+            return results
+        moves = _any([x.moves.any() for x in operands])
+        is_open = _any([~x.is_settled.all() for x in integers])
+        return select(is_open, [self.anything(x.aval, moves) for x in equation.outvars], results)
+
+    def _linear(self, name: str, equation: JaxprEqn, operands: list[Enclosure]) -> list[Enclosure]:
+        places = range(len(operands))[(_MOVES | _SUMS)[name]]
+
+        def moved(*arrays: Array) -> list[Array]:
+            chosen = dict(zip(places, arrays, strict=True))
+            return evaluated(
+                equation, [chosen.get(i, x.value.lower) for i, x in enumerate(operands)]
+            )
+
+        def enclosed(intervals: list[Interval]) -> list[Interval]:
+            lower, upper = (moved(*ends) for ends in zip(*intervals, strict=True))
+            if name == "gather" and jnp.issubdtype(lower[0].dtype, jnp.floating):
+                # An index that is out of bounds reads a constant, which may be NaN.
+                return [iv.unbounded_where(jnp.isnan(lower[0]), Interval(lower[0], upper[0]))]
+            if name in _MOVES:
+                return list(map(Interval, lower, upper))
+            (size,) = moved(*(iv.absolute(x).upper for x in intervals))
+            return [iv.outwards(lower[0], upper[0], sum(x.lower.size for x in intervals), size)]
+
+        values = enclosed([operands[i].value for i in places])
+        slopes = jax.vmap(enclosed, -1, -1)([operands[i].slope for i in places])
+        if name == "gather":
+            constant = moved(jnp.zeros_like(operands[0].value.lower, self.dtype))[0] != 0
+            slopes = [select(constant[..., None], self._jumping(~constant), slopes[0])]
+        indices = [x for i, x in enumerate(operands) if i not in places]
+        return self._if_settled(operands, indices, list(map(Enclosure, values, slopes)), equation)
+
+    def _logical(
+        self, name: str, equation: JaxprEqn, operands: list[Enclosure]
+    ) -> Enclosure | None:
+        """The operations that take any dtype: comparisons, choices and casts."""
+        x, y = operands[0], operands[-1]
+        if name == "select_n":
+            return self._choice(x, operands[1:])
+        if name in ("max", "min"):
+            return _larger(x, y) if name == "max" else _smaller(x, y)
+        if name in ("lt", "le", "gt", "ge"):
+            compare = getattr(jax.lax, name)
+            ends = compare(x.value.lower, y.value.upper), compare(x.value.upper, y.value.lower)
+            value = Interval(ends[0] & ends[1], ends[0] | ends[1])
+        elif name in ("eq", "ne"):
+            may = (x.value.lower <= y.value.upper) & (y.value.lower <= x.value.upper)
+            must = may & x.is_settled & y.is_settled
+            value = Interval(must, may) if name == "eq" else Interval(~may, ~must)
+        elif name == "not" and x.value.lower.dtype == np.bool:
+            value = Interval(~x.value.upper, ~x.value.lower)
+        elif name in _RISING_STEPS or (name in _LOGIC and x.value.lower.dtype == np.bool):
+            ends = zip(*(each.value for each in operands), strict=True)
+            value = Interval(*(evaluated(equation, end)[0] for end in ends))
+        elif name == "convert_element_type":
+            return self._cast(x, equation.invars[0].aval.dtype, equation.params["new_dtype"])  # pyright: ignore
+        else:
+            return None
+        moves = x.moves.any() if name.startswith("reduce") else x.moves | y.moves
+        return self.stepping(value, moves & (value.lower != value.upper))
+
+    def _cast(self, x: Enclosure, old: Any, new: Any) -> Enclosure | None:
+        if jnp.issubdtype(new, jnp.floating):
+            # Half precision is too coarse a staircase to pass for a slope.
+            if jnp.finfo(new).bits < 32:
+                return None
+            is_exact = old == np.bool or jnp.issubdtype(old, jnp.floating)
+            ends = self._wide(x.value.lower), self._wide(x.value.upper)
+            return Enclosure(Interval(*ends) if is_exact else iv.outwards(*ends), x.slope)
+        lower, upper = x.value
+        if new == np.bool:
+            value = Interval((lower > 0) | (upper < 0), (lower != 0) | (upper != 0))
+            return self.stepping(value, x.moves & (value.lower != value.upper))
+        value = Interval(lower.astype(new), upper.astype(new))
+        limits = jnp.iinfo(new)
+        fits = (self._wide(lower) >= limits.min / 2) & (self._wide(upper) <= limits.max / 2)
+        cast = self.stepping(value, x.moves & (value.lower != value.upper))
+        return _where(fits, cast, self.anything(value.lower, x.moves))
+
+    def _choice(self, index: Enclosure, cases: Sequence[Enclosure]) -> Enclosure:
+        first, last = (end.astype("int32") for end in index.value)
+        chosen = cases[0]
+        for number, case in enumerate(cases[1:], 1):
+            both = Enclosure(iv.hull(chosen.value, case.value), iv.hull(chosen.slope, case.slope))
+            chosen = _where(first >= number, case, _where(last >= number, both, chosen))
+        jumps = index.moves & ~index.is_settled & (not self.is_continuous)
+        return Enclosure(chosen.value, iv.unbounded_where(jumps[..., None], chosen.slope))
+
+    def _arithmetic(
+        self, name: str, equation: JaxprEqn, operands: list[Enclosure], given: list[Any]
+    ) -> Enclosure | None:
+        x, y = operands[0], operands[-1]
+        if name == "neg":
+            return _negative(x)
+        if name in iv.UNARY:
+            return _unary(name, x)
+        if name in ("add", "add_any", "sub"):
+            return _sum(x, _negative(y) if name == "sub" else y)
+        if name == "mul":
+            return _unary("square", x) if given[0] is given[1] else _product(x, y)
+        if name == "div":
+            return _product(x, _power(y, -1))
+        if name == "integer_pow" and equation.params["y"] != 0:
+            return _power(x, equation.params["y"])
+        if name == "pow" and jnp.issubdtype(y.value.lower.dtype, jnp.floating):
+            raised = _unary("exp", _product(y, _unary("log", x)))
+            return _where(
+                x.value.lower > 0, raised, self.anything(raised.value.lower, x.moves | y.moves)
+            )
+        if name == "clamp":
+            return _smaller(_larger(operands[1], x), y)
+        if name in ("reduce_max", "reduce_min"):
+            axes = tuple(equation.params["axes"])
+            if name == "reduce_max":
+                return _largest(x, axes)
+            return _negative(_largest(_negative(x), axes))
+        if name in ("dot_general", "conv_general_dilated"):
+            return self._bilinear(equation, operands, given)
+        return None
+
+    def _bilinear(
+        self, equation: JaxprEqn, operands: list[Enclosure], given: list[Any]
+    ) -> Enclosure:
+        x, y = operands
+        exact = {"precision": (FULL, FULL), "preferred_element_type": None}
+        product = functools.partial(equation.primitive.bind, **equation.params | exact)
+        terms = y.value.lower.size
+        if equation.primitive.name == "dot_general":
+            summed = equation.params["dimension_numbers"][0][1]
+            terms = math.prod(y.value.lower.shape[axis] for axis in summed)
+
+        def enclosed(left: Interval, right: Interval) -> Interval:
+            (a, a_radius), (b, b_radius) = iv.middle(left), iv.middle(right)
+            centre = product(a, b)
+            size = product(jnp.abs(a), jnp.abs(b))
+            radius = product(a_radius, jnp.abs(b) + b_radius) if isinstance(given[0], Symbol) else 0
+            radius += product(jnp.abs(a), b_radius) if isinstance(given[1], Symbol) else 0
+            return iv.outwards(centre - radius, centre + radius, terms + 8, size + radius)
+
+        slopes = []
+        if isinstance(given[0], Symbol):
+            slopes.append(jax.vmap(enclosed, (-1, None), -1)(x.slope, y.value))
+        if isinstance(given[1], Symbol):
+            slopes.append(jax.vmap(enclosed, (None, -1), -1)(x.value, y.slope))
+        value = enclosed(x.value, y.value)
+        moving = _any([each.moves.any() for each in operands])
+        slope = functools.reduce(iv.add, slopes)
+        return Enclosure(value, Interval(*(jnp.where(moving, end, 0) for end in slope)))
+
+    def _scan(self, equation: JaxprEqn, operands: list[Enclosure]) -> list[Enclosure]:
+        options = equation.params
+        fixed, carried = options["num_consts"], options["num_carry"]
+
+        def step(carry: list[Enclosure], rows: list[Enclosure]) -> tuple[list[Enclosure], Any]:
+            inner = dataclasses.replace(self, blame={})
+            results = inner.run(options["jaxpr"], [*operands[:fixed], *carry, *rows])
+            return results[:carried], (results[carried:], inner.blame)
+
+        start, rows = operands[fixed : fixed + carried], operands[fixed + carried :]
+        order = {"length": options["length"], "reverse": options["reverse"]}
+        last, (stacked, blame) = jax.lax.scan(step, start, rows, **order)
+        self._accuse(blame)
+        return [*last, *stacked]
+
+
+def _is_real(dtype: Any) -> bool:
+    return any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
+
+
+def _any(flags: Sequence[Array]) -> Array:
+    return functools.reduce(jnp.logical_or, flags)
+
+
+def _is_unbounded(enclosures: Sequence[Enclosure]) -> Array:
+    return _any([jnp.array(False), *(jnp.isinf(x.slope.upper).any() for x in enclosures)])
+
+
+def _where(condition: Array, chosen: Enclosure, otherwise: Enclosure) -> Enclosure:
+    value = select(condition, chosen.value, otherwise.value)
+    return Enclosure(value, select(condition[..., None], chosen.slope, otherwise.slope))
+
+
+def _times(factor: Interval, slope: Interval) -> Interval:
+    return iv.multiply(Interval(*(end[..., None] for end in factor)), slope)
+
+
+def _negative(x: Enclosure) -> Enclosure:
+    return Enclosure(iv.negative(x.value), iv.negative(x.slope))
+
+
+def _unary(name: str, x: Enclosure) -> Enclosure:
+    values, slopes = iv.UNARY[name]
+    return Enclosure(values(x.value), _times(slopes(x.value), x.slope))
+
+
+def _power(x: Enclosure, exponent: int) -> Enclosure:
+    value = iv.power(x.value, exponent)
+    return Enclosure(value, _times(iv.scaled(iv.power(x.value, exponent - 1), exponent), x.slope))
+
+
+def _sum(x: Enclosure, y: Enclosure) -> Enclosure:
+    return Enclosure(iv.add(x.value, y.value), iv.add(x.slope, y.slope))
+
+
+def _product(x: Enclosure, y: Enclosure) -> Enclosure:
+    slope = iv.add(_times(y.value, x.slope), _times(x.value, y.slope))
+    return Enclosure(iv.multiply(x.value, y.value), slope)
+
+
+def _larger(x: Enclosure, y: Enclosure) -> Enclosure:
+    return _extreme(
+        jnp.maximum, x, y, x.value.lower >= y.value.upper, y.value.lower >= x.value.upper
+    )
+
+
+def _smaller(x: Enclosure, y: Enclosure) -> Enclosure:
+    return _extreme(
+        jnp.minimum, x, y, x.value.upper <= y.value.lower, y.value.upper <= x.value.lower
+    )
+
+
+def _extreme(pick: Any, x: Enclosure, y: Enclosure, is_x: Array, is_y: Array) -> Enclosure:
+    """It is continuous, so where either may be picked, it has the slopes of both."""
+    slope = select(is_y[..., None], y.slope, iv.hull(x.slope, y.slope))
+    return Enclosure(
+        Interval(*map(pick, x.value, y.value)), select(is_x[..., None], x.slope, slope)
+    )
+
+
+def _largest(x: Enclosure, axes: tuple[int, ...]) -> Enclosure:
+    contends = (x.value.upper >= x.value.lower.max(axes, keepdims=True))[..., None]
+    least = jnp.where(contends, x.slope.lower, jnp.inf).min(axes)
+    greatest = jnp.where(contends, x.slope.upper, -jnp.inf).max(axes)
+    return Enclosure(Interval(*(end.max(axes) for end in x.value)), Interval(least, greatest))

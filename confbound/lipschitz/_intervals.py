@@ -1,0 +1,169 @@
+"""Interval arithmetic, rounded outwards. An infinite end stands for no bound.
+
+Numbers below the smallest normal one count as 0, as they do in JAX.
+"""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from confbound.numerics import Interval, growth
+
+Unary = Callable[[Interval], Interval]
+
+# XLA's elementary functions are within so many roundings of the larger of 1 and their value.
+_ELEMENTARY_ROUNDINGS = 16
+
+
+def outwards(lower: Array, upper: Array, roundings: int = 1, size: Array | float = 0) -> Interval:
+    """Allows for so many roundings, relative to each end and to `size`. NaN is no bound."""
+    share = growth(roundings + 2, lower.dtype)
+    lower = lower - share * (jnp.abs(lower) + size)
+    upper = upper + share * (jnp.abs(upper) + size)
+    return Interval(
+        jnp.where(jnp.isnan(lower), -jnp.inf, lower), jnp.where(jnp.isnan(upper), jnp.inf, upper)
+    )
+
+
+def point(value: Array) -> Interval:
+    return Interval(value, value)
+
+
+def unbounded_where(condition: Array, x: Interval) -> Interval:
+    return Interval(jnp.where(condition, -jnp.inf, x.lower), jnp.where(condition, jnp.inf, x.upper))
+
+
+def hull(x: Interval, y: Interval) -> Interval:
+    return Interval(jnp.minimum(x.lower, y.lower), jnp.maximum(x.upper, y.upper))
+
+
+def negative(x: Interval) -> Interval:
+    return Interval(-x.upper, -x.lower)
+
+
+def absolute(x: Interval) -> Interval:
+    return Interval(jnp.maximum(jnp.maximum(x.lower, -x.upper), 0), jnp.maximum(-x.lower, x.upper))
+
+
+def add(x: Interval, y: Interval) -> Interval:
+    return outwards(x.lower + y.lower, x.upper + y.upper)
+
+
+def shifted(x: Interval, constant: float) -> Interval:
+    return outwards(x.lower + constant, x.upper + constant)
+
+
+def multiply(x: Interval, y: Interval) -> Interval:
+    """An exact 0 stays 0, whatever it multiplies."""
+    a, b, c, d = (jnp.where((u == 0) | (v == 0), 0, u * v) for u in x for v in y)
+    least = jnp.minimum(jnp.minimum(a, b), jnp.minimum(c, d))
+    greatest = jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d))
+    return outwards(least, greatest)
+
+
+def scaled(x: Interval, factor: float) -> Interval:
+    ends = x.lower * factor, x.upper * factor
+    return outwards(*(ends if factor > 0 else ends[::-1]), roundings=2)
+
+
+def reciprocal(x: Interval) -> Interval:
+    holds_zero = (x.lower <= 0) & (x.upper >= 0)
+    return unbounded_where(holds_zero, outwards(1 / x.upper, 1 / x.lower, 4))
+
+
+def power(x: Interval, exponent: int) -> Interval:
+    if exponent < 0:
+        return reciprocal(power(x, -exponent))
+    lower, upper = x if exponent % 2 else absolute(x)
+    return outwards(lower**exponent, upper**exponent, 2 * exponent)
+
+
+def middle(x: Interval) -> tuple[Array, Array]:
+    """A centre and a radius, within a rounding or two. With no bound, the radius is infinite."""
+    is_bounded = jnp.isfinite(x.upper - x.lower)
+    centre = jnp.where(is_bounded, x.lower / 2 + x.upper / 2, 0)
+    return centre, jnp.where(is_bounded, x.upper / 2 - x.lower / 2, jnp.inf)
+
+
+def _rising(
+    function: Callable[[Array], Array],
+    least: float = -math.inf,
+    greatest: float = math.inf,
+    *,
+    size: float = 1,
+) -> Unary:
+    """With a `size` of 0, the function is accurate relative to its value, however small."""
+
+    def enclose(x: Interval) -> Interval:
+        lower, upper = outwards(function(x.lower), function(x.upper), _ELEMENTARY_ROUNDINGS, size)
+        return Interval(jnp.clip(lower, least, greatest), jnp.clip(upper, least, greatest))
+
+    return enclose
+
+
+def _waving(function: Callable[[Array], Array], first_peak: float) -> Unary:
+    def enclose(x: Interval) -> Interval:
+        turns = scaled(shifted(x, -first_peak), 1 / (2 * math.pi))
+        # π and the phase are rounded too.
+        first, last = outwards(*turns, 4, 1)
+        ends = outwards(*hull(*(point(function(end)) for end in x)), _ELEMENTARY_ROUNDINGS, 1)
+        lower = jnp.where(jnp.ceil(first - 0.5) <= last - 0.5, -1, jnp.maximum(ends.lower, -1))
+        return Interval(lower, jnp.where(jnp.ceil(first) <= last, 1, jnp.minimum(ends.upper, 1)))
+
+    return enclose
+
+
+def _one_less(x: Interval) -> Interval:
+    return shifted(negative(x), 1)
+
+
+def _bell(x: Interval) -> Interval:
+    return scaled(exp(negative(power(x, 2))), 2 / math.sqrt(math.pi))
+
+
+def _sign(x: Interval) -> Interval:
+    """The slopes of |x|. At 0 it has them all."""
+    one = jnp.ones_like(x.lower)
+    return Interval(jnp.where(x.lower > 0, one, -one), jnp.where(x.upper < 0, -one, one))
+
+
+def _positive_reciprocal(x: Interval) -> Interval:
+    return unbounded_where(x.lower <= 0, reciprocal(x))
+
+
+exp = _rising(jnp.exp, 0, size=0)
+log = _rising(jnp.log)
+sqrt = _rising(jnp.sqrt, 0, size=0)
+_tanh = _rising(jnp.tanh, -1, 1)
+_erf = _rising(jax.lax.erf, -1, 1)
+_logistic = _rising(jax.nn.sigmoid, 0, 1)
+_sin = _waving(jnp.sin, math.pi / 2)
+_cos = _waving(jnp.cos, 0)
+
+
+def _rsqrt(x: Interval) -> Interval:
+    return _positive_reciprocal(sqrt(x))
+
+
+# For each function that is continuous on its domain, its values and its slopes.
+UNARY: dict[str, tuple[Unary, Unary]] = {
+    "abs": (absolute, _sign),
+    "square": (lambda x: power(x, 2), lambda x: scaled(x, 2)),
+    "exp": (exp, exp),
+    "expm1": (_rising(jnp.expm1, -1), exp),
+    "log": (log, _positive_reciprocal),
+    "log1p": (_rising(jnp.log1p), lambda x: _positive_reciprocal(shifted(x, 1))),
+    "sqrt": (sqrt, lambda x: scaled(_rsqrt(x), 0.5)),
+    "rsqrt": (_rsqrt, lambda x: scaled(power(_rsqrt(x), 3), -0.5)),
+    "sin": (_sin, _cos),
+    "cos": (_cos, lambda x: negative(_sin(x))),
+    "atan": (_rising(jnp.arctan), lambda x: reciprocal(shifted(power(x, 2), 1))),
+    "tanh": (_tanh, lambda x: _one_less(power(_tanh(x), 2))),
+    "logistic": (_logistic, lambda x: scaled(_one_less(power(_tanh(scaled(x, 0.5)), 2)), 0.25)),
+    "erf": (_erf, _bell),
+    "erfc": (lambda x: _one_less(_erf(x)), lambda x: negative(_bell(x))),
+    "jax softplus": (_rising(jax.nn.softplus, 0), _logistic),
+}

@@ -1,0 +1,226 @@
+"""Plain networks: their layers, read from a jaxpr, and a bound that needs no box."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn
+from jaxtyping import Array, Float
+
+from confbound.lipschitz._walk import Symbol, evaluated, walk
+from confbound.numerics import FULL, concrete, finite_or_zero, growth, round_up
+
+
+class Activation(NamedTuple):
+    """An elementwise function, an upper bound on the size of its slope, and whether it rises."""
+
+    function: Callable[[Array], Array]
+    slope: float = 1.0
+    rises: bool = True
+
+
+IDENTITY = Activation(jax.nn.identity)
+ACTIVATIONS = (
+    Activation(jax.nn.relu),
+    Activation(jax.nn.relu6),
+    Activation(jax.nn.leaky_relu),
+    Activation(jax.nn.elu),
+    Activation(jax.nn.celu),
+    Activation(jax.nn.selu, 1.76),
+    Activation(jax.nn.softplus),
+    Activation(jax.nn.sparse_plus),
+    Activation(jax.nn.squareplus),
+    Activation(jax.nn.log_sigmoid),
+    Activation(jnp.tanh),
+    Activation(jax.nn.hard_tanh),
+    Activation(jax.nn.soft_sign),
+    Activation(jax.nn.sigmoid, 0.25),
+    Activation(jax.nn.hard_sigmoid, 0.167),
+    Activation(jax.nn.sparse_sigmoid, 0.5),
+    Activation(jax.nn.silu, 1.1, rises=False),
+    Activation(jax.nn.hard_silu, 1.5, rises=False),
+    Activation(jax.nn.mish, 1.09, rises=False),
+    Activation(jax.nn.gelu, 1.13, rises=False),
+    Activation(functools.partial(jax.nn.gelu, approximate=False), 1.13, rises=False),
+    Activation(jnp.sin, rises=False),
+)
+
+_REARRANGING = ("reshape", "squeeze", "broadcast_in_dim", "transpose", "slice", "copy")
+_SHIFTING = ("add", "sub", "neg", "stop_gradient")
+_WEIGHING = ("dot_general", "conv_general_dilated", "mul", "div")
+# A layer's matrix is built in full.
+_MOST_UNITS = 4096
+
+
+class Layer(NamedTuple):
+    weight: Float[Array, "outputs inputs"]
+    bias: Float[Array, " outputs"]
+    activation: Activation
+
+
+@dataclasses.dataclass(frozen=True)
+class _Result(Symbol):
+    """That of the operation at this place. The input is at -1."""
+
+    place: int
+
+
+class _Operation(NamedTuple):
+    equation: JaxprEqn
+    operands: list[Any]
+
+
+def layers_of(function: Callable[[Array], Any], like: jax.ShapeDtypeStruct) -> list[Layer] | None:
+    """None unless it is a chain of affine maps and known activations, whoever wrote it."""
+    operations = _operations(function, like)
+    if operations is None or any(x.size > _MOST_UNITS for x in (like, *map(_shape, operations))):
+        return None
+    layers = []
+    affine: list[_Operation] = []
+    start = like
+    place = 0
+
+    def close(activation: Activation, end: jax.ShapeDtypeStruct) -> None:
+        nonlocal start
+        layers.append(Layer(*_matrix(affine, start), activation))
+        affine.clear()
+        start = end
+
+    while place < len(operations):
+        here = _shape(operations[place - 1]) if place else like
+        activation, length = _activation_at(operations, place, here)
+        if activation is not None:
+            close(activation, here)
+        elif not _is_affine(operations[place], place):
+            return None
+        else:
+            # With one product in a layer, its matrix is not rounded more than once.
+            names = [x.equation.primitive.name for x in (*affine, operations[place])]
+            if sum(name in _WEIGHING for name in names) > 1:
+                close(IDENTITY, here)
+            affine.append(operations[place])
+        place += length
+    if affine or not layers:
+        close(IDENTITY, start)
+    return layers
+
+
+def _operations(function: Callable[[Array], Any], like: Any) -> list[_Operation] | None:
+    """Those that depend on the input, if the last of them gives the only result."""
+    operations = []
+
+    def record(equation: JaxprEqn, operands: list[Any]) -> list[_Result]:
+        operations.append(_Operation(equation, operands))
+        return [_Result(len(operations) - 1)] * len(equation.outvars)
+
+    program = jax.make_jaxpr(lambda x: function(x))(like)
+    with jax.ensure_compile_time_eval():
+        results = walk(program, [_Result(-1)], record)
+    is_chain = len(results) == 1 and isinstance(results[0], _Result)
+    is_chain = is_chain and results[0].place == len(operations) - 1
+    return (
+        operations if is_chain and all(len(x.equation.outvars) == 1 for x in operations) else None
+    )
+
+
+def _shape(operation: _Operation) -> jax.ShapeDtypeStruct:
+    result: Any = operation.equation.outvars[0].aval
+    return jax.ShapeDtypeStruct(result.shape, result.dtype)
+
+
+def _activation_at(
+    operations: list[_Operation], place: int, like: jax.ShapeDtypeStruct
+) -> tuple[Activation | None, int]:
+    """The longest known activation that begins here, and how many operations it is."""
+    for activation, outline in _outlines(like.shape, like.dtype):
+        if _outline(operations[place : place + len(outline)], place) == outline:
+            return activation, len(outline)
+    return None, 1
+
+
+@functools.cache
+def _outlines(shape: tuple[int, ...], dtype: Any) -> list[tuple[Activation, list[Any]]]:
+    like = jax.ShapeDtypeStruct(shape, dtype)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        return []
+    outlines = [(x, _outline(_operations(x.function, like) or [], 0)) for x in ACTIVATIONS]
+    return sorted(outlines, key=lambda item: -len(item[1]))
+
+
+def _outline(operations: Sequence[_Operation], first: int) -> list[Any]:
+    """What they compute, in a form that can be compared."""
+
+    def described(operand: Any) -> Any:
+        if isinstance(operand, _Result):
+            return _Result(operand.place - first)
+        known = concrete(operand)
+        return object() if known is None else np.unique(known).tolist()
+
+    return [(x.primitive, str(x.params), list(map(described, y))) for x, y in operations]
+
+
+def _is_affine(operation: _Operation, place: int) -> bool:
+    equation, operands = operation
+    name = equation.primitive.name
+    results = [x for x in operands if isinstance(x, _Result)]
+    dtype = _shape(operation).dtype
+    is_precise = jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits >= 32
+    divides_by_it = name == "div" and not isinstance(operands[0], _Result)
+    is_linear = name in (*_REARRANGING, *_SHIFTING, *_WEIGHING, "convert_element_type")
+    return is_linear and is_precise and results == [_Result(place - 1)] and not divides_by_it
+
+
+def _matrix(operations: list[_Operation], like: jax.ShapeDtypeStruct) -> tuple[Array, Array]:
+    def affine(flat: Array) -> Array:
+        x = flat.reshape(like.shape)
+        for equation, operands in operations:
+            if "precision" in equation.params:
+                equation = equation.replace(params=equation.params | {"precision": (FULL, FULL)})
+            (x,) = evaluated(equation, [x if isinstance(y, _Result) else y for y in operands])
+        return x.ravel()
+
+    zero = jnp.zeros(like.size, like.dtype)
+    return jax.jacfwd(affine)(zero), affine(zero)
+
+
+def layer_by_layer(layers: Sequence[Layer]) -> Float[Array, ""]:
+    """The closed form of Xu and Sivaranjani (2024), which is never above the product of norms.
+
+    A change of length 1 in the input leaves each layer's output within an ellipsoid, which is
+    `gain` times one with the shape matrix S. An activation with slopes in [0, 1] takes a shape
+    whose largest eigenvalue is 1 to (2I - S)⁻¹. Any other takes it to a ball.
+    """
+    gain = jnp.ones((), layers[0].weight.dtype)
+    shape = None
+    for weight, _, activation in layers:
+        norm = operator_norm(weight)
+        gain *= norm * activation.slope
+        if len(layers) == 1:
+            break
+        unit = finite_or_zero(weight) / jnp.where((norm > 0) & (norm < jnp.inf), norm, 1)
+        stretched = unit if shape is None else jnp.matmul(unit, shape, precision=FULL)
+        shape = jnp.matmul(stretched, unit.T, precision=FULL)
+        identity = jnp.eye(len(shape), dtype=shape.dtype)
+        # Every matrix here has a norm of at most 1, and the inverse a condition of at most 2.
+        shape += identity * growth(8 * sum(weight.shape) * min(weight.shape) + 64, shape.dtype)
+        largest = operator_norm(shape)
+        gain *= jnp.sqrt(jnp.minimum(largest, 1))
+        shape /= largest
+        if not activation.rises:
+            shape = None
+        elif activation is not IDENTITY:
+            shape = jnp.linalg.inv(2 * identity - shape)
+    return jnp.where(jnp.isnan(gain), jnp.inf, gain)
+
+
+def operator_norm(matrix: Float[Array, "*batch m n"]) -> Float[Array, "*batch"]:
+    """At least the largest singular value."""
+    largest = jnp.linalg.svd(finite_or_zero(matrix), compute_uv=False)[..., 0]
+    # The decomposition is backward stable, with an error that grows modestly with the size.
+    # Sixteen more roundings pay for the products in which the norm is used.
+    rounded = round_up(largest, 16 * sum(matrix.shape[-2:]) + 16)
+    return jnp.where(jnp.isfinite(matrix).all((-2, -1)), rounded, jnp.inf)

@@ -1,0 +1,49 @@
+"""The rounding margins of intervals and of networks, in float32 against float64."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+
+from confbound.lipschitz import Layer, _intervals, layer_by_layer, operator_norm
+from confbound.lipschitz._layers import IDENTITY
+from tests.single import batched, uniform, wide
+
+pytestmark = [pytest.mark.optimised, pytest.mark.usefixtures("in_32_bits")]
+
+EXACT = {
+    "atan": np.arctan,
+    "erf": scipy.special.erf,
+    "erfc": scipy.special.erfc,
+    "jax softplus": lambda x: np.logaddexp(x, 0),
+    "logistic": scipy.special.expit,
+    "rsqrt": lambda x: x**-0.5,
+}
+
+
+def test_elementary_functions():
+    points = np.float32(np.geomspace(1e-6, 80, 20_000))
+    points = np.r_[points, -points]
+    found = batched(
+        lambda x: {k: y[0](_intervals.point(x)) for k, y in _intervals.UNARY.items()}, points
+    )
+    for name, (lower, upper) in found.items():
+        with np.errstate(all="ignore"):
+            exact = (EXACT.get(name) or getattr(np, name))(wide(points))
+        assert not ((exact < lower) | (exact > upper)).any(), name
+
+
+def test_an_operator_norm():
+    matrices = uniform(5, 7, low=-1)
+    assert (batched(operator_norm, matrices) >= np.linalg.norm(wide(matrices), 2, (1, 2))).all()
+
+
+def test_layers_whose_product_is_lost_in_rounding():
+    """The second layer is blind to all but a ten-thousandth of what the first gives."""
+    columns = uniform(2, 1)
+    rows = np.stack([columns[:, 1], -1.0001 * columns[:, 0]], -1)
+
+    def bound(first, second):
+        return layer_by_layer([Layer(x, jnp.zeros(1), IDENTITY) for x in (first, second)])
+
+    assert (batched(bound, columns, rows) >= np.abs(wide(rows) @ wide(columns))[:, 0, 0]).all()
