@@ -20,7 +20,7 @@ from confbound.continuous._params import changed_leaves, mask_of, named_leaves
 from confbound.continuous._policies import is_statistic
 from confbound.continuous._simulator import Simulator
 from confbound.continuous._system import LONGEST_EPISODE, Constants, ConstantsFunction, System
-from confbound.numerics import MAX_COUNT, as_function, concrete, select
+from confbound.numerics import MAX_COUNT, as_function, concrete, same_values, select
 
 Policy = Callable[..., Any]
 
@@ -50,16 +50,16 @@ class _Gymnax:
             observation = select(done, info["final_observation"], observation)
         return _outcome(observation, inner, reward, done)
 
-    def hides_last_observation(self, params: PyTree) -> bool:
-        def shows(key: PRNGKeyArray) -> bool:
-            config = _config(params)
+    def hides_last_observation(self) -> bool:
+        """Before an episode's end it equals the observation, unless a wrapper has forgotten it."""
+        with jax.ensure_compile_time_eval():
+            key, config = jax.random.key(0), self.env.default_params
             action = self.env.action_space(config).sample(key)
-            observation, *_, info = self.env.step(
-                key, self.reset(params, key).inner, action, config
-            )
-            return _has_last_observation(info, observation)
-
-        return not eqx.filter_eval_shape(shows, jax.random.key(0))
+            _, state = self.env.reset(key, config)
+            observation, _, _, *flags, info = self.env.step(key, state, action, config)
+            if not _has_last_observation(info, observation):
+                return True
+            return not (any(flags) or same_values(info["final_observation"], observation))
 
     def most_steps(self, config: Any) -> float:
         config = self.env.default_params if config is None else config
@@ -104,7 +104,7 @@ class _Brax:
         leaves = named_leaves(new)
         return {name for name in changed_leaves(old, new) if not isinstance(leaves[name], int)}
 
-    def hides_last_observation(self, params: PyTree) -> bool:
+    def hides_last_observation(self) -> bool:
         return any("AutoReset" in type(x).__name__ and not _only_resets(x) for x in self.layers)
 
     def keeps_functions(self) -> bool:
@@ -251,15 +251,15 @@ def episode_limit(system: System, all_params: tuple[PyTree, ...]) -> int | None:
     return max(1, math.ceil(steps)) if steps < MAX_COUNT else None
 
 
-def on_observations(system: System, floors: tuple[Floor, ...], params: PyTree) -> tuple[Floor, ...]:
+def on_observations(system: System, floors: tuple[Floor, ...]) -> tuple[Floor, ...]:
     """The floors of an adapted environment see what its policy sees."""
     if not (floors and isinstance(system, _Adapted)):
         return floors
-    if system.environment.hides_last_observation(params):
+    if system.environment.hides_last_observation():
         raise ValueError(
             "A constraint needs the last observation of an episode, and this environment replaces "
-            'it with the next one\'s first. In gymnax it must be in info["final_observation"], in '
-            "the same shape as the others. In brax, use no auto-reset wrapper but its own."
+            'it with the next one\'s first. In gymnax it must be in info["final_observation"], '
+            "wrapped like the others. In brax, use no auto-reset wrapper but its own."
         )
     partial = jax.tree_util.Partial
     return tuple(dataclasses.replace(x, reward=partial(_observed, x.reward)) for x in floors)

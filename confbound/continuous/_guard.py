@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from confbound.continuous._certify import DEFAULT_SAMPLES
-from confbound.continuous._judge import Judge
+from confbound.continuous._judge import Decision, Judge
 from confbound.continuous._params import check_alike, copied, either
 from confbound.continuous._system import System
-from confbound.numerics import Certificate, as_count, checked_key, widened
+from confbound.numerics import Certificate, as_count, checked_key, known_true, widened
 from confbound.search import Constraint, Cost
 from confbound.statistics import failure_probability
 
@@ -41,34 +41,45 @@ class Guard:
     attempts: int
 
     def init(self, params: PyTree) -> GuardState:
-        self.judge.starting_at(params)
+        self._judge_at(params)
         none = jnp.zeros((), "int32")
-        owed = (jnp.array(False),) * len(self.judge.floors)
-        return GuardState(copied(params), jnp.zeros(()), none, none, owed, jnp.array(False))
+        in_breach = (jnp.array(False),) * len(self.judge.floors)
+        return GuardState(copied(params), jnp.zeros(()), none, none, in_breach, jnp.array(False))
 
     def step(
         self, state: GuardState, candidate: PyTree, key: PRNGKeyArray
     ) -> tuple[GuardState, Certificate]:
         check_alike("candidate", state.params, candidate)
-        judge = self.judge.starting_at(state.params)
+        judge = self._judge_at(state.params)
         key = jax.random.fold_in(jax.random.fold_in(checked_key(key), _FOR_JUDGING), state.attempts)
         is_spent = state.attempts >= self.attempts
         # No certificate applies at a chance of 0.
         failure = jnp.where(is_spent | state.is_contradicted, 0, self.failure)
-        decision = judge(state.params, candidate, key, failure, jnp.array(state.in_breach, bool))
+        decision = judge(state.params, candidate, key, failure)
         certificate = decision.certificate
-        violated = certificate.details["violated"]
+        if known_true(state.attempts == 0):
+            decision.warn_of_breaches()
+        contradictions = list(decision.net.details["violated"].values())
         gain = jnp.where(decision.is_accepted, certificate.lower, 0)
         following = GuardState(
             params=either(decision.is_accepted, candidate, state.params),
             certified=_sum_at_most(state.certified, gain),
             attempts=state.attempts + ~is_spent,
             updates=state.updates + decision.is_accepted,
-            in_breach=tuple(decision.owed),
-            is_contradicted=state.is_contradicted | jnp.array(list(violated.values())).any(),
+            in_breach=_still_in_breach(state.in_breach, decision),
+            is_contradicted=state.is_contradicted | jnp.array(contradictions).any(),
         )
         causes = {"attempts": is_spent, "a declaration, earlier": state.is_contradicted}
-        return following, widened(certificate, 0, details={"violated": violated | causes})
+        violated = certificate.details["violated"] | causes
+        return following, widened(certificate, 0, details={"violated": violated})
+
+    def _judge_at(self, params: PyTree) -> Judge:
+        if self.judge.basis(params) != "statistical":
+            raise ValueError(
+                "A guard needs a system that declares its return_range, or enough Constants. "
+                "Without them, a rare loss can go unseen in any number of episodes."
+            )
+        return self.judge.starting_at(params)
 
 
 def guard(
@@ -87,7 +98,7 @@ def guard(
     its certificate says, and meets the constraints. The learner may see the verdicts.
 
     Args:
-        system: The simulator.
+        system: The simulator. It must declare a `return_range`, or enough `Constants`.
         attempts: How many candidates it will judge. Each gets an equal share of `1 - confidence`,
             whether it passes or not, and any more are refused.
         samples: The paired episodes of each attempt.
@@ -123,6 +134,14 @@ def guard(
     judge = Judge.checked(system, samples, horizon, cost, constraints)
     attempts = as_count("attempts", attempts)
     return Guard(judge, failure_probability(confidence) / attempts, attempts)
+
+
+def _still_in_breach(earlier: tuple[Array, ...], decision: Decision) -> tuple[Array, ...]:
+    if decision.compliance is None:
+        return ()
+    margins, breaches, _ = decision.compliance
+    is_mended = decision.is_accepted & (margins >= 0)
+    return tuple((jnp.array(earlier) | (breaches > 0)) & ~is_mended)
 
 
 def _sum_at_most(total: Array, gain: Array) -> Array:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -14,18 +13,16 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from confbound.continuous._certify import DEFAULT_SAMPLES
 from confbound.continuous._judge import Bound, Decision, Judge
-from confbound.continuous._limits import basis_of
 from confbound.continuous._params import Stack, check_alike, copied, either, with_traced_floats
 from confbound.continuous._race import LONGEST_STEP, Racer, settled
 from confbound.continuous._sampling import Sampling, returns_of
 from confbound.continuous._simulator import Simulator
-from confbound.continuous._system import System, declared_constants
+from confbound.continuous._system import System
 from confbound.numerics import (
     Certificate,
     as_function,
     checked_certificate,
     checked_key,
-    concrete,
     violated_names,
 )
 from confbound.search import (
@@ -101,7 +98,8 @@ def safe_update(
 
     Returns:
         The new params and their certificate. If nothing is certified, the params are unchanged,
-        and the certificate does not improve. With constraints, it has a `compliance`.
+        and the certificate does not improve. With constraints, it has a `compliance`, whose margins
+        are the candidate's, even if that was refused.
 
     Examples:
         >>> import jax
@@ -122,8 +120,8 @@ def safe_update(
     params, ascent = settled(test, params, ascent)
     search_key, test_key = jax.random.split(checked_key(key))
     candidate = Racer(test, params, ascent, bound)(params, search_key, failure)
-    decision = test(params, candidate, test_key, failure, test.nothing_owed)
-    _warn_of_breaches(decision)
+    decision = test(params, candidate, test_key, failure)
+    decision.warn_of_breaches()
     return either(decision.is_accepted, candidate, params), decision.certificate
 
 
@@ -162,7 +160,8 @@ def improve(
     perturbs the params and searches for its own scale. Three refusals in a row end the run. Its
     `reason` is then "could not certify" if one of them looked better, and "converged" if none did,
     which may be a local optimum. It is "the bound does not apply" if an episode contradicted what
-    was declared, or gave NaN. A run that ends short of a constraint "could not certify".
+    was declared, or gave NaN. Refusals that leave it short of a constraint give "could not
+    certify" too.
 
     Args:
         system: The simulator.
@@ -214,8 +213,7 @@ def improve(
     else:
         learner = _constrained(propose, ascent)
     return_key, attempt_key = jax.random.split(checked_key(key))
-    declared = eqx.filter_eval_shape(declared_constants, system.constants, params, params, float)
-    basis = basis_of(system, declared)
+    basis = test.basis(params)
     standing = None
     if bound is not None:
         standing = checked_certificate(bound(system, params, params, return_key))
@@ -237,15 +235,12 @@ def improve(
 
     def verdict(current: _Iterate, attempt: tuple[PyTree, Any], negligible: float) -> Verdict:
         candidate, test_key = attempt
-        decision = test(current.params, candidate, test_key, shares[-1], owed_by(current))
+        decision = test(current.params, candidate, test_key, shares[-1])
         gain = float(decision.net.lower) if decision.is_allowed else -np.inf
         repairs = bool(decision.compliance and decision.compliance.repairs)
         halt = "the bound does not apply" if violated_names(decision.net) else None
         reached = _Iterate(candidate, decision)
         return Verdict(reached, decision.net, gain, repairs or gain > negligible, halt, repairs)
-
-    def owed_by(current: _Iterate) -> Array:
-        return test.nothing_owed if current.decision is None else current.decision.owed
 
     def report(run: Run) -> Improvement:
         history = np.array(returns), np.array(run.certified)
@@ -270,9 +265,11 @@ def improve(
 
     start = _Iterate(params, None)
     if test.floors:
-        decision = test(params, params, next_keys()[1], shares[-1], test.nothing_owed)
-        _warn_of_breaches(decision)
+        decision = test(params, params, next_keys()[1], shares[-1])
+        decision.warn_of_breaches()
         start = _Iterate(params, decision)
+        if violated_names(decision.net):
+            standing = decision.net
     if standing is not None and not standing.applies:
         record(Run(start))
         return dataclasses.replace(
@@ -305,17 +302,6 @@ class _Given(eqx.Module):
         return self.bound(
             *arguments, **options, **{k: x for k, x in given.items() if x is not None}
         )
-
-
-def _warn_of_breaches(decision: Decision) -> None:
-    breaches = None if decision.compliance is None else concrete(decision.compliance.breaches)
-    for index, breach in enumerate(() if breaches is None else breaches):
-        if breach > 0:
-            warnings.warn(
-                f"The start breaks constraints[{index}] by at least {breach:.3g}. Steps that "
-                "reduce the breach come first, and they may lower the return.",
-                stacklevel=3,
-            )
 
 
 def _explained(result: Improvement, run: Run, negligible: float, failure: Array) -> Improvement:

@@ -1,5 +1,6 @@
 """The test that every update on a simulator must pass, on episodes of its own. It is pure."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -10,20 +11,22 @@ from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 from confbound.continuous._adapters import on_observations
 from confbound.continuous._certify import answer, check_system, checked_sampling, posed
 from confbound.continuous._floors import Floor, Standing, checked_floors
+from confbound.continuous._limits import basis_of
 from confbound.continuous._params import Stack, check_params
 from confbound.continuous._sampling import Sampling
-from confbound.continuous._system import System
+from confbound.continuous._system import System, declared_constants
 from confbound.numerics import (
+    Basis,
     Certificate,
     Compliance,
     checked_certificate,
     complying,
+    concrete,
     frozen,
     widened,
 )
 from confbound.search import Constraint, Cost, Price
 
-Flags = Bool[Array, " constraints"]
 Bound = Callable[..., Certificate]
 
 
@@ -32,15 +35,13 @@ class Decision(NamedTuple):
 
     Attributes:
         net: The certificate on its gain less the rise in cost, whatever its constraints say.
-        is_allowed: Whether it meets each constraint, or reduces the breach of one that is owed.
-        owed: The constraints that have been seen broken, and not since been certified.
+        is_allowed: Whether it meets each constraint, or reduces the breach of one that is broken.
     """
 
     net: Certificate
     compliance: Compliance | None
     is_allowed: Bool[Array, ""]
     is_accepted: Bool[Array, ""]
-    owed: Flags
 
     @property
     def certificate(self) -> Certificate:
@@ -48,6 +49,16 @@ class Decision(NamedTuple):
         if self.compliance is None:
             return self.net
         return complying(self.net, self.compliance, self.is_allowed)
+
+    def warn_of_breaches(self) -> None:
+        breaches = None if self.compliance is None else concrete(self.compliance.breaches)
+        for index, breach in enumerate(() if breaches is None else breaches):
+            if breach > 0:
+                warnings.warn(
+                    f"The start breaks constraints[{index}] by at least {breach:.3g}. Steps that "
+                    "reduce the breach come first, and they may lower the return.",
+                    stacklevel=3,
+                )
 
 
 class Judge(NamedTuple):
@@ -73,7 +84,7 @@ class Judge(NamedTuple):
         critic: Any = None,
     ) -> "Judge":
         check_system(system)
-        floors = checked_floors(system, constraints)
+        floors = on_observations(system, checked_floors(system, constraints))
         sampling = checked_sampling(system, samples, horizon, critic, floors=floors)
         if any(floor.tail for floor in floors) and samples < 2:
             raise ValueError("samples must be at least 2 for a constraint on a tail.")
@@ -91,14 +102,16 @@ class Judge(NamedTuple):
         """Checks the params that a run starts from."""
         check_params("params", params, params)
         self.price.check(params)
-        return self._replace(floors=on_observations(self.system, self.floors, params))
+        return self
 
-    @property
-    def nothing_owed(self) -> Flags:
-        return jnp.zeros(len(self.floors), bool)
+    def basis(self, params: PyTree) -> Basis:
+        """That of its paired episodes."""
+        constants = self.system.constants
+        declared = eqx.filter_eval_shape(declared_constants, constants, params, params, float)
+        return basis_of(self.system, declared)
 
     def __call__(
-        self, params: PyTree, candidate: PyTree, key: PRNGKeyArray, failure: Array, owed: Flags
+        self, params: PyTree, candidate: PyTree, key: PRNGKeyArray, failure: Array
     ) -> Decision:
         """All that the decision claims holds together, except with chance `failure`."""
         params, candidate = frozen((params, candidate))
@@ -110,7 +123,7 @@ class Judge(NamedTuple):
             claim = self.bound(self.system, params, candidate, key, confidence=1 - failure)
             gross, standings = checked_certificate(claim), []
         old_cost, new_cost = (jnp.asarray(self.price.cost(x)) for x in (params, candidate))
-        return _decided(gross, standings, self.price, old_cost, new_cost, owed)
+        return _decided(gross, standings, self.price, old_cost, new_cost)
 
 
 @eqx.filter_jit
@@ -120,24 +133,18 @@ def _decided(
     price: Price,
     old_cost: Array,
     new_cost: Array,
-    owed: Flags,
 ) -> Decision:
     net = price.net(gross, old_cost, new_cost)
     mean = gross.details.get("mean", gross.estimate)
     net = widened(net, 0, details={"mean": mean - (new_cost - old_cost)})
     if not standings:
-        return Decision(net, None, jnp.array(True), net.improves, owed)
+        return Decision(net, None, jnp.array(True), net.improves)
     margins, breaches, rises = map(jnp.stack, zip(*standings, strict=True))
     margins = jnp.where(net.applies, margins, -jnp.inf)
     breaches = jnp.where(net.applies, breaches, 0)
     is_met = margins >= 0
-    is_broken = breaches > 0
-    owed |= is_broken
-    is_eased = net.applies & owed & ((rises > 0) | is_met & is_broken)
+    is_eased = (breaches > 0) & (is_met | (rises > 0))
     is_allowed = (is_met | is_eased).all()
     repairs = is_allowed & is_eased.any()
     is_accepted = repairs | is_allowed & net.improves
-    still_owed = owed & ~(is_accepted & is_met)
-    return Decision(
-        net, Compliance(margins, breaches, repairs), is_allowed, is_accepted, still_owed
-    )
+    return Decision(net, Compliance(margins, breaches, repairs), is_allowed, is_accepted)

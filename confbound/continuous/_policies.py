@@ -1,10 +1,14 @@
 """Policies as people write them: with a memory, with a distribution, or with noise of their own."""
 
+import contextlib
 import inspect
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 from jaxtyping import PRNGKeyArray, PyTree
+
+from confbound.numerics import same_objects
 
 # Keys that are folded in with these meet none that a user gets from `split`.
 _FOR_SAMPLING = 2**31 - 1
@@ -30,19 +34,50 @@ def sample_of(distribution: Any, key: PRNGKeyArray) -> Any:
     return distribution.sample(key)
 
 
-def with_fresh_streams(params: PyTree, key: PRNGKeyArray) -> PyTree:
-    """New keys for the `nnx.Rngs` among the params, whose counts cannot go on between steps.
+class Opaque:
+    """A distribution that can only be asked for its attributes. It shows whether code wants one."""
+
+    def __init__(self, distribution: Any) -> None:
+        self.__dict__["_distribution"] = distribution
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._distribution, name)
+
+    def __eq__(self, other: object) -> bool:
+        raise TypeError("A distribution is no action.")
+
+    def __bool__(self) -> bool:
+        raise TypeError("A distribution is no action.")
+
+
+@contextlib.contextmanager
+def fresh_streams(params: PyTree, key: PRNGKeyArray) -> Iterator[PyTree]:
+    """The params with new keys for any `nnx.Rngs`, whose counts cannot go on between steps.
 
     Any other key among them may be meant to stay, as that of a fixed random map is.
     """
     nodes, structure = jax.tree.flatten(params, is_leaf=_is_stream_key)
     streams = [index for index, node in enumerate(nodes) if _is_stream_key(node)]
+    if not streams:
+        yield params
+        return
     for index in streams:
         own = jax.random.fold_in(jax.random.fold_in(key, _FOR_STREAMS), index)
-        nodes[index] = jax.tree.map(
-            lambda old, own=own: jax.random.split(own, old.shape), nodes[index]
+        nodes[index] = jax.tree.map(lambda x, own=own: jax.random.split(own, x.shape), nodes[index])
+    copy = jax.tree.unflatten(structure, nodes)
+    before = _besides_streams(copy)
+    yield copy
+    # Flax would refuse a write to the original, but lets one to this copy pass, and be lost.
+    if not same_objects(before, _besides_streams(copy)):
+        raise ValueError(
+            "The system writes to a variable among its params, which would be forgotten after each "
+            "step. Keep a policy's memory in `carry`, and have normalisers use running averages."
         )
-    return jax.tree.unflatten(structure, nodes) if streams else params
+
+
+def _besides_streams(params: PyTree) -> list[Any]:
+    nodes = jax.tree.leaves(params, is_leaf=lambda node: _is_named(node, "RngState"))
+    return [node for node in nodes if not _is_named(node, "RngState")]
 
 
 def is_statistic(node: Any) -> bool:

@@ -1,6 +1,5 @@
 """A system, traced for some params: the only place that calls the user's functions."""
 
-import contextlib
 import hashlib
 import itertools
 import warnings
@@ -18,10 +17,11 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 from confbound.continuous._floors import Floor, Tally
 from confbound.continuous._params import changed_leaves, named_leaves
 from confbound.continuous._policies import (
+    Opaque,
     Remembering,
+    fresh_streams,
     is_distribution,
     sample_of,
-    with_fresh_streams,
 )
 from confbound.continuous._system import System, declared_constants, frozen_if_equal, is_discount
 from confbound.numerics import (
@@ -149,8 +149,7 @@ class Simulator(eqx.Module):
         self, params: PyTree, state: PyTree, action: PyTree, key: PRNGKeyArray
     ) -> tuple[PyTree, Float[Array, ""]]:
         """The second half: the next state, and the reward."""
-        params = with_fresh_streams(params, key)
-        step = detached(_taking, self.system, (), params, state, action, key, key)
+        step = detached(_reaction, self.system, params, state, action, key)
         return self._cast(step.following), step.reward.astype(self.dtype)
 
     def pay(self, params: PyTree, state: PyTree, action: PyTree, following: PyTree) -> Array:
@@ -281,8 +280,8 @@ def _call(system: System, name: str, params: PyTree, *arguments: Any) -> Any:
 
 
 def _start(system: System, params: PyTree, key: PRNGKeyArray) -> PyTree:
-    params = with_fresh_streams(params, key)
-    state = _as_state("the state from reset", _call(system, "reset", params, key))
+    with fresh_streams(params, key) as params:
+        state = _as_state("the state from reset", _call(system, "reset", params, key))
     if not any(leaf.size for leaf in jax.tree.leaves(state)):
         raise ValueError("reset must return a state with at least one number.")
     return state if system.carry is None else Remembering(state, system.carry)
@@ -297,53 +296,68 @@ class _Step(NamedTuple):
     others: list[Array]
 
 
+_Rules = tuple[System, tuple[Floor, ...]]
+
+
 def _transition(
-    rules: tuple[System, tuple[Floor, ...]],
-    params: PyTree,
-    state: PyTree,
-    key: PRNGKeyArray,
-    time: Array | int = 0,
+    rules: _Rules, params: PyTree, state: PyTree, key: PRNGKeyArray, time: Array | int = 0
 ) -> _Step:
-    system, floors = rules
+    system = rules[0]
     policy_key = jax.random.fold_in(key, 2 * time)
     step_key = jax.random.fold_in(key, 2 * time + 1)
-    params = with_fresh_streams(params, policy_key)
-    if system.carry is None:
-        action = system.policy(params, state, policy_key)
-        return _taking(system, floors, params, state, action, policy_key, step_key)
-    result = system.policy(params, state.carry, state.state, policy_key)
-    if not (type(result) is tuple and len(result) == 2) or _layout(result[0]) != _layout(
-        state.carry
-    ):
+    with fresh_streams(params, policy_key) as params:
+        if system.carry is None:
+            carry, action = None, system.policy(params, state, policy_key)
+        else:
+            carry, action = _recalled(system, params, state, policy_key)
+            state = state.state
+        if is_distribution(action) and not _takes_whole(rules, params, state, action, step_key):
+            action = sample_of(action, policy_key)
+        step = _taking(rules, params, state, action, step_key)
+    return step if carry is None else step._replace(following=Remembering(step.following, carry))
+
+
+def _recalled(system: System, params: PyTree, now: Remembering, key: PRNGKeyArray) -> PyTree:
+    result = system.policy(params, now.carry, now.state, key)
+    is_pair = type(result) is tuple and len(result) == 2
+    if not (is_pair and _layout(result[0]) == _layout(now.carry)):
         raise ValueError(
-            f"With a carry, policy must return (carry, action), with a carry of shape "
-            f"{_layout(state.carry)}, not {_layout(result)}."
+            "With a carry, policy must return (carry, action), with a carry of shape "
+            f"{_layout(now.carry)}."
         )
-    carry, action = result
-    step = _taking(system, floors, params, state.state, action, policy_key, step_key)
-    return step._replace(following=Remembering(step.following, jax.tree.map(jnp.asarray, carry)))
+    return jax.tree.map(jnp.asarray, result[0]), result[1]
+
+
+def _takes_whole(
+    rules: _Rules, params: PyTree, state: PyTree, distribution: Any, key: PRNGKeyArray
+) -> bool:
+    """An action may be of any kind, so a system may be written for the distribution itself."""
+    try:
+        jax.eval_shape(lambda: _taking(rules, params, state, Opaque(distribution), key))
+    # Code that wants an array fails in a way of its own.
+    except Exception:
+        return False
+    return True
 
 
 def _action(system: System, params: PyTree, state: PyTree, key: PRNGKeyArray) -> PyTree:
-    action = system.policy(with_fresh_streams(params, key), state, key)
+    with fresh_streams(params, key) as params:
+        action = system.policy(params, state, key)
+        if is_distribution(action) and _takes_whole((system, ()), params, state, action, key):
+            raise ValueError("The theorems need actions, so step must not take a distribution.")
     return jax.tree.map(jnp.asarray, sample_of(action, key) if is_distribution(action) else action)
 
 
-def _taking(
-    system: System,
-    floors: tuple[Floor, ...],
-    params: PyTree,
-    state: PyTree,
-    action: Any,
-    policy_key: PRNGKeyArray,
-    step_key: PRNGKeyArray,
+def _reaction(
+    system: System, params: PyTree, state: PyTree, action: Any, key: PRNGKeyArray
 ) -> _Step:
-    if is_distribution(action):
-        drawn = sample_of(action, policy_key)
-        # A system may want the distribution itself, and then asks the sample for its methods.
-        with contextlib.suppress(AttributeError):
-            return _taking(system, floors, params, state, drawn, policy_key, step_key)
-    following = _as_state("the state from step", system.step(params, state, action, step_key))
+    with fresh_streams(params, key) as params:
+        return _taking((system, ()), params, state, action, key)
+
+
+def _taking(rules: _Rules, params: PyTree, state: PyTree, action: Any, key: PRNGKeyArray) -> _Step:
+    system, floors = rules
+    following = _as_state("the state from step", system.step(params, state, action, key))
     if (layout := _layout(following)) != _layout(state):
         raise ValueError(
             f"step must return a state of shape {_layout(state)}, as reset does, not {layout}."

@@ -25,7 +25,9 @@ Keys = PRNGKeyArray
 
 _SINKHORN_ITERATIONS = 100
 # Each is used in many places, and traced once.
-_act, _react, _advance = map(eqx.filter_jit, (Simulator.act, Simulator.react, Simulator.advance))
+_act = eqx.filter_jit(Simulator.act)
+_react = eqx.filter_jit(Simulator.react)
+_advance = eqx.filter_jit(Simulator.advance)
 
 
 class Effort(eqx.Module):

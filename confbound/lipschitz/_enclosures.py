@@ -138,7 +138,7 @@ class Encloser:
             return self._scan(equation, operands)
         if name == "jax _uniform":
             key = operands[0]
-            low, high = (self._cast(x, x.value.lower.dtype, self.dtype) for x in operands[1:])
+            low, high = map(self._as_floats, operands[1:])
             share = self.anything(equation.outvars[0].aval, key.moves.any())
             share = Enclosure(Interval(*(jnp.clip(x, 0, 1) for x in share.value)), share.slope)
             drawn = _sum(low, _product(share, _sum(high, _negative(low))))
@@ -233,20 +233,23 @@ class Encloser:
             ends = zip(*(each.value for each in operands), strict=True)
             value = Interval(*(evaluated(equation, end)[0] for end in ends))
         elif name == "convert_element_type":
-            return self._cast(x, equation.invars[0].aval.dtype, equation.params["new_dtype"])  # pyright: ignore
+            return self._cast(x, equation.params["new_dtype"])
         else:
             return None
         moves = x.moves.any() if name.startswith("reduce") else x.moves | y.moves
         return self.stepping(value, moves & (value.lower != value.upper))
 
-    def _cast(self, x: Enclosure, old: Any, new: Any) -> Enclosure | None:
+    def _as_floats(self, x: Enclosure) -> Enclosure:
+        may_round = jnp.issubdtype(x.value.lower.dtype, jnp.integer)
+        ends = self._wide(x.value.lower), self._wide(x.value.upper)
+        return Enclosure(iv.outwards(*ends) if may_round else Interval(*ends), x.slope)
+
+    def _cast(self, x: Enclosure, new: Any) -> Enclosure | None:
         if jnp.issubdtype(new, jnp.floating):
             # Half precision is too coarse a staircase to pass for a slope.
             if jnp.finfo(new).bits < 32:
                 return None
-            is_exact = old == np.bool or jnp.issubdtype(old, jnp.floating)
-            ends = self._wide(x.value.lower), self._wide(x.value.upper)
-            return Enclosure(Interval(*ends) if is_exact else iv.outwards(*ends), x.slope)
+            return self._as_floats(x)
         lower, upper = x.value
         if new == np.bool:
             value = Interval((lower > 0) | (upper < 0), (lower != 0) | (upper != 0))

@@ -49,7 +49,7 @@ class _Cover(NamedTuple):
 
     boxes: Interval
     bounds: Float[Array, " boxes"]
-    count: Array
+    size: Array
 
 
 def function(
@@ -186,12 +186,12 @@ def _bracket(
         )
         found = jnp.minimum(steepest(enclose(halves).result.slope), jnp.tile(bounds, 2))
         # The boxes that are there come first, so the new halves fill the next places.
-        fresh = jnp.where(bounds > -jnp.inf, cover.count + jnp.arange(len(places)), capacity)
+        fresh = jnp.where(bounds > -jnp.inf, cover.size + jnp.arange(len(places)), capacity)
         targets = jnp.concatenate([jnp.where(bounds > -jnp.inf, places, capacity), fresh])
         stored = jax.tree.map(
             lambda old, new: old.at[targets].set(new, mode="drop"), cover[:2], (halves, found)
         )
-        return _Cover(*stored, count=cover.count + (bounds > -jnp.inf).sum())
+        return _Cover(*stored, size=cover.size + (bounds > -jnp.inf).sum())
 
     shares = np.random.default_rng(0).uniform(size=(_PER_ROUND, len(low)))
     scattered = jnp.clip(low + jnp.asarray(shares, dtype) * (high - low), low, high)
@@ -201,8 +201,8 @@ def _bracket(
         is_wide = jnp.minimum(cover.bounds.max(), ceiling) > _CLOSE_ENOUGH * seen[2]
         lower, upper = (end[cover.bounds.argmax()] for end in cover.boxes)
         is_tiny = (upper - lower <= _SMALLEST_SHARE * (high - low)).all()
-        is_hopeless = jnp.isinf(cover.bounds.max()) & is_tiny & (cover.count > 1)
-        return is_wide & ~is_hopeless & (cover.count + _PER_ROUND // 2 <= capacity)
+        is_hopeless = jnp.isinf(cover.bounds.max()) & is_tiny & (cover.size > 1)
+        return is_wide & ~is_hopeless & (cover.size + _PER_ROUND // 2 <= capacity)
 
     whole = Interval(*(jnp.tile(end, (capacity, 1)) for end in (low, high)))
     bounds = jnp.full(capacity, -jnp.inf, dtype).at[0].set(jnp.inf)
@@ -220,7 +220,7 @@ def _bracket(
     is_box = (low <= high).all() & jnp.isfinite(high - low).all()
     ends = jnp.where(is_box, lower, 0), jnp.where(is_box, upper, jnp.inf)
     blame = {name: flags[0] for name, flags in enclose(worst).blame.items()}
-    return iv.outwards(*(end.astype(given) for end in ends)), blame
+    return iv.outwards(ends[0].astype(given), ends[1].astype(given)), blame
 
 
 def _secants(points: Array, values: Interval) -> Array:

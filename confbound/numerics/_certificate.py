@@ -252,8 +252,11 @@ def widened(
 
 def complying(certificate: Certificate, compliance: Compliance, is_allowed: Array) -> Certificate:
     """A candidate that its constraints rule out must not look like an improvement."""
-    applies = certificate.applies & (is_allowed | ~certificate.improves)
-    details = certificate.details | {"margins": compliance.margins}
+    is_ruled_out = certificate.improves & ~is_allowed
+    unmet = {f"constraints[{i}]": is_ruled_out & (x < 0) for i, x in enumerate(compliance.margins)}
+    violated = certificate.details.get("violated", {}) | unmet
+    details = certificate.details | {"margins": compliance.margins, "violated": violated}
+    applies = certificate.applies & ~is_ruled_out
     return dataclasses.replace(certificate, applies=applies, details=details, compliance=compliance)
 
 

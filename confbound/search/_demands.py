@@ -87,6 +87,23 @@ class Constraint(_Level):
     def _replace(self, **changes: Any) -> "Constraint":  # pyright: ignore
         return Constraint(**self._asdict() | vars(self) | changes)
 
+    def __eq__(self, other: object) -> bool:
+        """`jit` tells static arguments apart by this."""
+        return super().__eq__(other) is True and self._options() == Constraint._options(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return super().__hash__()
+
+    def __repr__(self) -> str:
+        options = "".join(f", {name}={x!r}" for name, x in self._options().items())
+        return f"{super().__repr__()[:-1]}{options})"
+
+    def _options(self: Any) -> dict[str, Any]:
+        return {name: x for name, x in getattr(self, "__dict__", {}).items() if x is not None}
+
     def tree_flatten(self) -> tuple[tuple[Any, ...], float | None]:
         return (*self, self.return_range, self.discount), self.tail
 

@@ -41,10 +41,15 @@ def test_each_margin_is_just_below_the_truth():
 
 def test_a_gain_that_breaks_one_constraint_is_refused():
     state, certificate = step(GUARD, [0.01, 0.01], [0.03, 0.36])
-    assert state.updates == 0 and not certificate.improves and "margins=" in repr(certificate)
+    assert (
+        state.updates == 0
+        and not certificate.improves
+        and "violated=['constraints[1]']" in repr(certificate)
+    )
     assert (certificate.compliance.margins > 0).tolist() == [True, False, True]
 
 
+@pytest.mark.filterwarnings("ignore:The start breaks")
 def test_from_a_breach_only_steps_that_reduce_it_pass_whatever_they_gain():
     broken, worse, better, safe = [0.5, 0.5], [0.5, 0.9], [0.3, 0.3], [0.03, 0.2]
     state, certificate = step(GUARD, broken, worse)
@@ -57,6 +62,10 @@ def test_from_a_breach_only_steps_that_reduce_it_pass_whatever_they_gain():
     assert certificate.compliance.repairs and all(state.in_breach) and -0.5 < state.certified < -0.4
     state, certificate = step(GUARD, broken, worse, better, safe, [0.01, 0.1])
     assert state.params.tolist() == safe and not any(state.in_breach)
+    # Too near the limit on failures to tell, a loss is no repair.
+    near = [0.0, 0.333]
+    state, _ = step(GUARD, broken, near, [0.0, 0.1])
+    assert state.params.tolist() == near and state.in_breach[1]
 
 
 @pytest.mark.optimised
@@ -113,6 +122,12 @@ def test_a_wrong_range_is_named():
     every_failure = Constraint(lambda *x: -1.0 * RARE.reward.failed(*x), -0.5, return_range=(-1, 0))
     found, certificate = margins(walk(time_limit=30), [every_failure._replace(discount=1)])
     assert found == -np.inf and "constraints[0].return_range" in repr(certificate)
+    wrong = every_failure._replace(discount=1)
+    options = {"constraints": wrong, "propose": lambda *_: 1 / 0, "samples": 2048}
+    assert (
+        improve(walk(time_limit=30), jnp.array(0.0), KEY, **options).reason
+        == "the bound does not apply"
+    )
 
 
 def test_a_constraint_sees_the_last_observation_of_a_gymnax_episode():
@@ -130,9 +145,11 @@ def test_a_constraint_sees_the_last_observation_of_a_gymnax_episode():
             return getattr(env, name)
 
         def step(self, *arguments):
-            return *env.step(*arguments)[:-1], {}
+            observation, *rest = env.step(*arguments)
+            return 2 * observation, *rest
 
-    assert judge(env).breaches[0] > 0.45
+    with pytest.warns(UserWarning, match="The start breaks"):
+        assert judge(env).breaches[0] > 0.45
     with pytest.raises(ValueError, match="needs the last observation"):
         judge(Forgetful())
 
@@ -166,7 +183,10 @@ def test_what_cannot_go_together():
 
 def test_a_constraint_unpacks_as_a_pair_and_never_loses_its_options():
     tail = ALL[2]
-    assert tuple(tail) == (dials.wear, -1.0)
+    assert tuple(tail) == (dials.wear, -1.0) == Constraint(*tail) and "tail=0.1" in repr(tail)
+    assert (
+        tail == tail._replace() != tail._replace(tail=None) and len({tail, Constraint(*tail)}) == 2
+    )
     copies = jax.tree.map(lambda x: x, tail), copy.copy(tail), pickle.loads(pickle.dumps(tail))
     for other in (*copies, tail._replace(at_least=-2)):
         assert (other.tail, other.return_range) == (0.1, (-6.4, 0))

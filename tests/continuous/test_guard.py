@@ -169,6 +169,10 @@ def test_the_sum_of_the_gains_is_rounded_down():
     ("call", "message"),
     [
         (lambda: guard(dials.SYSTEM, attempts=0), "attempts must be a positive"),
+        (
+            lambda: guard(dataclasses.replace(LEAKY, return_range=None), attempts=1).init(0.0),
+            "declares its",
+        ),
         (lambda: guard(None, attempts=1), "must be a continuous.System"),
         (lambda: GUARD.init(jnp.full(2, jnp.nan)), "must be finite"),
         (lambda: GUARD.step(GUARD.init(LOW), jnp.zeros(3), KEY), r"must have shape \(2,\)"),

@@ -69,6 +69,9 @@ class Coin(NamedTuple):
     def sample(self, *, seed):
         return 1.0 * jax.random.bernoulli(seed, self.chance)
 
+    def mean(self):
+        return self.chance
+
     def log_prob(self, value):
         return jnp.log(jnp.where(value, self.chance, 1 - self.chance))
 
@@ -83,13 +86,14 @@ class PositionalCoin(Coin):
 @pytest.mark.parametrize("kind", [Coin, PositionalCoin])
 def test_a_distribution_is_sampled(kind):
     system = paid_its_action(lambda chance, state, key: kind(chance))
+    system = dataclasses.replace(system, reward=lambda s, action, following: 1.0 * (action == 1))
     assert_brackets(certify(system, 0.2, 0.7, KEY, samples=1024), 0.5, 0.1)
 
 
 def test_a_system_that_wants_the_distribution_itself_gets_it():
     system = paid_its_action(lambda chance, state, key: Coin(chance))
-    system = dataclasses.replace(system, reward=lambda s, coin, following: coin.chance / 2)
-    assert_brackets(certify(system, 0.2, 0.7, KEY, samples=1024), 0.25, 0.1)
+    system = dataclasses.replace(system, reward=lambda s, coin, following: coin.mean() ** 2)
+    assert_brackets(certify(system, 0.2, 0.7, KEY, samples=1024), 0.45, 0.03)
 
 
 def test_gymnax_takes_a_carry_and_a_distribution():
@@ -128,6 +132,15 @@ def test_the_dropout_of_an_nnx_module_is_fresh_at_each_step():
     state, certificate = jax.jit(gate.step)(gate.init(Noisy(0.0)), Noisy(1.0), KEY)
     assert_brackets(certificate, 2, 0.25)
     assert state.params.aim[...] == 1
+
+
+def test_a_module_that_writes_to_itself_is_refused():
+    def counting(module, state, key):
+        module.aim[...] += 1
+        return module()
+
+    with pytest.raises(ValueError, match="Keep a policy's memory in `carry`"):
+        certify(paid_its_action(counting), Noisy(0.0), Noisy(1.0), KEY)
 
 
 def test_integers_keys_and_functions_among_the_params_are_left_alone():

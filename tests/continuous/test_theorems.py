@@ -190,13 +190,12 @@ def test_the_thermostat_agrees_with_the_finite_code_on_a_fine_grid():
     stretch = float(cb.lipschitz.kernel(mdp, pair))
     assert found.advantage == pytest.approx(float(cb.advantages(current, pair).coupled), rel=0.01)
     assert found.kernel_lipschitz == pytest.approx(stretch, rel=0.01)
-    assert found.advantage_slope == pytest.approx(finite["L_advantage"], rel=0.2)
+    assert found.advantage_slope == pytest.approx(finite["L_advantage"], rel=0.02)
     distances = found.distance, found.policy_distance, found.config_distance
     expected = [finite[f"D_{name}"] for name in ("kernel", "policy", "config")]
     assert distances == pytest.approx(expected, rel=0.02)
-    for bound, theorem, tolerance in zip((coupled, decoupled), theorems, (0.3, 0.05), strict=True):
+    for bound, theorem, tolerance in zip((coupled, decoupled), theorems, (0.15, 0.01), strict=True):
         certificate = bound(*arguments, **options)
-        print(certificate, theorem, certificate.details, finite, found)
         assert certificate.estimate == pytest.approx(float(theorem.estimate), rel=0.01)
         assert certificate.penalty == pytest.approx(float(theorem.penalty), rel=tolerance)
 
