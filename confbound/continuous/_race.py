@@ -27,7 +27,7 @@ from confbound.continuous._params import (
 from confbound.continuous._sampling import returns_of
 from confbound.continuous._simulator import Program, Simulator, trace
 from confbound.continuous._system import System, horizon_for
-from confbound.numerics import checked_certificate, concrete, finite_or_zero
+from confbound.numerics import MAX_COUNT, checked_certificate, concrete, finite_or_zero
 from confbound.search import Ascent, Height, Point, Price, Sliding, ascend, search_sizes
 
 if TYPE_CHECKING:
@@ -52,6 +52,7 @@ _EPISODES_PER_STEP = 48
 # What the scale is multiplied by when each of them wins.
 _SCALE_FACTORS = (0.85, 0.95, 1.05, 1.2, 1.4)
 _FIRST_SCALE = 0.1
+_PLATEAU_SHARE = 0.25
 _SCALE_LIMITS = (1e-6, 100.0)
 # Under constraints a step is tried on this share of a certificate's episodes, and must clear each
 # level by what the bet will lose and by so many standard errors of the two samples.
@@ -226,16 +227,14 @@ def _race(
         lambda: _by_perturbation(landscape, start, memory.scale, search_key),
         lambda: (start, memory.scale),
     )
-    if landscape.simulator.floors:
+    if not has_gradient:
         return landscape.leaves(perturbed), memory._replace(resume=perturbed, scale=scale)
-    points = jnp.stack([here, perturbed])
-    if has_gradient:
-        climb = functools.partial(_along_gradient, landscape, start, search_key)
-        climbed = jax.lax.cond(refused | memory.prefers_gradient, climb, lambda: start)
-        points = jnp.vstack([points, climbed])
+    climb = functools.partial(_along_gradient, landscape, start, search_key)
+    climbed = jax.lax.cond(refused | memory.prefers_gradient, climb, lambda: start)
+    points = jnp.stack([here, perturbed, climbed])
     worths = landscape.worths(points, jax.random.split(race_key, _RACE_EPISODES))
     gains = worths - worths[0]
-    keeps_up = has_gradient & (gains[-1] >= _HEAD_START * gains[1])
+    keeps_up = gains[2] >= _HEAD_START * gains[1]
     prefers_gradient = jnp.where(refused, keeps_up, memory.prefers_gradient)
     winner = 1 + prefers_gradient
     resume = jnp.where(gains[winner] > 0, points[winner], here)
@@ -270,6 +269,15 @@ def _along_gradient(landscape: _Landscape, start: Flat, key: PRNGKeyArray) -> Fl
     return landscape.flat(ascend(gain, landscape.at(start), landscape.ascent)[0])
 
 
+class _Evolution(NamedTuple):
+    """It `is_at_top` once every episode is on a plateau, from which the only ways lead down."""
+
+    point: Flat
+    scale: Float[Array, ""]
+    steps: Array
+    is_at_top: Bool[Array, ""]
+
+
 def _by_perturbation(
     landscape: _Landscape, start: Flat, scale: Array, key: PRNGKeyArray
 ) -> tuple[Flat, Array]:
@@ -279,23 +287,39 @@ def _by_perturbation(
     which the scale then follows.
     """
 
-    def step(index: Array, state: tuple[Flat, Array]) -> tuple[Flat, Array]:
-        point, scale = state
-        slope_key, line_key = jax.random.split(jax.random.fold_in(key, index))
-        slopes, is_flat = _slopes(landscape, point, scale, slope_key)
+    def step(state: _Evolution) -> _Evolution:
+        slope_key, line_key = jax.random.split(jax.random.fold_in(key, state.steps))
+        slopes, is_flat, plateau = _slopes(landscape, state.point, state.scale, slope_key)
         keys = jax.random.split(line_key, landscape.steering_episodes)
-        point, rung = _best_step(landscape, point, slopes, scale, keys)
+        sizes = state.scale * jnp.array(_STEP_SIZES, start.dtype)
+        if landscape.simulator.floors:
+            point, rung = _best_slide(landscape, state.point, slopes, sizes, keys)
+            is_at_top = jnp.array(False)
+        else:
+            trials = jax.vmap(landscape.projected)(state.point + sizes[:, None] * _unit(slopes[0]))
+            returns = landscape.returns(trials, keys)[0]
+            rung = _mean(returns).argmax()
+            point, is_at_top = trials[rung], (returns[rung] == plateau).all()
         # The scale grows while perturbations change nothing or long steps win, and else shrinks.
         factor = jnp.where(is_flat, 2, jnp.array(_SCALE_FACTORS, scale.dtype)[rung])
-        return point, jnp.clip(scale * factor, *_SCALE_LIMITS)
+        rescaled = jnp.clip(state.scale * factor, *_SCALE_LIMITS)
+        return _Evolution(point, rescaled, state.steps + 1, is_at_top)
 
-    return jax.lax.fori_loop(0, landscape.ascent.steps, step, (start, scale))
+    def goes_on(state: _Evolution) -> Array:
+        return (state.steps < min(landscape.ascent.steps, MAX_COUNT)) & ~state.is_at_top
+
+    first = _Evolution(start, scale, jnp.array(0), jnp.array(False))
+    return jax.lax.while_loop(goes_on, step, first)[:2]
 
 
 def _slopes(
     landscape: _Landscape, point: Flat, scale: Array, key: PRNGKeyArray
-) -> tuple[Float[Array, "constraints+1 trained"], Bool[Array, ""]]:
-    """Those of the net return and of each constraint, and whether hardly anything changed."""
+) -> tuple[Float[Array, "constraints+1 trained"], Array, Array]:
+    """Those of the net return and of each constraint.
+
+    Also whether hardly anything changed, and the best return if that is a plateau: many episodes
+    earn exactly that, though not all.
+    """
     noise_key, trial_key = jax.random.split(key)
     multiples = jnp.asarray(_SCALES, point.dtype)
     noise = jax.random.normal(noise_key, (len(multiples), len(point)), point.dtype)
@@ -311,13 +335,15 @@ def _slopes(
     sums = (ahead - behind) / jnp.sqrt(multiples) @ noise
     # With few params this is the gradient. With many, it is the part that the noise spans.
     slopes = sums / (2 * scale * jnp.sqrt(multiples).mean() * sum(noise.shape))
-    return slopes, (ahead == behind).all(0).mean() > 0.9
+    ties = (returns == returns.max()).mean()
+    plateau = jnp.where((ties > _PLATEAU_SHARE) & (ties < 1), returns.max(), jnp.nan)
+    return slopes, (ahead == behind).all(0).mean() > 0.9, plateau
 
 
-def _best_step(
-    landscape: _Landscape, start: Flat, slopes: Array, scale: Array, keys: PRNGKeyArray
+def _best_slide(
+    landscape: _Landscape, start: Flat, slopes: Array, sizes: Array, keys: PRNGKeyArray
 ) -> tuple[Flat, Array]:
-    """Where the best of `_STEP_SIZES` leads, and which it is. Less of a breach beats any gain."""
+    """The best step along the constraints, and its size's place. Less breach beats any gain."""
     floors = landscape.simulator.floors
     widths = jnp.array([floor.return_range.upper - floor.return_range.lower for floor in floors])
     prices = jnp.zeros(len(floors), landscape.simulator.dtype)
@@ -337,14 +363,7 @@ def _best_step(
         is_level = breach(trial) == breach(best)
         return jnp.where(is_level, trial.value > best.value, breach(trial) < breach(best))
 
-    sizes = scale * jnp.array(_STEP_SIZES, start.dtype)
-    if not floors:
-        direction = _unit(slopes[0])
-        unbeaten = Point(start, jnp.array(-jnp.inf, prices.dtype), prices, slopes, prices)
-        found = search_sizes(lambda x, _: visit(x * direction, x), sizes, unbeaten, is_better)
-        return found.trial.flat, jnp.maximum(found.rung, 0)
-
-    here = visit(jnp.zeros_like(start), scale)
+    here = visit(jnp.zeros_like(start), sizes[-1])
     square = (slopes[0] ** 2).mean()
     squares = jnp.full_like(start, jnp.where(square > 0, square, 1))
 

@@ -117,16 +117,14 @@ class Simulator(eqx.Module):
         return jnp.where(is_discount(self.system, discount), discount, 0)
 
     def start(self, params: PyTree, key: PRNGKeyArray) -> Position:
-        start_key = jax.random.split(key)[0]
-        state = self._cast(detached(_start, self.system, params, start_key))
+        state = self._cast(detached(_start, self.system, params, key))
         return Position(state, jnp.array(True), tuple(floor.start() for floor in self.floors))
 
     def advance(
         self, params: PyTree, position: Position, key: PRNGKeyArray, time: Array | int
     ) -> tuple[Position, Float[Array, ""]]:
         """The next position, and the reward. Equal keys and times give equal noise."""
-        step_key = jax.random.split(key)[1]
-        arguments = (self.system, self.floors), params, position.state, step_key, time
+        arguments = (self.system, self.floors), params, position.state, key, time
         state, reward, ended, others = detached(_transition, *arguments)
         state = self._cast(state)
         reward = reward.astype(self.dtype)
@@ -280,6 +278,8 @@ def _call(system: System, name: str, params: PyTree, *arguments: Any) -> Any:
 
 
 def _start(system: System, params: PyTree, key: PRNGKeyArray) -> PyTree:
+    # The steps fold the numbers from 0 up into the same key.
+    key = jax.random.fold_in(key, np.uint32(2**32 - 1))
     with fresh_streams(params, key) as params:
         state = _as_state("the state from reset", _call(system, "reset", params, key))
     if not any(leaf.size for leaf in jax.tree.leaves(state)):
@@ -303,8 +303,8 @@ def _transition(
     rules: _Rules, params: PyTree, state: PyTree, key: PRNGKeyArray, time: Array | int = 0
 ) -> _Step:
     system = rules[0]
-    policy_key = jax.random.fold_in(key, 2 * time)
-    step_key = jax.random.fold_in(key, 2 * time + 1)
+    # On a CPU each hash is a loop of its own to compile, so the two keys come from one.
+    policy_key, step_key = jax.vmap(jax.random.fold_in, (None, 0))(key, 2 * time + jnp.arange(2))
     with fresh_streams(params, policy_key) as params:
         if system.carry is None:
             carry, action = None, system.policy(params, state, policy_key)

@@ -158,7 +158,7 @@ def _highest_win(wins: Callable[[Array], Array], highest: Array, guesses: int) -
         low, high = bracket
         heights = jnp.concatenate([low[None], low + (high - low) * fractions, high[None]])
         won = wins(jnp.maximum(heights[1:-1], jnp.finfo(highest.dtype).tiny))
-        streak = jnp.cumprod(won).sum()
+        streak = jnp.append(won, False).argmin()
         return heights[streak], heights[streak + 1]
 
     rounds = math.ceil(_ROUNDS * math.log(_GUESSES_PER_ROUND + 1, guesses + 1))
