@@ -16,7 +16,8 @@ import scipy.special
 
 import confbound as cb
 from confbound.lipschitz import _intervals
-from confbound.lipschitz._enclosures import Encloser, Enclosure
+from confbound.lipschitz._calculus import Enclosure
+from confbound.lipschitz._enclosures import Encloser
 from confbound.lipschitz._function import steepest
 from tests import conftest  # noqa: F401
 

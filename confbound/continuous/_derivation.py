@@ -38,7 +38,8 @@ def constants_on_box(
 
     Returns:
         A function `(params, new_params) -> Constants`, to give to the system as its `constants`.
-        It is pure, and has no gradient.
+        It is pure, and has no gradient. It is about the system as it is now, so derive it again
+        if you replace one of the system's functions.
 
     Examples:
         >>> import dataclasses, jax

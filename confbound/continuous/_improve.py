@@ -79,7 +79,7 @@ def safe_update(
         horizon: Where episodes are cut off, as in `certify`.
         confidence: The chance that the interval, the margins and the breaches all hold.
         optimizer: An optax optimiser, which turns gradients into directions. The step size is
-            searched for. By default the gradients are used as they are.
+            searched for. By default it is Adam for a `bound`, and else the plain gradient.
         steps: The most search steps.
         trainable: Booleans in the shape of `params`, or a predicate on leaves, that say which
             floating arrays may change. By default it is the system's `trainable`, or else all of

@@ -11,10 +11,10 @@ from jaxtyping import Array, Float
 
 from confbound.continuous._simulator import norm
 from confbound.lipschitz import Layer, layer_by_layer, layers_of, operator_norm
-from confbound.numerics import as_array, concrete, float_dtype, refuse_narrowing, round_up
+from confbound.numerics import as_array, as_count, concrete, float_dtype, refuse_narrowing, round_up
 
 
-def lipschitz_bound(network: Any) -> Float[Array, ""]:
+def lipschitz_bound(network: Any, *, inputs: int | None = None) -> Float[Array, ""]:
     """An upper bound on the Euclidean Lipschitz constant of a matrix or a plain network.
 
     A plain network is a chain of affine layers and activations. The known activations are
@@ -26,6 +26,7 @@ def lipschitz_bound(network: Any) -> Float[Array, ""]:
     Args:
         network: A matrix, an Equinox or `flax.nnx` module, or `module.bind(variables)` for one of
             `flax.linen`. It is called on one vector.
+        inputs: The length of that vector, if the network would take several.
 
     Returns:
         The bound, rounded up. It is differentiable.
@@ -35,16 +36,19 @@ def lipschitz_bound(network: Any) -> Float[Array, ""]:
         >>> round(float(cb.continuous.lipschitz_bound([[3.0, 4.0]])), 3)
         5.0
     """
-    return layer_by_layer(_layers("network", network))
+    return layer_by_layer(_layers("network", network, inputs))
 
 
-def shift_bound(network: Any, new_network: Any, radius: ArrayLike) -> Float[Array, ""]:
+def shift_bound(
+    network: Any, new_network: Any, radius: ArrayLike, *, inputs: int | None = None
+) -> Float[Array, ""]:
     """An upper bound on ‖new_network(x) - network(x)‖ over all inputs with ‖x‖ ≤ radius.
 
     Args:
         network: As for `lipschitz_bound`.
         new_network: One with the same shapes and activations.
         radius: The largest Euclidean norm of an input.
+        inputs: As for `lipschitz_bound`.
 
     Returns:
         The bound, rounded up. It is differentiable.
@@ -54,7 +58,8 @@ def shift_bound(network: Any, new_network: Any, radius: ArrayLike) -> Float[Arra
         >>> round(float(cb.continuous.shift_bound([[3.0, 4.0]], [[3.0, 4.5]], radius=2)), 3)
         1.0
     """
-    layers, new_layers = _layers("network", network), _layers("new_network", new_network)
+    layers = _layers("network", network, inputs)
+    new_layers = _layers("new_network", new_network, inputs)
     if _architecture(layers) != _architecture(new_layers):
         raise ValueError("new_network must have the shapes and activations of network.")
     size = as_array("radius", radius)
@@ -72,7 +77,7 @@ def shift_bound(network: Any, new_network: Any, radius: ArrayLike) -> Float[Arra
     return jnp.where(jnp.isnan(shift), jnp.inf, shift)
 
 
-def _layers(name: str, network: Any) -> list[Layer]:
+def _layers(name: str, network: Any, inputs: int | None) -> list[Layer]:
     refuse_narrowing(name, network)
     if not callable(network):
         matrix = as_array(name, network)
@@ -87,7 +92,7 @@ def _layers(name: str, network: Any) -> list[Layer]:
         abs(x).max(initial=0) < float("inf") for x in map(concrete, weights) if x is not None
     ):
         raise ValueError(f"{name} must have finite weights.")
-    layers = layers_of(network, _input_of(name, network, weights))
+    layers = layers_of(network, _input_of(name, network, weights, inputs))
     if layers is None:
         raise ValueError(
             f"The slope of {name} is not known: it must be a chain of affine layers and "
@@ -97,15 +102,25 @@ def _layers(name: str, network: Any) -> list[Layer]:
     return layers
 
 
-def _input_of(name: str, network: Any, weights: list[Array]) -> jax.ShapeDtypeStruct:
-    """Its length is that of a side of one of the matrices."""
-    sides = dict.fromkeys(side for x in weights if x.ndim == 2 for side in x.shape)
-    for shape in (*((side,) for side in sides), ()) if sides else ():
+def _input_of(
+    name: str, network: Any, weights: list[Array], inputs: int | None
+) -> jax.ShapeDtypeStruct:
+    """Unless it is given, its length is that of a side of one of the matrices."""
+    sides = {side for x in weights if x.ndim == 2 for side in x.shape}
+    sides = sides if inputs is None else {as_count("inputs", inputs)}
+    fitting = {}
+    for shape in [()] * (1 in sides) + [(side,) for side in sides]:
         like = jax.ShapeDtypeStruct(shape, float_dtype(*weights))
         # Each library has errors of its own for an input that does not fit.
         with contextlib.suppress(Exception):
             jax.eval_shape(lambda x: network(x), like)
-            return like
+            fitting[like.size] = like
+    if len(fitting) > 1:
+        raise ValueError(
+            f"{name} takes vectors of lengths {sorted(fitting)}. Say which, as inputs."
+        )
+    if fitting:
+        return fitting.popitem()[1]
     raise ValueError(
         f"{name} must be a matrix, an equinox or flax.nnx module, or a bound flax.linen one, that "
         f"takes one vector. This {type(network).__name__} is not: use lipschitz.function."

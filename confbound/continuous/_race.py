@@ -43,6 +43,7 @@ _SEARCH_NEGLECTS = 0.005
 _HEAD_START = 0.5
 _GRADIENT_EPISODES = 256
 _RACE_EPISODES = 512
+_BOUND_CLIMBS = 3
 # Perturbations come in opposite pairs, at each of these multiples of the present scale.
 _SCALES = np.repeat([0.4, 1.0, 2.5], 24)
 _EPISODES_PER_PERTURBATION = 2
@@ -71,9 +72,7 @@ def settled(judge: Judge, params: PyTree, ascent: Ascent) -> tuple[PyTree, Ascen
     # No step leads away from an infinity.
     check_params("params", free, jax.tree.map(lambda _: 0, free))
     mask = mask_of(params, named_leaves(free))
-    optimizer = ascent.optimizer or _plain_gradient()
-    ascent = dataclasses.replace(ascent, trainable=mask, optimizer=optimizer)
-    return eqx.combine(free, fixed), ascent
+    return eqx.combine(free, fixed), dataclasses.replace(ascent, trainable=mask)
 
 
 @functools.cache
@@ -183,6 +182,8 @@ class Racer:
         # A chance of failure has no gradient, so only perturbations can steer along one.
         may_climb = system.differentiable and not judge.floors and bound is None
         self._bound = bound
+        # A bound that judges too must be asked about the step that it was climbed for.
+        self._climbs = _BOUND_CLIMBS if judge.bound is None else 1
         self._has_gradient = may_climb and _has_gradient(landscape, start)
         self._memory = _Memory(start, jnp.array(_FIRST_SCALE, start.dtype), jnp.array(False))
         self._params = params
@@ -192,8 +193,16 @@ class Racer:
         self._params = params
         landscape = self._survey(params, failure)
         if self._bound is not None:
-            return eqx.combine(_climb_bound(landscape, self._bound, key), params)
-        free, self._memory = _race(landscape, self._memory, refused, key, self._has_gradient)
+            free, self._memory = _climb_bound(
+                landscape,
+                self._memory,
+                refused & (self._climbs > 1),
+                key,
+                self._bound,
+                self._climbs,
+            )
+        else:
+            free, self._memory = _race(landscape, self._memory, refused, key, self._has_gradient)
         return eqx.combine(free, params)
 
 
@@ -242,20 +251,38 @@ def _race(
 
 
 @eqx.filter_jit
-def _climb_bound(landscape: _Landscape, bound: Bound, key: PRNGKeyArray) -> PyTree:
-    """The trained leaves at which a bound's lower end, on fixed noise, is highest net of cost."""
-    bound_key, floor_key = jax.random.split(key)
-    system, params, price = landscape.simulator.system, landscape.params, landscape.price
+def _climb_bound(
+    landscape: _Landscape,
+    memory: _Memory,
+    refused: Array,
+    key: PRNGKeyArray,
+    bound: Bound,
+    climbs: int,
+) -> tuple[PyTree, _Memory]:
+    """Maximises a bound's lower end, net of cost, and then again from where that leads.
 
-    def height(candidate: PyTree) -> Height:
-        gross = checked_certificate(bound(system, params, candidate, bound_key))
-        net = price.net(gross, price.cost(params), price.cost(candidate))
-        if not landscape.simulator.floors:
-            return Height(net.lower)
-        keys = jax.random.split(floor_key, landscape.steering_episodes)
-        return Height(net.lower, landscape.height(landscape.flat(candidate), keys)[1])
+    One step of a cautious bound may gain too little for paired episodes to show.
+    """
+    system, price = landscape.simulator.system, landscape.price
+    ascent = dataclasses.replace(landscape.ascent, steps=-(-landscape.ascent.steps // climbs))
 
-    return landscape.ascent.partition(ascend(height, params, landscape.ascent)[0])[0]
+    def climb(point: Flat, key: PRNGKeyArray) -> tuple[Flat, None]:
+        bound_key, floor_key = jax.random.split(key)
+        params = landscape.at(point)
+
+        def height(candidate: PyTree) -> Height:
+            gross = checked_certificate(bound(system, params, candidate, bound_key))
+            net = price.net(gross, price.cost(params), price.cost(candidate))
+            if not landscape.simulator.floors:
+                return Height(net.lower)
+            keys = jax.random.split(floor_key, landscape.steering_episodes)
+            return Height(net.lower, landscape.height(landscape.flat(candidate), keys)[1])
+
+        return landscape.flat(ascend(height, params, ascent)[0]), None
+
+    start = jnp.where(refused, memory.resume, landscape.flat(landscape.params))
+    point, _ = jax.lax.scan(climb, start, jax.random.split(key, climbs))
+    return landscape.leaves(point), memory._replace(resume=point)
 
 
 def _along_gradient(landscape: _Landscape, start: Flat, key: PRNGKeyArray) -> Flat:
@@ -266,7 +293,9 @@ def _along_gradient(landscape: _Landscape, start: Flat, key: PRNGKeyArray) -> Fl
     def gain(params: PyTree) -> Height:
         return Height(landscape.worths(landscape.flat(params)[None], keys)[0] - baseline)
 
-    return landscape.flat(ascend(gain, landscape.at(start), landscape.ascent)[0])
+    optimizer = landscape.ascent.optimizer or _plain_gradient()
+    ascent = dataclasses.replace(landscape.ascent, optimizer=optimizer)
+    return landscape.flat(ascend(gain, landscape.at(start), ascent)[0])
 
 
 class _Evolution(NamedTuple):

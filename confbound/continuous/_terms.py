@@ -18,7 +18,7 @@ from confbound import transport
 from confbound.continuous._limits import discount_weights
 from confbound.continuous._simulator import Position, Simulator, norm
 from confbound.continuous._slopes import Distance, Vector, apart, jumps, slope
-from confbound.numerics import frozen, largest
+from confbound.numerics import frozen, largest, magnitude
 
 States = Float[Array, "states n"]
 Keys = PRNGKeyArray
@@ -52,6 +52,14 @@ class Estimate(NamedTuple):
         return Estimate(values.mean(), norm(values - values.mean()) / max(1, len(values) - 1))
 
 
+class Advantage(NamedTuple):
+    """An `Estimate`, and about the most that the horizon leaves out of it."""
+
+    mean: Float[Array, ""]
+    error: Float[Array, ""]
+    cut: Float[Array, ""]
+
+
 class Survey:
     """Samples the terms for one update, each when it is first asked for.
 
@@ -80,21 +88,24 @@ class Survey:
         self._noise = jax.random.split(noise_key, (len(self.region), effort.rollouts))
 
     @functools.cached_property
-    def advantage(self) -> Estimate:
+    def advantage(self) -> Advantage:
         """𝔸."""
         return self.expected_advantage(self.new, self.new)
 
-    def expected_advantage(self, actor: PyTree, mover: PyTree) -> Estimate:
+    def expected_advantage(self, actor: PyTree, mover: PyTree) -> Advantage:
         """That of one step with the policy of `actor` and the configuration of `mover`."""
         advantage = functools.partial(self._advantage, actor, mover)
-        return Estimate.of(jax.vmap(advantage)(self.occupancy, self._keys))
+        values, sizes = jax.vmap(advantage)(self.occupancy, self._keys)
+        late_states = 2 * self.simulator.discount**self.effort.horizon * magnitude(values).mean()
+        late_steps = 0 if self.effort.critic is not None else _continuation(sizes.mean(0))
+        return Advantage(*Estimate.of(values), cut=late_states + late_steps)
 
     @functools.cached_property
     def advantage_slope(self) -> Array:
         """‖A‖_L."""
 
         def at(new: PyTree, state: Vector, keys: Keys) -> Array:
-            gradient = jax.grad(functools.partial(self._advantage, new, new))
+            gradient = jax.grad(lambda *where: self._advantage(new, new, *where)[0])
             mean = jax.vmap(gradient, (None, 0))(state, keys).mean(0)
             return slope(mean[None], state, self.distance)
 
@@ -204,21 +215,30 @@ class Survey:
         """Whether either pair's next state or reward does, between two states of the region."""
 
         def between(start: Vector, end: Vector, key: PRNGKeyArray) -> Array:
-            def of(params: PyTree) -> Array:
-                step = functools.partial(self._step, params, params, key=key)
-                moves = jumps(lambda x: step(x)[0], start, end, self.distance)
-                return moves | jumps(lambda x: step(x)[1][None], start, end)
-
-            return of(frozen(self.old)) | of(frozen(self.new))
+            steps = (
+                functools.partial(self._step, x, x, key=key) for x in frozen((self.old, self.new))
+            )
+            return jnp.array([self._either_jumps(step, start, end) for step in steps]).any()
 
         return self._on_any_segment(between)
 
-    def policy_jumps(self) -> Bool[Array, ""]:
+    def actions_jump(self) -> Bool[Array, ""]:
+        """Whether a policy does, or what follows does between the two policies' actions."""
+
         def between(start: Vector, end: Vector, key: PRNGKeyArray) -> Array:
-            sides = (functools.partial(self._act, x, key=key) for x in frozen((self.old, self.new)))
-            return jnp.array([jumps(act, start, end) for act in sides]).any()
+            acts = [functools.partial(self._act, x, key=key) for x in frozen((self.old, self.new))]
+            found = [jumps(act, start, end) for act in acts]
+            for params in frozen((self.old, self.new)):
+                react = functools.partial(self._react, params, start, key=key)
+                found.append(self._either_jumps(react, acts[0](start), acts[1](start)))
+            return jnp.array(found).any()
 
         return self._on_any_segment(between)
+
+    def _either_jumps(self, step: Callable[[Vector], Any], start: Vector, end: Vector) -> Array:
+        """The next state, or the reward."""
+        moves = jumps(lambda x: step(x)[0], start, end, self.distance)
+        return moves | jumps(lambda x: step(x)[1][None], start, end)
 
     def _on_any_segment(self, test: Callable[[Vector, Vector, PRNGKeyArray], Array]) -> Array:
         return jax.vmap(test)(self.region, jnp.roll(self.region, 1, 0), self._noise[:, 0]).any()
@@ -253,14 +273,20 @@ class Survey:
             raise ValueError(f"states must be a batch of states, each with {old.shape[1]} numbers.")
         return jnp.concatenate(parts)
 
-    def _advantage(self, actor: PyTree, mover: PyTree, state: Vector, key: PRNGKeyArray) -> Array:
-        """One sample of A: a step of either pair, and from there the current pair."""
+    def _advantage(
+        self, actor: PyTree, mover: PyTree, state: Vector, key: PRNGKeyArray
+    ) -> tuple[Array, Array]:
+        """One sample of A: a step of either pair, and from there the current pair.
+
+        Also the size of what each later step adds to it.
+        """
         step_key, later_key = jax.random.split(key)
         old, old_reward = self._step(self.old, self.old, state, step_key)
         new, new_reward = self._step(actor, mover, state, step_key)
         later = jax.vmap(self._rewards_from, (0, None))(jnp.stack([old, new]), later_key)
         # Subtracting step by step keeps a small gain from being lost in two large values.
-        return new_reward - old_reward + self.simulator.discount * (later[1] - later[0]).sum()
+        differences = self.simulator.discount * (later[1] - later[0])
+        return new_reward - old_reward + differences.sum(), magnitude(differences)
 
     def _value(self, state: Vector, key: PRNGKeyArray) -> Array:
         return self._rewards_from(state, key).sum()
@@ -352,6 +378,15 @@ class Survey:
     def _pay(self, params: PyTree, state: Vector, action: Vector, following: Vector) -> Array:
         given = self.unflatten(state), self._unflatten_action(action), self.unflatten(following)
         return self.simulator.pay(params, *given)
+
+
+def _continuation(sizes: Float[Array, " steps"]) -> Float[Array, ""]:
+    """The sum of the terms after these, if they fall as the last did. `inf` if those did not."""
+    part = max(1, len(sizes) // 4)
+    last, earlier = sizes[-part:].sum(), sizes[-2 * part : -part].sum()
+    falls = last < earlier
+    ratio = frozen(last / jnp.where(falls, earlier - last, 1))
+    return jnp.where(falls | (last == 0), last * ratio, jnp.inf)
 
 
 def _unflattening(tree: PyTree) -> Callable[[Vector], PyTree]:

@@ -13,14 +13,13 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 from confbound.continuous._certify import Question, checked_sampling, posed
 from confbound.continuous._params import Stack, check_alike, check_params, sanitised
 from confbound.continuous._system import System, has_episodes, horizon_for
-from confbound.continuous._terms import Effort, Estimate, Survey
+from confbound.continuous._terms import Advantage, Effort, Survey
 from confbound.numerics import (
     Certificate,
     as_count,
     as_function,
     checked_key,
     concrete,
-    magnitude,
     refuse_large,
     snapshot,
 )
@@ -34,6 +33,9 @@ _PROBES = 192
 _ROLLOUTS = 16
 # The default horizon leaves out this share of the discounted steps.
 _NEGLECTED = 1e-3
+# With fewer, a standard error says little.
+_FEWEST_SAMPLES = 64
+_DIES_OUT = "the effect of a step dies out within the horizon"
 
 
 class Terms(eqx.Module):
@@ -41,7 +43,7 @@ class Terms(eqx.Module):
 
     Attributes:
         advantage: 𝔸, the mean gain of one step of the candidate, from the current pair's states.
-        advantage_error: Its standard error.
+        advantage_error: Its standard error, plus about what the horizon leaves out.
         advantage_slope: ‖A‖_L, the largest slope of that gain as a function of the state.
         distance: D, the mean Wasserstein distance between the two pairs' next states.
         distance_error: Its standard error.
@@ -103,7 +105,7 @@ def terms(
     Returns:
         `.advantage` 𝔸, `.advantage_slope` ‖A‖_L, `.distance` D, `.policy_distance` D_π,
         `.config_distance` D_p, `.kernel_lipschitz` ℓ, and `.occupancy_shift`, which is Theorem 4.1.
-        Also the standard errors `.advantage_error` and `.distance_error`, the `.states` that were
+        Also the errors `.advantage_error` and `.distance_error`, the `.states` that were
         probed, whether Theorem 6.2 `.applies`, and if not, which conditions are `.violated`.
 
     Examples:
@@ -222,6 +224,8 @@ def _sampled(
 ) -> Result:
     """Checks the input, and runs the compiled formula unless the system's form rules it out."""
     sampling = checked_sampling(system, samples, horizon, critic)
+    if sampling.samples < _FEWEST_SAMPLES:
+        raise ValueError(f"samples must be at least {_FEWEST_SAMPLES}, not {samples}.")
     check_params("params", params, params)
     check_alike("new_params", params, new_params)
     check_params("new_params", new_params, params)
@@ -294,10 +298,11 @@ def _occupancy_shift(survey: Survey, errors: Array | float) -> tuple[Array, dict
 
 def _terms(survey: Survey, errors: Array, valid: Array) -> Terms:
     shift, violated = _occupancy_shift(survey, 0)
+    violated[_DIES_OUT] = jnp.isinf(survey.advantage.cut)
     applies = valid & ~_any(violated) & jnp.isfinite(shift + survey.advantage.mean)
     return Terms(
         advantage=survey.advantage.mean,
-        advantage_error=survey.advantage.error,
+        advantage_error=survey.advantage.error + survey.advantage.cut,
         advantage_slope=survey.advantage_slope,
         distance=survey.kernel_distance.mean,
         distance_error=survey.kernel_distance.error,
@@ -325,7 +330,8 @@ def _decoupled(survey: Survey, errors: Array, valid: Array) -> Certificate:
     margin = 1 - discount * new_config * (1 + new_policy)
     violated = _conditions(survey, margin, "γL_p'(1 + L_π') < 1") | {
         "both pairs have one reward": survey.rewards_differ(),
-        "actions are floats with no jump": survey.policy_jumps() | (not survey.has_float_actions),
+        "actions are floats, with no jump in or after them": survey.actions_jump()
+        | (not survey.has_float_actions),
     }
     roughness = (1 + config) * (1 + policy) + (1 + new_config) * (1 + new_policy)
     factor = roughness * survey.u_lipschitz
@@ -345,21 +351,19 @@ def _decoupled(survey: Survey, errors: Array, valid: Array) -> Certificate:
 
 def _certificate(
     survey: Survey,
-    advantages: list[Estimate],
+    advantages: list[Advantage],
     penalty: Array,
     errors: Array,
     valid: Array,
     violated: dict[str, Array],
     details: dict[str, Array],
 ) -> Certificate:
-    """From terms for one step. The horizon cuts both the episodes and the rollouts short."""
+    """From terms for one step."""
     discount = survey.simulator.discount
-    neglected = 2 * discount**survey.effort.horizon
-    for mean, error in advantages:
-        size = magnitude(mean) + error * math.sqrt(survey.effort.samples)
-        penalty += errors * error + neglected * size
+    penalty += sum(errors * each.error + each.cut for each in advantages)
+    violated = violated | {_DIES_OUT: jnp.isinf(jnp.array([x.cut for x in advantages])).any()}
     return Certificate(
-        sum(mean for mean, _ in advantages) / (1 - discount),
+        sum(each.mean for each in advantages) / (1 - discount),
         penalty / (1 - discount),
         applies=valid & ~_any(violated),
         about="simulator",

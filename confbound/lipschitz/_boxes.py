@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from confbound.lipschitz import _intervals as iv
-from confbound.lipschitz._enclosures import Encloser, Enclosure
+from confbound.lipschitz._calculus import Enclosure
+from confbound.lipschitz._enclosures import Encloser
 from confbound.lipschitz._function import in_one_vector, steepest
 from confbound.numerics import Interval, frozen
 

@@ -16,8 +16,9 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from jaxtyping import Array
 
-from confbound.lipschitz import _intervals as iv
-from confbound.lipschitz._walk import Symbol, evaluated, name_of, walk
+from confbound.lipschitz import _calculus as calculus, _intervals as iv
+from confbound.lipschitz._calculus import Enclosure
+from confbound.lipschitz._walk import Symbol, evaluated, is_impure, name_of, walk
 from confbound.numerics import FULL, Interval, select
 
 # Their branches agree where they meet.
@@ -37,29 +38,6 @@ _MOVES = {
 _SUMS = {"reduce_sum": _ALL, "cumsum": _ALL, "scatter-add": slice(0, 3, 2)}
 _RISING_STEPS = ("floor", "ceil", "round", "sign")
 _LOGIC = ("and", "or", "reduce_and", "reduce_or")
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Enclosure(Symbol):
-    """Encloses an array over the box.
-
-    Attributes:
-        value: Floats are held in the dtype of the slopes. None for a random key, which may be any.
-        slope: It has one more axis, last, for the directions.
-    """
-
-    value: Any
-    slope: Interval
-
-    @property
-    def moves(self) -> Array:
-        """Whether each entry may vary along any of the directions."""
-        return ((self.slope.lower != 0) | (self.slope.upper != 0)).any(-1)
-
-    @property
-    def is_settled(self) -> Array:
-        return self.value.lower == self.value.upper
 
 
 @dataclasses.dataclass
@@ -82,14 +60,15 @@ class Encloser:
     def lifted(self, array: Any) -> Enclosure:
         if isinstance(array, Enclosure):
             return array
-        if jnp.issubdtype(jax.typeof(array).dtype, jax.dtypes.prng_key):
+        if isinstance(array, jax.Ref) or not _is_real(jax.typeof(array).dtype):
             return self.anything(array, False)
         array = jnp.asarray(array)
         if not jnp.issubdtype(array.dtype, jnp.floating):
             return self.stepping(iv.point(array), False)
-        return self.stepping(
+        flat = self.stepping(
             iv.unbounded_where(jnp.isnan(array), iv.point(self._wide(array))), False
         )
+        return Enclosure(flat.value, flat.slope, jnp.isnan(array).any())
 
     def stepping(self, value: Interval, jumps: Any) -> Enclosure:
         """Flat, except where it jumps."""
@@ -117,10 +96,12 @@ class Encloser:
     def _apply(self, equation: JaxprEqn, given: list[Any]) -> list[Enclosure]:
         name = name_of(equation)
         operands = [self.lifted(x) for x in given]
-        results = self._ruled(name, equation, operands, given)
-        if results is None:
-            moves = _any([x.moves.any() for x in operands])
-            results = [self.anything(x.aval, moves) for x in equation.outvars]
+        moves = _any([x.moves.any() for x in operands]) | is_impure(equation)
+        unknown = [self.anything(x.aval, moves) for x in equation.outvars]
+        has_rule = name in ("scan", "cond") or not is_impure(equation)
+        results = (has_rule and self._ruled(name, equation, operands, given)) or unknown
+        takes_nan = _any([x.may_be_nan for x in operands])
+        results = [_after_nan(*each, takes_nan) for each in zip(results, unknown, strict=True)]
         if name not in ("scan", *_CONTINUOUS):
             is_culprit = _is_unbounded(results) & ~_is_unbounded(operands)
             self._accuse({name: is_culprit})
@@ -141,7 +122,9 @@ class Encloser:
             low, high = map(self._as_floats, operands[1:])
             share = self.anything(equation.outvars[0].aval, key.moves.any())
             share = Enclosure(Interval(*(jnp.clip(x, 0, 1) for x in share.value)), share.slope)
-            drawn = _sum(low, _product(share, _sum(high, _negative(low))))
+            drawn = calculus.add(
+                low, calculus.multiply(share, calculus.add(high, calculus.negative(low)))
+            )
             limits = low.value.lower, jnp.maximum(low.value.upper, high.value.upper)
             return [Enclosure(Interval(*(jnp.clip(x, *limits) for x in drawn.value)), drawn.slope)]
         kinds = [x.aval.dtype for x in (*equation.invars, *equation.outvars)]  # pyright: ignore
@@ -153,6 +136,12 @@ class Encloser:
         if name == "cond":
             branches = [self.run(x, given[1:]) for x in equation.params["branches"]]
             return [self._choice(operands[0], cases) for cases in zip(*branches, strict=True)]
+        if name == "scatter" and equation.params["update_jaxpr"] is not None:
+            return None
+        if name in ("dot_general", "conv_general_dilated") and jnp.issubdtype(
+            kinds[-1], jnp.floating
+        ):
+            return [self._bilinear(equation, list(map(self._as_floats, operands)), given)]
         is_float = all(jnp.issubdtype(kind, jnp.floating) for kind in (kinds[0], kinds[-1]))
         if name in _MOVES or (name in _SUMS and is_float):
             return self._linear(name, equation, operands)
@@ -163,7 +152,7 @@ class Encloser:
             shape = equation.outvars[0].aval.shape  # pyright: ignore
             value = Interval(*(jnp.broadcast_to(x, shape) for x in result.value))
             slope = (jnp.broadcast_to(x, (*shape, self.directions)) for x in result.slope)
-            return [Enclosure(value, Interval(*slope))]
+            return [Enclosure(value, Interval(*slope), result.may_be_nan)]
         if any(jnp.issubdtype(kind, jnp.floating) for kind in kinds):
             return None
         exact = [self.lifted(x) for x in evaluated(equation, [x.value.lower for x in operands])]
@@ -187,6 +176,12 @@ class Encloser:
         places = range(len(operands))[(_MOVES | _SUMS)[name]]
 
         def moved(*arrays: Array) -> list[Array]:
+            if name == "scatter-add":
+                # The equation's own adder is for its own dtype.
+                options = {k: x for k, x in equation.params.items() if not k.startswith("update_")}
+                return [
+                    jax.lax.scatter_add(arrays[0], operands[1].value.lower, arrays[1], **options)
+                ]
             chosen = dict(zip(places, arrays, strict=True))
             return evaluated(
                 equation, [chosen.get(i, x.value.lower) for i, x in enumerate(operands)]
@@ -218,7 +213,7 @@ class Encloser:
         if name == "select_n":
             return self._choice(x, operands[1:])
         if name in ("max", "min"):
-            return _larger(x, y) if name == "max" else _smaller(x, y)
+            return calculus.larger(x, y) if name == "max" else calculus.smaller(x, y)
         if name in ("lt", "le", "gt", "ge"):
             compare = getattr(jax.lax, name)
             ends = compare(x.value.lower, y.value.upper), compare(x.value.upper, y.value.lower)
@@ -258,47 +253,48 @@ class Encloser:
         limits = jnp.iinfo(new)
         fits = (self._wide(lower) >= limits.min / 2) & (self._wide(upper) <= limits.max / 2)
         cast = self.stepping(value, x.moves & (value.lower != value.upper))
-        return _where(fits, cast, self.anything(value.lower, x.moves))
+        return calculus.where(fits, cast, self.anything(value.lower, x.moves))
 
     def _choice(self, index: Enclosure, cases: Sequence[Enclosure]) -> Enclosure:
         first, last = (end.astype("int32") for end in index.value)
         chosen = cases[0]
         for number, case in enumerate(cases[1:], 1):
             both = Enclosure(iv.hull(chosen.value, case.value), iv.hull(chosen.slope, case.slope))
-            chosen = _where(first >= number, case, _where(last >= number, both, chosen))
+            chosen = calculus.where(
+                first >= number, case, calculus.where(last >= number, both, chosen)
+            )
         jumps = index.moves & ~index.is_settled & (not self.is_continuous)
-        return Enclosure(chosen.value, iv.unbounded_where(jumps[..., None], chosen.slope))
+        slope = iv.unbounded_where(jumps[..., None], chosen.slope)
+        return Enclosure(chosen.value, slope, _any([case.may_be_nan for case in cases]))
 
     def _arithmetic(
         self, name: str, equation: JaxprEqn, operands: list[Enclosure], given: list[Any]
     ) -> Enclosure | None:
         x, y = operands[0], operands[-1]
         if name == "neg":
-            return _negative(x)
+            return calculus.negative(x)
         if name in iv.UNARY:
-            return _unary(name, x)
+            return calculus.unary(name, x)
         if name in ("add", "add_any", "sub"):
-            return _sum(x, _negative(y) if name == "sub" else y)
+            return calculus.add(x, calculus.negative(y) if name == "sub" else y)
         if name == "mul":
-            return _unary("square", x) if given[0] is given[1] else _product(x, y)
+            return calculus.unary("square", x) if given[0] is given[1] else calculus.multiply(x, y)
         if name == "div":
-            return _product(x, _power(y, -1))
+            return calculus.multiply(x, calculus.power(y, -1))
         if name == "integer_pow" and equation.params["y"] != 0:
-            return _power(x, equation.params["y"])
+            return calculus.power(x, equation.params["y"])
         if name == "pow" and jnp.issubdtype(y.value.lower.dtype, jnp.floating):
-            raised = _unary("exp", _product(y, _unary("log", x)))
-            return _where(
+            raised = calculus.unary("exp", calculus.multiply(y, calculus.unary("log", x)))
+            return calculus.where(
                 x.value.lower > 0, raised, self.anything(raised.value.lower, x.moves | y.moves)
             )
         if name == "clamp":
-            return _smaller(_larger(operands[1], x), y)
+            return calculus.smaller(calculus.larger(operands[1], x), y)
         if name in ("reduce_max", "reduce_min"):
             axes = tuple(equation.params["axes"])
             if name == "reduce_max":
-                return _largest(x, axes)
-            return _negative(_largest(_negative(x), axes))
-        if name in ("dot_general", "conv_general_dilated"):
-            return self._bilinear(equation, operands, given)
+                return calculus.largest(x, axes)
+            return calculus.negative(calculus.largest(calculus.negative(x), axes))
         return None
 
     def _bilinear(
@@ -339,11 +335,15 @@ class Encloser:
             results = inner.run(options["jaxpr"], [*operands[:fixed], *carry, *rows])
             return results[:carried], (results[carried:], inner.blame)
 
-        start, rows = operands[fixed : fixed + carried], operands[fixed + carried :]
+        start = operands[fixed : fixed + carried]
+        rows = [
+            Enclosure(x.value, x.slope, jnp.broadcast_to(x.may_be_nan, options["length"]))
+            for x in operands[fixed + carried :]
+        ]
         order = {"length": options["length"], "reverse": options["reverse"]}
         last, (stacked, blame) = jax.lax.scan(step, start, rows, **order)
         self._accuse(blame)
-        return [*last, *stacked]
+        return [*last, *(Enclosure(x.value, x.slope, x.may_be_nan.any()) for x in stacked)]
 
 
 def _is_real(dtype: Any) -> bool:
@@ -351,67 +351,21 @@ def _is_real(dtype: Any) -> bool:
 
 
 def _any(flags: Sequence[Array]) -> Array:
-    return functools.reduce(jnp.logical_or, flags)
+    return functools.reduce(jnp.logical_or, flags, jnp.array(False))
 
 
 def _is_unbounded(enclosures: Sequence[Enclosure]) -> Array:
-    return _any([jnp.array(False), *(jnp.isinf(x.slope.upper).any() for x in enclosures)])
+    return _any([jnp.isinf(x.slope.upper).any() for x in enclosures])
 
 
-def _where(condition: Array, chosen: Enclosure, otherwise: Enclosure) -> Enclosure:
-    value = select(condition, chosen.value, otherwise.value)
-    return Enclosure(value, select(condition[..., None], chosen.slope, otherwise.slope))
+def _after_nan(result: Enclosure, unknown: Enclosure, takes_nan: Array) -> Enclosure:
+    """NaN spreads through floats, and makes anything of a comparison or a cast.
 
-
-def _times(factor: Interval, slope: Interval) -> Interval:
-    return iv.multiply(Interval(*(end[..., None] for end in factor)), slope)
-
-
-def _negative(x: Enclosure) -> Enclosure:
-    return Enclosure(iv.negative(x.value), iv.negative(x.slope))
-
-
-def _unary(name: str, x: Enclosure) -> Enclosure:
-    values, slopes = iv.UNARY[name]
-    return Enclosure(values(x.value), _times(slopes(x.value), x.slope))
-
-
-def _power(x: Enclosure, exponent: int) -> Enclosure:
-    value = iv.power(x.value, exponent)
-    return Enclosure(value, _times(iv.scaled(iv.power(x.value, exponent - 1), exponent), x.slope))
-
-
-def _sum(x: Enclosure, y: Enclosure) -> Enclosure:
-    return Enclosure(iv.add(x.value, y.value), iv.add(x.slope, y.slope))
-
-
-def _product(x: Enclosure, y: Enclosure) -> Enclosure:
-    slope = iv.add(_times(y.value, x.slope), _times(x.value, y.slope))
-    return Enclosure(iv.multiply(x.value, y.value), slope)
-
-
-def _larger(x: Enclosure, y: Enclosure) -> Enclosure:
-    return _extreme(
-        jnp.maximum, x, y, x.value.lower >= y.value.upper, y.value.lower >= x.value.upper
-    )
-
-
-def _smaller(x: Enclosure, y: Enclosure) -> Enclosure:
-    return _extreme(
-        jnp.minimum, x, y, x.value.upper <= y.value.lower, y.value.upper <= x.value.lower
-    )
-
-
-def _extreme(pick: Any, x: Enclosure, y: Enclosure, is_x: Array, is_y: Array) -> Enclosure:
-    """It is continuous, so where either may be picked, it has the slopes of both."""
-    slope = select(is_y[..., None], y.slope, iv.hull(x.slope, y.slope))
-    return Enclosure(
-        Interval(*map(pick, x.value, y.value)), select(is_x[..., None], x.slope, slope)
-    )
-
-
-def _largest(x: Enclosure, axes: tuple[int, ...]) -> Enclosure:
-    contends = (x.value.upper >= x.value.lower.max(axes, keepdims=True))[..., None]
-    least = jnp.where(contends, x.slope.lower, jnp.inf).min(axes)
-    greatest = jnp.where(contends, x.slope.upper, -jnp.inf).max(axes)
-    return Enclosure(Interval(*(end.max(axes) for end in x.value)), Interval(least, greatest))
+    It can arise only where a value has no bound.
+    """
+    if result.value is None:
+        return result
+    if not jnp.issubdtype(result.value.lower.dtype, jnp.floating):
+        return calculus.where(takes_nan, unknown, result)
+    is_unbounded = ~jnp.isfinite(jnp.stack(result.value)).all()
+    return Enclosure(result.value, result.slope, takes_nan | result.may_be_nan | is_unbounded)

@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from confbound.lipschitz import _intervals as iv
-from confbound.lipschitz._enclosures import Encloser, Enclosure
+from confbound.lipschitz._calculus import Enclosure
+from confbound.lipschitz._enclosures import Encloser
 from confbound.lipschitz._layers import layer_by_layer, layers_of, operator_norm
 from confbound.numerics import (
     Interval,
@@ -29,6 +30,8 @@ from confbound.numerics import (
 
 _PER_ROUND = 256
 _FEW_INPUTS = 4
+# A layer's matrix is built in full, even that of a convolution.
+_LARGEST_LAYER = 2**22
 # A box that has no bound is not split below this share of each side.
 _SMALLEST_SHARE = 2.0**-16
 # The splitting stops once the upper end is within this factor of a slope that was seen.
@@ -96,7 +99,7 @@ def function(
     # The function is read afresh at each call, so nothing that it closes over can go stale.
     @jax.jit
     def bracket(box: Interval) -> tuple[Interval, dict[str, Array]]:
-        layers = layers_of(f, like)
+        layers = layers_of(f, like, _LARGEST_LAYER)
         ceiling = jnp.inf if layers is None else layer_by_layer(layers)
         return frozen(_bracket(program, box, ceiling, capacity))
 
@@ -218,7 +221,7 @@ def _bracket(
     lower = _secants(ends, enclose(iv.point(ends)).result.value).max()
 
     is_box = (low <= high).all() & jnp.isfinite(high - low).all()
-    ends = jnp.where(is_box, lower, 0), jnp.where(is_box, upper, jnp.inf)
+    ends = jnp.where(is_box, lower, 0), jnp.where(is_box & (lower <= upper), upper, jnp.inf)
     blame = {name: flags[0] for name, flags in enclose(worst).blame.items()}
     return iv.outwards(ends[0].astype(given), ends[1].astype(given)), blame
 

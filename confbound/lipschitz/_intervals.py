@@ -136,12 +136,16 @@ def _positive_reciprocal(x: Interval) -> Interval:
 
 exp = _rising(jnp.exp, 0, size=0)
 log = _rising(jnp.log)
-sqrt = _rising(jnp.sqrt, 0, size=0)
+_root = _rising(jnp.sqrt, 0, size=0)
 _tanh = _rising(jnp.tanh, -1, 1)
 _erf = _rising(jax.lax.erf, -1, 1)
 _logistic = _rising(jax.nn.sigmoid, 0, 1)
 _sin = _waving(jnp.sin, math.pi / 2)
 _cos = _waving(jnp.cos, 0)
+
+
+def sqrt(x: Interval) -> Interval:
+    return unbounded_where(x.lower < 0, _root(x))
 
 
 def _rsqrt(x: Interval) -> Interval:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -52,8 +53,8 @@ ACTIVATIONS = (
 _REARRANGING = ("reshape", "squeeze", "broadcast_in_dim", "transpose", "slice", "copy")
 _SHIFTING = ("add", "sub", "neg", "stop_gradient")
 _WEIGHING = ("dot_general", "conv_general_dilated", "mul", "div")
-# A layer's matrix is built in full.
-_MOST_UNITS = 4096
+# A wider layer's ellipsoid is replaced by a ball, as in the product of norms.
+_WIDEST_ELLIPSOID = 2048
 
 
 class Layer(NamedTuple):
@@ -74,11 +75,25 @@ class _Operation(NamedTuple):
     operands: list[Any]
 
 
-def layers_of(function: Callable[[Array], Any], like: jax.ShapeDtypeStruct) -> list[Layer] | None:
-    """None unless it is a chain of affine maps and known activations, whoever wrote it."""
+def layers_of(
+    function: Callable[[Array], Any], like: jax.ShapeDtypeStruct, largest: float = math.inf
+) -> list[Layer] | None:
+    """None unless it is a chain of affine maps and known activations, whoever wrote it.
+
+    Args:
+        largest: It is None too if a layer's matrix may have more entries than this.
+    """
     operations = _operations(function, like)
-    if operations is None or any(x.size > _MOST_UNITS for x in (like, *map(_shape, operations))):
+    if operations is None:
         return None
+    sizes = [x.size for x in (like, *map(_shape, operations))]
+    if max(sizes) ** 2 > largest:
+        return None
+    # A broadcast counts as a product, since the next one would add up its weights.
+    weighs = [
+        x.equation.primitive.name in _WEIGHING or after > before
+        for x, before, after in zip(operations, sizes, sizes[1:], strict=False)
+    ]
     layers = []
     affine: list[_Operation] = []
     start = like
@@ -99,8 +114,7 @@ def layers_of(function: Callable[[Array], Any], like: jax.ShapeDtypeStruct) -> l
             return None
         else:
             # With one product in a layer, its matrix is not rounded more than once.
-            names = [x.equation.primitive.name for x in (*affine, operations[place])]
-            if sum(name in _WEIGHING for name in names) > 1:
+            if sum(weighs[place - len(affine) : place + 1]) > 1:
                 close(IDENTITY, here)
             affine.append(operations[place])
         place += length
@@ -160,7 +174,10 @@ def _outline(operations: Sequence[_Operation], first: int) -> list[Any]:
         known = concrete(operand)
         return object() if known is None else np.unique(known).tolist()
 
-    return [(x.primitive, str(x.params), list(map(described, y))) for x, y in operations]
+    return [
+        (x.equation.primitive, str(x.equation.params), _shape(x), list(map(described, x.operands)))
+        for x in operations
+    ]
 
 
 def _is_affine(operation: _Operation, place: int) -> bool:
@@ -178,13 +195,16 @@ def _matrix(operations: list[_Operation], like: jax.ShapeDtypeStruct) -> tuple[A
     def affine(flat: Array) -> Array:
         x = flat.reshape(like.shape)
         for equation, operands in operations:
+            if equation.primitive.name == "stop_gradient":
+                continue
             if "precision" in equation.params:
                 equation = equation.replace(params=equation.params | {"precision": (FULL, FULL)})
             (x,) = evaluated(equation, [x if isinstance(y, _Result) else y for y in operands])
         return x.ravel()
 
     zero = jnp.zeros(like.size, like.dtype)
-    return jax.jacfwd(affine)(zero), affine(zero)
+    bias = affine(zero)
+    return (jax.jacfwd if zero.size <= bias.size else jax.jacrev)(affine)(zero), bias
 
 
 def layer_by_layer(layers: Sequence[Layer]) -> Float[Array, ""]:
@@ -199,8 +219,9 @@ def layer_by_layer(layers: Sequence[Layer]) -> Float[Array, ""]:
     for weight, _, activation in layers:
         norm = operator_norm(weight)
         gain *= norm * activation.slope
-        if len(layers) == 1:
-            break
+        if len(layers) == 1 or len(weight) > _WIDEST_ELLIPSOID:
+            shape = None
+            continue
         unit = finite_or_zero(weight) / jnp.where((norm > 0) & (norm < jnp.inf), norm, 1)
         stretched = unit if shape is None else jnp.matmul(unit, shape, precision=FULL)
         shape = jnp.matmul(stretched, unit.T, precision=FULL)

@@ -3,13 +3,17 @@
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jaxtyping import Array
 
 from confbound.numerics import inner_programs
 
 # Each runs its one inner program as it is. A custom derivative rule is passed over, unread.
 _CALLS = ("jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")
-_OWN_FILES = ("jax/_src/nn/functions.py", "jax/_src/random.py", "jax/_src/random/core.py")
+# These change nothing but a layout, and `vmap` adds them.
+_LAYOUTS = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze")
+_KNOWN = ("softplus", "leaky_relu", "elu", "celu", "hard_tanh", "sparse_plus")
 
 
 class Symbol:
@@ -22,7 +26,8 @@ def walk(
     apply: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
     whole: Container[str] = (),
 ) -> list[Any]:
-    """The program's results. `apply` gives those of each equation that has a `Symbol` operand.
+    """The program's results. `apply` gives those of each equation that has a `Symbol` operand,
+    or is impure.
 
     Args:
         whole: Functions of JAX's own that go to `apply` in one piece. Other calls are entered.
@@ -37,12 +42,12 @@ def walk(
 
     for equation in jaxpr.eqns:
         operands = read(equation.invars)
-        if not any(isinstance(x, Symbol) for x in operands):
-            results = evaluated(equation, operands)
-        elif equation.primitive.name in _CALLS and name_of(equation) not in whole:
+        if equation.primitive.name in _CALLS and name_of(equation) not in whole:
             results = walk(inner_programs(equation)[0], operands, apply, whole)
-        else:
+        elif is_impure(equation) or any(isinstance(x, Symbol) for x in operands):
             results = apply(equation, operands)
+        else:
+            results = evaluated(equation, operands)
         values.update(zip(equation.outvars, results, strict=True))
     return read(jaxpr.outvars)
 
@@ -54,10 +59,42 @@ def evaluated(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     return list(results) if primitive.multiple_results else [results]
 
 
+def is_impure(equation: JaxprEqn) -> bool:
+    """Such an equation is never run, since it may be in a branch that is not taken."""
+    return bool(equation.effects) or equation.primitive.name.endswith("callback")
+
+
 def name_of(equation: JaxprEqn) -> str:
-    """That of a function in `jax.nn` or `jax.random`, or else that of the primitive."""
-    if equation.primitive.name == "jit":
-        source = (equation.params["jaxpr"].jaxpr.debug_info.func_filename or "").replace("\\", "/")
-        if source.endswith(_OWN_FILES):
-            return f"jax {equation.params['name']}"
-    return equation.primitive.name
+    """That of a known function in `jax.nn` or `jax.random`, or else that of the primitive.
+
+    A derivative keeps its function's name, so what the call computes is compared as well.
+    """
+    name = equation.params["name"] if equation.primitive.name == "jit" else None
+    if name not in (*_KNOWN, "_uniform") or len(equation.outvars) != 1:
+        return equation.primitive.name
+    given = equation.params["jaxpr"]
+    (result,) = given.out_avals
+    inputs = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in given.in_avals]
+
+    def uniform(key: Array, low: Array, high: Array) -> Array:
+        return jax.random.uniform(key.ravel()[0], result.shape, result.dtype, low, high)
+
+    try:
+        fresh = jax.make_jaxpr(uniform if name == "_uniform" else getattr(jax.nn, name))(*inputs)
+    except (TypeError, ValueError, AttributeError):
+        return "jit"
+    own = fresh.eqns[-1].params["jaxpr"]
+    is_own = given.jaxpr.debug_info.func_src_info == own.jaxpr.debug_info.func_src_info
+    is_own &= _steps(given) == _steps(own) and own.out_avals[0].shape == result.shape
+    # Under `vmap`, limits that are arrays would line up with other axes than they seem to.
+    if name == "_uniform" and any(x.ndim for x in inputs[1:]):
+        is_own &= str(given) == str(own)
+    return f"jax {name}" if is_own else "jit"
+
+
+def _steps(program: Any) -> list[str]:
+    steps = []
+    for equation in program.eqns:
+        steps += [equation.primitive.name] * (equation.primitive.name not in _LAYOUTS)
+        steps += [step for inner in inner_programs(equation) for step in _steps(inner)]
+    return steps

@@ -70,6 +70,16 @@ def test_nothing_is_derived_unless_the_states_stay_in_the_box():
         constants_on_box(plane.system, [-99, -99], [99, 99], cells=1)(plane.params, plane.params)
 
 
+def test_the_limits_of_batched_noise_are_not_mixed_up():
+    def step(params, state, action, key):
+        draw = jax.vmap(lambda key, most: jax.random.uniform(key, (2,), maxval=most))
+        return state / 2 + draw(jax.random.split(key), jnp.array([0.01, 5]))[1, 0]
+
+    system = cb.continuous.System(lambda key: 0.0, lambda *_: 0.0, step, lambda s, *_: s, 0.9)
+    with pytest.warns(UserWarning, match="a step may leave"):
+        constants_on_box(system, 0, 1, cells=1)(0.0, 0.0)
+
+
 def test_what_it_cannot_take():
     tanks = cb.problems.linear_system()
     with pytest.raises(ValueError, match="Euclidean distance"):

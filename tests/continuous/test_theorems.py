@@ -101,7 +101,10 @@ def test_it_says_which_condition_fails(system, cause):
     assert not certificate.applies and f"violated=['{cause}']" in repr(certificate)
 
 
+@pytest.mark.slow
 def test_theorem_6_3_needs_more():
+    switch = line(lambda aim, s, a, key: s / 2 + (a > 0.5))
+    assert "no jump in or after" in repr(decoupled(switch, 0.499, 0.501, KEY, **QUICK))
     assert "L_p'" in repr(on_plane(decoupled, 0.01 * UPHILL, **QUICK))
     paid = dataclasses.replace(
         line(lambda aim, s, a, key: (s + a) / 2), reward=lambda aim, *_: aim, takes_params="reward"
@@ -109,6 +112,14 @@ def test_theorem_6_3_needs_more():
     assert "violated=['both pairs have one reward']" in repr(
         decoupled(paid, 0.0, 0.1, KEY, **QUICK)
     )
+
+
+def test_what_the_horizon_cuts_off_is_inside_the_interval():
+    """A step's effect falls as 0.99ᵗ, and in the end outweighs what the step pays."""
+    system = line(lambda aim, s, a, key: 1.1 * s + a, lambda key: 0.0)
+    system = dataclasses.replace(system, reward=lambda s, a, following: 60 * a - s)
+    certificate = coupled(system, 0.0, 0.1, KEY, **QUICK | {"horizon": 60})
+    assert certificate.lower < -30 < certificate.upper < 100
 
 
 def test_sinkhorn_undoes_noise_that_is_merely_shuffled():

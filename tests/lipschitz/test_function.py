@@ -52,6 +52,42 @@ def test_what_cannot_be_bounded_is_named(f, name):
         assert function(f, 0, 1).upper == np.inf
 
 
+@pytest.mark.parametrize(
+    ("f", "low", "high", "constant"),
+    [
+        (lambda x: 3 * jax.lax.stop_gradient(x), 0, 1, 3),
+        (jax.grad(jax.nn.leaky_relu), -1, 1, np.inf),
+        (jax.grad(jax.nn.softplus), -1, 1, 0.25),
+        (lambda x: x.at[0].apply(jnp.square), [0], [10], 20),
+        (lambda x: jnp.maximum(x, jnp.zeros(100)), 0, 1, 10),
+        (lambda x: jnp.where(jnp.tanh(jnp.sqrt(x)) < 2, 1.0, 0.0), -1, 1, np.inf),
+        (lambda x: jnp.broadcast_to(x, 3) @ jnp.array([1e17, 1, -1e17]), 0, 1, 1),
+        (lambda x: eqx.error_if(x, x > 5, "never") ** 2, 0, 1, 2),
+        (lambda x: x.at[jnp.array([0, 0])].add(x**2), np.zeros(2, "f"), np.ones(2, "f"), 3.6),
+        (lambda x: jax.new_ref(x)[...] ** 2, 0, 1, 2),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:No upper bound")
+def test_programs_that_are_not_what_they_seem(f, low, high, constant):
+    assert function(f, low, high, boxes=256).upper >= constant
+
+
+def test_activations_that_branch_are_known_under_vmap():
+    def f(x):
+        names = "softplus", "leaky_relu", "selu", "celu", "hard_tanh", "mish"
+        return sum(jax.vmap(getattr(jax.nn, name))(np.array([[2], [-1]]) @ x) for name in names)
+
+    assert function(f, [-1], [1], boxes=256).upper < 20
+
+
+def test_an_input_that_broadcasts_must_be_named():
+    network = jax.tree_util.Partial(lambda w, x: w @ (x - jnp.ones(2)), jnp.array([[1.0, -1.0]]))
+    with pytest.raises(ValueError, match=r"lengths \[1, 2\]"):
+        lipschitz_bound(network)
+    assert lipschitz_bound(network, inputs=2) == pytest.approx(2**0.5)
+    assert lipschitz_bound(jnp.ones((2, 5000))) == pytest.approx(100)
+
+
 def steepest_slope(network, inputs):
     points = jax.random.uniform(KEY, (20_000, inputs), minval=-1)
     return np.linalg.norm(jax.jit(jax.vmap(jax.jacobian(network)))(points), 2, axis=(1, 2)).max()
