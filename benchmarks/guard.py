@@ -17,9 +17,10 @@ from examples.compiled_ppo import DISCOUNT, PPO, training
 
 SEEDS = 8
 ATTEMPTS, SAMPLES = 5, 256
-# PureJaxRL's defaults.
-LEARNER = {"steps": 500_000, "envs": 4, "rate": 2.5e-4}
+LEARNER = {"steps": 500_000, "envs": 16, "rate": 1e-3}
 RANGES = {"CartPole-v1": (0, 100), "Acrobot-v1": (-100, 0)}
+# A trained Acrobot needs about 90 steps, and a batch waits for its slowest episode.
+HORIZONS = {"Acrobot-v1": 150}
 
 
 class Kept(NamedTuple):
@@ -69,7 +70,9 @@ def _gates(learner: PPO, name: str, limits: tuple[float, float]) -> list[list[st
     gates = {
         "none": KeepTheBest(None),
         "best mean": KeepTheBest(lambda x, key: learner.returns(x["policy"], key, 2 * SAMPLES)),
-        "guard": cb.continuous.guard(system, attempts=ATTEMPTS, samples=SAMPLES),
+        "guard": cb.continuous.guard(
+            system, attempts=ATTEMPTS, samples=SAMPLES, horizon=HORIZONS.get(name)
+        ),
     }
     seeds = jax.random.split(jax.random.key(0), SEEDS)
     runs = {x: timed(jax.vmap(training(learner, gate)), seeds) for x, gate in gates.items()}

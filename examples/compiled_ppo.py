@@ -26,9 +26,11 @@ class Network(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
+        # Orthogonal starts would be batches of QR, two of which can deadlock jaxlib on two cores.
+        last = nn.initializers.normal(self.gain / 8)
         for _ in range(2):
-            x = nn.tanh(nn.Dense(64, kernel_init=nn.initializers.orthogonal(2**0.5))(x))
-        return nn.Dense(self.outputs, kernel_init=nn.initializers.orthogonal(self.gain))(x)
+            x = nn.tanh(nn.Dense(64, kernel_init=nn.initializers.he_normal())(x))
+        return nn.Dense(self.outputs, kernel_init=last)(x)
 
 
 class Learning(NamedTuple):

@@ -18,6 +18,7 @@ Vector = Float[Array, " n"]
 Distance = Callable[[Vector, Vector], Array] | None
 
 _RANDOM_DIRECTIONS = 32
+_SQUARINGS = 10
 # A jump is hunted by cutting a segment into so many parts, so many times.
 _PARTS = 8
 _CUTS = 3
@@ -66,12 +67,23 @@ def slope(
 
     per_unit = finite_or_zero(1 / units(distance, point))
     scaled = frozen(units(image_distance, image)[:, None] * jacobian * per_unit)
-    steepest = scaled[0] if len(scaled) == 1 else jnp.linalg.svd(scaled, full_matrices=False)[2][0]
+    steepest = scaled[0] if len(scaled) == 1 else _most_stretched(scaled)
     if distance is None and image_distance is None:
         return along(steepest)
     random = np.random.default_rng(0).normal(size=(_RANDOM_DIRECTIONS, len(point)))
     directions = steepest, jnp.sign(scaled), np.eye(len(point)), random
     return jax.vmap(along)(frozen(jnp.vstack(directions, dtype=point.dtype) * per_unit)).max()
+
+
+def _most_stretched(matrix: Float[Array, "m n"]) -> Vector:
+    """By a high power of AᵀA. Several batches of LAPACK calls at once can deadlock jaxlib."""
+
+    def square(_: Array | int, power: Array) -> Array:
+        unit = finite_or_zero(power / jnp.abs(power).max())
+        return jnp.matmul(unit.T, unit, precision=FULL)
+
+    power = jax.lax.fori_loop(0, _SQUARINGS, square, square(0, matrix))
+    return power[power.diagonal().argmax()]
 
 
 def jumps(

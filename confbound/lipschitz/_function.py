@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from confbound.lipschitz import _intervals as iv
 from confbound.lipschitz._calculus import Enclosure
 from confbound.lipschitz._enclosures import Encloser
-from confbound.lipschitz._layers import layer_by_layer, layers_of, operator_norm
+from confbound.lipschitz._layers import layer_by_layer, layers_of
 from confbound.numerics import (
     Interval,
     as_array,
@@ -151,7 +151,7 @@ def in_one_vector(encloser: Encloser, results: list[Enclosure]) -> Enclosure:
 def steepest(slope: Interval) -> Array:
     """At least the operator norm of any matrix in the interval."""
     centre, radius = iv.middle(slope)
-    norms = operator_norm(jnp.stack([centre, radius, iv.absolute(slope).upper]))
+    norms = iv.norm_at_most(jnp.stack([centre, radius, iv.absolute(slope).upper]))
     return jnp.minimum(norms[0] + norms[1], norms[2])
 
 
@@ -174,7 +174,7 @@ def _bracket(
     def steepest_of(points: Array) -> tuple[Array, Array, Array]:
         """Among these, the point with the largest Jacobian, that Jacobian, and its norm."""
         jacobians = iv.middle(enclose(iv.point(points)).result.slope)[0]
-        norms = operator_norm(jacobians)
+        norms = iv.norm_at_most(jacobians)
         return points[norms.argmax()], jacobians[norms.argmax()], norms.max()
 
     def split(cover: _Cover) -> _Cover:

@@ -5,17 +5,19 @@ Numbers below the smallest normal one count as 0, as they do in JAX.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from confbound.numerics import Interval, growth
+from confbound.numerics import Interval, growth, round_up
 
 Unary = Callable[[Interval], Interval]
 
 # XLA's elementary functions are within so many roundings of the larger of 1 and their value.
 _ELEMENTARY_ROUNDINGS = 16
+_SQUARINGS = 10
 
 
 def outwards(lower: Array, upper: Array, roundings: int = 1, size: Array | float = 0) -> Interval:
@@ -86,6 +88,33 @@ def middle(x: Interval) -> tuple[Array, Array]:
     is_bounded = jnp.isfinite(x.upper - x.lower)
     centre = jnp.where(is_bounded, x.lower / 2 + x.upper / 2, 0)
     return centre, jnp.where(is_bounded, x.upper / 2 - x.lower / 2, jnp.inf)
+
+
+def norm_at_most(matrix: Array) -> Array:
+    """At least the operator norm of each matrix `[..., m, n]`, and within about 0.1% of it.
+
+    It is the root of the Frobenius norm of a high power of AAᵀ. Batches of LAPACK calls would be
+    slower, and several at once can deadlock jaxlib.
+    """
+    power = matrix if matrix.shape[-2] <= matrix.shape[-1] else matrix.mT
+    largest = jnp.abs(power).max((-2, -1))
+    is_usable = (largest > 0) & (largest < jnp.inf)
+    power = jnp.where(is_usable[..., None, None], power / largest[..., None, None], 1)
+    rows, columns = power.shape[-2:]
+
+    def square(index: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        power, bound = state
+        size = jnp.sqrt((power**2).sum((-2, -1)))
+        unit = power / size[..., None, None]
+        product = (unit[..., :, None, :] * unit[..., None, :, :]).sum(-1)
+        return product, bound * size ** (0.5**index)
+
+    state = square(0, (power, jnp.ones_like(largest)))
+    if rows > 1:
+        state = jax.lax.fori_loop(1, _SQUARINGS, square, state)
+    # A product's error is relative to the Frobenius norm, whose square is at most `rows` norms'.
+    bound = round_up(largest * state[1], 2 * rows * (columns + 8) + 16 * _SQUARINGS)
+    return jnp.where(is_usable, bound, jnp.where(largest == 0, 0, jnp.inf))
 
 
 def _rising(

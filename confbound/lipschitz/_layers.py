@@ -238,10 +238,10 @@ def layer_by_layer(layers: Sequence[Layer]) -> Float[Array, ""]:
     return jnp.where(jnp.isnan(gain), jnp.inf, gain)
 
 
-def operator_norm(matrix: Float[Array, "*batch m n"]) -> Float[Array, "*batch"]:
+def operator_norm(matrix: Float[Array, "m n"]) -> Float[Array, ""]:
     """At least the largest singular value."""
-    largest = jnp.linalg.svd(finite_or_zero(matrix), compute_uv=False)[..., 0]
+    largest = jnp.linalg.svd(finite_or_zero(matrix), compute_uv=False)[0]
     # The decomposition is backward stable, with an error that grows modestly with the size.
     # Sixteen more roundings pay for the products in which the norm is used.
-    rounded = round_up(largest, 16 * sum(matrix.shape[-2:]) + 16)
-    return jnp.where(jnp.isfinite(matrix).all((-2, -1)), rounded, jnp.inf)
+    rounded = round_up(largest, 16 * sum(matrix.shape) + 16)
+    return jnp.where(jnp.isfinite(matrix).all(), rounded, jnp.inf)

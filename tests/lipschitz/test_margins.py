@@ -38,6 +38,13 @@ def test_an_operator_norm():
     assert (batched(operator_norm, matrices) >= np.linalg.norm(wide(matrices), 2, (1, 2))).all()
 
 
+@pytest.mark.parametrize("rows", [1, 5])
+def test_the_norms_of_a_batch(rows):
+    matrices = uniform(rows, 7, low=-1)
+    ratios = batched(_intervals.norm_at_most, matrices) / np.linalg.norm(wide(matrices), 2, (1, 2))
+    assert ratios.min() >= 1 and ratios.max() < 1.001
+
+
 def test_layers_whose_product_is_lost_in_rounding():
     """The second layer is blind to all but a ten-thousandth of what the first gives."""
     columns = uniform(2, 1)
