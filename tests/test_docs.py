@@ -26,6 +26,18 @@ def test_readme(run_page):
         ("guarantee.md", lambda names: 0 < 10 - names["certificate"].lower < 2e-4),
         ("episodes.md", lambda names: names["best"].returns[-1] == pytest.approx(14 / 17)),
         ("continuous.md", lambda names: names["certificate"].improves),
+        pytest.param(
+            "training.md",
+            lambda names: (
+                (names["states"].certified > 0).all() and names["result"].margins.min() > 0
+            ),
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "continuous-theorems.md",
+            lambda names: names["certificate"].penalty < 0.01 < names["certificate"].lower,
+            marks=pytest.mark.slow,
+        ),
         (
             "logs.md",
             lambda names: names["certificate"].lower < 0.15 < names["found"].certificate.lower,
@@ -41,8 +53,13 @@ def test_manual(page, claim, run_page):
 PUBLIC = dict(public_names())
 RETURN_NOTHING = "io.save", "io.write_policy"
 
+SLOW = [f"continuous.{x}" for x in ("terms", "decoupled", "safe_update", "constants_on_box")]
 
-@pytest.mark.parametrize("name", PUBLIC)
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in PUBLIC],
+)
 def test_docstring(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     value = PUBLIC[name]

@@ -56,6 +56,7 @@ def test_derived_constants_are_true_and_about_as_good_as_those_by_hand(name):
     assert found.basis == "statistical" and found.penalty < 1.5 * by_hand.penalty
 
 
+@pytest.mark.slow
 def test_nothing_is_derived_unless_the_states_stay_in_the_box():
     tanks, plane = cb.problems.linear_system(), cb.problems.tilted_plane()
     derived = constants_on_box(tanks.system, *BOXES["linear_system"])

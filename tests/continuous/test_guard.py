@@ -1,6 +1,9 @@
 """The guard and `safe_update`: pure, and right over a whole run."""
 
 import dataclasses
+import os
+import subprocess
+import sys
 
 import equinox as eqx
 import jax
@@ -13,6 +16,7 @@ from benchmarks import dials
 from benchmarks.guard import mishaps, wandering
 from confbound.continuous import System, guard, safe_update
 from confbound.continuous._guard import _sum_at_most
+from tests import ROOT
 
 KEY = jax.random.key(0)
 GUARD = guard(dials.SYSTEM, attempts=3, samples=256)
@@ -101,6 +105,26 @@ def test_seeds_train_in_one_program_as_they_do_alone():
     gains = leaky_return(np.asarray(states.params)) - leaky_return(0)
     assert (0.4 * gains <= states.certified).all() and (states.certified <= gains).all()
     assert len(set(states.updates.tolist())) > 1
+
+
+@pytest.mark.slow
+def test_seeds_shard_over_devices():
+    script = """
+import jax, numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from benchmarks import dials
+from confbound.continuous import guard
+
+gate = guard(dials.SYSTEM, attempts=1, samples=64)
+train = jax.jit(jax.vmap(lambda key: gate.step(gate.init(dials.START), dials.START + 0.5, key)[0]))
+keys = jax.random.split(jax.random.key(0), 4)
+spread = train(jax.device_put(keys, NamedSharding(Mesh(jax.devices(), "s"), PartitionSpec("s"))))
+assert len(spread.certified.sharding.device_set) == 2 and not spread.certified.is_fully_replicated
+np.testing.assert_allclose(spread.certified, train(keys).certified, rtol=1e-5)
+assert spread.certified.min() > 0
+"""
+    devices = {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=os.environ | devices, check=True)
 
 
 def test_a_pure_update_pays_its_cost():

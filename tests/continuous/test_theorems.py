@@ -70,6 +70,7 @@ def test_the_sampling_error_is_inside_the_interval():
     assert found.basis == "estimated" and np.median(found.penalty / np.abs(gains)) < 0.5
 
 
+@pytest.mark.slow
 def test_a_critic_replaces_the_rollouts():
     new = np.array([0, 0, 0.1, 0.2])
     found = on_plane(terms, new, critic=lambda state: state[0] + 2 * state[1], **QUICK)

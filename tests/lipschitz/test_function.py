@@ -33,6 +33,7 @@ flattering.defjvp(lambda primals, tangents: (3 * primals[0], 0 * tangents[0]))
         (lambda x: jnp.floor(x) + jax.nn.leaky_relu(x - 0.5), 0.25, 0.75, 1),
     ],
 )
+@pytest.mark.sliced
 def test_closed_forms(f, low, high, constant):
     lower, upper = function(f, low, high, boxes=2048)
     assert 0.98 * constant < lower <= constant <= upper < 1.05 * constant
@@ -72,6 +73,7 @@ def test_programs_that_are_not_what_they_seem(f, low, high, constant):
     assert function(f, low, high, boxes=256).upper >= constant
 
 
+@pytest.mark.slow
 def test_activations_that_branch_are_known_under_vmap():
     def f(x):
         names = "softplus", "leaky_relu", "selu", "celu", "hard_tanh", "mish"
