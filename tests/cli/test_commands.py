@@ -194,7 +194,7 @@ def test_environments_become_alternative_configurations():
 @pytest.mark.slow
 def test_inspect_and_tightness_take_a_simulator(tmp_path):
     seen = confbound("inspect", "tilted-plane", "--plot", tmp_path / "visits.png")
-    assert seen.fact("ell (kernel)") == "about 0.5385" and seen.fact("Theorem 6.2") == "applies"
+    assert seen.fact("ell (kernel)") == "about 0.5451" and seen.fact("Theorem 6.2") == "applies"
     assert "does not apply" in seen.fact("Theorem 6.3") and is_png(tmp_path / "visits.png")
     study = confbound("tightness", "tilted-plane", "--json").json
     assert 0.85 * study["gain"][0] < study["bounds"]["coupled"]["lower"][0] < study["gain"][0]

@@ -28,6 +28,14 @@ def test_a_ceiling_on_downtime_is_kept_and_reported():
     assert "must be at most 1, but the start breaks that by" in broken.err
 
 
+def test_a_ceiling_of_zero_says_never():
+    Path("early.csv").write_text("state,action,reward\ngood,replace,1\n")
+    options = "improve", *PUMP, "--change", "policy", "--json"
+    never = confbound(*options, "--at-most", "early.csv=0").json
+    assert never["constraints"][0]["margin"] == 0
+    assert never["gain"] == pytest.approx(confbound(*options).json["gain"]) and never["gain"] > 1
+
+
 def test_costs_and_one_allowed_change():
     Path("allowed.csv").write_text("state,action\nnoisy,service\nnoisy,replace\n")
     costs = "--cost", "bearings=5000", "--step-cost", "filter=1"
