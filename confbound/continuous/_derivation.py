@@ -97,9 +97,8 @@ def _derived(
     flat, unflatten = ravel_pytree(state)
     if flat.shape != box.lower.shape:
         raise ValueError(f"A state has {flat.size} numbers, but the box has {box.lower.size}.")
-    (old, rest), (new, new_rest) = (
-        eqx.partition(x, eqx.is_inexact_array) for x in (params, new_params)
-    )
+    old, rest = eqx.partition(params, eqx.is_inexact_array)
+    new, new_rest = eqx.partition(new_params, eqx.is_inexact_array)
     structure = jax.tree.structure(old)
 
     def step(weights: Sequence[Array], point: Array, key: PRNGKeyArray) -> tuple[Any, ...]:
@@ -114,10 +113,7 @@ def _derived(
     def escapes(values: Interval) -> Array:
         return ((values.lower < box.lower) | (values.upper > box.upper)).any()
 
-    others = (
-        jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, x)
-        for x in (rest, new_rest)
-    )
+    others = jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, (rest, new_rest))
     failures = {
         "a start may lie outside the box": escapes(start.values),
         "a step may leave the box": escapes(following.values),

@@ -272,9 +272,8 @@ def improve(
             standing = decision.net
     if standing is not None and not standing.applies:
         record(Run(start))
-        return dataclasses.replace(
-            report(Run(start, (), "the bound does not apply")), refused=standing
-        )
+        result = report(Run(start, reason="the bound does not apply"))
+        return dataclasses.replace(result, refused=standing)
     stopping_rule = {"max_updates": max_updates, "tolerance": tolerance}
     run = search(start, [attempt] * _PATIENCE, verdict, callback=record, **stopping_rule)
     if run.reason != "converged" or test.bound is not None:
@@ -299,9 +298,8 @@ class _Given(eqx.Module):
 
     def __call__(self, *arguments: Any, **options: Any) -> Certificate:
         given = {"horizon": self.horizon, "critic": self.critic}
-        return self.bound(
-            *arguments, **options, **{k: x for k, x in given.items() if x is not None}
-        )
+        options |= {name: value for name, value in given.items() if value is not None}
+        return self.bound(*arguments, **options)
 
 
 def _explained(result: Improvement, run: Run, negligible: float, failure: Array) -> Improvement:
@@ -316,9 +314,8 @@ def _explained(result: Improvement, run: Run, negligible: float, failure: Array)
     result = dataclasses.replace(result, refused=best.reached.decision.certificate)
     if mean - _PROMISING * spread / samples**0.5 <= negligible:
         return result
-    needed = max(
-        samples_needed(mean - negligible, spread, limit, float(failure) / 2), 1.5 * samples
-    )
+    needed = samples_needed(mean - negligible, spread, limit, float(failure) / 2)
+    needed = max(needed, 1.5 * samples)
     rounded = int(float(f"{needed:.2g}"))
     return dataclasses.replace(result, reason="could not certify", samples_needed=rounded)
 
