@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import sys
 import time
+from importlib.util import find_spec
 
 import equinox as eqx
 import jax
@@ -77,6 +78,17 @@ def climb() -> None:
         print(f"{name}, {time.perf_counter() - started:.0f} s: {np.round(returns, 3)}")
 
 
+@eqx.filter_jit
+def with_immrax(network: eqx.nn.MLP) -> Array:
+    """Its natural inclusion of the Jacobian, on the whole box."""
+    import immrax
+
+    corner = jnp.ones(network.in_size)
+    slopes = immrax.natif(jax.jacfwd(lambda x: network(x)))(immrax.interval(-corner, corner))
+    centre, radius = (slopes.upper + slopes.lower) / 2, (slopes.upper - slopes.lower) / 2
+    return jnp.linalg.norm(centre, 2) + jnp.linalg.norm(radius, 2)
+
+
 def networks() -> None:
     """Upper ends over the steepest of 100,000 Jacobians, for tanh networks on [-1, 1]ⁿ."""
     rows = []
@@ -95,11 +107,13 @@ def networks() -> None:
         product = timed(lambda f=network: np.prod([np.linalg.norm(x.weight, 2) for x in f.layers]))
         layered = timed(functools.partial(eqx.filter_jit(cb.continuous.lipschitz_bound), network))
         bracket = timed(functools.partial(cb.lipschitz.function, network, -jnp.ones(inputs), 1), 1)
-        uppers = product, layered, bracket._replace(result=bracket.result.upper)
+        uppers = [product, layered, bracket._replace(result=bracket.result.upper)]
+        if find_spec("immrax"):
+            uppers.append(timed(functools.partial(with_immrax, network)))
         figures = (f"{x.result / seen:.2f} in {duration(x.seconds)}" for x in uppers)
         name = ", ".join(map(str, (inputs, *[width] * depth, outputs)))
-        rows.append([name, *figures, f"{bracket.result.lower / seen:.2f}"])
-    columns = "layers", "product of norms", "layer by layer", "function", "its lower end"
+        rows.append([name, f"{bracket.result.lower / seen:.2f}", *figures])
+    columns = "layers", "lower end", "product of norms", "layer by layer", "function", "immrax"
     show(networks.__doc__ or "", columns, rows)
 
 
