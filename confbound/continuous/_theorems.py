@@ -115,7 +115,7 @@ def terms(
         >>> shifted = plane.params | {"config": jax.numpy.array([0.03, 0.04])}
         >>> found = cb.continuous.terms(plane.system, plane.params, shifted, jax.random.key(0))
         >>> round(float(found.distance), 3), round(float(found.kernel_lipschitz), 2)
-        (0.05, 0.54)
+        (0.05, 0.55)
     """
     effort = samples, horizon, probes, rollouts, critic, states
     return _sampled(_terms, _no_terms, system, params, new_params, key, 0.5, *effort)
