@@ -44,7 +44,10 @@ def report(request: Request) -> Report:
 
 
 def _on_simulator(request: Request) -> Report:
-    request.refuse("--config", "no file can give a candidate for a continuous problem")
+    if request.bounds:
+        raise ValueError("--bound cannot be used here: it is for finite problems.")
+    if request.configs:
+        raise ValueError("--config cannot be used here: no table fits a continuous problem.")
     problem = _sources.built_in(request)
     search_key, key = jax.random.split(jax.random.key(request.seed or 0))
     search = partial(cb.continuous.improve, problem.system, problem.params, search_key)

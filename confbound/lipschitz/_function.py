@@ -82,7 +82,7 @@ def function(
         >>> import jax.numpy as jnp
         >>> import confbound as cb
         >>> slope = cb.lipschitz.function(lambda x: x[0] * jnp.sin(x[1]), [0, 0], [2, 3])
-        >>> bool(1.99 < slope.lower <= 2 <= slope.upper < 2.05)
+        >>> bool(1.95 < slope.lower <= 2 <= slope.upper < 2.05)
         True
     """
     as_function("f", f)

@@ -28,6 +28,7 @@ RESIDUAL = "certify", "certify, lookahead 0"
         (Shape("line", 3, 2, 3), (*RESIDUAL, "total_variation"), True),
     ],
 )
+@pytest.mark.sliced
 def test_no_certificate_misses(shape, names, exact):
     count = 150 if exact else 3000
     tally = soak(shape, count, seed=1, exact=exact, names=names)
@@ -45,6 +46,7 @@ def test_no_certificate_misses(shape, names, exact):
         (Shape("discrete", 3, 2, 2, episodic=True), True),
     ],
 )
+@pytest.mark.sliced
 def test_no_episodic_certificate_misses(shape, exact):
     count = 150 if exact else 3000
     tally = soak(shape, count, seed=1, exact=exact, names=RESIDUAL)

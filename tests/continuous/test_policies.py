@@ -87,7 +87,7 @@ class PositionalCoin(Coin):
 def test_a_distribution_is_sampled(kind):
     system = paid_its_action(lambda chance, state, key: kind(chance))
     system = dataclasses.replace(system, reward=lambda s, action, following: 1.0 * (action == 1))
-    assert_brackets(certify(system, 0.2, 0.7, KEY, samples=1024), 0.5, 0.1)
+    assert_brackets(certify(system, 0.2, 0.7, KEY, samples=4096, confidence=0.999), 0.5, 0.1)
 
 
 def test_a_system_that_wants_the_distribution_itself_gets_it():

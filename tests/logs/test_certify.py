@@ -148,6 +148,7 @@ def test_the_rounding_of_a_long_sum_is_paid_for():
 
 
 @pytest.mark.parametrize("case", soak_logs.CASES)
+@pytest.mark.sliced
 def test_awkward_loggers_miss_no_more_often_than_stated(case):
     trials = 12 if "grows" in case else 60
     assert sum(map(soak_logs.CASES[case], range(trials))) <= trials / 2
