@@ -14,7 +14,7 @@ from confbound.cli._report import Report, render
 from confbound.cli._request import Request
 from confbound.cli._terminal import print_line, print_notice, stdout_kept_clear
 
-BAD_INPUT, INTERRUPTED = 1, 130
+BAD_INPUT, NOT_CERTIFIED, INTERRUPTED = 1, 3, 130
 
 app = typer.Typer(
     help="Certify that a new policy or configuration improves an MDP, or search for one that does.",
@@ -66,7 +66,7 @@ _add_command(
     "Show the size, the return, the Lipschitz constants and the paper's hypothesis.\n\n"
     "Of a log or a table of counts, show what it covers.",
     _COMMON,
-    "seed",
+    "seed features",
 )
 _add_command(
     "certify",
@@ -80,10 +80,12 @@ _add_command(
     "improve",
     "Make certified updates until none is left.\n\n"
     "Ctrl-C keeps, prints and writes the updates certified so far.\n"
-    "From a log, choose one policy on the early rows, and judge it on the rest.",
+    "From a log, choose one policy on the early rows, and judge it on the rest.\n"
+    "From a log with features, a random half chooses, and the status is 3 unless it is certified.",
     _COMMON,
     _JUDGING,
     "change max_updates config at_least at_most allowed deterministic max_changes output save",
+    "features hidden",
 )
 _add_command(
     "tightness",
@@ -113,6 +115,8 @@ def _run(command: str, request: Request) -> None:
         raise typer.Exit(INTERRUPTED) from None
     if not all(written):
         raise typer.Exit(BAD_INPUT)
+    if report.uncertified:
+        raise typer.Exit(NOT_CERTIFIED)
 
 
 def _build(command: str, request: Request) -> Report:

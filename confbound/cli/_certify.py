@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import confbound as cb
-from confbound.cli import _logs, _sources
+from confbound.cli import _features, _logs, _sources
 from confbound.cli._model_error import Worlds
 from confbound.cli._report import Report, down, nearest, up, verdict
 from confbound.cli._request import Request, amounts_by_name
@@ -24,7 +24,8 @@ class _Judged(NamedTuple):
 
 def report(request: Request) -> Report:
     source = _sources.source_of(request)
-    report, judged = _by_replay(request) if source == "log" else _in_model(request, source)
+    judge = {"log": _by_replay, "decisions": _by_weights}.get(source)
+    report, judged = judge(request) if judge else _in_model(request, source)
     judged.sort(key=lambda each: -float(each.certificate.lower))
     entries, rows = [], []
     for name, certificate, findings in judged:
@@ -34,7 +35,7 @@ def report(request: Request) -> Report:
         entries.append(entry)
         rows.append([name, *price, down(lower), up(upper), word])
     gain = [">Cost", f">Net {report.gain} from"]
-    if source == "log":
+    if source in _sources.LOGS:
         gain = [f">{report.gain.capitalize()} from"]
     report.table(["Candidate", *gain, ">to", "Verdict"], rows, candidates=entries)
     report.blocks += [block for each in judged for block in each.findings.blocks]
@@ -112,6 +113,16 @@ def _by_replay(request: Request) -> tuple[Report, list[_Judged]]:
         findings = Report(request, report.costs)
         findings.record(config=candidate["config"])
         _logs.add_diagnosis(findings, name, diagnosis, arguments)
+        judged.append(_Judged(name, diagnosis.certificate, findings))
+    return report, judged
+
+
+def _by_weights(request: Request) -> tuple[Report, list[_Judged]]:
+    report, diagnoses = _features.judge_candidates(request)
+    judged = []
+    for name, diagnosis in diagnoses.items():
+        findings = Report(request, report.costs)
+        _features.add_diagnosis(findings, name, diagnosis)
         judged.append(_Judged(name, diagnosis.certificate, findings))
     return report, judged
 

@@ -12,7 +12,7 @@ import equinox as eqx
 import jax
 
 import confbound as cb
-from confbound.cli import _changes, _decision, _logs, _sources
+from confbound.cli import _changes, _decision, _features, _logs, _sources
 from confbound.cli._report import Report, basis_in_words, down, from_to, nearest, verdict
 from confbound.cli._request import Request, Side
 from confbound.cli._sources import Model, Source
@@ -36,6 +36,7 @@ _VERDICTS = {
     "better": "better: the policy is certified",
     "undecided": "NOT CERTIFIED: the policy may be worse than the current one",
     "worse": "NOT CERTIFIED: the policy is worse than the current one",
+    "does not apply": "NOT CERTIFIED: the certificate does not apply",
 }
 
 
@@ -43,6 +44,8 @@ def report(request: Request) -> Report:
     source = _sources.source_of(request)
     if source == "log":
         return _from_log(request)
+    if source == "decisions":
+        return _from_features(request)
     return _on_simulator(request) if source == "simulator" else _on_model(request, source)
 
 
@@ -233,4 +236,19 @@ def _from_log(request: Request) -> Report:
         lambda ax: cb.plot.intervals(judged, ax, report.gain),
         lambda ax: cb.plot.log_policy(log, found.policy, ax),
     )
+    return report
+
+
+def _from_features(request: Request) -> Report:
+    report, found, write = _features.fit_policy(request)
+    certificate, word = found.certificate, verdict(found.certificate)
+    report.fact(report.gain.capitalize(), from_to(certificate))
+    report.fact("Verdict", _VERDICTS[word], verdict=word)
+    report.record(lower=certificate.lower, upper=certificate.upper)
+    _features.add_diagnosis(report, "The policy", found.diagnosis)
+    report.uncertified = word != "better"
+    caveat = f"the policy in {request.output} is NOT CERTIFIED to be an improvement."
+    report.file(request.output, write, *[caveat] * report.uncertified)
+    judged = {"not certified" if report.uncertified else "certified": certificate}
+    report.picture((7, 2), lambda ax: cb.plot.intervals(judged, ax, report.gain))
     return report

@@ -10,10 +10,12 @@ import jax
 import numpy as np
 
 import confbound as cb
-from confbound.cli._logs import ASSUMED_OF_ANY_LOG, load_log, returns_to_go
-from confbound.cli._report import Report, basis_in_words, nearest, up
+from confbound.cli import _features
+from confbound.cli._logs import ASSUMED_OF_ANY_LOG, Steps, load_log, returns_to_go
+from confbound.cli._report import Panel, Report, basis_in_words, nearest, up
 from confbound.cli._request import Request
 from confbound.cli._sources import (
+    LOGS,
     Model,
     add_gap,
     begin_report,
@@ -37,12 +39,9 @@ _MOST_PAIRS = 10
 
 def report(request: Request) -> Report:
     source = source_of(request)
-    if source == "log":
+    if source in LOGS:
         request.refuse("--current-policy --initial", "of a log, inspect shows only what happened")
-        log = wait_for("Loading", lambda: load_log(request))
-        report = begin_report(request, source, log)
-        _add_episodes(report, log)
-        return report
+        return _of_states(request) if source == "log" else _of_features(request)
     if source == "simulator":
         return _on_simulator(request)
     loaded = request
@@ -171,16 +170,16 @@ def _constant(name: str, current: Evaluation) -> Any:
     return None
 
 
-def _add_episodes(report: Report, log: "cb.logs.Log") -> None:
+def _add_episodes(report: Report, log: "Steps | cb.logs.Log") -> Panel:
+    """Gives the picture of their returns."""
     discount = 1.0 if report.request.discount is None else report.request.discount
     to_go = returns_to_go(log, discount)
     returns = to_go[log.step == 0]
     terminated = np.bincount(log.episode, log.terminated) > 0
     ended, cut = terminated.sum(), (~terminated).sum()
-    report.fact("Rows", f"{len(log):,}", rows=len(log))
-    episodes = f"{log.episodes:,}: {ended:,} terminated, {cut:,} cut short"
-    report.fact("Episodes", episodes, episodes=log.episodes, terminated=ended, cut_short=cut)
-    _add_size(report, log)
+    report.fact("Rows", f"{len(to_go):,}", rows=len(to_go))
+    episodes = f"{len(returns):,}: {ended:,} terminated, {cut:,} cut short"
+    report.fact("Episodes", episodes, episodes=len(returns), terminated=ended, cut_short=cut)
     report.fact("Discount", str(discount), discount=discount)
     for label, key, values in (
         ("Costs" if report.costs else "Rewards", "rewards", log.reward),
@@ -190,6 +189,22 @@ def _add_episodes(report: Report, log: "cb.logs.Log") -> None:
         ends = values.min(), values.max()
         report.fact(label, report.span(*ends), **{key: ends})
     report.fact(f"Mean {report.total}", report.amount(returns.mean()), mean_return=returns.mean())
+    return lambda ax: cb.plot.episode_returns(returns, terminated, ax, costs=report.costs)
+
+
+def _of_features(request: Request) -> Report:
+    data = _features.load(request).data
+    report = begin_report(request, "decisions", data)
+    report.picture((6, 3.8), _add_episodes(report, _features.steps_of(data)))
+    _features.add_actions(report, data)
+    return report
+
+
+def _of_states(request: Request) -> Report:
+    log = wait_for("Loading", lambda: load_log(request))
+    report = begin_report(request, "log", log)
+    returns = _add_episodes(report, log)
+    _add_size(report, log)
     report.fact("Certifying assumes", ASSUMED_OF_ANY_LOG, assumptions=ASSUMED_OF_ANY_LOG)
     counts = log.counts.sum(-1)
     _add_coverage(report, log, counts, counts.any(1, keepdims=True))
@@ -197,11 +212,8 @@ def _add_episodes(report: Report, log: "cb.logs.Log") -> None:
     configs = dict(by_config) if log.configs > 1 else {}
     rows = [(name, f"{count:,}") for name, count in configs.items()]
     report.table(["Configuration", ">Rows"], rows, configs=configs)
-    report.picture(
-        (11, 3.8),
-        lambda ax: cb.plot.coverage(log, counts, ax),
-        lambda ax: cb.plot.episode_returns(returns, terminated, ax, costs=report.costs),
-    )
+    report.picture((11, 3.8), lambda ax: cb.plot.coverage(log, counts, ax), returns)
+    return report
 
 
 def _add_coverage(report: Report, labelled: Any, counts: np.ndarray, matters: np.ndarray) -> None:

@@ -35,20 +35,39 @@ class Question(NamedTuple):
     initial: np.ndarray | None
 
 
-def load_log(request: Request) -> cb.logs.Log:
+class Steps(NamedTuple):
+    """What a log of either kind says of each row."""
+
+    episode: np.ndarray
+    step: np.ndarray
+    reward: np.ndarray
+    terminated: np.ndarray
+    costs: bool
+
+
+def before_reading(request: Request) -> None:
     if request.discount is not None and not 0 <= request.discount <= 1:
         raise ValueError(f"--discount must be from 0 to 1, not {request.discount}.")
     # The command line goes by labels, and never shows an index.
     warnings.filterwarnings("ignore", f".*{cb.io.NOT_INDICES}")
+
+
+def load_log(request: Request) -> cb.logs.Log:
+    before_reading(request)
     return cb.io.read_log(request.title, columns=request.columns)
 
 
-def load_question(request: Request) -> Question:
+def checked_confidence(request: Request) -> float:
     confidence = DEFAULT_CONFIDENCE if request.confidence is None else request.confidence
     if not 0 < confidence < 1:
         raise ValueError(f"--confidence must lie between 0 and 1, as 0.95 does, not {confidence}.")
+    return confidence
+
+
+def load_question(request: Request) -> Question:
+    confidence = checked_confidence(request)
     log, discount, current = load_log(request), request.required_discount(), request.current_policy
-    return_range = _return_range(request, log, discount)
+    return_range = checked_range(request, log, discount)
     if (request.train_rows or 0) >= len(log):
         raise ValueError(f"--train-rows must leave some of the log's {len(log):,} rows.")
     # A policy may name actions that the log never shows.
@@ -81,7 +100,9 @@ def check_config(flag: str, name: str | None, log: cb.logs.Log) -> None:
         raise ValueError(f"{flag} {name}: the log has no such configuration; {having}.")
 
 
-def _return_range(request: Request, log: cb.logs.Log, discount: float) -> tuple[float, float]:
+def checked_range(
+    request: Request, log: Steps | cb.logs.Log, discount: float
+) -> tuple[float, float]:
     """Costs have a flag of their own, so that no range is ever read with the wrong sign."""
     if log.costs:
         request.refuse("--return-range", "the log has costs, so give --cost-range LO HI in those")
@@ -115,7 +136,7 @@ def _initial(request: Request, log: cb.logs.Log) -> np.ndarray | None:
     return None
 
 
-def returns_to_go(log: cb.logs.Log, discount: float) -> np.ndarray:
+def returns_to_go(log: Steps | cb.logs.Log, discount: float) -> np.ndarray:
     """For each row, the discounted sum of the rewards from there to its episode's last row."""
     order = np.argsort(log.episode, kind="stable")
     episode = log.episode[order]

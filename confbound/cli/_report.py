@@ -66,6 +66,7 @@ class Report:
         self.blocks: list[dict[str, str] | Table | str] = []
         self.files: list[File] = []
         self.interrupted = False
+        self.uncertified = False
 
     def amount(self, reward: SupportsFloat) -> str:
         """A reward or return, with the sign that the user's table gave it."""

@@ -36,6 +36,7 @@ _CANDIDATES = "Candidates"
 _ERROR = "If the model may be wrong"
 _DECISION = "Costs and limits"
 _LOG = "For logs"
+_FEATURES = "For logs with features"
 _OUTPUT = "Output"
 
 
@@ -56,6 +57,7 @@ class Request:
             ".csv, .tsv, .csv.gz, .xlsx or .parquet. "
             "In place of probability it may have count, or lower and upper. "
             "A table with none of these is a log, with a row for each step. "
+            "One with the action's probability and no next state is a log with features. "
             "Several tables or environments become alternative configurations. "
             f"All commands but certify also take {', '.join(CONTINUOUS)}.",
         ),
@@ -92,7 +94,12 @@ class Request:
 
     policy: Annotated[
         list[str] | None,
-        _option("--policy TABLE", "A new policy, under the current configuration.", _CANDIDATES),
+        _option(
+            "--policy TABLE",
+            "A new policy, under the current configuration. With features, it may be the column "
+            "that has its probability of each logged action.",
+            _CANDIDATES,
+        ),
     ] = None
     configs: Annotated[
         list[str] | None,
@@ -206,6 +213,17 @@ class Request:
     estimate: Annotated[
         bool, _option("--estimate", "Add a bootstrap interval, which has no guarantee.", _LOG)
     ] = False
+
+    features: Annotated[
+        str | None,
+        _option("--features A,B,...", "The columns that were known before the action.", _FEATURES),
+    ] = None
+    hidden: Annotated[
+        int | None,
+        _option(
+            "--hidden UNITS", "Fit a neural policy, not a linear one.", _FEATURES, min=1, max=1024
+        ),
+    ] = None
 
     json: Annotated[bool, _option("--json", "Print JSON instead of text.", _OUTPUT)] = False
     plot: Annotated[Path | None, _option("--plot FILE", "A .png, .pdf or .svg.", _OUTPUT)] = None

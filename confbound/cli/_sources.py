@@ -36,9 +36,10 @@ from confbound.model import Config, Pair, Problem, RepeatedReward, check_ends
 from confbound.numerics import Basis, Certificate
 
 Source = Literal[
-    "built-in", "simulator", "saved", "environment", "table", "counts", "limits", "log"
+    "built-in", "simulator", "saved", "environment", "table", "counts", "limits", "log", "decisions"
 ]
 
+LOGS = "log", "decisions"
 _GYM = "gym:"
 _FOR_TABLES = "--discount --current-policy --initial --coordinates --weights"
 _FOR_LOGS = "--return-range --cost-range --train-rows --current-config --estimate --config"
@@ -70,6 +71,8 @@ def source_of(request: Request) -> Source:
                 f"{name} has no probability column, so it is a log, and must be the only PROBLEM. "
                 "Join several logs in time order, with a column 'config' if they differ in that."
             )
+        if len(request.problem) > 1 and source == "decisions":
+            raise ValueError(f"{name} is a log with features, so it must be the only PROBLEM.")
         if len(request.problem) > 1 and source in ("counts", "limits"):
             raise ValueError(f"{name} has counts or limits, so it must be the only PROBLEM.")
     if len(request.problem) > 1 and set(sources.values()) not in ({"environment"}, {"table"}):
@@ -97,6 +100,8 @@ def _source(name: str, request: Request) -> Source:
             f"({', '.join(cb.io.TABLE_ENDINGS)}), a .npz, or one of "
             f"{', '.join(FINITE + CONTINUOUS)}."
         )
+    if request.features is not None or cb.io.is_decisions(name, request.columns):
+        return "decisions"
     if cb.io.is_log(name, request.columns):
         return "log"
     columns = cb.io.uncertain_columns(name, request.columns)
@@ -105,7 +110,13 @@ def _source(name: str, request: Request) -> Source:
 
 def _refuse_misfits(request: Request, source: Source) -> None:
     refuse, title = request.refuse, request.title
-    if source == "log":
+    if source == "decisions":
+        refuse("--initial", "episodes start as they do in the log")
+        refuse("--config --current-config", "give the configuration as a second --column action=")
+        refuse("--train-rows --estimate", "it is for logs of states, and this one has features")
+    else:
+        refuse("--features --hidden", f"it is for logs with features, and {title} is not one")
+    if source in LOGS:
         refuse(_FOR_ERRORS, "a log is judged without a model")
         refuse("--cost --step-cost", "with a log, count costs in its rewards")
         refuse("--bound --lookahead --max-updates", "a log has one bound, and gives one update")
@@ -126,7 +137,7 @@ def _refuse_misfits(request: Request, source: Source) -> None:
         refuse("--bound --lookahead", "they are for finite problems, and this one is sampled")
         refuse("--policy --saved", "no file can give a candidate for a continuous problem")
         refuse("--output --save", "a continuous policy is no table, but --json has its parameters")
-    if source in ("log", "simulator"):
+    if source in (*LOGS, "simulator"):
         refuse(f"--cost --step-cost --at-least --at-most {BY_STATE}", "it needs a finite model")
     else:
         refuse("--seed", "it is for logs and simulators, and a finite problem is not sampled")
@@ -228,7 +239,7 @@ def _starting_from(policy: np.ndarray, problem: Problem) -> Problem:
 def begin_report(request: Request, source: Source, loaded: Any) -> Report:
     """Every report starts with what was read, and with what its gains are measured from."""
     report = Report(request, source != "simulator" and loaded.costs)
-    report.fact("Log" if source == "log" else "Problem", request.title, costs=report.costs)
+    report.fact("Log" if source in LOGS else "Problem", request.title, costs=report.costs)
     baseline = _baseline(request, source)
     report.fact("Baseline", baseline, baseline=baseline)
     if isinstance(loaded, Problem) and (mix := mixture_weights(loaded)):
@@ -243,7 +254,7 @@ def _baseline(request: Request, source: Source) -> str:
         return with_config(str(request.current_policy), request.current_config)
     if source in ("built-in", "simulator", "saved"):
         return "the problem's own starting point"
-    if source == "log":
+    if source in LOGS:
         return "whatever produced the log"
     if source == "counts":
         return "each action as often as the counts show (no --current-policy)"

@@ -24,8 +24,8 @@ _SHOWN = slice(None, None, 4)
 
 def report(request: Request) -> Report:
     source = _sources.source_of(request)
-    if source in ("log", "counts", "limits"):
-        what = "is a log" if source == "log" else f"has {source}, so it is no one model"
+    if source in (*_sources.LOGS, "counts", "limits"):
+        what = "is a log" if source in _sources.LOGS else f"has {source}, so it is no one model"
         raise ValueError(f"{request.title} {what}, and only a model gives the true gain.")
     if source == "simulator":
         return _on_simulator(request)

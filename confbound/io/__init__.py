@@ -4,6 +4,11 @@ from confbound.io._arrays import from_mdpax, from_mdptoolbox, from_quantecon
 from confbound.io._build import start_distribution as start_distribution
 from confbound.io._candidates import read_config
 from confbound.io._csv import read_csv
+from confbound.io._decisions import (
+    is_decisions as is_decisions,
+    read_decisions,
+    read_logged as read_logged,
+)
 from confbound.io._files import listing as listing, replacing as replacing
 from confbound.io._formats import TABLE_ENDINGS as TABLE_ENDINGS, ending as ending
 from confbound.io._gymnasium import from_gymnasium
@@ -15,6 +20,7 @@ from confbound.io._policy import (
     read_reward as read_reward,
     write_policy,
 )
+from confbound.io._rules import apply_policy, read_judged as read_judged, write_rule as write_rule
 from confbound.io._saved import load, save
 from confbound.io._uncertain import (
     guessed_rewards as guessed_rewards,
@@ -24,6 +30,7 @@ from confbound.io._uncertain import (
 )
 
 __all__ = [
+    "apply_policy",
     "from_gymnasium",
     "from_mdpax",
     "from_mdptoolbox",
@@ -31,6 +38,7 @@ __all__ = [
     "load",
     "read_config",
     "read_csv",
+    "read_decisions",
     "read_log",
     "read_policy",
     "read_uncertain",

@@ -63,6 +63,11 @@ _VOCABULARY = {
         "probability probabilities prob proba pr p transitionprobability transitionprob transprob "
         "chance"
     ),
+    "action probability": _Words(
+        "probability probabilities prob proba pr p chance propensity propensities propensityscore "
+        "pscore pscores actionprobability actionprob loggingprobability loggingprob "
+        "behaviorprobability behaviorprob behaviourprobability behaviourprob"
+    ),
     "count": _Words("count counts n frequency freq occurrences visits"),
     "lower": _Words(
         "lower lowerlimit lowerbound lb pmin plower minprobability probabilitymin lowerprobability "

@@ -72,7 +72,7 @@ def read_log(
 def _from_table(source: Table, states: Labels, actions: Labels, names: Names) -> Log:
     sheet, ends = read_log_sheet(source, names)
     episode, order, following = episodes_and_order(sheet, ends)
-    _check_ends(sheet, ends, following)
+    check_ends(sheet, ends, following)
     before_final = (following >= 0) & ends.final[following]
     state, next_state, state_labels = _states(sheet, before_final, following, order, states)
 
@@ -115,7 +115,7 @@ def _from_table(source: Table, states: Labels, actions: Labels, names: Names) ->
     return log
 
 
-def _check_ends(sheet: Sheet, ends: Ends, following: np.ndarray) -> None:
+def check_ends(sheet: Sheet, ends: Ends, following: np.ndarray) -> None:
     rows = sheet.cells.index
     continued = following >= 0
     is_first = np.bincount(following[continued], minlength=len(rows)) == 0
@@ -202,10 +202,8 @@ def _unseen(sheet: Sheet, column: str, known: Sequence[str]) -> tuple[str, ...]:
     return labels
 
 
-def _from_minari(dataset: Any) -> Log:
-    origin = f"The Minari dataset {shown(dataset.id)}"
-    states = _space_values(origin, "observation", dataset.observation_space)
-    actions = _space_values(origin, "action", dataset.action_space)
+def minari_episodes(origin: str, dataset: Any) -> list[Any]:
+    """Those that are independent, in the order in which they were stored."""
     # Episodes are numbered as they were stored, and `split_dataset` shuffles those numbers.
     indices = np.unique(dataset.episode_indices)
     if not len(indices):
@@ -216,7 +214,14 @@ def _from_minari(dataset: Any) -> Log:
             "episodes. A certificate is void if they were chosen by what happened in them."
         )
     resets = list(dataset.storage.get_episode_metadata(indices))
-    episodes = list(dataset.iterate_episodes(indices[_independent(origin, resets)]))
+    return list(dataset.iterate_episodes(indices[_independent(origin, resets)]))
+
+
+def _from_minari(dataset: Any) -> Log:
+    origin = f"The Minari dataset {shown(dataset.id)}"
+    states = _space_values(origin, "observation", dataset.observation_space)
+    actions = _space_values(origin, "action", dataset.action_space)
+    episodes = minari_episodes(origin, dataset)
     # An episode has one more observation than it has steps.
     state = np.concatenate([episode.observations[:-1] for episode in episodes])
     next_state = np.concatenate([episode.observations[1:] for episode in episodes])

@@ -19,7 +19,8 @@ _REQUIRED = ("state", "action", "reward")
 _OPTIONAL = ("next state", "episode", "time", "step", "config")
 _CLEAR = ("terminated", "truncated")
 _UNCLEAR = ("terminal", "done")
-_WANTED = Wanted(_REQUIRED, _OPTIONAL + _CLEAR + _UNCLEAR, of_log=True, costs=True)
+FLAGS = _CLEAR + _UNCLEAR
+_WANTED = Wanted(_REQUIRED, _OPTIONAL + FLAGS, of_log=True, costs=True)
 NOT_INDICES = "are not their own indices"
 Labels = int | Iterable[object] | None
 
@@ -53,10 +54,10 @@ def read_log_sheet(source: Table, names: Names) -> tuple[Sheet, Ends]:
     sheet = read_sheet(source, _WANTED.naming(names))
     if not sheet.headings.keys() & ORDER:
         _refuse_summaries(sheet)
-    return _take_ends(_without_placeholders(sheet))
+    return take_ends(_without_placeholders(sheet))
 
 
-def _without_column(sheet: Sheet, column: str) -> Sheet:
+def without_column(sheet: Sheet, column: str) -> Sheet:
     """The sheet with a column that proved to be something else among the unused ones."""
     unused = sheet.cells[column].rename(sheet.headings[column])
     return sheet._replace(
@@ -81,16 +82,16 @@ def _refuse_summaries(sheet: Sheet) -> None:
             )
 
 
-def _take_ends(sheet: Sheet) -> tuple[Sheet, Ends]:
+def take_ends(sheet: Sheet) -> tuple[Sheet, Ends]:
     """Also the sheet less any `terminal` or `done` column that holds no flags."""
     final = _final_rows(sheet)
     flags = {}
-    for column in [column for column in _CLEAR + _UNCLEAR if column in sheet.cells]:
+    for column in [column for column in FLAGS if column in sheet.cells]:
         cells = sheet.cells[column].rename(sheet.headings[column])
         # In a row with a final state, a word such as NA is no flag.
         stated = ~(final & _is_missing(cells))
         if (values := sheet.flags(cells[stated], certain=column in _CLEAR)) is None:
-            sheet = _without_column(sheet, column)
+            sheet = without_column(sheet, column)
         else:
             flags[column] = np.zeros_like(final)
             flags[column][stated] = values
@@ -205,6 +206,6 @@ def _warn_of_skipped_numbers(sheet: Sheet, kind: str, labels: Sequence[str]) -> 
     if (np.diff(numbers) > 1).any() and (np.diff(numbers) == 1).any():
         warn(
             f"{sheet.origin}: some numbers never occur, so the {kind} {NOT_INDICES}. Arrays "
-            f"follow the log's labels. To keep the numbers, give read_log `{kind}`, how many "
+            f"follow the log's labels. To keep the numbers, give the reader `{kind}`, how many "
             "there are."
         )

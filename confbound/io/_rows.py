@@ -187,7 +187,7 @@ def _comment_rows(
         rest = body.drop(marked.index[alone].union(worded.index))
         columns = [rest[at[column]] for column in at.keys() & {"state", "next state"}]
         is_state = (set().union(*map(_cells.as_text, columns)) - {""}).__contains__
-    prose = worded[~worded[at["state"]].map(is_state).astype(bool)]
+    prose = worded[~worded[at["state"]].map(is_state).astype(bool)] if "state" in at else worded
     _warn_if_unspaced(origin, prose[0])
     return marked.index[alone].union(prose.index)
 

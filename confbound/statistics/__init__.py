@@ -1,6 +1,7 @@
 """Confidence intervals by betting, on arrays of numbers. Whoever has episodes comes here."""
 
 from confbound.statistics._betting import (
+    Winnings,
     adaptive_lower_bound,
     grid_lower_bound,
     grid_margin,
@@ -13,6 +14,7 @@ from confbound.statistics._betting import (
 from confbound.statistics._returns import as_range, certify_returns, failure_probability
 
 __all__ = [
+    "Winnings",
     "adaptive_lower_bound",
     "as_range",
     "certify_returns",

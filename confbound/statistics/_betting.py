@@ -3,12 +3,13 @@
 The samples are never below a known floor a. To test a mean m, a gambler stakes part of their wealth
 on each sample being above m, and cannot lose more than all of it. If the mean is m or less, the
 wealth is a supermartingale, so by Ville's inequality it ever grows 1/δ-fold with chance at most δ.
-The bound is the largest m at which it does. The wealth of both strategies here falls as m rises, so
+The bound is the largest m at which it does. The wealth of each strategy here falls as m rises, so
 a search finds that m. An upper bound is a lower bound on the negated samples.
 """
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from jax.scipy.special import ndtri
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
-from confbound.numerics import FULL, depth, growth, total
+from confbound.numerics import FULL, depth, frozen, growth, total, totals, with_slope_of
 
 # The share of the wealth that one sample at the floor may take.
 _MOST_STAKED = 0.95
@@ -80,6 +81,65 @@ def _log_wealth(ratios: Float[Array, " n"], counts: Float[Array, "looks n"] | No
     error = growth(roundings + 160, ratios.dtype) * (sums[1] + 1)
     start = jnp.asarray(np.log(_GRID_WEIGHTS), ratios.dtype)[:, None]
     return jax.nn.logsumexp(start + sums[0] - error, axis=0)
+
+
+class Winnings(NamedTuple):
+    """What the grid's bets have won on samples x ≥ -1, in a form that serves for any mean m.
+
+    The bet λ multiplies the wealth by (1 + λx) / (1 + λm). That is a constant bet like those of
+    `grid_lower_bound`, and the same one where m = 0. But m drops out of the sum over the samples,
+    so millions of them take one pass, in any order, and the bound has an exact gradient.
+
+    Attributes:
+        logs: For each bet, the sum of log(1 + λx), rounded down.
+        count: How many samples there were.
+    """
+
+    logs: Float[Array, " bets"]
+    count: Array
+
+    @staticmethod
+    def on(samples: Float[Array, " n"], count: ArrayLike) -> "Winnings":
+        """Any entries that are not among the `count` samples must be 0."""
+        samples = jnp.where(samples < -1, -1, samples)
+
+        def won(share: Array) -> Array:
+            gains = jnp.log1p(share * samples)
+            gained, size = totals(gains, jnp.abs(gains))
+            return gained - frozen(growth(depth(len(samples)) + 32, size.dtype) * size)
+
+        shares = jnp.asarray(_GRID, samples.dtype)
+        return Winnings(jax.lax.map(won, shares), jnp.asarray(count, samples.dtype))
+
+    def forecast(self, count: ArrayLike) -> "Winnings":
+        """What another number of samples like these would win."""
+        return Winnings(self.logs * (count / self.count), jnp.asarray(count, self.logs.dtype))
+
+    def refutes(self, mean: ArrayLike, failure: ArrayLike) -> Array:
+        """Whether the true mean is shown to be above this one."""
+        return self._log_wealth(mean) >= -jnp.log(failure)
+
+    def lower_bound(self, failure: Array) -> Array:
+        fixed = frozen(self)
+        # No bet gains against a mean above this.
+        highest = 1 + (jnp.expm1(fixed.logs / fixed.count) / _GRID.astype(self.logs.dtype)).max()
+        wins = jax.vmap(lambda height: fixed.refutes(height - 1, frozen(failure)))
+        height = _highest_win(wins, highest, _GUESSES_PER_ROUND)
+        # The bound moves with the samples so as to keep the wealth at its target.
+        steepness = -jax.grad(fixed._log_wealth)(height - 1)
+        return with_slope_of(height - 1, self._log_wealth(height - 1) / steepness)
+
+    def samples_to_refute_zero(self, failure: Array) -> Array:
+        """About how many like these would show that the mean is positive. It may be infinite."""
+        rates = frozen(self.logs / self.count)
+        to_gain = -jnp.log(failure * _GRID_WEIGHTS.astype(rates.dtype))
+        return jnp.where(rates > 0, to_gain / rates, jnp.inf).min()
+
+    def _log_wealth(self, mean: ArrayLike) -> Array:
+        dtype = self.logs.dtype
+        price = self.count * jnp.log1p(_GRID.astype(dtype) * mean)
+        error = frozen(growth(32, dtype) * (jnp.abs(self.logs) + jnp.abs(price) + 16))
+        return jax.nn.logsumexp(np.log(_GRID_WEIGHTS).astype(dtype) + self.logs - price - error)
 
 
 def adaptive_lower_bound(

@@ -9,6 +9,11 @@ import confbound as cb
 from tests import ROOT
 
 CASES = {case["name"]: case for case in json.loads((ROOT / "tests/golden.json").read_text())}
+# Sinkhorn's loops are slow to compile and to run, and one case goes through all of them.
+NAMES = [
+    pytest.param(name, marks=[pytest.mark.slow] * (name in ("euclidean_rough", "euclidean_myopic")))
+    for name in CASES
+]
 
 
 def metric(kind, points):
@@ -38,7 +43,7 @@ def assert_upper_bounds(name, found, expected):
         assert value <= expected[key] * (1 if is_exact(name) else 1.05) + 1e-6, key
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_values_and_advantages(name):
     current, candidate, expected = load(name)
     gains = cb.advantages(current, candidate)
@@ -57,7 +62,7 @@ def test_values_and_advantages(name):
         np.testing.assert_allclose(value, expected[key], rtol=0, atol=1e-6, err_msg=key)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_constants_and_occupancy_shifts(name):
     current, candidate, expected = load(name)
     mdp = current.mdp
@@ -78,7 +83,7 @@ def test_constants_and_occupancy_shifts(name):
 
 
 @pytest.mark.parametrize("bound", cb.bounds.__all__)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_paper_bounds(name, bound):
     current, candidate, expected = load(name)
     certificate = getattr(cb.bounds, bound)(current, candidate)
@@ -95,7 +100,7 @@ def test_paper_bounds(name, bound):
 
 
 @pytest.mark.parametrize("lookahead", [0, 4])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_certify_is_sound_and_as_tight_as_both_of_its_parts(name, lookahead):
     current, candidate, expected = load(name)
     for option, key in (("compute", "residual"), (None, "residual_tv")):

@@ -27,6 +27,7 @@ def on_plane(bound, new, key=KEY, **options):
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_the_terms_on_the_tilted_plane():
     new = np.array([0.05, -0.03, 0.06, -0.02])
     found = jax.device_get(on_plane(terms, new))
@@ -97,6 +98,7 @@ def shrinking(aim, state, action, key):
         (line(lambda aim, s, a, key: s + (a > 0), lambda key: 0), "states are floats"),
     ],
 )
+@pytest.mark.sliced
 def test_it_says_which_condition_fails(system, cause):
     certificate = coupled(system, 0.0, 0.1, KEY, **QUICK)
     assert not certificate.applies and f"violated=['{cause}']" in repr(certificate)

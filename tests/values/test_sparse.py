@@ -39,6 +39,7 @@ def everything(mdp, pair, candidate):
 
 @pytest.mark.parametrize("slots", [2, 3, "dense"])
 @pytest.mark.sliced
+@pytest.mark.sliced
 def test_sparse_gives_the_dense_answers_whatever_the_candidates_support(slots):
     mdp, _, _ = oracle.random_step(0, discount=0.02)
     pair, candidate = (

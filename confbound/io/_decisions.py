@@ -1,0 +1,262 @@
+"""A `Dataset` from a table with features and the logger's probabilities."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from confbound.io._features import (
+    Input,
+    column_of,
+    encoded,
+    holds_numbers,
+    inputs_of,
+    with_features,
+)
+from confbound.io._files import PATH, FilePath
+from confbound.io._headings import AMOUNTS, COSTS, ORDER, Names, Wanted, bare
+from confbound.io._log import check_ends
+from confbound.io._log_columns import FLAGS, Labels, indexed_labels, take_ends, without_column
+from confbound.io._log_order import episodes_and_order
+from confbound.io._producers import from_producer, warn_if_clipped
+from confbound.io._rows import Table, columns_in, read_sheet
+from confbound.io._sheet import Sheet
+from confbound.offpolicy import BadRow, Dataset
+
+_PROBABILITY = "action probability"
+_WANTED = Wanted(("action", "reward", _PROBABILITY), ORDER + FLAGS, of_log=True, costs=True)
+
+
+class Logged(NamedTuple):
+    """A dataset, with the rows that it came from and the meaning of its inputs."""
+
+    data: Dataset
+    sheet: Sheet
+    inputs: list[Input]
+
+    def located(self, fault: BadRow) -> ValueError:
+        return _located(self.sheet, fault)
+
+
+def read_decisions(
+    source: Any,
+    *,
+    features: Iterable[str] | None = None,
+    action: str | Sequence[str] | None = None,
+    reward: str | None = None,
+    probability: Any = None,
+    episode: str | Sequence[str] | None = None,
+    step: str | None = None,
+    terminated: str | None = None,
+    categorical: Iterable[str] = (),
+    actions: Labels = None,
+    fitted: bool = False,
+) -> Dataset:
+    """Reads logged decisions from a table, or from another library's dataset.
+
+    In a table, a column that is not named here is found by its usual heading, as in `read_log`.
+    With no column for episodes or their ends, each row is a whole episode. The rows keep their
+    order, less any that only record a final state.
+
+    Args:
+        source: A DataFrame or a file, as for `read_log`. Or a dictionary from Open Bandit Pipeline
+            or SCOPE-RL, which needs no other argument. Or a Minari dataset, with `probability`.
+        features: The headings of what was known before the action. A table needs them. A column of
+            words gives one input of 0 or 1 for each category.
+        action: A heading, or several for an action in parts. Words and whole numbers are labels,
+            and other numbers are a continuous action.
+        reward: A heading. Under one such as `cost`, the numbers change their sign.
+        probability: The heading of the logger's probability or density of the action taken. For
+            that of every action, a dict from labels to headings, or a list of headings that end in
+            their labels, as `p_call` does. With Minari, an array for each episode in the order of
+            `iterate_episodes`, those arrays joined, or a function from an episode to its array.
+        episode: The heading of what makes rows one episode.
+        step: The heading of a count of steps within each episode.
+        terminated: The heading of the flag that nothing more could be earned. With SCOPE-RL,
+            `"done"` says that its step limit is the end of the problem, and no cut.
+        categorical: The features whose numbers are only names.
+        actions: All the labels in the order of a policy's logits, or how many there are. By
+            default the table's own, sorted by value if all are numbers, and otherwise as text.
+        fitted: Whether the probabilities were fitted afterwards, so that nothing is guaranteed.
+
+    Returns:
+        An `offpolicy.Dataset`, with its `feature_labels` and `action_labels`.
+
+    Examples:
+        >>> import pandas as pd
+        >>> import confbound as cb
+        >>> seen = {"age": [31, 58], "plan": ["basic", "gold"]}
+        >>> done = {"offer": ["call", "email"], "renewed": [1, 0], "chance": [0.2, 0.8]}
+        >>> data = cb.io.read_decisions(
+        ...     pd.DataFrame(seen | done),
+        ...     features=["age", "plan"], action="offer", reward="renewed", probability="chance",
+        ... )
+        >>> data.feature_labels, data.action_labels
+        (('age', 'plan=basic', 'plan=gold'), ('call', 'email'))
+    """
+    names = {"action": action, "reward": reward, "episode": episode, "step": step}
+    if not isinstance(source, PATH | pd.DataFrame):
+        for_tables = names | {"features": features, "actions": actions}
+        if given := [name for name, x in for_tables.items() if x is not None]:
+            raise ValueError(f"{given[0]} is for tables, and this is a {type(source).__name__}.")
+        return from_producer(source, probability, terminated, fitted)
+    if features is None:
+        raise ValueError("Give `features`: the headings of what was known before each action.")
+    if bare(reward) in COSTS.split():
+        names["cost"] = names.pop("reward")
+    names |= {"probability": probability, "terminated": terminated}
+    names = {role: heading for role, heading in names.items() if heading is not None}
+    options = {"categorical": _listed(categorical), "actions": actions, "fitted": fitted}
+    return read_logged(source, names, _listed(features), **options).data
+
+
+def is_decisions(path: FilePath, names: Names) -> bool:
+    """Whether a table has the actions' probabilities, and is no model or log of states."""
+    names = dict(names or {})
+    if len(_listed(names.get("probability", []))) > 1:
+        return True
+    kinds = "state", "next state", "config", *AMOUNTS
+    wanted = _WANTED._replace(optional=(*_WANTED.optional, *kinds)).naming(names)
+    columns = columns_in(path, wanted)
+    if not columns.issuperset(_WANTED.required):
+        return False
+    # A model may call its states `from` and `to`, or by any name that is given.
+    in_model = columns_in(path, Wanted(["state"], ["next state"]))
+    return (columns | in_model).isdisjoint(["state", "next state"])
+
+
+def read_logged(
+    source: Table,
+    names: Names,
+    features: Sequence[str],
+    *,
+    categorical: Sequence[str] = (),
+    actions: Labels = None,
+    fitted: bool = False,
+    beside: Sequence[str] = (),
+) -> Logged:
+    """With `names` from roles to headings. The columns `beside` are only kept in the sheet."""
+    names = dict(names or {})
+    by_action = _by_action(names)
+    parts = _listed(names.get("action", []))
+    extra = [*by_action.values(), *beside, *(parts if len(parts) > 1 else [])]
+    sheet = read_sheet(source, with_features(_WANTED.naming(names), [*features, *extra]))
+    _refuse_outcomes(sheet, features, extra)
+    sheet, structure = _episodes(sheet)
+
+    if isinstance(source, pd.DataFrame):
+        categorical = [*categorical, *map(str, source.select_dtypes("category"))]
+    inputs = [x for name in features for x in inputs_of(sheet, name, name in categorical)]
+    chances = [column_of(heading) for heading in by_action.values()] or [_PROBABILITY]
+    observation, (reward, *probability) = encoded(sheet, inputs, ["reward", *chances])
+    action, labels = _actions(sheet, parts, actions or [*by_action] or None)
+    if by_action and labels is not None:
+        probability = _in_order(sheet, dict(zip(by_action, probability, strict=True)), labels)
+    try:
+        data = Dataset(
+            observation,
+            action,
+            reward,
+            np.stack(probability, 1) if by_action else probability[0],
+            fitted=fitted,
+            feature_labels=[each.label for each in inputs],
+            action_labels=labels,
+            costs=sheet.costs,
+            **structure,
+        )
+    except BadRow as fault:
+        raise _located(sheet, fault) from None
+    return Logged(data, sheet, inputs)
+
+
+def _located(sheet: Sheet, fault: BadRow) -> ValueError:
+    return sheet.error(sheet.cells.index[fault.row], f"{fault.cause}.")
+
+
+def _listed(headings: Any) -> list[str]:
+    is_many = isinstance(headings, Iterable) and not isinstance(headings, str)
+    return list(map(str, headings if is_many else [headings]))
+
+
+def _by_action(names: dict[str, Any]) -> dict[str, str]:
+    """Each action's column of probabilities, if there are several. `names` keeps the first."""
+    given = names.get("probability", [])
+    if isinstance(given, Mapping):
+        by_action = {str(label): str(heading) for label, heading in given.items()}
+    elif len(headings := _listed(given)) > 1:
+        by_action = {re.sub(r"^[^\W\d_]*[\W_]*", "", x).rstrip(")]") or x: x for x in headings}
+    else:
+        return {}
+    names["probability"] = next(iter(by_action.values()), [])
+    return by_action
+
+
+def _in_order(sheet: Sheet, chances: dict[str, np.ndarray], labels: Sequence[str]) -> list[Any]:
+    if strangers := chances.keys() - set(labels):
+        raise ValueError(
+            f"{sheet.origin}: {strangers.pop()!r} has a probability, but is no action."
+        )
+    return [chances.get(label, np.zeros(len(sheet.cells))) for label in labels]
+
+
+def _refuse_outcomes(sheet: Sheet, features: Sequence[str], extra: Sequence[str]) -> None:
+    """A policy that reads the action or its outcome would be certified, and could never be run."""
+    later = [x for x in (*_WANTED.required, *FLAGS) if x in sheet.headings]
+    headings = {sheet.headings[x] for x in (*later, *map(column_of, extra))}
+    for feature in features:
+        if sheet.headings[column_of(feature)] in headings:
+            raise ValueError(
+                f"{sheet.origin}: {feature!r} cannot be a feature, since it also records the "
+                "action or what came of it."
+            )
+
+
+def _episodes(sheet: Sheet) -> tuple[Sheet, dict[str, Any]]:
+    """The rows that are steps, and the arguments of `Dataset` that make episodes of them."""
+    sheet, ends = take_ends(sheet)
+    is_single = not sheet.headings.keys() & {"terminated", "terminal", "done"}
+    if is_single:
+        sheet = _as_single_steps(sheet)
+        ends = ends._replace(last=np.ones_like(ends.last))
+    episode, order, following = episodes_and_order(sheet, ends)
+    check_ends(sheet, ends, following)
+    time = np.argsort(order)
+    step = pd.Series(time).groupby(episode).rank().to_numpy(int)
+    before_final = (following >= 0) & ends.final[following]
+    terminated = ends.terminated | (before_final & ends.terminated[following])
+    structure = {} if is_single else {"episode": episode, "step": step, "terminated": terminated}
+    structure = {name: x[~ends.final] for name, x in (structure | {"time": time}).items()}
+    return sheet._replace(cells=sheet.cells[~ends.final]), structure
+
+
+def _as_single_steps(sheet: Sheet) -> Sheet:
+    remedy = (
+        "Add a column 'terminated' that is true where nothing more could be earned. If the rows "
+        "are independent decisions after all, rename the column."
+    )
+    if "truncated" in sheet.cells:
+        raise ValueError(f"{sheet.origin}: {sheet.headings['truncated']!r} marks cuts. {remedy}")
+    for column in sheet.cells.columns.intersection(["episode", "step"]):
+        sheet.refuse(
+            sheet.cells[column].duplicated().to_numpy(),
+            f"an earlier row has the same {sheet.headings[column]!r}, so the rows make up longer "
+            f"episodes. {remedy}",
+        )
+        sheet = without_column(sheet, column)
+    return sheet
+
+
+def _actions(
+    sheet: Sheet, parts: list[str], given: Labels
+) -> tuple[np.ndarray, tuple[str, ...] | None]:
+    columns = list(map(column_of, parts)) if len(parts) > 1 else ["action"]
+    numeric = [column for column in columns if holds_numbers(sheet, column)]
+    has_decimals = r"[.,]\d*[1-9]|[eE]-"
+    if given is None and any(sheet.labels(x).str.contains(has_decimals).any() for x in numeric):
+        values = sheet.numbers(*columns).T
+        warn_if_clipped(sheet.origin, values)
+        return (values if len(parts) > 1 else values[:, 0]), None
+    (action,), labels = indexed_labels(sheet, ["action"], "actions", given)
+    return action, labels

@@ -1,0 +1,10 @@
+"""Certificates from logs with features, in which the logger's probabilities were recorded."""
+
+from confbound.offpolicy._baseline import fit_baseline
+from confbound.offpolicy._certify import Diagnosis as Diagnosis, certify, diagnose
+from confbound.offpolicy._dataset import BadRow as BadRow, Dataset
+from confbound.offpolicy._improve import improve
+from confbound.offpolicy._network import Network as Network
+from confbound.offpolicy._weights import Baseline
+
+__all__ = ["Baseline", "Dataset", "certify", "diagnose", "fit_baseline", "improve"]

@@ -1,0 +1,306 @@
+"""Choosing a policy on some episodes, and certifying it on the rest."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+from confbound.numerics import (
+    Certificate,
+    checked_key,
+    finite_or_zero,
+    is_traced,
+    positive_integer,
+)
+from confbound.offpolicy._baseline import fitted
+from confbound.offpolicy._certify import (
+    Diagnosis,
+    Question,
+    checked_question,
+    findings,
+    forecast_of,
+    judge,
+)
+from confbound.offpolicy._dataset import Dataset
+from confbound.offpolicy._range import Return, ReturnRange
+from confbound.offpolicy._ratios import Policy, compare
+from confbound.offpolicy._weights import Baseline
+from confbound.search import Ascent, Constraint, Height, ascend, search_sizes
+
+if TYPE_CHECKING:
+    import optax
+
+_FEWEST_EPISODES = 4
+# Of the training episodes, this share only says when to stop.
+_HELD_BACK = 0.25
+_STEPS_PER_ROUND = 3
+_PATIENCE = 4
+# A floor that is missed by a share of its range costs up to this many such shares of the gain's.
+_STRICTNESS = 10.0
+
+Objective = Callable[[Question, PyTree, Baseline | None, Array], Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Proposal:
+    """A policy that was chosen from a log, and its judgement.
+
+    Attributes:
+        params: What was judged, even if the certificate is not positive.
+        train_episodes: How many episodes chose it.
+        diagnosis: The certificate, with what stands in its way.
+    """
+
+    params: PyTree = dataclasses.field(repr=False)
+    train_episodes: int
+    diagnosis: Diagnosis
+
+    @property
+    def certificate(self) -> Certificate:
+        return self.diagnosis.certificate
+
+
+def improve(
+    data: Dataset,
+    policy: Policy,
+    params: PyTree,
+    key: PRNGKeyArray,
+    *,
+    return_range: ReturnRange,
+    discount: ArrayLike = 1.0,
+    confidence: float = 0.95,
+    train_episodes: int | None = None,
+    current: PyTree | None = None,
+    learning_logger: bool = False,
+    constraints: Iterable[Constraint] = (),
+    prepare: Callable[[PyTree, Dataset], PyTree] | None = None,
+    optimizer: "optax.GradientTransformation | None" = None,
+    steps: int = 200,
+    trainable: PyTree | None = None,
+    project: Callable[[PyTree], PyTree] | None = None,
+) -> Proposal:
+    """Trains the policy that the log is likeliest to certify, and judges it on other episodes.
+
+    It climbs a forecast of the certificate, with a baseline if the probability of every action is
+    known. Deploy the result only if `.certificate.improves`. It assumes what `certify` does.
+
+    Args:
+        data: The logged episodes. How many there are must not depend on how they went.
+        policy: As for `certify`, and so are `return_range`, `discount`, `confidence`, `current`
+            and `constraints`.
+        params: Where training starts. They must owe nothing to `data`.
+        key: Draws the training episodes. Do not try several and keep the best.
+        train_episodes: How many choose the policy. By default half.
+        learning_logger: Whether the logger learnt from earlier episodes, as with a replay buffer.
+            Then the rows must be in time order, or have a `time`. The first `train_episodes` to
+            start choose, less any that had not ended when the next began. It needs `current`,
+            which must owe nothing to the later episodes either.
+        prepare: `prepare(params, training) -> params`, to scale features or pretrain on the
+            `Dataset` of the training episodes.
+        optimizer: An optax optimiser for the directions. The step size is searched for.
+        steps: The most steps in a climb. It stops sooner once episodes that were held back gain
+            no more.
+        trainable: Booleans in the shape of `params`, or a predicate on its leaves.
+        project: Maps params back into an allowed set.
+
+    Returns:
+        An object with the `params` that were judged, whether or not they passed, their
+        `certificate`, the number of `train_episodes`, and the `diagnosis` of `diagnose`.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import confbound as cb
+        >>> lever = jnp.arange(400) % 2
+        >>> data = cb.offpolicy.Dataset(jnp.zeros(400), lever, 1.0 * lever, jnp.full(400, 0.5))
+        >>> start = lambda logits, seen: logits, jnp.zeros(2), jax.random.key(0)
+        >>> found = cb.offpolicy.improve(data, *start, return_range=(0, 1))
+        >>> int(found.params.argmax()), bool(found.certificate.improves)
+        (1, True)
+    """
+    if is_traced((data, params, key, current)):
+        raise ValueError("offpolicy.improve cannot be traced. Inside jit, use offpolicy.certify.")
+    if learning_logger and current is None:
+        raise ValueError(
+            "A logger that learns has no one return to improve on. Give `current`: params that owe "
+            "nothing to the episodes after the first `train_episodes`."
+        )
+    for_split, for_baseline = jax.random.split(checked_key(key))
+    ascent = Ascent(optimizer, _STEPS_PER_ROUND, trainable, project)
+    rounds = -(-positive_integer("steps", steps) // _STEPS_PER_ROUND)
+    split = _split(data, train_episodes, for_split, learning_logger)
+    if prepare is not None:
+        params = prepare(params, data.take(np.flatnonzero(split.fits | split.checks))[0])
+    whole = checked_question(
+        data, policy, params, return_range, discount, current, confidence, constraints
+    )
+    # Faults in the data are found before the work, and named by their own rows.
+    judge(whole, params, None)
+    fitting, checking, judging = (_part(whole, np.flatnonzero(rows)) for rows in split)
+    training = Training(fitting, checking, judging.data.episodes.count, ascent, rounds)
+    chosen, baseline = training.choose(params, for_baseline)
+    certificate = judge(judging, chosen, baseline)
+    trained = int(fitting.data.episodes.count + checking.data.episodes.count)
+    return Proposal(chosen, trained, Diagnosis.of(certificate))
+
+
+class Split(NamedTuple):
+    """Which of the arranged rows set the params, which stop the training, and which certify."""
+
+    fits: np.ndarray
+    checks: np.ndarray
+    judges: np.ndarray
+
+
+def _split(data: Dataset, wanted: int | None, key: PRNGKeyArray, in_time: bool) -> Split:
+    if not isinstance(data, Dataset):
+        raise ValueError(f"data must be an offpolicy.Dataset, not a {type(data).__name__}.")
+    episode = np.cumsum(np.asarray(data.episodes.step) == 0) - 1
+    count = int(episode[-1]) + 1
+    cut = count // 2 if wanted is None else positive_integer("train_episodes", wanted)
+    if not _FEWEST_EPISODES <= cut < count:
+        raise ValueError(
+            f"The log has {count:,} episodes, of which {cut:,} would train. That takes at least "
+            f"{_FEWEST_EPISODES}, and must leave some to certify."
+        )
+    if in_time:
+        trains, judges = _cut_in_time(data, cut)
+    else:
+        # Never by their places: files are often sorted by outcome.
+        judges = np.asarray(jax.random.permutation(key, count)) >= cut
+        trains = ~judges
+    shuffled = np.asarray(
+        jax.random.permutation(jax.random.fold_in(key, 1), np.flatnonzero(trains))
+    )
+    checks = np.isin(np.arange(count), shuffled[: round(_HELD_BACK * len(shuffled))])
+    return Split((trains & ~checks)[episode], checks[episode], judges[episode])
+
+
+def _cut_in_time(data: Dataset, cut: int) -> tuple[np.ndarray, np.ndarray]:
+    """The episodes that had ended when the first to judge began, and all but `cut` that judge."""
+    time = np.asarray(
+        data.episodes.arranged(np.arange(len(data)) if data.time is None else data.time)
+    )
+    is_first = np.asarray(data.episodes.step) == 0
+    if (np.diff(time)[~is_first[1:]] < 0).any():
+        raise ValueError(
+            "With learning_logger, the rows must be in time order, but an episode's steps are not."
+        )
+    starts, ends = time[is_first], time[np.asarray(data.episodes.is_last)]
+    boundary = np.sort(starts)[cut]
+    if (ended := ends < boundary).sum() < _FEWEST_EPISODES:
+        raise ValueError(
+            f"Only {ended.sum()} episodes had ended when the first certifying one began. Raise "
+            "train_episodes."
+        )
+    return ended, starts >= boundary
+
+
+def _part(question: Question, places: np.ndarray) -> Question:
+    data, rows = question.data.take(places)
+
+    def part_of(task: Return) -> Return:
+        later = tuple(jnp.asarray(np.asarray(x)[places]) if x.ndim else x for x in task.later)
+        return dataclasses.replace(
+            task, reward=jnp.asarray(np.asarray(task.reward)[rows]), later=later
+        )
+
+    floors = tuple(floor._replace(task=part_of(floor.task)) for floor in question.floors)
+    return dataclasses.replace(question, data=data, task=part_of(question.task), floors=floors)
+
+
+class Trial(NamedTuple):
+    params: PyTree
+    score: float
+
+
+class Training(NamedTuple):
+    """The episodes that choose a candidate. Of those that judge it, only the number is known."""
+
+    fitting: Question
+    checking: Question
+    planned: Array
+    ascent: Ascent
+    rounds: int
+
+    def choose(self, params: PyTree, key: PRNGKeyArray) -> tuple[PyTree, Baseline | None]:
+        # Far from the logger the weights of long episodes vanish, and their gradient with them.
+        imitation = self.climb(_likelihood, params, None).params
+        baseline = self.baseline(imitation, key)
+        starts = [params] if imitation is params else [params, imitation]
+        best = max((self.climb(_forecast, x, baseline) for x in starts), key=lambda x: x.score)
+        return best.params, self.baseline(best.params, key)
+
+    def baseline(self, params: PyTree, key: PRNGKeyArray) -> Baseline | None:
+        if self.fitting.data.probability.ndim != 2:
+            return None
+        return fitted(self.fitting, params, key, self.planned)
+
+    def climb(self, objective: Objective, params: PyTree, baseline: Baseline | None) -> Trial:
+        """Up the objective on the fitting episodes, to where the checking ones score it best."""
+        latest = params
+
+        def scored(params: PyTree) -> Trial:
+            return Trial(
+                params, float(_score(objective, self.checking, params, baseline, self.planned))
+            )
+
+        def go_on(*_: object) -> Trial:
+            nonlocal latest
+            latest = _ascended(objective, self.fitting, latest, baseline, self.planned, self.ascent)
+            return scored(latest)
+
+        def is_better(trial: Trial, best: Trial) -> bool:
+            return trial.score > best.score
+
+        return search_sizes(
+            go_on, range(self.rounds), scored(params), is_better, patience=_PATIENCE
+        ).trial
+
+
+@eqx.filter_jit
+def _score(objective: Objective, question: Question, *arguments: PyTree) -> Array:
+    return objective(question, *arguments)
+
+
+@eqx.filter_jit
+def _ascended(
+    objective: Objective,
+    question: Question,
+    params: PyTree,
+    baseline: Baseline | None,
+    planned: Array,
+    ascent: Ascent,
+) -> PyTree:
+    height = partial(objective, question, baseline=baseline, planned=planned)
+    start = height(params)
+    return ascend(lambda x: Height(height(x) - start), params, ascent)[0]
+
+
+def _likelihood(question: Question, params: PyTree, baseline: None, planned: Array) -> Array:
+    ratios = compare(question.data, question.policy, params, None).candidate
+    return jnp.maximum(finite_or_zero(ratios.log), -30).mean()
+
+
+def _forecast(
+    question: Question, params: PyTree, baseline: Baseline | None, planned: Array
+) -> Array:
+    """The lower end that the planned episodes would give, less a penalty for doubtful floors."""
+    comparison = compare(question.data, question.policy, params, question.current)
+    found = findings(question, comparison, forecast_of(question.data, baseline))
+    failure = question.failure / (1 + len(question.floors))
+    height = found.gain.forecast(planned).lower(failure / 2) / question.task.width
+    for floor, evidence in zip(question.floors, found.floors, strict=True):
+        margin = evidence.forecast(planned).lower(failure)
+        # The judging episodes will be luckier or less so, by about this much.
+        noise = (evidence.mean - margin) / 2
+        shortfall = jnp.maximum(noise - margin, 0)
+        height -= _STRICTNESS * shortfall**2 / (shortfall + noise) / floor.task.width
+    return height

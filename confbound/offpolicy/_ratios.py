@@ -1,0 +1,228 @@
+"""One pass of a policy over the rows: how much likelier than the logger it is to act as logged."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PyTree
+
+from confbound.numerics import (
+    elements_per_row,
+    finite_or_zero,
+    float_dtype,
+    frozen,
+    growth,
+    magnitude,
+    map_chunks,
+    over_devices,
+)
+from confbound.offpolicy._dataset import Dataset
+
+Policy = Callable[[PyTree, PyTree], Any]
+
+# Weights are clipped at the exponential of this, which is safe. No bet could use a larger one.
+LOG_CAP = 20.0
+# In place of log 0, so that sums and products of it stay numbers.
+_NEVER = -1e25
+_EXCESS = 1e-4
+
+
+class Ratios(NamedTuple):
+    """For each row, ρ = π(a) / β(a).
+
+    Attributes:
+        log: log ρ, or NaN where the policy gave no probability.
+        error: How far rounding may have moved that.
+        covered: With every β known, the policy's mass on the actions whose ρ is below the cap.
+        largest: The largest ρ among those.
+    """
+
+    log: Float[Array, " n"]
+    error: Float[Array, " n"]
+    covered: Float[Array, " n"] | None
+    largest: Float[Array, " n"] | None
+
+    @property
+    def least_log(self) -> Float[Array, " n"]:
+        return finite_or_zero(self.log) - self.error
+
+
+class Comparison(NamedTuple):
+    """The candidate and the current policy beside the logger.
+
+    Attributes:
+        distance: At least the total variation between the two, if it is known and of use.
+        is_known_action: Whether the logits have a place for the logged action.
+        sums_to_one: Whether the logits look like probabilities that were meant as such.
+    """
+
+    candidate: Ratios
+    current: Ratios | None
+    distance: Float[Array, " n"] | None
+    is_known_action: Bool[Array, " n"]
+    sums_to_one: Bool[Array, " n"]
+
+
+class _Chances(NamedTuple):
+    """What a policy says of one row, in logarithms. `every` is None if it cannot be listed."""
+
+    taken: Array
+    every: Float[Array, " A"] | None
+    terms: int
+    is_known_action: Array
+    sums_to_one: Array
+
+
+def compare(data: Dataset, policy: Policy, params: PyTree, current: PyTree | None) -> Comparison:
+    """In chunks, and with the rows shared out among the devices."""
+    is_single = data.episodes.order is None
+    named = None if data.action_labels is None else len(data.action_labels)
+    rows = data.observation, data.action, data.probability
+    return over_devices(_in_chunks, (policy, params, current, is_single, named), rows)
+
+
+def _in_chunks(common: tuple[Any, ...], rows: PyTree) -> Comparison:
+    batched = jax.vmap(lambda row: _compare_row(*common, *row))
+
+    def at(places: Array) -> Comparison:
+        return batched(jax.tree.map(lambda x: x.at[places].get(mode="promise_in_bounds"), rows))
+
+    # It is the places that are cut into chunks, since padding the rows would copy them all.
+    places = jnp.arange(len(jax.tree.leaves(rows)[0]), dtype=jnp.int32)
+    return map_chunks(at, places, elements_per_row(batched, rows))
+
+
+def _compare_row(
+    policy: Policy,
+    params: PyTree,
+    current: PyTree | None,
+    is_single: bool,
+    named: int | None,
+    observation: PyTree,
+    action: PyTree,
+    probability: Array,
+) -> Comparison:
+    actions = len(probability) if probability.ndim else None
+    new = _chances(policy(params, observation), action, actions)
+    if new.every is not None and named not in (None, len(new.every)):
+        raise ValueError(
+            f"The policy gives {len(new.every)} logits, but the data have {named} action_labels, "
+            "and the logits must follow those. To list them all, give the reader `actions`."
+        )
+    candidate = _ratios(new, action, probability)
+    if current is None:
+        return Comparison(candidate, None, None, new.is_known_action, new.sums_to_one)
+    old = _chances(policy(current, observation), action, actions)
+    distance = None
+    if is_single and new.every is not None and old.every is not None:
+        distance = _total_variation(new.every, old.every)
+    ratios = _ratios(old, action, probability)
+    return Comparison(candidate, ratios, distance, new.is_known_action, new.sums_to_one)
+
+
+def _chances(output: Any, action: PyTree, actions: int | None) -> _Chances:
+    if hasattr(output, "log_prob"):
+        return _from_distribution(output, action, actions)
+    if isinstance(action, jax.Array):
+        return _from_logits(output, action, actions)
+    try:
+        outputs = jax.tree.structure(action).flatten_up_to(output)
+    except ValueError:
+        raise ValueError(
+            "The action has parts, so the policy must return logits or a distribution for each, "
+            "arranged as they are, or one object with `log_prob` for all."
+        ) from None
+    parts = list(map(_chances, outputs, jax.tree.leaves(action), [None] * len(outputs)))
+    taken, _, terms, is_known_action, sums_to_one = zip(*parts, strict=True)
+    flags = jnp.stack(is_known_action).all(), jnp.stack(sums_to_one).any()
+    return _Chances(jnp.stack(taken).sum(), None, sum(terms), *flags)
+
+
+def _from_distribution(distribution: Any, action: PyTree, actions: int | None) -> _Chances:
+    def log_prob(action: PyTree) -> Array:
+        logs = jnp.asarray(distribution.log_prob(action))
+        if logs.size != 1 and logs.shape != getattr(action, "shape", None):
+            raise ValueError(
+                f"For one action, the policy's log_prob has shape {logs.shape}. It must be one "
+                "number, or one for each coordinate of the action."
+            )
+        return logs.astype(float_dtype(logs)).sum()
+
+    coordinates = sum(part.size for part in jax.tree.leaves(action))
+    flags = jnp.array(True), jnp.array(False)
+    if actions is None:
+        return _Chances(log_prob(action), None, coordinates, *flags)
+    every = jax.vmap(log_prob)(jnp.arange(actions))
+    # A density over integers, or a log_prob that ignores its action, is no distribution.
+    every = jnp.where(jax.nn.logsumexp(frozen(every)) > _EXCESS, jnp.nan, every)
+    return _Chances(every[action.astype(int)], every, actions, *flags)
+
+
+def _from_logits(output: Any, action: Array, actions: int | None) -> _Chances:
+    if not isinstance(output, (jax.Array, np.ndarray, list)):
+        raise ValueError(
+            "policy(params, observation) must return logits or an object with `log_prob`, not a "
+            f"{type(output).__name__}."
+        )
+    if jnp.issubdtype(action.dtype, jnp.floating):
+        raise ValueError(
+            "The actions are floats, so the policy must return an object with `log_prob`. If they "
+            "are choices, store them as integers."
+        )
+    logits = jnp.asarray(output)
+    logits = logits.astype(float_dtype(logits))
+    action = action.astype(int).reshape(()) if action.size == 1 else action.astype(int)
+    if not logits.ndim or logits.shape[:-1] != action.shape or logits.shape[-1] < 2:
+        raise ValueError(
+            f"For one observation, the policy gives logits of shape {logits.shape}. It must give "
+            "one logit for each action, and so at least two."
+        )
+    if actions not in (None, logits.shape[-1]):
+        raise ValueError(
+            f"The policy gives {logits.shape[-1]} logits, but the log has the probabilities of "
+            f"{actions} actions. Give an action that the logger never takes a probability of 0."
+        )
+    every = jax.nn.log_softmax(logits)
+    is_taken = jnp.arange(logits.shape[-1]) == action[..., None]
+    is_known_action = ((action >= 0) & (action < logits.shape[-1])).all()
+    first = logits.ravel()[0]
+    sums_to_one = (first > 0) & (first != logits.ravel()[1])
+    sums_to_one &= jnp.abs(jnp.where(logits > 0, logits, 2).sum() - action.size) < 1e-5
+    taken = jnp.where(is_taken, every, 0).sum()
+    listed = None if action.ndim else every
+    return _Chances(taken, listed, logits.size, is_known_action, sums_to_one)
+
+
+def _ratios(chances: _Chances, action: PyTree, probability: Array) -> Ratios:
+    dtype = float_dtype(chances.taken, probability)
+    # Both were rounded in their own dtypes, which may be coarser than that of the ratio.
+    coarse = min(chances.taken.dtype, probability.dtype, key=lambda each: each.itemsize)
+    share = growth(2 * chances.terms + 16, coarse).astype(dtype)
+    probability = probability.astype(dtype)
+    if not probability.ndim:
+        return Ratios(*_log_ratio(chances.taken, probability, share), None, None)
+    assert chances.every is not None
+    logs, errors = _log_ratio(chances.every, probability / probability.sum(), share)
+    is_covered = (probability > 0) & (logs <= LOG_CAP)
+    covered = jnp.where(is_covered, jnp.exp(chances.every), 0).sum()
+    largest = jnp.exp(jnp.where(is_covered, logs + errors, _NEVER).max())
+    place = action.astype(int)
+    return Ratios(logs[place], errors[place], covered * (1 - 2 * share), largest * (1 + share))
+
+
+def _log_ratio(log_chance: Array, probability: Array, share: Array) -> tuple[Array, Array]:
+    """With its rounding error."""
+    is_number = log_chance < jnp.inf
+    above = jnp.where(log_chance > _NEVER, log_chance, _NEVER)
+    below = jnp.log(jnp.where(probability > 0, probability, 1))
+    error = frozen(share * (jnp.abs(finite_or_zero(above)) + jnp.abs(below) + 1))
+    return jnp.where(is_number, above - below, jnp.nan), error
+
+
+def _total_variation(new: Float[Array, " A"], old: Float[Array, " A"]) -> Array:
+    """Rounded up. Mass that either puts on no listed action counts in full."""
+    new, old = finite_or_zero(jnp.exp(new)), finite_or_zero(jnp.exp(old))
+    overlap = (new + old - magnitude(new - old)).sum() / 2
+    return 1 - overlap + growth(8 * len(new) + 64, overlap.dtype)
