@@ -83,6 +83,7 @@ from confbound.numerics._rounding import (
     depth as depth,
     difference as difference,
     growth as growth,
+    in_columns as in_columns,
     normalise as normalise,
     round_up as round_up,
     total as total,

@@ -110,17 +110,18 @@ def _spread(
     if mesh is None:
         return function(common, rows)
     arrays, static = eqx.partition(common, eqx.is_array)
-    whole = PartitionSpec()
+    whole, split = PartitionSpec(), PartitionSpec(mesh.axis_names)
 
-    @jax.shard_map(mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
-    def gathered(arrays: PyTree, rows: PyTree) -> Any:
-        device = jax.lax.axis_index(mesh.axis_names)
-        padded = pad_rows(rows, mesh.size)
-        share = jax.tree.map(lambda x: x.reshape(mesh.size, -1, *x.shape[1:])[device], padded)
+    @jax.shard_map(mesh=mesh, in_specs=(whole, split), out_specs=whole, check_vma=False)
+    def gathered(arrays: PyTree, share: PyTree) -> Any:
         results = function(eqx.combine(arrays, static), share)
         return jax.lax.all_gather(results, mesh.axis_names, tiled=True)
 
+    def placed(tree: PyTree, spec: PartitionSpec) -> PyTree:
+        return jax.sharding.reshard(tree, NamedSharding(mesh, spec)) if mesh.explicit_axes else tree
+
     count = len(jax.tree.leaves(rows)[0])
-    if mesh.explicit_axes:
-        arrays, rows = jax.sharding.reshard((arrays, rows), NamedSharding(mesh, whole))
-    return jax.tree.map(lambda x: x[:count], gathered(arrays, rows))
+    if count % mesh.size:
+        rows = pad_rows(placed(rows, whole), mesh.size)
+    results = gathered(placed(arrays, whole), placed(rows, split))
+    return jax.tree.map(lambda x: x[:count], results)

@@ -31,7 +31,7 @@ def snapshot(function: Any, *arguments: Any) -> Any:
     """The function as it stands for such arguments. The library's own close over nothing."""
     if isinstance(function, Snapshot):
         function = function.function
-    elif getattr(getattr(function, "func", function), "__module__", "").startswith("confbound."):
+    elif _is_ours(getattr(function, "func", function)):
         parts, structure = jax.tree.flatten(function, lambda x: isinstance(x, Snapshot))
         fresh = (snapshot(x, *arguments) if isinstance(x, Snapshot) else x for x in parts)
         return jax.tree.unflatten(structure, fresh)
@@ -93,3 +93,8 @@ def as_numbers(leaf: Any) -> np.ndarray:
     """A concrete leaf in NumPy, which has no type for keys."""
     with jax.ensure_compile_time_eval():
         return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+
+
+def _is_ours(function: Any) -> bool:
+    """Code that `exec` has run may have a module of None."""
+    return str(getattr(function, "__module__", None)).startswith("confbound.")

@@ -76,6 +76,14 @@ def _in_blocks(terms: Array) -> Array:
     return padded.reshape(*terms.shape[:-1], padded.shape[-1] // _BLOCK, _BLOCK)
 
 
+def in_columns(terms: Float[Array, " n"]) -> Float[Array, "block columns"]:
+    """Pads with zeros. A sum down the columns, and then a `total`, has the same `depth`.
+
+    A CPU then computes a costly function of the terms several at a time.
+    """
+    return _in_blocks(terms).reshape(_BLOCK, -1)
+
+
 def _one_pass(terms: tuple[Array, ...]) -> tuple[Array, ...]:
     zeros = tuple(np.zeros((), x.dtype) for x in terms)
     return jax.lax.reduce(

@@ -88,7 +88,7 @@ def arrange(episode: Any, step: Any, terminated: Any) -> tuple[Episodes, dict[st
     episode = xp.asarray(episode)
     order = xp.lexsort((places if step is None else xp.asarray(step), episode)).astype(np.int32)
     is_first = xp.append(True, episode[order][1:] != episode[order][:-1])
-    running_max = np.maximum.accumulate if xp is np else jax.lax.cummax
+    running_max: Any = np.maximum.accumulate if xp is np else jax.lax.cummax
     counted = places - running_max(xp.where(is_first, places, 0))
     ended = xp.asarray(terminated)[order]
     faults = {

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import equinox as eqx
@@ -279,12 +278,14 @@ def _ascended(
     planned: Array,
     ascent: Ascent,
 ) -> PyTree:
-    height = partial(objective, question, baseline=baseline, planned=planned)
+    def height(params: PyTree) -> Array:
+        return objective(question, params, baseline, planned)
+
     start = height(params)
     return ascend(lambda x: Height(height(x) - start), params, ascent)[0]
 
 
-def _likelihood(question: Question, params: PyTree, baseline: None, planned: Array) -> Array:
+def _likelihood(question: Question, params: PyTree, *_: object) -> Array:
     ratios = compare(question.data, question.policy, params, None).candidate
     return jnp.maximum(finite_or_zero(ratios.log), -30).mean()
 

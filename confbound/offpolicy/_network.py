@@ -44,8 +44,8 @@ class Network(eqx.Module):
             weights = jax.random.normal(for_weights, (inputs, units)) / max(inputs, 1) ** 0.5
             layers.append((weights, jax.random.normal(for_biases, (units,))))
         layers.append((jnp.zeros((widths[-1], outputs)), jnp.zeros(outputs)))
-        scaling = map(jnp.asarray, (columns, features.mean(0), features.std(0)))
-        return Network(*scaling, tuple(layers))
+        mean, scale = jnp.asarray(features.mean(0)), jnp.asarray(features.std(0))
+        return Network(jnp.asarray(columns), mean, scale, tuple(layers))
 
     def hidden(self, observation: PyTree) -> Array:
         """What the last layer reads."""

@@ -19,7 +19,7 @@ from jax.scipy.special import ndtri
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
-from confbound.numerics import FULL, depth, frozen, growth, total, totals, with_slope_of
+from confbound.numerics import FULL, depth, frozen, growth, in_columns, pinned, total, with_slope_of
 
 # The share of the wealth that one sample at the floor may take.
 _MOST_STAKED = 0.95
@@ -27,6 +27,8 @@ _GRID = _MOST_STAKED / 2.0 ** np.arange(15)
 # Bold bets suit few samples, where every bit of wealth counts, so they start with more of it.
 _GRID_WEIGHTS = 1 / (np.arange(2, 17) * np.arange(3, 18))
 _GRID_WEIGHTS /= _GRID_WEIGHTS.sum()
+# No bet loses more logarithm than this, for each share of the wealth that it loses.
+_STEEPEST_LOSS = -math.log1p(-_MOST_STAKED) / _MOST_STAKED
 _GUESSES_PER_ROUND = 15
 _ROUNDS = 7
 # Until samples say otherwise, they are taken to spread over this share of their distance to a.
@@ -92,28 +94,31 @@ class Winnings(NamedTuple):
 
     Attributes:
         logs: For each bet, the sum of log(1 + λx), rounded down.
-        count: How many samples there were.
+        rounds: How many samples there were.
     """
 
     logs: Float[Array, " bets"]
-    count: Array
+    rounds: Array
 
     @staticmethod
     def on(samples: Float[Array, " n"], count: ArrayLike) -> "Winnings":
         """Any entries that are not among the `count` samples must be 0."""
         samples = jnp.where(samples < -1, -1, samples)
+        error = growth(depth(len(samples)) + 32, samples.dtype)
+        at_stake = total(jnp.maximum(-frozen(samples), 0))
+        columns = in_columns(samples)
 
         def won(share: Array) -> Array:
-            gains = jnp.log1p(share * samples)
-            gained, size = totals(gains, jnp.abs(gains))
-            return gained - frozen(growth(depth(len(samples)) + 32, size.dtype) * size)
+            gained = total(pinned(jnp.log1p(share * columns).sum(0)))
+            size = jnp.abs(frozen(gained)) + 2 * _STEEPEST_LOSS * share * at_stake
+            return gained - error * size
 
         shares = jnp.asarray(_GRID, samples.dtype)
         return Winnings(jax.lax.map(won, shares), jnp.asarray(count, samples.dtype))
 
     def forecast(self, count: ArrayLike) -> "Winnings":
         """What another number of samples like these would win."""
-        return Winnings(self.logs * (count / self.count), jnp.asarray(count, self.logs.dtype))
+        return Winnings(self.logs * (count / self.rounds), jnp.asarray(count, self.logs.dtype))
 
     def refutes(self, mean: ArrayLike, failure: ArrayLike) -> Array:
         """Whether the true mean is shown to be above this one."""
@@ -122,7 +127,7 @@ class Winnings(NamedTuple):
     def lower_bound(self, failure: Array) -> Array:
         fixed = frozen(self)
         # No bet gains against a mean above this.
-        highest = 1 + (jnp.expm1(fixed.logs / fixed.count) / _GRID.astype(self.logs.dtype)).max()
+        highest = 1 + (jnp.expm1(fixed.logs / fixed.rounds) / _GRID.astype(self.logs.dtype)).max()
         wins = jax.vmap(lambda height: fixed.refutes(height - 1, frozen(failure)))
         height = _highest_win(wins, highest, _GUESSES_PER_ROUND)
         # The bound moves with the samples so as to keep the wealth at its target.
@@ -131,13 +136,13 @@ class Winnings(NamedTuple):
 
     def samples_to_refute_zero(self, failure: Array) -> Array:
         """About how many like these would show that the mean is positive. It may be infinite."""
-        rates = frozen(self.logs / self.count)
+        rates = frozen(self.logs / self.rounds)
         to_gain = -jnp.log(failure * _GRID_WEIGHTS.astype(rates.dtype))
         return jnp.where(rates > 0, to_gain / rates, jnp.inf).min()
 
     def _log_wealth(self, mean: ArrayLike) -> Array:
         dtype = self.logs.dtype
-        price = self.count * jnp.log1p(_GRID.astype(dtype) * mean)
+        price = self.rounds * jnp.log1p(_GRID.astype(dtype) * mean)
         error = frozen(growth(32, dtype) * (jnp.abs(self.logs) + jnp.abs(price) + 16))
         return jax.nn.logsumexp(np.log(_GRID_WEIGHTS).astype(dtype) + self.logs - price - error)
 
