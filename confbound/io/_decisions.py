@@ -220,7 +220,7 @@ def _episodes(sheet: Sheet) -> tuple[Sheet, dict[str, Any]]:
     if is_single:
         sheet = _as_single_steps(sheet)
         ends = ends._replace(last=np.ones_like(ends.last))
-    episode, order, following = episodes_and_order(sheet, ends)
+    episode, order, following = episodes_and_order(sheet, ends, needs_order=False)
     check_ends(sheet, ends, following)
     time = np.argsort(order)
     step = pd.Series(time).groupby(episode).rank().to_numpy(int)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 from confbound.io._files import listing
@@ -173,11 +174,16 @@ class Wanted(NamedTuple):
             column: [_positions_of(name, headings) for name in names]
             for column, (_, names) in self.named.items()
         }
-        taken = {i for parts in found.values() for part in parts for i in part}
-        words = {i: bare(heading) for i, heading in enumerate(headings) if i not in taken}
+        taken = {i for parts in found.values() for i in chain(*parts)}
+        in_roles = {i for role in found.keys() & _VOCABULARY for i in chain(*found[role])}
+        free = [i for i in range(len(headings)) if i not in taken]
+        # A feature must not hide the only column for a role, such as the customer's.
+        features = sorted(taken - in_roles)
+        words = list(map(bare, headings))
         for column in [*self.required, *self.optional]:
-            tiers = ([i for i in words if words[i] in tier] for tier in self._tiers(column))
-            found.setdefault(column, [next(filter(None, tiers), [])])
+            tiers = product((free, features), self._tiers(column))
+            places = ([i for i in among if words[i] in tier] for among, tier in tiers)
+            found.setdefault(column, [next(filter(None, places), [])])
         return {column: parts for column, parts in found.items() if all(parts)}
 
     def likeliest_header(self, origin: str, rows: Sequence[Header]) -> Header:

@@ -32,8 +32,10 @@ class Clock(NamedTuple):
     kind: Literal["date", "shared", "time", "step"]
 
 
-def episodes_and_order(sheet: Sheet, ends: Ends) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Where the rows belong.
+def episodes_and_order(
+    sheet: Sheet, ends: Ends, *, needs_order: bool = True
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Where the rows belong. With `needs_order`, doubt of the episodes' order gets a warning.
 
     Returns:
         Each row's episode, numbered from 0. The rows' positions, earliest first. For each row, the
@@ -59,7 +61,7 @@ def episodes_and_order(sheet: Sheet, ends: Ends) -> tuple[np.ndarray, np.ndarray
     for clock in clocks:
         _check_no_gaps(sheet, clock, episode, steps)
     _check_ties(sheet, clocks, episode, steps)
-    if not has_shared_clock:
+    if needs_order and not has_shared_clock:
         _warn_if_rearranged(sheet, episode, order)
     goes_on = np.diff(episode[by_episode]) == 0
     following = np.full(len(order), -1)

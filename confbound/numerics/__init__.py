@@ -65,6 +65,7 @@ from confbound.numerics._inputs import (
     warn_if_like_labels as warn_if_like_labels,
 )
 from confbound.numerics._programs import (
+    Snapshot as Snapshot,
     as_numbers as as_numbers,
     detached as detached,
     digest_of as digest_of,

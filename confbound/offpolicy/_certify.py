@@ -9,16 +9,15 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, PyTree
 
 from confbound.numerics import (
     Certificate,
     Compliance,
+    Snapshot,
     as_array,
     as_floats,
-    as_function,
     between_ends,
     cast_floats,
     complying,
@@ -37,8 +36,16 @@ from confbound.numerics import (
 )
 from confbound.offpolicy._dataset import BadRow, Dataset
 from confbound.offpolicy._episodes import Episodes
-from confbound.offpolicy._range import Return, ReturnRange, declared
-from confbound.offpolicy._ratios import LOG_CAP, Comparison, Policy, Ratios, compare
+from confbound.offpolicy._range import Known, Return, ReturnRange, declared
+from confbound.offpolicy._ratios import (
+    LOG_CAP,
+    Comparison,
+    Policy,
+    Ratios,
+    blank_row,
+    compare,
+    reader_of,
+)
 from confbound.offpolicy._weights import (
     Baseline,
     Forecast,
@@ -66,7 +73,7 @@ class Question(eqx.Module):
     """All that a candidate is judged by."""
 
     data: Dataset
-    policy: Policy
+    policy: Snapshot
     current: PyTree | None
     task: Return
     floors: tuple[Floor, ...]
@@ -82,8 +89,9 @@ class Evidence(NamedTuple):
 
     def lower(self, failure: Array) -> Array:
         bound = self.winnings.lower_bound(failure)
-        # For the subtraction and the division that made the samples, and the product here.
-        return self.unit * (bound - frozen(growth(24, bound.dtype) * (1 + jnp.abs(bound))))
+        # For the differences and the division that made the samples, their floor, the product
+        # here, and a certificate's storing of its middle and its half-width.
+        return self.unit * (bound - frozen(growth(64, bound.dtype) * (1 + jnp.abs(bound))))
 
     def forecast(self, episodes: ArrayLike) -> "Evidence":
         return self._replace(winnings=self.winnings.forecast(episodes))
@@ -185,7 +193,7 @@ def checked_question(
 
     return Question(
         data=data,
-        policy=snapshot(as_function("policy", policy), params, _one_observation(data)),
+        policy=reader_of(data, policy, params),
         current=current,
         task=declared(data.reward, return_range, discount, data.episodes),
         floors=each_constraint(constraints, checked_floor),
@@ -193,15 +201,11 @@ def checked_question(
     )
 
 
-def _one_observation(data: Dataset) -> PyTree:
-    return jax.tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), data.observation)
-
-
 def judge(question: Question, params: PyTree, baseline: Baseline | None) -> Certificate:
     data = question.data
     if baseline is not None:
         require_every_probability(data)
-        value = snapshot(baseline.value, _one_observation(data))
+        value = snapshot(baseline.value, blank_row(data.observation))
         baseline = eqx.tree_at(lambda x: x.value, baseline, value)
     comparison = compare(data, question.policy, params, question.current)
     certificate, first_rows = _certificate(question, comparison, baseline)
@@ -237,9 +241,7 @@ def findings(question: Question, comparison: Comparison, forecast: Forecast | No
     dtype = float_dtype(question.task.reward, comparison.candidate.log)
     comparison = cast_floats(episodes.arranged(comparison), dtype)
     forecast = cast_floats(forecast, dtype)
-    task = question.task
-    known = cast_floats(frozen(task.known(episodes)), dtype)
-    task = cast_floats(task, dtype)
+    task, known, outside = _along(episodes, question.task, dtype)
     candidate, current, distance = comparison[:3]
     weights = weights_of(episodes, candidate)
 
@@ -256,28 +258,36 @@ def findings(question: Question, comparison: Comparison, forecast: Forecast | No
         losses = old.above_least + new.below_greatest - task.width
         reach = task.width + new.budget + old.budget
 
-    outside = ~(known.floor <= known.ceiling)
     floors = []
     for other, at_least in question.floors:
-        other_known = cast_floats(frozen(other.known(episodes)), dtype)
-        other = cast_floats(other, dtype)
+        other, other_known, other_outside = _along(episodes, other, dtype)
         above = weighted(episodes, other, other_known, candidate, weights).above_least
         floors.append(_above_level(episodes, above, at_least - other.least, other.width))
-        outside |= ~(other_known.floor <= other_known.ceiling)
+        outside |= other_outside
     gain, loss = _evidence(episodes, gains, reach), _evidence(episodes, losses, reach)
     return Findings(gain, loss, tuple(floors), weights, outside)
 
 
+def _along(episodes: Episodes, task: Return, dtype: DTypeLike) -> tuple[Return, Known, Array]:
+    """The task and what is known of it, in this dtype, and the rows that contradict its range."""
+    known = frozen(task.known(episodes))
+    outside = ~(known.floor <= known.ceiling)
+    return (
+        cast_floats(task, dtype),
+        cast_floats(jax.tree.map(finite_or_zero, known), dtype),
+        outside,
+    )
+
+
 def _evidence(episodes: Episodes, samples: Float[Array, " n"], reach: Array) -> Evidence:
     """For samples that are never below `-reach`, but for its rounding."""
-    unit = frozen(reach * (1 + growth(8, reach.dtype)))
+    unit = frozen(reach)
     samples = jnp.where(episodes.is_last, finite_or_zero(samples / unit), 0)
     return Evidence(Winnings.on(samples, episodes.count), unit, unit * episodes.mean(samples))
 
 
 def _above_level(episodes: Episodes, above: Array, level: Array, width: Array) -> Evidence:
     """A level at or below the range's least holds anyway, but the bets need some scale."""
-    level += growth(4, level.dtype) * jnp.abs(level)
     return _evidence(episodes, above - level, jnp.maximum(jnp.abs(level), width / 2**14))
 
 
@@ -291,8 +301,6 @@ def _certificate(
     failure = question.failure.astype(found.weights.dtype) / (1 + len(question.floors))
     lower = found.gain.lower(failure / 2)
     upper = -found.loss.lower(failure / 2)
-    # A certificate stores its middle and its half-width, which rounds the ends.
-    rounding = frozen(growth(8, lower.dtype) * (jnp.abs(lower) + jnp.abs(upper)))
 
     policies = [x for x in (comparison.candidate, comparison.current) if x is not None]
     violated = {
@@ -305,8 +313,8 @@ def _certificate(
     for task in (question.task, *(floor.task for floor in question.floors)):
         is_valid &= (task.discount >= 0) & (task.discount <= 1)
     certificate = between_ends(
-        lower - rounding,
-        upper + rounding,
+        lower,
+        upper,
         applies=is_valid & ~jnp.stack(list(violated.values())).any(),
         basis="estimated" if data.fitted else "statistical",
         about="log",

@@ -55,6 +55,7 @@ class Return(eqx.Module):
         dtype = self.reward.dtype
         # Each discount and each sum is one rounding, and so is storing the discount.
         share = growth(3 * episodes.step + 12, dtype)
+        flushed = underflow(dtype)
         left = [jnp.where(episodes.terminated, 0, end) for end in self.later]
 
         def advance(state: tuple[Known, Array], row: tuple[Array, ...]) -> tuple[Known, Array]:
@@ -65,8 +66,8 @@ class Return(eqx.Module):
             decay = before.decay * self.discount
             floor = earned + decay * low - share * (size + decay * jnp.abs(low))
             ceiling = earned + decay * high + share * (size + decay * jnp.abs(high))
-            floor = jnp.maximum(before.floor, floor - underflow(dtype))
-            ceiling = jnp.minimum(before.ceiling, ceiling + underflow(dtype))
+            floor = jnp.maximum(before.floor, floor - flushed)
+            ceiling = jnp.minimum(before.ceiling, ceiling + flushed)
             return Known(earned, decay, floor, ceiling), size
 
         zero = jnp.zeros((), dtype)
@@ -100,8 +101,7 @@ def _widened(reward: Array, discount: Array, first: Any, later: Any, dtype: DTyp
         coarse = min(float_dtype(*ends), np.dtype(dtype), key=lambda each: each.itemsize)
         least, greatest = (end.astype(dtype) for end in ends)
         share = growth(4, coarse).astype(dtype)
-        least -= share * jnp.abs(least) + underflow(dtype)
-        greatest += share * jnp.abs(greatest) + underflow(dtype)
-        return least, greatest
+        margins = [share * jnp.abs(end) + underflow(dtype) for end in (least, greatest)]
+        return least - margins[0], greatest + margins[1]
 
     return Return(reward, discount, *outwards(first), outwards(later))

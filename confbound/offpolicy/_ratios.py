@@ -3,12 +3,16 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
 from confbound.numerics import (
+    Snapshot,
+    as_function,
+    digest_of,
     elements_per_row,
     finite_or_zero,
     float_dtype,
@@ -75,7 +79,28 @@ class _Chances(NamedTuple):
     sums_to_one: Array
 
 
-def compare(data: Dataset, policy: Policy, params: PyTree, current: PyTree | None) -> Comparison:
+class _Reader(eqx.Module):
+    """A policy that answers in arrays, since a distribution need not be a pytree."""
+
+    policy: Policy
+    actions: int | None = eqx.field(static=True)
+
+    def __call__(self, params: PyTree, observation: PyTree, action: PyTree) -> _Chances:
+        return _chances(self.policy(params, observation), action, self.actions)
+
+
+def reader_of(data: Dataset, policy: Policy, params: PyTree) -> Snapshot:
+    """The policy as `compare` takes it."""
+    actions = data.probability.shape[1] if data.probability.ndim == 2 else None
+    reader = _Reader(as_function("policy", policy), actions)
+    return Snapshot(reader, digest_of(reader, params, *blank_row((data.observation, data.action))))
+
+
+def blank_row(rows: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), rows)
+
+
+def compare(data: Dataset, policy: Snapshot, params: PyTree, current: PyTree | None) -> Comparison:
     """In chunks, and with the rows shared out among the devices."""
     is_single = data.episodes.order is None
     named = None if data.action_labels is None else len(data.action_labels)
@@ -95,7 +120,7 @@ def _in_chunks(common: tuple[Any, ...], rows: PyTree) -> Comparison:
 
 
 def _compare_row(
-    policy: Policy,
+    policy: Snapshot,
     params: PyTree,
     current: PyTree | None,
     is_single: bool,
@@ -104,8 +129,7 @@ def _compare_row(
     action: PyTree,
     probability: Array,
 ) -> Comparison:
-    actions = len(probability) if probability.ndim else None
-    new = _chances(policy(params, observation), action, actions)
+    new = policy(params, observation, action)
     if new.every is not None and named not in (None, len(new.every)):
         raise ValueError(
             f"The policy gives {len(new.every)} logits, but the data have {named} action_labels, "
@@ -114,7 +138,7 @@ def _compare_row(
     candidate = _ratios(new, action, probability)
     if current is None:
         return Comparison(candidate, None, None, new.is_known_action, new.sums_to_one)
-    old = _chances(policy(current, observation), action, actions)
+    old = policy(current, observation, action)
     distance = None
     if is_single and new.every is not None and old.every is not None:
         distance = _total_variation(new.every, old.every)

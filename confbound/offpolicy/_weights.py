@@ -82,10 +82,11 @@ def weights_of(episodes: Episodes, ratios: Ratios) -> Float[Array, " n"]:
 
     def advance(log_weight: Array, log_ratio: Array) -> Array:
         log_weight += log_ratio
-        return log_weight - frozen(growth(4, dtype) * (jnp.abs(log_weight) + 1))
+        # For the sum here, and the exponential below.
+        return log_weight - frozen(growth(4, dtype) * (jnp.abs(log_weight) + 3))
 
     logs = episodes.scan(advance, jnp.zeros((), dtype), ratios.least_log)
-    return jnp.exp(jnp.minimum(logs, LOG_CAP)) * (1 - growth(8, dtype))
+    return jnp.exp(jnp.minimum(logs, LOG_CAP))
 
 
 def weighted(
@@ -157,10 +158,8 @@ def one_step_gain(
     """
     # Both are clipped at one level.
     ratios = [jnp.exp(jnp.minimum(finite_or_zero(x.log), LOG_CAP)) for x in (new, old)]
-    share = growth(8, distance.dtype)
-    errors = [
-        x * (2 * jnp.minimum(y.error, 1) + share) for x, y in zip(ratios, (new, old), strict=True)
-    ]
+    # Half of this is the error in a ratio. The other half pays for the products below.
+    errors = [2 * x * jnp.minimum(y.error, 1) for x, y in zip(ratios, (new, old), strict=True)]
     change = ratios[0] - ratios[1]
     # The slope is ½ at the kink, where every climb starts, so that the gradient there is unbiased.
     more = jax.nn.relu(change) + (change == 0) * change / 2

@@ -64,3 +64,15 @@ def test_spaces_give_the_labels_and_episodes_keep_their_order(make):
 def test_other_observations_are_refused(make, space, message):
     with pytest.raises(ValueError, match=f"walk-v0: {message}"):
         cb.io.read_log(make(space))
+
+
+def test_with_probabilities_it_is_a_log_with_features(make):
+    dataset = make(spaces.Box(0, 9, ()))
+    dataset.episode_indices = np.array([1, 0, 2, 3])
+    data = cb.io.read_decisions(dataset, probability=[[0.3], [0.1, 0.2], [0.4, 0.5], [0.6]])
+    assert data.observation.tolist() == [5, 6, 6] * 2
+    assert data.action.tolist() == [0, 1, 1] * 2
+    assert data.probability.tolist() == [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]
+    assert data.episodes.terminated.tolist() == [False, True, False] * 2
+    with pytest.raises(ValueError, match="Minari stores no probabilities"):
+        cb.io.read_decisions(dataset)

@@ -1,0 +1,82 @@
+"""A table with features and the logger's probabilities."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import confbound as cb
+from tests.cli.support import confbound, is_png
+
+LOG = "offers.csv", "--return-range", 0, 1
+
+
+def renewal(rows, call):
+    """A call helps the old and annoys the young."""
+    return 0.5 + call * np.where(rows["age"] > 50, 0.4, -0.4)
+
+
+@pytest.fixture(autouse=True)
+def offers(in_empty_directory):
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame({"age": np.tile(np.arange(21, 81), 50)})
+    rows["plan"] = random.choice(["basic", "gold"], len(rows))
+    call = random.random(len(rows)) < 0.3
+    rows["action"] = np.where(call, "call", "email")
+    rows["reward"] = 1 * (random.random(len(rows)) < renewal(rows, call))
+    rows["propensity"] = np.where(call, 0.3, 0.7)
+    rows["by age"] = 1.0 * (call == (rows["age"] > 50))
+    rows["never"] = 1.0 * ~call
+    rows.to_csv("offers.csv", index=False)
+    return rows
+
+
+def test_certify_judges_columns():
+    arguments = "certify", *LOG, "--policy", "by age", "--policy", "never"
+    good, idle = confbound(*arguments, "--json").json["candidates"]
+    assert 0.1 < good["lower"] < 0.2 < good["upper"] and good["verdict"] == "better"
+    assert idle["lower"] < 0 < idle["upper"] and idle["effective_episodes"] < 3000
+    text = " ".join(confbound(*arguments, "--plot", "ends.png").out.split())
+    assert "never: Once weighted" in text and "no policy was fitted" in text
+    assert is_png("ends.png")
+
+
+@pytest.mark.sliced
+@pytest.mark.parametrize("options", [[], ["--hidden", 4]])
+def test_improve_writes_the_policy_that_it_certified(offers, options):
+    asked = "--features", "age,plan", "--output", "rule.csv", "--json"
+    report = confbound("improve", *LOG, *asked, *options).json
+    gain = renewal(offers, cb.io.apply_policy("rule.csv", offers)["call"]).mean() - 0.5
+    assert 0 < report["lower"] < gain < report["upper"] and gain > 0.15
+    (again,) = confbound("certify", *LOG, "--policy", "rule.csv", "--json").json["candidates"]
+    assert again["lower"] < gain < again["upper"]
+
+
+def test_an_uncertified_policy_says_so_and_has_a_status_of_its_own(offers):
+    offers["reward"] = np.random.default_rng(1).integers(2, size=len(offers))
+    offers.to_csv("offers.csv", index=False)
+    outcome = confbound("improve", *LOG, "--features", "age,plan", "--output", "rule.csv", code=3)
+    assert outcome.fact("Verdict").startswith("NOT CERTIFIED")
+    assert "rule.csv is NOT CERTIFIED" in outcome.err and Path("rule.csv").exists()
+
+
+def test_inspect(offers):
+    report = confbound("inspect", "offers.csv", "--features", "age,plan", "--json").json
+    assert report["inputs"] == ["age", "plan=basic", "plan=gold"]
+    assert report["actions"] == offers["action"].value_counts().to_dict()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["improve", *LOG], "Give --features"),
+        (["certify", *LOG], "Give each candidate"),
+        (["certify", *LOG, "--policy", "age"], "row 2: the 'age' is not a probability"),
+        (["certify", "offers.csv", "--policy", "never"], "--return-range"),
+        (["tightness", "offers.csv"], "log"),
+        (["improve", "thermostat", "--features", "age"], "logs with features"),
+    ],
+)
+def test_mistakes(arguments, message):
+    assert message in " ".join(confbound(*arguments, code=1).err.split())

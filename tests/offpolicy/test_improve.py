@@ -1,0 +1,93 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import confbound as cb
+from confbound.offpolicy import Dataset, _improve, improve
+from tests.offpolicy import world
+from tests.offpolicy.world import LOGGER, RANGE, table
+
+KEY = jax.random.key(0)
+ROWS = np.arange(400)
+
+
+@pytest.mark.slow
+def test_it_finds_a_better_policy_and_keeps_to_a_floor():
+    episodes = world.every_episode(2) * 100
+    data = world.dataset(episodes, every=True)
+    state, action, *_ = world.columns(episodes)
+    harm = -1.0 * (np.arange(3) == 2) * np.ones((2, 1))
+    floor = cb.Constraint(harm[state, action], -0.4, return_range=(-2, 0))
+    for floors, least_gain in ([], 0.5), ([floor], 0.25):
+        options = {"return_range": RANGE, "discount": 0.5, "constraints": floors}
+        found = improve(data, table, jnp.zeros((2, 3)), KEY, **options)
+        chances = np.asarray(jax.nn.softmax(found.params))
+        truth = world.value(chances, 0.5, 2) - world.value(LOGGER, 0.5, 2)
+        assert least_gain < found.certificate.lower < truth < found.certificate.upper
+        assert (world.value(chances, 0.5, 2, harm) >= -0.4) == bool(floors)
+
+
+def test_a_policy_that_learns_its_training_rows_by_heart_is_not_certified():
+    """Each row has an observation of its own, and the rewards are noise, so no policy gains."""
+    action, reward = np.random.default_rng(0).integers(2, size=(2, 400))
+    data = Dataset(ROWS, action, 1.0 * reward, np.full(400, 0.5))
+    by_heart = 3.0 * np.eye(2)[np.where(reward, action, 1 - action)]
+
+    def prepare(params, training):
+        return params.at[training.observation].set(by_heart[training.observation])
+
+    found = improve(data, table, jnp.zeros((400, 2)), KEY, return_range=(0, 1), prepare=prepare)
+    assert cb.offpolicy.certify(data, table, found.params, return_range=(0, 1)).improves
+    assert found.certificate.lower < 0 < found.certificate.upper
+    assert (found.train_episodes, found.diagnosis.episodes) == (200, 200)
+
+
+@pytest.mark.parametrize("direction", [1, -1])
+def test_a_file_that_is_sorted_by_its_rewards_is_not_cut_by_position(direction):
+    """The actions pay alike on average. In either half of the file, one of them pays more."""
+    action = np.repeat([0, 1, 1, 0], 100)
+    reward = np.repeat([0.0, 0.4, 0.6, 1.0], 100)[::direction]
+    data = Dataset(0 * ROWS, action, reward, np.full(400, 0.5))
+    start = jnp.zeros((400, 2)).at[0, 0].set(1.5)
+    found = improve(data, table, start, KEY, return_range=(0, 1))
+    assert found.certificate.lower < 0 < found.certificate.upper
+    half = Dataset(0 * ROWS[200:], action[200:], reward[200:], np.full(200, 0.5))
+    misled = cb.offpolicy.certify(half, table, start, return_range=(0, 1))
+    assert not misled.lower < 0 < misled.upper
+
+
+def parts(data, **options):
+    split = _improve._split(data, options.pop("cut"), KEY, **options)
+    rows = np.asarray(data.episodes.arranged(np.arange(len(data))))
+    return sorted(rows[split.fits | split.checks]), sorted(rows[split.judges])
+
+
+def test_a_logger_that_learns_is_cut_in_time_and_unfinished_episodes_train_nothing():
+    episode = np.array([0, 1, 2, 3, 4, 5, 4, 6, 5, 7])
+    fields = *np.zeros((3, 10), int), np.ones(10)
+    data = Dataset(*fields, episode=episode, terminated=np.zeros(10, bool))
+    assert parts(data, cut=6, in_time=True) == ([0, 1, 2, 3, 4, 6], [7, 9])
+    newest_first = Dataset(*fields, time=-np.arange(10))
+    assert parts(newest_first, cut=6, in_time=True) == ([4, 5, 6, 7, 8, 9], [0, 1, 2, 3])
+
+
+def test_a_random_split_keeps_episodes_whole():
+    data = world.dataset(world.every_episode(2))
+    episode = world.columns(world.every_episode(2))[2]
+    trains, judges = (set(episode[x]) for x in parts(data, cut=20, in_time=False))
+    assert (len(trains), len(judges), len(trains | judges)) == (20, 44, 64)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"learning_logger": True}, "Give `current`"),
+        ({"train_episodes": 8}, "must leave some to certify"),
+        ({"train_episodes": 2}, "at least 4"),
+    ],
+)
+def test_bad_requests(options, message):
+    data = world.dataset(world.every_episode(1), single=True)
+    with pytest.raises(ValueError, match=message):
+        improve(data, table, jnp.zeros((2, 3)), KEY, return_range=RANGE, **options)

@@ -1,0 +1,89 @@
+"""Each float32 step errs on the safe side of the same step in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import log_softmax, logsumexp, softmax
+
+from confbound.offpolicy import Dataset, _certify, _range, _ratios, _weights
+from confbound.statistics import Winnings, _betting
+
+pytestmark = [pytest.mark.optimised, pytest.mark.usefixtures("in_32_bits")]
+SHAPE = 100, 30
+ROWS = 3000
+
+
+def draw(seed, low, high, shape=ROWS):
+    return np.random.default_rng(seed).uniform(low, high, shape).astype(np.float32)
+
+
+def wide(values, shape=None):
+    return np.asarray(values, float).reshape(shape or np.shape(values))
+
+
+def episodes():
+    structure = {"episode": np.arange(ROWS) // SHAPE[1], "terminated": np.zeros(ROWS, bool)}
+    return Dataset(*np.zeros((3, ROWS), int), np.ones(ROWS), **structure).episodes
+
+
+def test_ratios_and_the_total_variation():
+    logits, chances = draw(0, -5, 5, (ROWS, 2, 3)), draw(1, 0.01, 1)
+    data = Dataset(logits, np.zeros(ROWS, int), np.zeros(ROWS), chances)
+    policy = _ratios.reader_of(data, lambda which, seen: seen[which], jnp.array(0))
+    found = _ratios.compare(data, policy, jnp.array(0), jnp.array(1))
+    exact = log_softmax(wide(logits), -1)[:, 0, 0] - np.log(wide(chances))
+    assert (abs(wide(found.candidate.log) - exact) <= wide(found.candidate.error)).all()
+    distance = abs(np.diff(softmax(wide(logits), -1), axis=1)).sum((1, 2)) / 2
+    assert (wide(found.distance) >= distance).all()
+
+
+@pytest.mark.parametrize("size", [1.0, 1e-39])
+def test_floors_and_ceilings(size):
+    reward, discount = draw(0, -size, size), np.float32(0.9)
+    ends = jnp.array(-99.0), jnp.array(99.0)
+    task = _range.Return(jnp.asarray(reward), discount, *ends, (jnp.zeros(()),) * 2)
+    known = jax.jit(_range.Return.known)(task, episodes())
+    earned = (wide(reward, SHAPE) * float(discount) ** np.arange(SHAPE[1])).cumsum(1)
+    assert (wide(known.floor, SHAPE) <= np.maximum.accumulate(earned, 1)).all()
+    assert (wide(known.ceiling, SHAPE) >= np.minimum.accumulate(earned, 1)).all()
+
+
+@pytest.mark.parametrize("end", [0.7, 1e-42])
+def test_the_declared_range(end):
+    task = _range.declared(jnp.zeros(ROWS), (-end, end), 1, episodes())
+    assert float(task.least) <= -end and float(task.greatest) >= end
+
+
+def test_weights_and_their_sums():
+    logs = draw(0, -1, 1)
+    ratios = _weights.Ratios(jnp.asarray(logs), jnp.zeros(ROWS), None, None)
+    weights = jax.jit(_weights.weights_of)(episodes(), ratios)
+    assert (wide(weights, SHAPE) <= np.exp(wide(logs, SHAPE).cumsum(1))).all()
+    sums = jax.jit(_weights._summed)(episodes(), weights)
+    assert (wide(sums, SHAPE) <= wide(weights, SHAPE).cumsum(1)).all()
+
+
+def test_the_account():
+    logs, covered, gains, stakes = draw(0, -1, 1), draw(1, 0.5, 1), draw(2, 0, 1), draw(3, 0, 0.1)
+    ratios = _weights.Ratios(*map(jnp.asarray, (logs, 0 * logs, covered, 0 * logs + 3)))
+    found = jax.jit(_weights._account)(episodes(), ratios, gains, stakes, jnp.array(4.0))
+    steps = wide(gains) - wide(stakes) * (np.exp(wide(logs)) - wide(covered))
+    assert (wide(found, SHAPE) <= steps.reshape(SHAPE).cumsum(1)).all()
+
+
+def test_the_winnings():
+    samples = draw(0, -1, 1, (200, 100))
+    won = jax.vmap(lambda x: Winnings.on(x, 100))(samples)
+    bets = wide(_betting._GRID.astype(np.float32))
+    assert (wide(won.logs) <= np.log1p(bets[:, None] * wide(samples)[:, None]).sum(-1)).all()
+    wealth = jax.vmap(lambda x: x._log_wealth(-0.25))(won)
+    exact = np.log(_betting._GRID_WEIGHTS) + wide(won.logs) - 100 * np.log1p(-0.25 * bets)
+    assert (wide(wealth) <= logsumexp(exact, 1)).all()
+
+
+def test_the_ends_in_units_of_return():
+    won, units = Winnings.on(jnp.asarray(draw(0, 0, 1)), ROWS), draw(1, 1, 9)
+    failure = jnp.array(0.05)
+    ends = _certify.Evidence(won, jnp.asarray(units), jnp.zeros(())).lower(failure)
+    assert (wide(ends) <= wide(units) * float(won.lower_bound(failure))).all()

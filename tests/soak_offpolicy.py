@@ -1,0 +1,150 @@
+"""Small logs with a known truth, at 50% confidence, so that each end may miss a quarter of them."""
+
+import sys
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy.special import softmax
+from scipy.stats import binom
+
+import confbound as cb
+
+KINDS = (
+    "plain",
+    "rare large rewards",
+    "tiny probabilities",
+    "unsupported actions",
+    "cut episodes",
+    "a logger that learns",
+    "sorted",
+    "a baseline",
+)
+STATES, ACTIONS, EPISODES = 2, 3, 60
+DISCOUNT, CONFIDENCE = 0.9, 0.5
+
+
+class World(NamedTuple):
+    """An action pays 1 with some chance, and otherwise nothing."""
+
+    moves: np.ndarray
+    pays: np.ndarray
+    logger: np.ndarray
+    steps: int
+
+    def value(self, logits):
+        chances, values = softmax(np.asarray(logits, float), -1), np.zeros(STATES)
+        for _ in range(self.steps):
+            values = (chances * (self.pays + DISCOUNT * self.moves @ values)).sum(1)
+        return values[0]
+
+    def rows(self, random, learns):
+        """Columns [episodes, steps] of states, actions, rewards and the logger's chances."""
+        logger, rows = self.logger.copy(), []
+        for _ in range(EPISODES):
+            state, chances = 0, softmax(logger, -1)
+            for _ in range(self.steps):
+                action = pick(random, chances[state])
+                reward = float(random.random() < self.pays[state, action])
+                rows.append((state, action, reward, chances[state]))
+                logger[state, action] += learns * (reward - 0.5) / 2
+                state = pick(random, self.moves[state, action])
+        columns = map(np.array, zip(*rows, strict=True))
+        return [x.reshape(EPISODES, self.steps, *x.shape[1:]) for x in columns]
+
+
+def pick(random, chances):
+    return int((chances.cumsum()[:-1] < random.random()).sum())
+
+
+def table(logits, state):
+    return logits[state]
+
+
+def case(kind, seed, steps):
+    """The world, its log, the candidate's logits, and the current ones if they are needed."""
+    random = np.random.default_rng([KINDS.index(kind), seed])
+    moves = random.dirichlet(np.ones(STATES), (STATES, ACTIONS))
+    pays = random.random((STATES, ACTIONS)) * (0.02 if kind == "rare large rewards" else 1)
+    logger = random.normal(size=(STATES, ACTIONS))
+    candidate = logger + random.choice([0.3, 1, 3]) * random.normal(size=logger.shape)
+    logger[:, 0] -= {"tiny probabilities": 5, "unsupported actions": np.inf}.get(kind, 0)
+    world = World(moves, pays, logger, steps)
+    learns = kind == "a logger that learns"
+    columns = world.rows(random, learns)
+    if kind == "sorted":
+        columns = [x[columns[2].sum(1).argsort(kind="stable")] for x in columns]
+    lengths = np.where((np.arange(EPISODES) % 10 == 0) & (kind == "cut episodes"), 1, steps)
+    episode, step = (np.arange(steps) < lengths[:, None]).nonzero()
+    structure = {"episode": episode, "terminated": step == steps - 1} if steps > 1 else {}
+    state, action, reward, chances = (x[episode, step] for x in columns)
+    if kind != "a baseline":
+        chances = chances[np.arange(len(action)), action]
+    data = cb.offpolicy.Dataset(state, action, reward, chances, **structure)
+    return world, data, jnp.asarray(candidate), jnp.asarray(logger) if learns else None
+
+
+def options(steps, current):
+    limits = 0, (1 - DISCOUNT**steps) / (1 - DISCOUNT) + 1e-9
+    return {
+        "return_range": limits,
+        "discount": DISCOUNT,
+        "confidence": CONFIDENCE,
+        "current": current,
+    }
+
+
+@eqx.filter_jit
+def judged(data, candidate, current, steps):
+    baseline = None
+    if data.probability.ndim == 2:
+        baseline = cb.offpolicy.Baseline(lambda state: steps * (0.4 + 0.2 * state), 0.5)
+    return cb.offpolicy.certify(
+        data, table, candidate, baseline=baseline, **options(steps, current)
+    )
+
+
+def missed(world, logits, certificate):
+    gain = world.value(logits) - world.value(world.logger)
+    return float(certificate.lower) > gain, float(certificate.upper) < gain
+
+
+def misses(kind, logs):
+    """How many lower ends were too high, and how many upper ends too low."""
+    found = []
+    for seed in range(logs):
+        steps = 3 if seed % 2 or kind == "cut episodes" else 1
+        world, data, candidate, current = case(kind, seed, steps)
+        found.append(missed(world, candidate, judged(data, candidate, current, steps)))
+    return np.sum(found, 0).tolist()
+
+
+def misses_of_improve(kind, logs):
+    found = []
+    for seed in range(logs):
+        world, data, start, current = case(kind, seed, 1)
+        asked = options(1, current) | {"learning_logger": current is not None, "steps": 6}
+        chosen = cb.offpolicy.improve(data, table, start, jax.random.key(seed), **asked)
+        found.append(missed(world, chosen.params, chosen.certificate))
+    return np.sum(found, 0).tolist()
+
+
+def allowed(logs):
+    return binom.ppf(0.999, logs, (1 - CONFIDENCE) / 2)
+
+
+def main(logs=2000):
+    runs = [(misses, kind) for kind in KINDS]
+    runs += [(misses_of_improve, kind) for kind in ("sorted", "a logger that learns")]
+    worst = 0
+    for count, kind in runs:
+        low, high = count(kind, logs)
+        print(f"{count.__name__}, {kind}: {low} lower and {high} upper ends of {logs}", flush=True)
+        worst = max(worst, low, high)
+    sys.exit(int(worst > allowed(logs)))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
