@@ -22,6 +22,7 @@ NAMES = (
     "guard",
     "theorems",
     "logs",
+    "offpolicy",
 )
 
 if __name__ == "__main__":
