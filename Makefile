@@ -26,6 +26,7 @@ soak: $(INSTALLED)
 	OPENBLAS_NUM_THREADS=1 $(BIN)/$(PYTEST) -m slow
 	$(BIN)/python -m tests.mutation
 	$(BIN)/python -m tests.soak
+	$(BIN)/python -m tests.soak_average
 	$(BIN)/python -m tests.soak_robust
 	$(BIN)/python -m tests.soak_logs
 	$(BIN)/python -m tests.soak_offpolicy

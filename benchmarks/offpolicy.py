@@ -3,6 +3,7 @@
 import resource
 import sys
 from collections import defaultdict
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -85,11 +86,12 @@ def cartpole_steps() -> None:
 
 
 def cartpole_rounds() -> None:
+    improve = partial(cb.offpolicy.improve, baseline=True, **logged.CARTPOLE)
     deployed, rows = jnp.zeros(4), []
     for number in range(5):
         data = logged.cartpole_log(deployed, number, 1000)
         asked = data, logged.push, deployed, jax.random.key(number)
-        found, seconds, *_ = timed(lambda x=asked: cb.offpolicy.improve(*x, **logged.CARTPOLE), 1)
+        found, seconds, *_ = timed(lambda x=asked: improve(*x), 1)
         before = logged.cartpole_return(deployed)
         deployed = found.params if found.certificate.improves else deployed
         figures = before, float(found.certificate.lower), logged.cartpole_return(deployed)

@@ -139,3 +139,42 @@ def inner(gradient, direction):
     return sum(
         np.vdot(g, d) for g, d in zip(*map(jax.tree.leaves, (gradient, direction)), strict=True)
     )
+
+
+def limiting(kernel):
+    """The Cesàro limit of a batch of kernels, by squaring.
+
+    Nothing is subtracted, so it is accurate however nearly decomposable they are.
+    """
+    power = kernel + np.eye(kernel.shape[-1])
+    for _ in range(1000):
+        power = normalised(power @ power)
+    return power
+
+
+def long_run(reward, initial, pair):
+    """For rewards [..., S, A]. The bias is accurate only for a chain that mixes."""
+    policy, config = normalised(pair.policy), normalised(table(pair.config))
+    kernel = np.einsum("...sa,...sat->...st", policy, config)
+    limit, paid = limiting(kernel), (policy * np.asarray(reward, float)).sum(-1)[..., None]
+    shares = (normalised(initial)[..., None, :] @ limit)[..., 0, :]
+    return SimpleNamespace(
+        gain=(shares * paid[..., 0]).sum(-1),
+        occupancy=shares,
+        bias=lambda: np.linalg.solve(np.eye(len(kernel)) - kernel + limit, paid - limit @ paid)[
+            :, 0
+        ],
+    )
+
+
+def best_gain(reward, initial, config):
+    """The multichain linear programme: the least g with g ≥ Pg and g + h ≥ r + Ph."""
+    from scipy.optimize import linprog
+
+    states, actions = np.shape(reward)
+    own = np.repeat(np.eye(states), actions, 0)
+    step = normalised(table(config)).reshape(own.shape) - own
+    rows = np.block([[step, 0 * step], [-own, step]])
+    limits = np.r_[np.zeros(len(own)), -np.ravel(reward)]
+    found = linprog(np.r_[np.ones(states), np.zeros(states)], rows, limits, bounds=(None, None))
+    return np.asarray(initial) @ found.x[:states]

@@ -75,7 +75,7 @@ def certify_batch(
         [True, False]
     """
     current = up_to_date(current)
-    candidates = as_arrays(candidates, "candidates", current.mdp.terminal)
+    candidates = as_arrays(candidates, "candidates", current.mdp)
     # Arguments lose their identity on the way into `jit`, so None stands for the current one.
     config = None if _keeps_config(current, candidates) else candidates.config
     has_batch_axis = lambda x: x.ndim == 3, lambda x: x.ndim == 4

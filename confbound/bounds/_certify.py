@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
+from confbound.bounds._long_run import long_run_bound
 from confbound.bounds._residual import Guess, range_bound, residual_bound
 from confbound.lipschitz import kernel_constant
 from confbound.model import EpisodeClock, Pair, Sparse, live_states, reach_of, safe_initial
@@ -51,7 +52,8 @@ def certify(
 ) -> Certificate:
     """A two-sided certificate on J(candidate) - J(current) that needs no hypothesis.
 
-    With terminal states, it does not apply to a candidate whose episodes may never end.
+    With terminal states, it does not apply to a candidate whose episodes may never end. For the
+    average reward it brackets each pair's gain apart, and `kernel_lipschitz` is not used.
 
     Args:
         current: The result of `evaluate`.
@@ -87,6 +89,8 @@ def certify(
     solution = None
     if lookahead is None:
         solution = solve_candidate(current, candidate, may_collapse=option is not None)
+    if current.mdp.average:
+        return on_change(long_run_bound, current, candidate, lookahead, solution)
     return on_change(_certify, current, candidate, lookahead, option, solution)
 
 

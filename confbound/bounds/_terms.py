@@ -28,10 +28,11 @@ def on_discounted_change(
     candidate: Pair,
     basis: Basis | None = None,
 ) -> Certificate:
-    """`on_change` for the paper's bounds, which know nothing of episodes that end."""
+    """`on_change` for the paper's bounds, which need a discount and a chain that never ends."""
     current = up_to_date(current)
-    if current.mdp.terminal is not None:
-        return on_change(does_not_apply, current, candidate, basis or "proved", "episodic")
+    if current.mdp.terminal is not None or current.mdp.average:
+        cause = "average" if current.mdp.average else "episodic"
+        return on_change(does_not_apply, current, candidate, basis or "proved", cause)
     options = () if basis is None else (basis,)
     return on_change(formula, current, candidate, *options)
 
@@ -163,7 +164,7 @@ def decoupled_shift(change: Change, new: Hypothesis) -> tuple[Array, dict[str, A
 
 
 def _with_allowance(change: Change, formula: Any) -> Array:
-    if change.mdp.terminal is not None:
+    if change.mdp.terminal is not None or change.mdp.average:
         return jnp.full_like(change.scale, jnp.inf)
     new = hypothesis(change)
     shift, _ = formula(change, new)

@@ -55,7 +55,9 @@ def _add_command(name: str, text: str, *fields: str) -> None:
     app.command(name, help=text)(command)
 
 
-_COMMON = "problem discount current_policy initial coordinates weights column horizon json plot"
+_COMMON = (
+    "problem discount average current_policy initial coordinates weights column horizon json plot"
+)
 _CANDIDATES = "policy configs saved"
 _JUDGING = (
     "bound lookahead seed cost step_cost error shared_error unlisted "

@@ -81,6 +81,10 @@ def _alternatives(request: Request, model: Model) -> list[cb.Alternative]:
         raise ValueError("Give at least one candidate, with --policy, --config or --saved.")
     once = amounts_by_name("--cost", request.cost, pairs)
     each_step = amounts_by_name("--step-cost", request.step_cost, pairs)
+    if model.problem.mdp.average and any(once.values()):
+        raise ValueError(
+            "--cost cannot be used here: one payment does not change an average. Give a --step-cost."
+        )
     can_end = model.problem.mdp.terminal is not None
     if can_end and model.error is not None and any(each_step.values()):
         raise ValueError(

@@ -74,10 +74,13 @@ def _cost(request: Request, problem: Problem) -> Callable[..., Array] | None:
             "the number of steps depends on the policy. Take the cost off the rewards in that "
             "configuration's table",
         )
+    if problem.mdp.average:
+        request.refuse("--cost", "one payment does not change an average. Give a --step-cost")
     names = problem.config_labels
     once = amounts_by_name("--cost", request.cost, names)
     each_step = amounts_by_name("--step-cost", request.step_cost, names)
-    steps = float(Discounting(problem.mdp).steps) if request.step_cost else 0
+    is_discounted = request.step_cost and not problem.mdp.average
+    steps = float(Discounting(problem.mdp).steps) if is_discounted else 1
     prices = [once[name] + steps * each_step[name] for name in names]
     return jax.tree_util.Partial(_mean_price, jnp.array(prices))
 

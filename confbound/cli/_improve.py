@@ -64,7 +64,7 @@ def _on_model(request: Request, source: Source) -> Report:
 
     _sources.add_bound(report, model.error, result.basis)
     if request.cost or request.step_cost:
-        report.fact("Prices", f"included in the {report.total}s and {report.gain}s below")
+        report.fact("Prices", f"included in each {report.total} and {report.gain} below")
     _add_updates(report, result, model)
     # The gap takes a solve of its own, and says little of a policy that is not a free table.
     if not report.interrupted and (request.json or isinstance(after.family, Family)):
@@ -168,7 +168,9 @@ def _add_updates(report: Report, result: Improvement, model: Model | None) -> No
         if result.samples_needed is not None:
             text += f", which would take about {result.samples_needed:,} samples"
         report.fact("Refused", text, refused=[refused.lower, refused.upper])
-    report.picture((7, 4), lambda ax: cb.plot.returns(result, ax=ax, costs=report.costs))
+    report.picture(
+        (7, 4), lambda ax: cb.plot.returns(result, ax=ax, costs=report.costs).set_ylabel(total)
+    )
 
 
 def _add_files(report: Report, problem: Problem, *, config_changed: bool) -> None:

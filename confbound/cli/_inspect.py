@@ -26,10 +26,10 @@ from confbound.cli._sources import (
 )
 from confbound.cli._terminal import wait_for
 from confbound.lipschitz import contraction_margin
-from confbound.model import live_states
+from confbound.model import Problem, classes_of, live_states
 from confbound.numerics import violated_names
 from confbound.optimize import policy_gap
-from confbound.values import Evaluation, evaluate
+from confbound.values import Evaluation, baseline_of, evaluate
 
 _SYMBOLS = {"reward": "L_r", "policy": "L_pi", "config": "L_p", "kernel": "ell"}
 # The library would go on for hours before it refuses, which is no use for a first look.
@@ -51,7 +51,7 @@ def report(request: Request) -> Report:
     model = load_model(loaded, source)
     report = begin_report(request, source, model.problem)
     _add_size(report, model.problem)
-    if request.discount is not None or source != "counts":
+    if request.discount is not None or request.average or source != "counts":
         _add_model(report, model)
     else:
         report.picture((6, 3.8), lambda ax: cb.plot.coverage(model.problem, model.counts, ax))
@@ -121,7 +121,9 @@ def _add_model(report: Report, model: Model) -> None:
     report.record(**{"return": current.expected_return}, expected_steps=steps, terminal=None)
     add_gap(report, wait_for("Bounding the policy gap", lambda: policy_gap(current)), model.caveat)
     report.record(lipschitz=dict.fromkeys(_SYMBOLS), contraction=None, hypothesis_holds=None)
-    if problem.mdp.terminal is None:
+    if problem.mdp.average:
+        _add_classes(report, problem, current)
+    elif problem.mdp.terminal is None:
         _add_constants(report, current)
     else:
         terminal = [*compress(problem.state_labels, problem.mdp.terminal.tolist())]
@@ -137,6 +139,14 @@ def _add_model(report: Report, model: Model) -> None:
         lambda ax: cb.plot.occupancy(current, ax=ax, state_labels=states),
         lambda ax: cb.plot.policy(current, ax=ax, state_labels=states, action_labels=actions),
     )
+
+
+def _add_classes(report: Report, problem: Problem, current: Evaluation) -> None:
+    classes = classes_of(problem.mdp, baseline_of(current).chain)
+    count, states = len(np.unique(classes.root[classes.settled])), int(classes.settled.sum())
+    text = f"{count:,} can be reached, with {states:,} of the states"
+    report.fact("Closed classes", text, classes=count, recurrent_states=states)
+    report.fact("Hypothesis", "the paper's bounds need a discount; the default bound does not")
 
 
 def _add_constants(report: Report, current: Evaluation) -> None:

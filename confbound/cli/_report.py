@@ -57,11 +57,14 @@ class Report:
         values: The JSON object.
         blocks: The text: runs of facts, tables and paragraphs.
         total, gain: What to call a return, and a rise in it.
+        unit: What follows an amount of either.
     """
 
-    def __init__(self, request: Request, costs: bool = False) -> None:
+    def __init__(self, request: Request, costs: bool = False, average: bool = False) -> None:
         self.request, self.costs = request, costs
-        self.total, self.gain = ("cost", "saving") if costs else ("return", "gain")
+        self.unit = " per step" if average else ""
+        total, gain = ("cost", "saving") if costs else ("reward" if average else "return", "gain")
+        self.total, self.gain = total + self.unit, gain + self.unit
         self.values: dict[str, Any] = {}
         self.blocks: list[dict[str, str] | Table | str] = []
         self.files: list[File] = []

@@ -65,6 +65,9 @@ class Request:
     discount: Annotated[
         float | None, _option("--discount NUMBER", "From 0 to 1. At 1, episodes must end.", _MODEL)
     ] = None
+    average: Annotated[
+        bool, _option("--average", "Judge by the long-run reward or cost for each step.", _MODEL)
+    ] = False
     current_policy: Annotated[
         Path | None,
         _option(
@@ -273,6 +276,8 @@ class Request:
                 raise ValueError(f"{flag} cannot be used here: {why}.")
 
     def required_discount(self) -> float:
+        if self.average:
+            return 1.0
         if self.discount is None:
             raise ValueError(f"{self.problem[0]} has no discount. Give one, as in --discount 0.95.")
         return self.discount

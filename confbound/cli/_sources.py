@@ -110,6 +110,12 @@ def _source(name: str, request: Request) -> Source:
 
 def _refuse_misfits(request: Request, source: Source) -> None:
     refuse, title = request.refuse, request.title
+    if source in (*LOGS, "simulator"):
+        refuse("--average", "only a finite model gives the long run")
+    if request.average and request.discount != 1:
+        refuse("--discount", "--average counts every step alike")
+    if request.average:
+        refuse("--horizon", "--average is over an endless run")
     if source == "decisions":
         refuse("--initial", "episodes start as they do in the log")
         refuse("--config --current-config", "give the configuration as a second --column action=")
@@ -186,7 +192,10 @@ def _with_probabilities(request: Request, source: Source) -> Model:
             initial=request.initial,
             coordinates=request.coordinates,
             weights=_weights(request.weights),
+            average=request.average,
         )
+    if request.average and not problem.mdp.average:
+        problem = _averaged(problem)
     if request.horizon is not None:
         problem = with_horizon(problem, request.horizon)
         if request.current_policy is not None:
@@ -195,6 +204,12 @@ def _with_probabilities(request: Request, source: Source) -> Model:
         check_rewards_are_known(problem, request.title)
         error = error._replace(unlisted=SAME_REWARD)
     return Model(problem, error)
+
+
+def _averaged(problem: Problem) -> Problem:
+    mdp = problem.mdp
+    rest = mdp.initial, mdp.state_metric, mdp.action_metric, mdp.available, mdp.terminal
+    return eqx.tree_at(lambda x: x.mdp, problem, cb.ConfMDP(mdp.reward, 1.0, *rest, average=True))
 
 
 def _weights(text: str | None) -> np.ndarray | None:
@@ -219,6 +234,7 @@ def _with_limits(request: Request, source: Source) -> Model:
         initial=request.initial,
         coordinates=request.coordinates,
         columns=request.columns,
+        average=request.average,
     )
     counts = None
     if source == "counts":
@@ -238,8 +254,11 @@ def _starting_from(policy: np.ndarray, problem: Problem) -> Problem:
 
 def begin_report(request: Request, source: Source, loaded: Any) -> Report:
     """Every report starts with what was read, and with what its gains are measured from."""
-    report = Report(request, source != "simulator" and loaded.costs)
+    average = isinstance(loaded, Problem) and loaded.mdp.average
+    report = Report(request, source != "simulator" and loaded.costs, average)
     report.fact("Log" if source in LOGS else "Problem", request.title, costs=report.costs)
+    if average:
+        report.fact("Horizon", "endless: figures are long-run averages per step", average=True)
     baseline = _baseline(request, source)
     report.fact("Baseline", baseline, baseline=baseline)
     if isinstance(loaded, Problem) and (mix := mixture_weights(loaded)):
@@ -372,7 +391,9 @@ def add_bound(report: Report, error: ModelError | None, basis: Basis) -> None:
 
 
 def add_gap(report: Report, gap: Any, where: str = "") -> None:
-    text = f"no policy {'saves' if report.costs else 'gains'} more than {up(gap)}{where}"
+    text = (
+        f"no policy {'saves' if report.costs else 'gains'} more than {up(gap)}{report.unit}{where}"
+    )
     if math.isinf(gap):
         text = "unknown: a policy that is about as good may never end"
     report.fact("Policy gap", text, policy_gap=gap)
@@ -401,6 +422,8 @@ def why_inapplicable(certificate: Certificate) -> str | None:
         )
     if "episodic" in certificate.details:
         return "The paper's bounds do not cover episodes that end. The default bound does."
+    if "average" in certificate.details:
+        return "The paper's bounds need a discount below 1. The default bound covers the average."
     if "rewards_on_outcomes" in certificate.details:
         return "Theorem 6.3 does not cover rewards on outcomes. The default bound does."
     if certificate.details.get("changes_limited_rows", False):

@@ -6,6 +6,7 @@ from confbound.families._family import (
     Fixed as Fixed,
     Mixture as Mixture,
     Tabular as Tabular,
+    gain_first as gain_first,
     greedy_rows as greedy_rows,
     softmax as softmax,
     to_logits as to_logits,

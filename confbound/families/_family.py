@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from confbound.model import Config, EpisodeClock, Pair, backup, on_support, successors
+from confbound.model import Config, EpisodeClock, LongRun, Pair, backup, on_support, successors
 from confbound.numerics import FULL, numpy_unless_traced
 from confbound.values import Baseline, Evaluation, baseline_of
 
 # A logit this far below its row's largest stands for probability 0, exactly.
 FLOOR = -40.0
+_TIED_EPSILONS = 16
 Params = dict[str, Array]
 
 
@@ -139,6 +140,8 @@ class Family(eqx.Module):
         critic = baseline.critic
         if isinstance(self.policy, Tabular):
             logits, q = _steered_from_traps(params["policy"], self.policy.allowed, baseline)
+            if isinstance(baseline.clock, LongRun):
+                q = gain_first(q, baseline.chain.config, baseline.clock.outlook.gains)
             moved["policy"] = _policy_step(self.policy, logits, q, size)
         if isinstance(self.config, Fixed):
             return moved
@@ -176,6 +179,14 @@ def _steered_from_traps(logits: Array, allowed: Array, baseline: Baseline) -> tu
     safe = allowed & (backup(baseline.chain.config, stuck.astype(q.dtype)) == 0)
     afresh = jnp.where(safe | ~safe.any(-1, keepdims=True), 0, FLOOR)
     return jnp.where(stuck[:, None], afresh, logits), jnp.where(safe, q, q.min(-1, keepdims=True))
+
+
+def gain_first(q: Any, config: Config, gains: Any) -> Any:
+    """Action values under which a way to a class of higher gain outweighs any bias."""
+    library, q = numpy_unless_traced(q)
+    precision = _TIED_EPSILONS * jnp.finfo(gains.dtype).eps
+    rise = library.asarray(backup(config, gains)) - library.asarray(gains)[:, None]
+    return q + library.where(abs(rise) > precision * abs(q).max(), 2 * rise / precision, 0)
 
 
 def greedy_rows(worth: Any, ceiling: Any) -> Any:

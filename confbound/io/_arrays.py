@@ -47,6 +47,7 @@ def from_mdptoolbox(
     initial: Any = None,
     coordinates: Any = None,
     terminal: Any = None,
+    average: bool = False,
 ) -> Problem:
     """Makes a problem from arrays in pymdptoolbox's layout.
 
@@ -60,6 +61,7 @@ def from_mdptoolbox(
         coordinates: The states' places, as for `read_csv`.
         terminal: Booleans `[S]` for states that end an episode, and whose rows are ignored. At
             γ = 1, so does a state whose rows are zero, or that is never left and pays nothing.
+        average: Whether the return is the long-run reward for each step. The discount must be 1.
 
     Returns:
         A `Problem` whose policy can change. Its configuration has the state first, `[S, A, S]`.
@@ -93,12 +95,11 @@ def from_mdptoolbox(
     entries = entry_table(state, action, following, probability, paid)[available[state, action]]
     source = Source("0", "The model", numbered(states), numbered(actions), entries, table)
     ended = _terminal_mask(terminal, states)
-    if _build.is_undiscounted(discount):
+    if _build.is_undiscounted(discount) and not average:
         ended |= np.bincount(state, np.abs(probability), states) == 0
     source = ending_at(source, ended) if ended.any() else source
-    return _build.build(
-        [source], discount, _build.Options(policy, initial, coordinates), terminal is not None
-    )
+    options = _build.Options(policy, initial, coordinates, average=average)
+    return _build.build([source], discount, options, terminal is not None)
 
 
 def _terminal_mask(terminal: Any, states: int) -> np.ndarray:
@@ -118,6 +119,7 @@ def from_quantecon(
     initial: Any = None,
     coordinates: Any = None,
     weights: Any = None,
+    average: bool = False,
 ) -> Problem:
     """Makes a problem from a QuantEcon `DiscreteDP`, in either of its forms.
 
@@ -128,9 +130,10 @@ def from_quantecon(
         initial: The start distribution, as for `read_csv`.
         coordinates: The states' places, as for `read_csv`.
         weights: The current mixture of the alternatives, as for `read_csv`.
+        average: Whether the return is the long-run reward for each step, whatever `ddp.beta` is.
 
     Returns:
-        A `Problem` whose discount is `ddp.beta`.
+        A `Problem` whose discount is `ddp.beta`, or 1 for the average.
 
     Examples:
         >>> from quantecon.markov import DiscreteDP
@@ -143,10 +146,11 @@ def from_quantecon(
     ddps = named("ddp", ddp, lambda _: None)
     sources = [_ddp_source(name, each, alone=len(ddps) == 1) for name, each in ddps.items()]
     check_same_size(sources)
-    discount, *others = sorted({float(each.beta) for each in ddps.values()})
+    discount, *others = sorted({1.0 if average else float(each.beta) for each in ddps.values()})
     if others:
         raise ValueError(f"Alternatives must share one beta, but have {discount} and {others[0]}.")
-    return _build.build(sources, discount, _build.Options(policy, initial, coordinates, weights))
+    options = _build.Options(policy, initial, coordinates, weights, average)
+    return _build.build(sources, discount, options)
 
 
 def _ddp_source(name: str, ddp: Any, *, alone: bool) -> Source:
@@ -292,6 +296,7 @@ def from_mdpax(
     initial: Any = None,
     coordinates: Any = None,
     weights: Any = None,
+    average: bool = False,
 ) -> Problem:
     """Makes a problem from one of mdpax, with an outcome for each random event.
 
@@ -305,6 +310,7 @@ def from_mdpax(
         initial: The start distribution, as for `read_csv`.
         coordinates: The states' places, as for `read_csv`.
         weights: The current mixture of the alternatives, as for `read_csv`.
+        average: Whether the return is the long-run reward for each step. The discount must be 1.
 
     Returns:
         A `Problem` with a `Sparse` configuration `[S, A, events]`.
@@ -335,6 +341,7 @@ def from_mdpax(
         _build.start_distribution(initial, states, len(states)),
         _build.state_metric(coordinates, states, len(states), None),
         available=np.ones((len(states), len(actions)), bool),
+        average=average,
     )
     configs = [_outcomes(origin, each, labels) for origin, each in origins.items()]
     options = _build.Options(policy, initial, coordinates, weights)

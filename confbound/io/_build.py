@@ -14,7 +14,7 @@ import pandas as pd
 
 from confbound import families, metrics
 from confbound.io._alternatives import aligned, with_common_labels, with_one_reward
-from confbound.io._episodes import terminal_states, with_episode_ends
+from confbound.io._episodes import restarting, terminal_states, with_episode_ends
 from confbound.io._files import PATH, FilePath, listing, shown
 from confbound.io._headings import Wanted
 from confbound.io._layout import Layout, check_row_count
@@ -34,6 +34,7 @@ class Options(NamedTuple):
     initial: Any
     coordinates: Any
     weights: Any = None
+    average: bool = False
 
 
 def build(
@@ -48,7 +49,9 @@ def build(
         check_row_count(source.origin, len(source.states), len(source.actions))
         check_rewards(source)
     terminal = None
-    if episodic or is_undiscounted(discount):
+    if options.average:
+        sources = _endless(sources, options.initial, episodic)
+    elif episodic or is_undiscounted(discount):
         sources = with_episode_ends(with_common_labels(sources), infer=is_undiscounted(discount))
         terminal = terminal_states(sources)
     plain = aligned([tidied(source) for source in sources])
@@ -66,9 +69,30 @@ def build(
         state_metric(options.coordinates, model.states, own, terminal),
         available=model.has(*ROW),
         terminal=terminal,
+        average=options.average,
     )
     costs = all(source.costs for source in sources)
     return problem_of(mdp, configs, model.names, (model.states, model.actions), options, own, costs)
+
+
+def _endless(sources: list[Source], initial: Any, episodic: bool) -> list[Source]:
+    """For the average reward, each episode's end leads straight to the start of the next."""
+    if episodic:
+        raise ValueError(
+            f"{sources[0].origin} has episodes that end, but an average is over an endless run. "
+            "Lead their last steps back to the start."
+        )
+    if not any(np.any(source.entries.get("ends", False)) for source in sources):
+        return sources
+    if initial is None:
+        raise ValueError(
+            f"{sources[0].origin} has episodes that end. In an endless run each is followed by a "
+            "new one, so give `initial` (--initial) to say where that starts."
+        )
+    sources = with_common_labels(sources)
+    return restarting(
+        sources, start_distribution(initial, sources[0].states, len(sources[0].states))
+    )
 
 
 def problem_of(

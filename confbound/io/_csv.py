@@ -30,6 +30,7 @@ def read_csv(
     coordinates: Any = None,
     weights: Any = None,
     columns: Names = None,
+    average: bool = False,
 ) -> Problem:
     """Reads a problem from a table of transitions.
 
@@ -52,6 +53,8 @@ def read_csv(
             weight is on the first.
         columns: The heading for each role that has one of its own, such as `{"state": "age"}`.
             A label that is made of several columns takes a list of headings.
+        average: Whether the return is the long-run reward for each step. The discount must be 1.
+            An episode that ends is followed at once by a new one, from `initial`.
 
     Returns:
         A `Problem` whose policy can change, and with alternatives, their mixture too. Costs become
@@ -81,9 +84,9 @@ def read_csv(
         probability = source.entries["probability"].to_numpy()
         check_wildcards(sheet, probability, may_start=initial is not None)
         sources += by_config(sheet, source, f"{name}/" if len(files) > 1 else "")
-    if any("ends" in source.entries for source in sources):
+    if not average and any("ends" in source.entries for source in sources):
         sources = with_episode_ends(with_common_labels(sources))
-    return build(sources, discount, Options(policy, initial, coordinates, weights))
+    return build(sources, discount, Options(policy, initial, coordinates, weights, average))
 
 
 def entries_in(sheet: Sheet, transitions: Sequence[np.ndarray]) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""Transitions that end the episode, as absorbing states that pay nothing.
+"""Transitions that end the episode, as absorbing states that pay nothing, or as restarts.
 
 Entries have a column `ends`, from Gymnasium's flags or from a table's `terminated` column.
 """
@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from confbound.io._source import ROW, Source, entry_table
+from confbound.numerics import refuse_large
 
 ADDED_LABEL = re.compile(r"terminal( #\d+)?")
 
@@ -36,6 +37,25 @@ def with_episode_ends(
     if start is not None and not carries_on(pooled, final, start):
         return [_absorbing(source, final) for source in sources]
     return [_with_terminal_state(source) for source in sources]
+
+
+def restarting(sources: Sequence[Source], start: np.ndarray) -> list[Source]:
+    """Sends the entries that end an episode to the start. The sources must share their labels."""
+    sources = [_with_ends(source, infer=False) for source in sources]
+    pooled = pd.concat([source.entries for source in sources])
+    first = np.flatnonzero(start)
+    size = int(pooled["ends"].sum()) * len(first) * len(pooled.columns)
+    refuse_large("Restarting every episode", "Start from fewer states.", elements=size)
+    starts = pd.DataFrame({"next_state": first, "chance": start[first]})
+
+    def restarted(source: Source) -> Source:
+        entries = _with_dead_ends_closed(source, pooled).entries
+        again = entries[entries["ends"]].drop(columns="next_state").merge(starts, how="cross")
+        again["probability"] *= again.pop("chance")
+        entries = pd.concat([entries[~entries["ends"]], again], ignore_index=True)
+        return source._replace(entries=entries.drop(columns="ends"), reward=None)
+
+    return list(map(restarted, sources))
 
 
 def terminal_states(sources: Sequence[Source]) -> np.ndarray:

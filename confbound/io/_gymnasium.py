@@ -44,6 +44,7 @@ def from_gymnasium(
     initial: Any = None,
     coordinates: Any = None,
     weights: Any = None,
+    average: bool = False,
 ) -> Problem:
     """Makes a problem from an environment's table `P`. Nothing is earned after a termination.
 
@@ -56,6 +57,8 @@ def from_gymnasium(
         initial: The start distribution, as for `read_csv`. By default the environment's own.
         coordinates: The states' places, as for `read_csv`.
         weights: The current mixture of the alternatives, as for `read_csv`.
+        average: Whether the return is the long-run reward for each step. The discount must be 1.
+            An episode that ends is followed at once by a new one, from `initial`.
 
     Returns:
         A `Problem` with the environment's numbering. If episodes can both end in a state and carry
@@ -76,8 +79,8 @@ def from_gymnasium(
         initial = _common_start({n: _own_start(shown(n), envs[n], holders[n]) for n in envs})
     states = sources[0].states
     start = start_distribution(initial, states, len(states))
-    sources = with_episode_ends(sources, start)
-    return build(sources, discount, Options(policy, start, coordinates, weights))
+    sources = sources if average else with_episode_ends(sources, start)
+    return build(sources, discount, Options(policy, start, coordinates, weights, average))
 
 
 def _id(env: Any) -> str:

@@ -35,7 +35,8 @@ _OF_A_SIDE = ("vertices", "logits", "allowed", "ceiling", "next_state", "reward"
 _DTYPES = {"floats": "f", "integers": "iu", "booleans": "b", "numbers": "fiu"}
 _VERSIONS = (1, 2, 3)
 # The arrays that each version adds. A file is written in the earliest version that holds it.
-_SINCE = {"terminal": 2, "reward.period": 2, "config.reward": 2, "policy.ceiling": 2, "costs": 3}
+_SINCE = {"terminal": 2, "reward.period": 2, "config.reward": 2, "policy.ceiling": 2}
+_SINCE |= {"costs": 3, "average": 3}
 MAX_BYTES = 2**31
 _MAX_MEMBERS = 64
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
@@ -84,7 +85,11 @@ def _describe(problem: Problem) -> tuple[dict[str, Any], Arrays]:
         if (metric := getattr(mdp, name)) is not None:
             parts[name] = _describe_metric(name, metric)
     arrays = {"discount": mdp.discount, "initial": mdp.initial, "available": mdp.available}
-    arrays |= {"terminal": mdp.terminal, "costs": problem.costs or None}
+    arrays |= {
+        "terminal": mdp.terminal,
+        "costs": problem.costs or None,
+        "average": mdp.average or None,
+    }
     for name, (_, fields) in parts.items():
         arrays |= {f"{name}.{field}": value for field, value in fields.items()}
     description: dict[str, Any] = {name: kind for name, (kind, _) in parts.items()}
@@ -230,6 +235,7 @@ def _rebuild(description: Any, arrays: Arrays) -> Problem:
         _metric(contents, "action_metric", contents.actions),
         contents.take("available", "booleans", rows) if "available" in arrays else None,
         contents.take("terminal", "booleans", rows[:1]) if "terminal" in arrays else None,
+        average="average" in arrays and bool(contents.take("average", "booleans", ())),
     )
     params: dict[str, Any] = {}
     policy = _side(contents, "policy", rows, None, params)

@@ -43,6 +43,7 @@ def read_uncertain(
     initial: Any = None,
     coordinates: Any = None,
     columns: Names = None,
+    average: bool = False,
 ) -> tuple[Problem, Uncertainty]:
     """Reads a problem and its uncertainty from a table of counts, or of limits.
 
@@ -63,6 +64,7 @@ def read_uncertain(
         initial: The start distribution, as for `read_csv`.
         coordinates: The states' places, as for `read_csv`.
         columns: The heading for each role that has one of its own, as for `read_csv`.
+        average: Whether the return is the long-run reward for each step. The discount must be 1.
 
     Returns:
         The `Problem`, and a `robust.Uncertainty` with limits on each probability.
@@ -80,14 +82,15 @@ def read_uncertain(
         >>> bool(0.8 < limits.lower[0, 0, 0] < 0.9 < limits.upper[0, 0, 0])
         True
     """
-    source = _read(path, discount, columns, has_start=initial is not None)
+    source = _read(path, discount, columns, has_start=initial is not None, average=average)
     terminal = terminal_states([source])
     is_counted = "count" in source.entries
     if is_counted:
         _check_unlisted(source, unlisted, terminal)
     elif unlisted is not None or confidence is not None:
         raise ValueError(f"{source.origin} has limits, but unlisted and confidence are for counts.")
-    problem = build([source], discount, Options(policy, initial, coordinates), any(terminal))
+    options = Options(policy, initial, coordinates, average=average)
+    problem = build([source], discount, options, any(terminal))
     table = _Table(source, problem.mdp, problem.pair.config)
     if is_counted:
         config, limits = table.fitted(unlisted, 0.95 if confidence is None else confidence)
@@ -101,7 +104,8 @@ def read_uncertain(
 
 def read_counts(path: FilePath, problem: Problem, columns: Names = None) -> np.ndarray:
     """How often each state and action `[S, A]` occurs in the problem's own table of counts."""
-    entries = _read(path, problem.mdp.discount, columns, has_start=True).entries.query("not added")
+    source = _read(path, problem.mdp.discount, columns, has_start=True, average=problem.mdp.average)
+    entries = source.entries.query("not added")
     counts = np.zeros((len(problem.state_labels), len(problem.action_labels)))
     np.add.at(counts, (entries["state"], entries["action"]), entries["count"])
     return counts
@@ -169,7 +173,7 @@ def uncertain_columns(path: FilePath, names: Names = None) -> list[str]:
     return amounts if amounts and not is_log(path, names) else []
 
 
-def _read(path: FilePath, discount: Any, names: Names, *, has_start: bool) -> Source:
+def _read(path: FilePath, discount: Any, names: Names, *, has_start: bool, average: bool) -> Source:
     """The entries have the table's amounts, and `added` marks those that are not from the table.
 
     Their probabilities are positive wherever the world's can be, which decides where episodes end.
@@ -184,7 +188,7 @@ def _read(path: FilePath, discount: Any, names: Names, *, has_start: bool) -> So
     if "count" in amounts and not has_start:
         _warn_of_strays(source)
     source = source._replace(entries=source.entries.assign(probability=probability))
-    (source,) = with_episode_ends([source], infer=is_undiscounted(discount))
+    (source,) = with_episode_ends([source], infer=is_undiscounted(discount) and not average)
     entries = source.entries.assign(added=source.entries["row"].isna())
     source = source._replace(entries=entries.fillna(dict.fromkeys(amounts, 1.0)))
     _check_one_reward(source)

@@ -1,5 +1,10 @@
 """Problems, pairs, and the operators through which everything else reaches a configuration."""
 
+from confbound.model._classes import (
+    Classes as Classes,
+    classes_of as classes_of,
+    closure as closure,
+)
 from confbound.model._config import (
     Config as Config,
     Sparse as Sparse,
@@ -22,9 +27,10 @@ from confbound.model._horizon import (
     Clock as Clock,
     Discounting as Discounting,
     EpisodeClock as EpisodeClock,
+    LongRun as LongRun,
+    Outlook as Outlook,
     Reach as Reach,
     check_ends as check_ends,
-    closure as closure,
     reach_of as reach_of,
 )
 from confbound.model._mdp import (
@@ -44,6 +50,7 @@ from confbound.model._pair import (
     absorbing_policy as absorbing_policy,
     allowed_actions as allowed_actions,
     as_arrays as as_arrays,
+    as_rows as as_rows,
     check_pair as check_pair,
     check_policy as check_policy,
     config_is_valid as config_is_valid,

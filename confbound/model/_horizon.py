@@ -2,7 +2,8 @@
 
 Write Q for the discounted kernel and N = (I - Q)⁻¹, which adds up a reward over all steps to come.
 A clock is any τ ≥ 0 whose tick c = τ - Qτ is positive. Then Nc = τ, so for any e the sum Ne lies
-between x₋τ and x₊τ, where x₋ and x₊ are the least and greatest e/c.
+between x₋τ and x₊τ, where x₋ and x₊ are the least and greatest e/c. For the average reward, the
+long-run mean takes the place of that sum, and counts as one step.
 """
 
 import abc
@@ -14,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from confbound.model._classes import Classes, States, closure
 from confbound.model._mdp import ConfMDP, live_states, safe_discount, safe_initial
 from confbound.model._pair import Chain, Pair, conform
 from confbound.numerics import (
@@ -23,14 +25,17 @@ from confbound.numerics import (
     every,
     extremes,
     finite_or_zero,
+    frozen,
     growth,
     is_traced,
+    peak,
     some,
     span,
     total,
+    underflow,
+    with_slope_of,
 )
 
-States = Bool[Array, " S"]
 ByState = Float[Array, " S"]
 
 
@@ -98,20 +103,6 @@ def check_ends(mdp: ConfMDP, pair: Pair, labels: Sequence[str] | None = None) ->
 def _visited_traps(mdp: ConfMDP, pair: Pair) -> States:
     reach = reach_of(mdp, Chain.of(mdp, pair))
     return reach.visited & reach.trapped
-
-
-def closure(start: States, neighbours: Callable[[States], States]) -> tuple[States, Array]:
-    """The least set that holds `start` and its own neighbours, and the rounds that it took."""
-
-    def grow(state: tuple[States, Array, Array]) -> tuple[States, Array, Array]:
-        states, rounds, _ = state
-        added = neighbours(states) & ~states
-        return states | added, rounds + 1, some(added)
-
-    states, rounds, _ = jax.lax.while_loop(
-        lambda state: state[2], grow, (start, jnp.array(0), some(start) & ~every(start))
-    )
-    return states, rounds
 
 
 class Clock(eqx.Module):
@@ -253,3 +244,87 @@ class EpisodeClock(Clock):
 
     def as_visits(self, guess: ByState) -> ByState:
         return self.where_visited(jnp.maximum(finite_or_zero(guess), 0))
+
+
+class Outlook(NamedTuple):
+    """A chain's closed classes, and guesses at how it comes to them.
+
+    Attributes:
+        gains: The long-run reward for each step from each state, less any one constant.
+        remaining: The expected steps until a class is entered.
+        passing: The expected visits until then. They serve only the gradient.
+    """
+
+    classes: Classes
+    gains: ByState
+    remaining: ByState
+    passing: ByState
+
+
+class LongRun(Clock):
+    """The clock of the average reward. `rates` encloses the long-run mean of any e.
+
+    That mean lies between the least and the greatest e in the classes that can be reached (Odoni,
+    1969). Where their gains differ, it is the mean of e - u plus that of u, for a guess u that is
+    constant on each. The latter is the return of an episode that ends on entering a class.
+
+    Attributes:
+        level: ρ·u, with the slope of the long-run mean of u.
+        doubt: How far that mean can be from it. Without a clock for the episode, infinite.
+    """
+
+    outlook: Outlook
+    level: Float[Array, ""]
+    doubt: Float[Array, ""]
+
+    def __init__(self, mdp: ConfMDP, chain: Chain, outlook: Outlook) -> None:
+        classes = outlook.classes
+        self.outlook = outlook._replace(gains=finite_or_zero(outlook.gains)[classes.root])
+        self.steps = self.later = self.longest = jnp.ones_like(mdp.discount)
+        self.length = Interval(self.steps, self.steps)
+        self.valid = jnp.array(True)
+        self.roundings = jnp.zeros_like(mdp.discount)
+
+        gains = jnp.where(classes.visited, frozen(self.outlook.gains), 0)
+        transient = classes.visited & ~classes.recurrent
+        drift = jnp.where(transient, chain.backup(gains) - gains, 0)
+        level = total(safe_initial(mdp) * gains)
+        passing = frozen(finite_or_zero(outlook.passing))
+        self.level = with_slope_of(level, level + total(passing * drift))
+
+        # The spare ones cover a pair that is computed anew, and rounded differently.
+        roundings = chain.backup_roundings() + 40
+        ending = eqx.tree_at(
+            lambda x: x.terminal, mdp, classes.recurrent, is_leaf=lambda x: x is None
+        )
+        nowhere = jnp.zeros_like(transient)
+        reach = Reach(transient, nowhere, nowhere, ~classes.recurrent, classes.depth)
+        entry = EpisodeClock(ending, reach, outlook.remaining, chain.backup, roundings)
+        size = peak(gains)
+        each_step = peak(drift) + growth(roundings, size.dtype) * size + underflow(size.dtype)
+        sums = growth(2 * depth(len(gains)) + 24, size.dtype) * size
+        self.doubt = frozen(jnp.where(entry.valid, each_step * entry.length.upper + sums, jnp.inf))
+
+    def rates(self, residual: ByState) -> Interval:
+        together = self._ends(residual)
+        apart = self._ends(residual - frozen(self.outlook.gains))
+        lower = jnp.maximum(together.lower, apart.lower + self.level - self.doubt)
+        upper = jnp.minimum(together.upper, apart.upper + self.level + self.doubt)
+        return Interval(lower, upper)
+
+    def _ends(self, values: ByState) -> Interval:
+        settled = self.outlook.classes.settled
+        return Interval(*extremes(jnp.where(settled, values, values[settled.argmax()])))
+
+    def where_visited(self, values: ByState) -> ByState:
+        return jnp.where(self.outlook.classes.settled, values, 0)
+
+    def covers(self, other: Clock) -> Bool[Array, ""]:
+        return jnp.array(True)
+
+    def spread(self, residual: ByState) -> Float[Array, ""]:
+        return span(residual)
+
+    def as_visits(self, guess: ByState) -> ByState:
+        settled = self.outlook.classes.settled
+        return as_distribution(self.where_visited(guess), settled / settled.sum(dtype=guess.dtype))

@@ -44,13 +44,15 @@ class ConfMDP(eqx.Module):
     Args:
         reward: `[S]` (by current state), `[S, A]`, `[S, A, S]`, or a function of broadcastable
             index arrays `(s, a, s_next)`.
-        discount: γ in [0, 1). With `terminal` it may be 1.
+        discount: γ in [0, 1). With `terminal` it may be 1, and with `average` it must be.
         initial: The start distribution `[S]`.
         state_metric: Discrete by default.
         action_metric: Discrete by default, and then None unless the number of actions is known.
         available: Booleans `[S, A]` that mark the actions a policy may use. All, by default.
         terminal: Booleans `[S]` that mark the states which end an episode. Entering one is paid
             for, and nothing after that. Their rows are ignored everywhere, so they may be zero.
+        average: Whether the return is the long-run reward for each step. So are costs and the
+            levels of constraints.
 
     Examples:
         Each step costs 1, and ends the episode a quarter of the time.
@@ -69,6 +71,7 @@ class ConfMDP(eqx.Module):
     action_metric: Metric | None
     available: Bool[Array, "S A"] | None
     terminal: Bool[Array, " S"] | None
+    average: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -79,7 +82,10 @@ class ConfMDP(eqx.Module):
         action_metric: Metric | None = None,
         available: Any = None,
         terminal: Any = None,
+        *,
+        average: bool = False,
     ) -> None:
+        self.average = bool(average)
         if callable(reward):
             reward = as_function("reward", reward)
         dtype = widest_dtype(reward, discount, initial)
@@ -179,6 +185,11 @@ def check_shapes(mdp: ConfMDP) -> int | None:
             f"discount must be one number, not an array {mdp.discount.shape}. A ConfMDP is one "
             "problem: use jax.vmap for a batch."
         )
+    if mdp.average and mdp.terminal is not None:
+        raise ValueError(
+            "An average over an endless run has no terminal states. Lead them back to the start, "
+            "or leave `average` out for the total reward of an episode."
+        )
     states, actions = len(mdp.initial), {}
     require_metric("state_metric", mdp.state_metric)
     if mdp.state_metric.size != states:
@@ -212,8 +223,12 @@ def check_shapes(mdp: ConfMDP) -> int | None:
 def check_mdp(mdp: ConfMDP) -> None:
     """Raises for whatever is concrete and fails `mdp_is_valid`."""
     if (discount := concrete(mdp.discount)) is not None and not _is_discount(mdp, discount):
+        if mdp.average:
+            raise ValueError(f"With `average`, the discount must be 1, but it is {discount}.")
         limits = "[0, 1)" if mdp.terminal is None else "[0, 1]"
-        remedy = " To allow 1, mark the states that end an episode with `terminal`."
+        remedy = (
+            " To allow 1, mark the states that end an episode with `terminal`, or set `average`."
+        )
         raise ValueError(
             f"discount must be in {limits} as {discount.dtype}, but it is {discount}."
             f"{remedy if discount == 1 else ''}"
@@ -230,6 +245,8 @@ def check_mdp(mdp: ConfMDP) -> None:
 
 
 def _is_discount(mdp: ConfMDP, discount: Any) -> Any:
+    if mdp.average:
+        return discount == 1
     return (discount >= 0) & (discount < 1 if mdp.terminal is None else discount <= 1)
 
 

@@ -1,6 +1,7 @@
 """A policy with a configuration, the checks that it fits a problem, and the chain that it makes."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -45,11 +46,13 @@ from confbound.numerics import (
     depth,
     every,
     float_dtype,
+    is_traced,
     locate,
     normalise,
     pinned,
     refuse_narrowing,
     total,
+    with_support_of,
 )
 
 _SPARSE_AXES = (*AXES[:2], "slot")
@@ -78,12 +81,14 @@ class Pair(eqx.Module):
     config: Config
 
 
-def as_arrays(pair: Pair, name: str, terminal: Any = None) -> Pair:
+def as_arrays(pair: Pair, name: str, mdp: ConfMDP | None = None) -> Pair:
     """The pair in JAX arrays, with probabilities in place of an action number for each state."""
     if not isinstance(pair, Pair):
         raise ValueError(f"{name} must be a Pair(policy, config), not {type(pair).__name__}.")
-    config = _config_arrays(pair.config, f"{name}.config")
-    policy = as_array(f"{name}.policy", pair.policy)
+    terminal = None if mdp is None else mdp.terminal
+    store = _without_new_zeros if mdp is not None and mdp.average else as_array
+    config = _config_arrays(pair.config, f"{name}.config", store)
+    policy = store(f"{name}.policy", pair.policy)
     if _holds_actions(policy, weights(config).shape):
         if np.shape(terminal) == policy.shape[-1:]:
             with jax.ensure_compile_time_eval():
@@ -92,12 +97,24 @@ def as_arrays(pair: Pair, name: str, terminal: Any = None) -> Pair:
     return Pair(policy, config)
 
 
-def _config_arrays(config: Config, name: str) -> Config:
+def _without_new_zeros(name: str, given: Any) -> Array:
+    """In the long run, a probability that is too small for float32 is not the same as none."""
+    array = as_array(name, given)
+    if array is given or is_traced(given):
+        return array
+    stored = np.asarray(array)
+    lost = (np.asarray(given) > 0) & (stored == 0)
+    return (
+        as_array(name, np.where(lost, jnp.finfo(array.dtype).tiny, stored)) if lost.any() else array
+    )
+
+
+def _config_arrays(config: Config, name: str, store: Callable[[str, Any], Array]) -> Config:
     if not isinstance(config, Sparse):
-        return as_array(name, config)
+        return store(name, config)
     return Sparse(
         as_indices(f"{name}.next_state", config.next_state, _SPARSE_AXES),
-        as_array(f"{name}.probability", config.probability),
+        store(f"{name}.probability", config.probability),
         None if config.reward is None else as_floats(f"{name}.reward", config.reward),
     )
 
@@ -126,7 +143,7 @@ def conform(mdp: ConfMDP, pair: Pair, name: str = "pair") -> tuple[ConfMDP, Pair
     if not isinstance(mdp, ConfMDP):
         raise ValueError(f"mdp must be a ConfMDP, not {type(mdp).__name__}.")
     refuse_narrowing("mdp", mdp)
-    pair = as_arrays(pair, name, mdp.terminal)
+    pair = as_arrays(pair, name, mdp)
     policy, config = pair.policy, pair.config
     own_dtype = widest_dtype(mdp.reward, mdp.discount, mdp.initial)
     reward = outcome_rewards(config)
@@ -157,10 +174,20 @@ def conform(mdp: ConfMDP, pair: Pair, name: str = "pair") -> tuple[ConfMDP, Pair
         raise ValueError(
             f"{name}.config must have shape [S, A, S] = {(states, actions, states)}, not {shape}."
         )
+
+    def cast(rows: Array) -> Array:
+        wide = rows.astype(dtype)
+        return with_support_of(rows, wide) if mdp.average and rows.dtype != dtype else wide
+
     with jax.ensure_compile_time_eval():
         reward = None if reward is None else reward.astype(dtype)
-        config = on_support(support(config), weights(config).astype(dtype), reward)
-        return mdp, Pair(policy.astype(dtype), config)
+        return mdp, Pair(cast(policy), on_support(support(config), cast(weights(config)), reward))
+
+
+def as_rows(mdp: ConfMDP, given: Array) -> Array:
+    """Normalised. In the long run it matters which of the weights are positive, however small."""
+    rows = normalise(given)
+    return with_support_of(given, rows) if mdp.average else rows
 
 
 def absorbing(mdp: ConfMDP, pair: Pair) -> Pair:
@@ -287,13 +314,13 @@ class Chain(eqx.Module):
 
     @staticmethod
     def of(mdp: ConfMDP, pair: Pair) -> "Chain":
-        policy = normalise(absorbing_policy(mdp, pair.policy))
+        policy = as_rows(mdp, absorbing_policy(mdp, pair.policy))
         return Chain.under(mdp, pair.config).with_policy(policy)
 
     @staticmethod
     def under(mdp: ConfMDP, config: Config) -> "Chain":
         """One that awaits its policy."""
-        rows = normalise(weights(config))
+        rows = as_rows(mdp, weights(config))
         given = absorbing_config(mdp, config)
         counts = (jnp.asarray(count(given), rows.dtype) for count in (row_terms, column_terms))
         config = absorbing_config(mdp, with_weights(config, rows))

@@ -90,4 +90,5 @@ from confbound.numerics._rounding import (
     total as total,
     totals as totals,
     underflow as underflow,
+    with_support_of as with_support_of,
 )

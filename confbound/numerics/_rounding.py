@@ -181,3 +181,15 @@ def _marked(rows: Rows) -> Rows:
 
 def _least(rows: Rows | np.ndarray) -> float:
     return -_NEGATIVE_EPSILONS * float(jnp.finfo(float_dtype(rows)).eps)
+
+
+def with_support_of(given: Array, rows: Rows) -> Rows:
+    """The rows, with the least normal number wherever a positive weight in `given` has vanished.
+
+    JAX takes subnormal numbers for 0, so it is their bits that are read.
+    """
+    if not jnp.issubdtype(given.dtype, jnp.floating):
+        return rows
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(given), f"int{8 * given.itemsize}")
+    least = jnp.finfo(rows.dtype).tiny
+    return rows + jnp.where((bits > 0) & (rows < least), least, 0)

@@ -45,7 +45,8 @@ def fit_baseline(
     """Fits a `Baseline` for one candidate. These episodes must not be those that certify it.
 
     Args:
-        data: Other episodes from the same logger, with its probability of every action.
+        data: Other episodes from the same logger, with its probability of every action. If it
+            learns, they must be earlier ones.
         policy: As for `certify`, and so are `params`, `return_range`, `discount` and `current`.
         key: Draws the features of the regression.
         episodes: How many will certify. By default, as many as are here.

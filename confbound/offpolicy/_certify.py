@@ -283,6 +283,7 @@ def _evidence(episodes: Episodes, samples: Float[Array, " n"], reach: Array) -> 
     """For samples that are never below `-reach`, but for its rounding."""
     unit = frozen(reach)
     samples = jnp.where(episodes.is_last, finite_or_zero(samples / unit), 0)
+    samples = jnp.where(samples < -1, -1, samples)
     return Evidence(Winnings.on(samples, episodes.count), unit, unit * episodes.mean(samples))
 
 
@@ -310,6 +311,7 @@ def _certificate(
         "return_range": found.outside.any(),
     }
     is_valid = data.valid & (failure > 0) & (question.failure < 1)
+    is_valid &= True if baseline is None else baseline.budget >= 0
     for task in (question.task, *(floor.task for floor in question.floors)):
         is_valid &= (task.discount >= 0) & (task.discount <= 1)
     certificate = between_ends(

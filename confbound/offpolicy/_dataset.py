@@ -54,8 +54,9 @@ class Dataset(eqx.Module):
         step: Counts each episode's rows, from 0 or from 1. By default they are in time order.
         terminated: Whether nothing could be earned after the row. It is required with `episode`.
             An episode whose last row lacks it was cut short.
-        time: When each row happened, for `improve` with a logger that learns. By default the rows
-            are in that order.
+        time: When each action was drawn, as numbers or dates, for `improve` with a logger that
+            learns. By default the rows are in that order. The order in which rewards came in, or in
+            which episodes ended, will not do.
         fitted: Whether the probabilities come from a model that was fitted to the log. Then a
             certificate is only an estimate.
         feature_labels: A name for each column of `observation`.
@@ -105,7 +106,7 @@ class Dataset(eqx.Module):
         self.action = _parts("action", action, count)
         self.probability = _probabilities(probability, count)
         self.episodes, are_episodes = _episodes(episode, step, terminated, count)
-        self.time = None if time is None else _ranks(time, count)
+        self.time = None if time is None else _ranks(time, self.episodes)
         self.fitted = bool(fitted)
         self.feature_labels = None if feature_labels is None else tuple(map(str, feature_labels))
         self.action_labels = None if action_labels is None else tuple(map(str, action_labels))
@@ -153,12 +154,21 @@ def _probabilities(given: Any, count: int) -> Array:
             f"probability must have shape ({count},), for the whole action that was taken, or "
             f"({count}, actions), not {array.shape}."
         )
+    refuse_half_precision("probability", array)
     dtype = float_dtype(array)
     if known is None:
         return array.astype(dtype)
     # JAX would take these for 0. Raising a probability is safe.
-    is_tiny = (known > 0) & (known < jnp.finfo(dtype).tiny)
-    return as_array("probability", np.where(is_tiny, float(jnp.finfo(dtype).tiny), known), dtype)
+    least = 2 * float(jnp.finfo(dtype).tiny)
+    return as_array("probability", np.where((known > 0) & (known < least), least, known), dtype)
+
+
+def refuse_half_precision(name: str, array: Array) -> None:
+    if jnp.issubdtype(array.dtype, jnp.floating) and array.itemsize < 4:
+        raise ValueError(
+            f"{name} is {array.dtype}, whose rounding would bias every weight. Compute it in "
+            "float32, from the logits on."
+        )
 
 
 def _episodes(episode: Any, step: Any, terminated: Any, count: int) -> tuple[Episodes, Any]:
@@ -193,15 +203,25 @@ def _numbered(names: np.ndarray) -> np.ndarray:
     return first[number].reshape(names.shape)
 
 
-def _ranks(time: Any, count: int) -> Array:
+def _ranks(time: Any, episodes: Episodes) -> Array:
     """Only the order matters, and a date would not fit into JAX's numbers."""
-    if np.shape(time) != (count,):
+    if np.shape(time) != (count := len(episodes.step),):
         raise ValueError(f"time has shape {np.shape(time)}, but there are {count:,} rewards.")
     if is_traced(time):
         return time
     time = np.asarray(time)
+    if time.dtype.kind in "US" or isinstance(time[0], str):
+        raise ValueError("time is text, which has another order. Give numbers or dates.")
     _none_of({"the time is missing": time != time})
-    return jnp.asarray(np.unique(time, return_inverse=True)[1], np.int32)
+    ranks = np.unique(time, return_inverse=True)[1]
+    if not is_traced(episodes):
+        refuse_going_back(ranks, episodes)
+    return jnp.asarray(ranks, np.int32)
+
+
+def refuse_going_back(time: np.ndarray, episodes: Episodes) -> None:
+    goes_back = (np.diff(episodes.arranged(time), prepend=0) < 0) & (np.asarray(episodes.step) > 0)
+    _none_of({"it happened before the step that it follows": goes_back}, episodes.order)
 
 
 def _faults(data: Dataset) -> dict[str, Any]:

@@ -26,8 +26,9 @@ from confbound.offpolicy._certify import (
     findings,
     forecast_of,
     judge,
+    require_every_probability,
 )
-from confbound.offpolicy._dataset import Dataset
+from confbound.offpolicy._dataset import Dataset, refuse_going_back
 from confbound.offpolicy._range import Return, ReturnRange
 from confbound.offpolicy._ratios import Policy, compare
 from confbound.offpolicy._weights import Baseline
@@ -79,6 +80,7 @@ def improve(
     current: PyTree | None = None,
     learning_logger: bool = False,
     constraints: Iterable[Constraint] = (),
+    baseline: bool | None = None,
     prepare: Callable[[PyTree, Dataset], PyTree] | None = None,
     optimizer: "optax.GradientTransformation | None" = None,
     steps: int = 200,
@@ -87,8 +89,8 @@ def improve(
 ) -> Proposal:
     """Trains the policy that the log is likeliest to certify, and judges it on other episodes.
 
-    It climbs a forecast of the certificate, with a baseline if the probability of every action is
-    known. Deploy the result only if `.certificate.improves`. It assumes what `certify` does.
+    It climbs a forecast of the certificate. Deploy the result only if `.certificate.improves`. It
+    assumes what `certify` does.
 
     Args:
         data: The logged episodes. How many there are must not depend on how they went.
@@ -98,9 +100,13 @@ def improve(
         key: Draws the training episodes. Do not try several and keep the best.
         train_episodes: How many choose the policy. By default half.
         learning_logger: Whether the logger learnt from earlier episodes, as with a replay buffer.
-            Then the rows must be in time order, or have a `time`. The first `train_episodes` to
-            start choose, less any that had not ended when the next began. It needs `current`,
-            which must owe nothing to the later episodes either.
+            Then the rows must be in the order of their actions, or have a `time`: a buffer that
+            stores episodes as they end is not. The first `train_episodes` to start choose, less any
+            that had not ended when the next began. It needs `current`, which must owe nothing to
+            the later episodes either.
+        baseline: Whether to fit a `Baseline`, which needs the probability of every action. By
+            default only a log of single steps gets one. With episodes, True vouches that whether a
+            step was logged never depended on its action.
         prepare: `prepare(params, training) -> params`, to scale features or pretrain on the
             `Dataset` of the training episodes.
         optimizer: An optax optimiser for the directions. The step size is searched for.
@@ -140,12 +146,16 @@ def improve(
     whole = checked_question(
         data, policy, params, return_range, discount, current, confidence, constraints
     )
+    if baseline is None:
+        baseline = data.probability.ndim == 2 and data.episodes.order is None
+    elif baseline:
+        require_every_probability(data)
     # Faults in the data are found before the work, and named by their own rows.
     judge(whole, params, None)
     fitting, checking, judging = (_part(whole, np.flatnonzero(rows)) for rows in split)
-    training = Training(fitting, checking, judging.data.episodes.count, ascent, rounds)
-    chosen, baseline = training.choose(params, for_baseline)
-    certificate = judge(judging, chosen, baseline)
+    training = Training(fitting, checking, judging.data.episodes.count, ascent, rounds, baseline)
+    chosen, model = training.choose(params, for_baseline)
+    certificate = judge(judging, chosen, model)
     trained = int(fitting.data.episodes.count + checking.data.episodes.count)
     return Proposal(chosen, trained, Diagnosis.of(certificate))
 
@@ -184,14 +194,10 @@ def _split(data: Dataset, wanted: int | None, key: PRNGKeyArray, in_time: bool) 
 
 def _cut_in_time(data: Dataset, cut: int) -> tuple[np.ndarray, np.ndarray]:
     """The episodes that had ended when the first to judge began, and all but `cut` that judge."""
-    time = np.asarray(
-        data.episodes.arranged(np.arange(len(data)) if data.time is None else data.time)
-    )
+    time = np.arange(len(data)) if data.time is None else np.asarray(data.time)
+    refuse_going_back(time, data.episodes)
+    time = data.episodes.arranged(time)
     is_first = np.asarray(data.episodes.step) == 0
-    if (np.diff(time)[~is_first[1:]] < 0).any():
-        raise ValueError(
-            "With learning_logger, the rows must be in time order, but an episode's steps are not."
-        )
     starts, ends = time[is_first], time[np.asarray(data.episodes.is_last)]
     boundary = np.sort(starts)[cut]
     if (ended := ends < boundary).sum() < _FEWEST_EPISODES:
@@ -228,6 +234,7 @@ class Training(NamedTuple):
     planned: Array
     ascent: Ascent
     rounds: int
+    has_baseline: bool
 
     def choose(self, params: PyTree, key: PRNGKeyArray) -> tuple[PyTree, Baseline | None]:
         # Far from the logger the weights of long episodes vanish, and their gradient with them.
@@ -238,9 +245,7 @@ class Training(NamedTuple):
         return best.params, self.baseline(best.params, key)
 
     def baseline(self, params: PyTree, key: PRNGKeyArray) -> Baseline | None:
-        if self.fitting.data.probability.ndim != 2:
-            return None
-        return fitted(self.fitting, params, key, self.planned)
+        return fitted(self.fitting, params, key, self.planned) if self.has_baseline else None
 
     def climb(self, objective: Objective, params: PyTree, baseline: Baseline | None) -> Trial:
         """Up the objective on the fitting episodes, to where the checking ones score it best."""

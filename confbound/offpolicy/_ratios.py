@@ -21,8 +21,9 @@ from confbound.numerics import (
     magnitude,
     map_chunks,
     over_devices,
+    pinned,
 )
-from confbound.offpolicy._dataset import Dataset
+from confbound.offpolicy._dataset import Dataset, refuse_half_precision
 
 Policy = Callable[[PyTree, PyTree], Any]
 
@@ -172,6 +173,7 @@ def _from_distribution(distribution: Any, action: PyTree, actions: int | None) -
                 f"For one action, the policy's log_prob has shape {logs.shape}. It must be one "
                 "number, or one for each coordinate of the action."
             )
+        refuse_half_precision("The policy's log_prob", logs)
         return logs.astype(float_dtype(logs)).sum()
 
     coordinates = sum(part.size for part in jax.tree.leaves(action))
@@ -228,7 +230,9 @@ def _ratios(chances: _Chances, action: PyTree, probability: Array) -> Ratios:
     if not probability.ndim:
         return Ratios(*_log_ratio(chances.taken, probability, share), None, None)
     assert chances.every is not None
-    logs, errors = _log_ratio(chances.every, probability / probability.sum(), share)
+    # The division may flush one to 0, so both of its uses take the result.
+    probability = pinned(probability / probability.sum())
+    logs, errors = _log_ratio(chances.every, probability, share)
     is_covered = (probability > 0) & (logs <= LOG_CAP)
     covered = jnp.where(is_covered, jnp.exp(chances.every), 0).sum()
     largest = jnp.exp(jnp.where(is_covered, logs + errors, _NEVER).max())

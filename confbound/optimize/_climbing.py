@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
-from confbound.bounds import Bound
+from confbound.bounds import Bound, certify
 from confbound.model import Chain, Pair
 from confbound.numerics import (
     Certificate,
@@ -21,7 +21,7 @@ from confbound.numerics import (
     with_slope_of,
 )
 from confbound.optimize._requirements import Requirements
-from confbound.optimize._tables import Visit, endangered, policy_iteration
+from confbound.optimize._tables import Visit, endangered, gains_by_state, policy_iteration
 from confbound.search import GOOD_ENOUGH, Ascent, Height, ascend, search_sizes
 from confbound.values import (
     Critic,
@@ -131,7 +131,14 @@ class Climber(eqx.Module):
         def visit(free: PyTree, evaluation: Evaluation) -> Visit:
             values = jnp.where(endangered(evaluation), -jnp.inf, evaluation.v)
             following = step(free, evaluation, greedy)
-            return Visit(free, evaluation.valid, values, following, jnp.array(True))
+            return Visit(
+                free,
+                evaluation.valid,
+                values,
+                following,
+                jnp.array(True),
+                gains_by_state(evaluation),
+            )
 
         def evaluated(free: PyTree) -> Visit:
             return visit(free, evaluate_quietly(current.mdp, self.family(eqx.combine(free, fixed))))
@@ -167,6 +174,8 @@ class Climber(eqx.Module):
 def _true_gain(current: Evaluation, candidate: Pair) -> Float[Array, ""]:
     """Theorem 6.1 gives its value, and the policy gradient theorem its slope."""
     mdp = current.mdp
+    if mdp.average:
+        return certify(current, candidate).lower
     reached = evaluate_quietly(mdp, frozen(candidate))
     chain = Chain.of(mdp, candidate)
 

@@ -26,14 +26,15 @@ def gain_by_state(start: Evaluation, end: Evaluation) -> ByState | None:
 
     That gain is the new visits times the old advantages, and equally the old visits times the
     new advantages. The mean of the two gives credit both to a change and to those that lead to it.
-    None if the old policy may never end there.
+    None if the old policy may never end there, or if either has classes with different gains.
     """
     if not shares_config(start, end.pair):
         start = evaluate_quietly(end.mdp, Pair(start.pair.policy, end.pair.config))
     old, new = Values.of(start), Values.of(end)
     forwards = new.visits * old.advantage_of(new.policy)
     backwards = -old.visits * new.advantage_of(old.policy)
-    return (forwards + backwards) / 2 if old.valid else None
+    is_split = any(x.gains is not None and np.ptp(x.gains) > x.noise for x in (old, new))
+    return (forwards + backwards) / 2 if old.valid and not is_split else None
 
 
 def tidying(

@@ -21,7 +21,7 @@ from confbound.model import (
     successors,
     weights,
 )
-from confbound.numerics import total
+from confbound.numerics import peak, total
 from confbound.optimize._requirements import Requirements
 from confbound.optimize._tables import Tables
 from confbound.values import Critic, Evaluation, baseline_of, evaluate_quietly, gain_error
@@ -82,6 +82,8 @@ def _free_loops(
 def _greedy_gap(current: Evaluation, allowed: Any, loops: tuple[Any, Any] | None) -> Array:
     """The range bound, with an advantage that is at least that of every policy."""
     baseline = baseline_of(current)
+    if current.mdp.average:
+        return _long_run_gap(current, allowed)
     initial = safe_initial(current.mdp)
     if loops is None:
         gains = baseline.q - total(baseline.chain.policy * baseline.q)[:, None]
@@ -112,6 +114,15 @@ def _greedy_gap(current: Evaluation, allowed: Any, loops: tuple[Any, Any] | None
     holds = current.valid & clock.valid & (contenders | (gains + 2 * most <= 0)).all()
     gap = range_bound(clock, initial, values - baseline.critic.values, best).upper
     return jnp.where(holds, gap + current.error_bound, jnp.inf)
+
+
+def _long_run_gap(current: Evaluation, allowed: Any) -> Array:
+    """No policy's gain is above the greatest q - w, from any start."""
+    baseline = baseline_of(current)
+    values = baseline.critic.values
+    best = jnp.where(allowed, baseline.q - values[:, None], -jnp.inf).max()
+    error = gain_error(baseline._replace(scale=baseline.scale + peak(values), residual=0 * values))
+    return best - baseline.clock.rates(baseline.residual).lower + error
 
 
 def _longest_stay(current: Evaluation, slowest: Callable[[Array], Array], guess: Array) -> Array:

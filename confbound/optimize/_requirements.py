@@ -132,7 +132,13 @@ def _evaluated(start: Evaluation, constraint: Constraint) -> tuple[Evaluation, A
     mdp = start.mdp
     metrics = mdp.state_metric, mdp.action_metric
     problem = ConfMDP(
-        constraint.reward, mdp.discount, mdp.initial, *metrics, mdp.available, mdp.terminal
+        constraint.reward,
+        mdp.discount,
+        mdp.initial,
+        *metrics,
+        mdp.available,
+        mdp.terminal,
+        average=mdp.average,
     )
     evaluation = evaluate(problem, _unpaid(start.pair))
     return evaluation, as_array("at_least", constraint.at_least, evaluation.v.dtype)

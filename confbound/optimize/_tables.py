@@ -13,12 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
-from confbound.families import greedy_rows
+from confbound.families import gain_first, greedy_rows
 from confbound.model import (
     Chain,
     Config,
     ConfMDP,
     EpisodeClock,
+    LongRun,
     Sparse,
     backup,
     rewards,
@@ -50,6 +51,7 @@ class Values(NamedTuple):
         q: It is known up to a constant.
         v: It is -inf where the policy may never end.
         noise: Advantages within this may be rounding.
+        gains: For the average reward, each state's gain less the scalar `gain`. `v` is the bias.
     """
 
     policy: Policy
@@ -58,17 +60,25 @@ class Values(NamedTuple):
     visits: ByState
     noise: float
     valid: bool
+    gains: Any = None
+    gain: float = 0.0
 
     @staticmethod
     def of(evaluation: Evaluation) -> "Values":
         baseline = baseline_of(evaluation)
+        scale, gains, gain = float(baseline.scale), None, 0.0
+        if isinstance(baseline.clock, LongRun):
+            scale = max(scale, float(np.abs(baseline.q).max()))
+            gains, gain = np.asarray(baseline.clock.outlook.gains), float(baseline.critic.offset)
         return Values(
             policy=np.asarray(evaluation.pair.policy, float),
             v=np.where(endangered(evaluation), -np.inf, np.asarray(evaluation.v, float)),
             q=np.asarray(baseline.q, float),
             visits=np.asarray(evaluation.occupancy, float) * float(evaluation.expected_steps),
-            noise=_NOISE_EPSILONS * float(np.finfo(baseline.q.dtype).eps) * float(baseline.scale),
+            noise=_NOISE_EPSILONS * float(np.finfo(baseline.q.dtype).eps) * scale,
             valid=bool(evaluation.valid),
+            gains=gains,
+            gain=gain,
         )
 
     def advantage_of(self, policy: Policy) -> ByState:
@@ -145,11 +155,16 @@ class Tables:
         visits = np.where(ending & visited, solution.visits, 0).astype(float).clip(0)
         noise = _NOISE_EPSILONS * float(np.finfo(dtype).eps) * np.abs(q).max()
         valid = bool(np.isfinite(noise + visits.sum())) and not np.any(visited & stuck)
-        if mdp.terminal is None:
+        gains, gain = None, level + float(solution.drift)
+        if solution.outlook is not None:
+            gains = solution.outlook.gains
+            visits /= visits.sum()
+        elif mdp.terminal is None:
             steps = 1 / (1 - float(mdp.discount))
-            v = v.astype(float) + steps * (level + float(solution.drift))
+            v = v.astype(float) + steps * gain
             visits *= steps / visits.sum()
-        self._last = Values(policy, np.where(stuck, -np.inf, v), q, visits, noise, valid), reward
+        v = np.where(stuck, -np.inf, v)
+        self._last = Values(policy, v, q, visits, noise, valid, gains, gain), reward
         return self._last[0]
 
     def priced(self, policy: Policy, prices: ByReward) -> Values:
@@ -171,7 +186,9 @@ class Tables:
 
         def visit(policy: Policy) -> Visit:
             values = self.values(policy, reward)
-            q = values.q
+            q, gains = values.q, 0.0
+            if values.gains is not None:
+                q, gains = gain_first(q, self.config, values.gains), values.gain + values.gains
             if (risky := self.leads_to(np.isneginf(values.v))).any():
                 # An action after which the policy may never end is worth less than any other.
                 q = np.where(risky, q.min() - np.abs(q).max() - 1, q)
@@ -181,7 +198,7 @@ class Tables:
                 greedy = np.asarray(greedy_rows(q, within), float)
             switches = np.einsum("sa,sa->s", greedy - policy, q) > values.noise
             greedy[~switches] = policy[~switches]
-            return Visit(values, np.bool(values.valid), values.v, greedy, switches.any())
+            return Visit(values, np.bool(values.valid), values.v, greedy, switches.any(), gains)
 
         first = visit(policy)
         # Rows that may never end, or are over a ceiling, start afresh.
@@ -248,6 +265,13 @@ def endangered(evaluation: Evaluation) -> Bool[Array, " S"] | bool:
     return isinstance(clock, EpisodeClock) and clock.reach.endangered
 
 
+def gains_by_state(evaluation: Evaluation) -> Array:
+    """For the average reward, and otherwise 0."""
+    clock, critic = baseline_of(evaluation)[1:3]
+    is_average = isinstance(clock, LongRun)
+    return critic.offset + clock.outlook.gains if is_average else jnp.zeros_like(critic.offset)
+
+
 class Visit(NamedTuple):
     """What evaluating one iterate of policy iteration shows.
 
@@ -256,6 +280,7 @@ class Visit(NamedTuple):
         values: A state from which it may never end counts as worse than any other.
         greedy: The next iterate.
         moves: False if that is known to be the same.
+        gains: For the average reward. Where one of them rises, the values may fall.
     """
 
     point: PyTree
@@ -263,6 +288,7 @@ class Visit(NamedTuple):
     values: Any
     greedy: PyTree
     moves: Any
+    gains: Any
 
 
 class _Iteration(NamedTuple):
@@ -293,6 +319,8 @@ def policy_iteration(
         is_known = library.isfinite(old) & library.isfinite(new)
         noise = (library.where(is_known, old, 0) - library.where(is_known, new, 0)).max()
         rises = new > old + library.maximum(negligible, noise)
+        change = library.asarray(reached.gains - last.best.gains)
+        rises |= change > library.maximum(0, -change.min())
         is_rising = reached.valid & reached.moves & rises.any()
         is_rising &= last.steps < _SPARE_ITERATIONS + len(rises)
         best = choose(reached.valid, reached, last.best)

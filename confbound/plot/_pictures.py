@@ -242,7 +242,8 @@ def values(
         current: The result of `evaluate`.
         ax: Where to draw. By default, on a new pyplot figure.
         state_labels: Names for up to 16 states, where they are laid out by index.
-        costs: Whether the rewards are minus costs. It then draws the cost to go.
+        costs: Whether the rewards are minus costs. It then draws the cost to go. For the average
+            reward, it draws the bias or the relative cost.
 
     Returns:
         The axes.
@@ -258,12 +259,14 @@ def values(
     """
     _check(current, state_labels, None)
     sign, name = (-1, "cost to go") if costs else (1, "value")
+    if current.mdp.average:
+        name = "relative cost" if costs else "bias"
     heights = sign * np.asarray(current.v)
     return by_state(given_or_new(ax), current.mdp.state_metric, heights, name, state_labels)
 
 
 def occupancy(current: Evaluation, *, ax: Axes | None = None, state_labels: Labels = None) -> Axes:
-    """The discounted share of time in each state, laid out as in `values`.
+    """The discounted or long-run share of time in each state, laid out as in `values`.
 
     Args:
         current: The result of `evaluate`.

@@ -25,6 +25,7 @@ from confbound.numerics import (
     select,
     total,
 )
+from confbound.robust._long_run import gains_of
 from confbound.robust._region import has_worlds
 from confbound.robust._rules import MOST_MIXING_STATES, Rule, Values, coupled, mixing_aware, naive
 from confbound.robust._sets import Sets, is_anchored, sets_of
@@ -55,7 +56,8 @@ def certify(
     """Brackets J(candidate) - J(current) in every world that `uncertainty` allows.
 
     Both pairs meet the same world, so the width shrinks with the change. With terminal states and
-    γ = 1, it applies only if both pairs end in every world.
+    γ = 1, it applies only if both pairs end in every world. For the average reward, each pair gets
+    its own worst world, so the width stays however small the change is.
 
     Args:
         current: The result of `evaluate`, on the model.
@@ -190,6 +192,8 @@ def _certify(
 ) -> tuple[Certificate, Bool[Array, ""], Bool[Array, ""]]:
     """The best of three rules, state by state. `_judge` says what the flags are."""
     sets = sets_of(change, uncertainty)
+    if change.mdp.average:
+        return _certify_long_run(change, uncertainty, sets, usable, iterations)
     visited = visited_states(change, (change.old, sets.old), (change.new, sets.new))
     before = Worlds(change, change.old, sets.old, visited, iterations)
     after = Worlds(change, change.new, sets.new, visited, iterations)
@@ -208,7 +212,7 @@ def _certify(
 
     clocks = [worlds.ticks(worlds.chain.policy[None]) for worlds in (before, after)]
     timed = clocks[0].valid & clocks[1].valid
-    uncovered = _is_uncovered(after, sets)
+    uncovered = _is_uncovered(change, visited, sets)
     exact = between_ends(
         lower,
         -negated,
@@ -223,27 +227,53 @@ def _certify(
     return allowance.widen(exact), uncovered, sets.paid
 
 
+def _certify_long_run(
+    change: Change, uncertainty: Uncertainty, sets: Sets, usable: Array, iterations: int
+) -> tuple[Certificate, Bool[Array, ""], Bool[Array, ""]]:
+    old = gains_of(change, change.old, sets.old, iterations)
+    new = gains_of(change, change.new, sets.new, iterations)
+    lower, negated = new.least + old.least[::-1]
+    uncovered = _is_uncovered(change, new.visited, sets)
+    exact = between_ends(
+        lower,
+        -negated,
+        applies=usable & sets.valid & ~uncovered,
+        basis=uncertainty.basis,
+        about="worlds",
+        details={"changes_limited_rows": uncovered},
+        worlds=WorldSet(uncertainty, new.q[0]),
+    )
+    scale = old.scale + new.scale
+    allowance = robust_allowance(change, scale[None], scale, jnp.ones_like(scale))
+    return allowance.widen(exact), uncovered, sets.paid
+
+
 def _least_return(
     change: Change, uncertainty: Uncertainty, usable: Array, iterations: int
 ) -> Float[Array, ""]:
     sets = sets_of(change, uncertainty)
-    visited = visited_states(change, (change.new, sets.new))
-    after = Worlds(change, change.new, sets.new, visited, iterations)
-    values = after.least_values(jnp.ones_like(change.scale))
-    clock = after.ticks(change.new.policy[None])
-    scale = change.scale + jnp.abs(values).max()
-    allowance = robust_allowance(change, values[None], scale, clock.longest).total()
+    one = jnp.ones_like(change.scale)
+    if change.mdp.average:
+        ends, _, scale, visited = gains_of(change, change.new, sets.new, iterations)
+        values, sizes, longest, timed = ends[0], scale, one, True
+    else:
+        visited = visited_states(change, (change.new, sets.new))
+        after = Worlds(change, change.new, sets.new, visited, iterations)
+        values = sizes = after.least_values(one)
+        clock = after.ticks(change.new.policy[None])
+        scale, longest, timed = change.scale + jnp.abs(values).max(), clock.longest, clock.valid
+    allowance = robust_allowance(change, sizes[None], scale, longest).total()
     # Rewards are centred only if no episode ends, so the offset is paid alike in every world.
     level = change.baseline.critic.offset * change.baseline.clock.steps
     rounding = growth(8, level.dtype) * jax.lax.stop_gradient(jnp.abs(level))
     least = total(safe_initial(change.mdp) * values) - allowance + (level - rounding)
-    applies = usable & sets.valid & clock.valid & ~_is_uncovered(after, sets)
+    applies = usable & sets.valid & timed & ~_is_uncovered(change, visited, sets)
     return jnp.where(applies & jnp.isfinite(least), least, -jnp.inf)
 
 
-def _is_uncovered(after: Worlds, sets: Sets) -> Bool[Array, ""]:
+def _is_uncovered(change: Change, visited: Array, sets: Sets) -> Bool[Array, ""]:
     """Whether the candidate uses a row of which the sets say nothing."""
-    return (after.visited[:, None] & (after.chain.policy > 0) & ~sets.covered).any()
+    return (visited[:, None] & (change.new.policy > 0) & ~sets.covered).any()
 
 
 def _gains(worlds: Worlds, rules: list[Rule]) -> Array:

@@ -19,7 +19,15 @@ from confbound.model import (
     rewards,
     weights,
 )
-from confbound.numerics import Interval, cast_floats, finite_or_zero, growth, largest, refuse_large
+from confbound.numerics import (
+    Interval,
+    cast_floats,
+    finite_or_zero,
+    growth,
+    largest,
+    refuse_large,
+    with_support_of,
+)
 from confbound.robust._errors import Ball, Box, Errors
 from confbound.robust._uncertainty import Uncertainty, is_valid, used_rows
 from confbound.values import UNCHANGED_EPSILONS, Change
@@ -67,10 +75,13 @@ def _rewards_are_known(mdp: ConfMDP, uncertainty: Uncertainty, actions: int) -> 
 def sets_of(change: Change, uncertainty: Uncertainty) -> Sets:
     old, new = change.old.config, change.new.config
     shape = change.old.policy.shape
-    uncertainty = cast_floats(uncertainty, change.scale.dtype)
+    given, uncertainty = uncertainty, cast_floats(uncertainty, change.scale.dtype)
     paid = _rewards_are_known(change.mdp, uncertainty, shape[1])
     valid = change.valid & paid & is_valid(uncertainty)
     uncertainty = jax.tree.map(lambda x: jnp.maximum(finite_or_zero(x), 0), uncertainty)
+    if change.mdp.average:
+        # However little may go somewhere, the long run can lie there.
+        uncertainty = jax.tree.map(with_support_of, given, uncertainty)
     step = change.config_step
     same_error = uncertainty.shared | is_rounding(step.rows, step.new, step.rows.dtype)
     by_slot = uncertainty.relative is not None or uncertainty.lower is not None

@@ -137,6 +137,7 @@ class Worlds:
 
     Attributes:
         visited: Holds every state that either pair can take a step from, in any world.
+        reward: The mean for each state and action, centred.
         precision: Exceeds the relative rounding error of a backup, by a chain or by their step.
     """
 
@@ -149,7 +150,7 @@ class Worlds:
         self.visited = visited
         self.iterations = iterations
         critic = change.baseline.critic
-        self._reward = mean_reward(chain.config, critic.rewards(change.mdp, chain.config))
+        self.reward = mean_reward(chain.config, critic.rewards(change.mdp, chain.config))
         sizes = reward_sizes(change.mdp, chain.config, critic.offset)
         self._reward_size = mean_reward(chain.config, sizes)
         dtype = change.scale.dtype
@@ -170,7 +171,7 @@ class Worlds:
         expected = backup(self.chain.config, onward)
         size = jnp.abs(onward).max()
         if sign is not None:
-            expected += sign * self._reward
+            expected += sign * self.reward
             size += self._reward_size
         rounding = self.precision * jax.lax.stop_gradient(size)
         return expected - self.drop(Interval(onward, onward), sign) - rounding
@@ -236,7 +237,7 @@ class Worlds:
 def visited_states(change: Change, *sides: tuple[Chain, list[Errors]]) -> Bool[Array, " S"]:
     """Those that are not terminal, and that the pairs can reach by turns in some world."""
     live = live_states(change.mdp)
-    if change.mdp.terminal is None:
+    if change.mdp.terminal is None and not change.mdp.average:
         return live
     sides = frozen(sides)
 

@@ -27,8 +27,12 @@ _GRID = _MOST_STAKED / 2.0 ** np.arange(15)
 # Bold bets suit few samples, where every bit of wealth counts, so they start with more of it.
 _GRID_WEIGHTS = 1 / (np.arange(2, 17) * np.arange(3, 18))
 _GRID_WEIGHTS /= _GRID_WEIGHTS.sum()
-# No bet loses more logarithm than this, for each share of the wealth that it loses.
-_STEEPEST_LOSS = -math.log1p(-_MOST_STAKED) / _MOST_STAKED
+# Paired weights vanish with the step, and then all depends on the boldest bet.
+_BOLD_GRID = 0.99 / 2.0 ** np.arange(15)
+_BOLD_WEIGHTS = 1 / (np.arange(1, 16) * np.arange(2, 17))
+_BOLD_WEIGHTS /= _BOLD_WEIGHTS.sum()
+# None of those loses more logarithm than this, for each share of the wealth that it loses.
+_STEEPEST_LOSS = -math.log1p(-_BOLD_GRID[0]) / _BOLD_GRID[0]
 _GUESSES_PER_ROUND = 15
 _ROUNDS = 7
 # Until samples say otherwise, they are taken to spread over this share of their distance to a.
@@ -86,7 +90,7 @@ def _log_wealth(ratios: Float[Array, " n"], counts: Float[Array, "looks n"] | No
 
 
 class Winnings(NamedTuple):
-    """What the grid's bets have won on samples x ≥ -1, in a form that serves for any mean m.
+    """What a grid of bets have won on samples x ≥ -1, in a form that serves for any mean m.
 
     The bet λ multiplies the wealth by (1 + λx) / (1 + λm). That is a constant bet like those of
     `grid_lower_bound`, and the same one where m = 0. But m drops out of the sum over the samples,
@@ -113,7 +117,7 @@ class Winnings(NamedTuple):
             size = jnp.abs(frozen(gained)) + 2 * _STEEPEST_LOSS * share * at_stake
             return gained - error * size
 
-        shares = jnp.asarray(_GRID, samples.dtype)
+        shares = jnp.asarray(_BOLD_GRID, samples.dtype)
         return Winnings(jax.lax.map(won, shares), jnp.asarray(count, samples.dtype))
 
     def forecast(self, count: ArrayLike) -> "Winnings":
@@ -127,7 +131,9 @@ class Winnings(NamedTuple):
     def lower_bound(self, failure: Array) -> Array:
         fixed = frozen(self)
         # No bet gains against a mean above this.
-        highest = 1 + (jnp.expm1(fixed.logs / fixed.rounds) / _GRID.astype(self.logs.dtype)).max()
+        highest = (
+            1 + (jnp.expm1(fixed.logs / fixed.rounds) / _BOLD_GRID.astype(self.logs.dtype)).max()
+        )
         wins = jax.vmap(lambda height: fixed.refutes(height - 1, frozen(failure)))
         height = _highest_win(wins, highest, _GUESSES_PER_ROUND)
         # The bound moves with the samples so as to keep the wealth at its target.
@@ -137,14 +143,14 @@ class Winnings(NamedTuple):
     def samples_to_refute_zero(self, failure: Array) -> Array:
         """About how many like these would show that the mean is positive. It may be infinite."""
         rates = frozen(self.logs / self.rounds)
-        to_gain = -jnp.log(failure * _GRID_WEIGHTS.astype(rates.dtype))
+        to_gain = -jnp.log(failure * _BOLD_WEIGHTS.astype(rates.dtype))
         return jnp.where(rates > 0, to_gain / rates, jnp.inf).min()
 
     def _log_wealth(self, mean: ArrayLike) -> Array:
         dtype = self.logs.dtype
-        price = self.rounds * jnp.log1p(_GRID.astype(dtype) * mean)
+        price = self.rounds * jnp.log1p(_BOLD_GRID.astype(dtype) * mean)
         error = frozen(growth(32, dtype) * (jnp.abs(self.logs) + jnp.abs(price) + 16))
-        return jax.nn.logsumexp(np.log(_GRID_WEIGHTS).astype(dtype) + self.logs - price - error)
+        return jax.nn.logsumexp(np.log(_BOLD_WEIGHTS).astype(dtype) + self.logs - price - error)
 
 
 def adaptive_lower_bound(

@@ -91,6 +91,11 @@ def compare(
         check_pair(conformed.mdp, pair, label)
         gross = as_bound(bound)(conformed, pair)
         one_off, per_step = map(float, costs)
+        if one_off and conformed.mdp.average:
+            raise ValueError(
+                f"The one_off_cost of {name!r} does not change an average over an endless run. "
+                "Spread it over the steps that it should repay itself in, as a per_step_cost."
+            )
         timed = conformed.mdp.terminal is not None and per_step != 0
         if timed and gross.about == "worlds":
             raise ValueError(

@@ -61,6 +61,7 @@ def falsify(
     steps: int = 200,
     metric: Callable[[Array], Metric] = line,
     episodic: bool | None = None,
+    average: bool = False,
     max_iterations: int | None = None,
 ) -> Counterexample | None:
     """Searches for a problem on which the true gain Δ lies outside the bound's interval.
@@ -80,6 +81,8 @@ def falsify(
         metric: Makes the state and action metrics from increasing positions on a line.
         episodic: Whether to try only problems that end, with γ = 1 and one more state, or only
             discounted ones. By default it tries the discounted ones, and then the others.
+        average: Whether to try problems of average reward instead. Some of their moves are
+            impossible, so that they have transient states and several closed classes.
         max_iterations: Cuts short the evaluation that the bound is given.
 
     Returns:
@@ -106,7 +109,10 @@ def falsify(
         max_iterations = as_limit("max_iterations", max_iterations)
     # A new function is compiled anew, so that it reads what the bound closes over as it is now.
     bound = functools.partial(as_bound(bound))
-    kinds = (False, True) if episodic is None else (bool(episodic),)
+    if average and episodic:
+        raise ValueError("A problem of average reward has no episodes. Set only one of the two.")
+    kinds = {None: ("discounted", "episodic"), False: ("discounted",), True: ("episodic",)}
+    kinds = ("average",) if average else kinds[None if episodic is None else bool(episodic)]
     for kind, side in itertools.product(kinds, (_LOWER_END, _UPPER_END)):
         found, violated = _search(
             bound, metric, keys, side, states, actions, steps, kind, max_iterations
@@ -132,7 +138,7 @@ def _search(
     states: int,
     actions: int,
     steps: int,
-    episodic: bool,
+    kind: str,
     max_iterations: int | None,
 ) -> tuple[Counterexample, Array]:
     def score(logits: _Logits) -> tuple[Array, Counterexample]:
@@ -174,12 +180,12 @@ def _search(
         start = _Ascent(logits, _ADAM.init(logits), case, value - jnp.inf)
         return jax.lax.fori_loop(0, steps, step, start)[2:]
 
-    logits = jax.vmap(lambda key: _random_logits(key, states, actions, episodic))(keys)
+    logits = jax.vmap(lambda key: _random_logits(key, states, actions, kind))(keys)
     cases, scores = map_chunks(jax.vmap(climb), logits, 64 * states * actions * states)
     return jax.tree.map(lambda x: x[scores.argmax()], cases), scores.max() > 0
 
 
-def _random_logits(key: Array, states: int, actions: int, episodic: bool) -> _Logits:
+def _random_logits(key: Array, states: int, actions: int, kind: str) -> _Logits:
     shapes = {
         "discount": (),
         "step": (),
@@ -197,8 +203,10 @@ def _random_logits(key: Array, states: int, actions: int, episodic: bool) -> _Lo
         "policy roughness": (2, 1, 1),
         "config roughness": (2, 1, 1, 1),
     }
-    if episodic:
+    if kind == "episodic":
         shapes |= {"length": (), "ending": (2, states, actions, 1)}
+    if kind == "average":
+        shapes |= {"possible": (2, states, 1, states), "density": ()}
     keys = jax.random.split(key, len(shapes))
     return {
         name: 2 * jax.random.normal(k, shapes[name]) for name, k in zip(shapes, keys, strict=True)
@@ -230,9 +238,16 @@ def _step_from(logits: _Logits, metric: Callable[[Array], Metric]) -> tuple[Conf
         state_gaps = jnp.append(state_gaps, 1)
         discount = jnp.ones_like(discount)
         terminal = jnp.arange(len(initial)) == len(initial) - 1
+    if "possible" in logits:
+        is_best = logits["possible"] == logits["possible"].max(-1, keepdims=True)
+        configs = jnp.where(is_best | (logits["possible"] > logits["density"]), configs + 1e-30, 0)
+        configs /= configs.sum(-1, keepdims=True)
+        discount = jnp.ones_like(discount)
 
     metrics = metric(jnp.cumsum(state_gaps)), metric(jnp.cumsum(action_gaps))
-    mdp = ConfMDP(reward, discount, initial, *metrics, terminal=terminal)
+    mdp = ConfMDP(
+        reward, discount, initial, *metrics, terminal=terminal, average="possible" in logits
+    )
     pair = Pair(policies[0], configs[0])
     target = Pair(policies[1], configs[1])
     return mdp, pair, between(pair, target, jax.nn.sigmoid(logits["step"] + 2))

@@ -202,6 +202,9 @@ def _tightness(
         gains = advantages(current, pair)
         reached = evaluate(current.mdp, pair)
         truth = total(reached.occupancy * gains.coupled_by_state) * reached.expected_steps
+        if current.mdp.average:
+            # It does not hold between classes with different gains.
+            truth = reached.expected_return - current.expected_return
         judged = {name: without_limits(bound(current, pair)) for name, bound in bounds.items()}
         return jnp.where(gains.valid & reached.valid, truth, jnp.nan), judged
 

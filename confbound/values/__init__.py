@@ -3,6 +3,7 @@
 from confbound.values._allowance import (
     Flow as Flow,
     flow_residual as flow_residual,
+    long_run_allowance as long_run_allowance,
     occupancy_error as occupancy_error,
     paper_allowance as paper_allowance,
     penalty_error as penalty_error,
@@ -14,6 +15,7 @@ from confbound.values._allowance import (
 from confbound.values._baseline import (
     Baseline as Baseline,
     Critic as Critic,
+    Payments as Payments,
     gain_error as gain_error,
     mean_reward as mean_reward,
 )

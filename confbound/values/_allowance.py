@@ -96,6 +96,21 @@ def paper_allowance(change: Change, penalty: Array, *, decoupled: bool) -> Allow
     )
 
 
+def long_run_allowance(old: Baseline, new: Baseline) -> Allowance:
+    """For the difference of two gains, each of which is bracketed by its own residual."""
+    scale = old.scale + new.scale
+    none, one = jnp.zeros_like(scale), jnp.ones_like(scale)
+    return Allowance(
+        advantage=none,
+        solver=none,
+        critic=residual_error(old),
+        recomputation=_recomputed(new.scale, one),
+        underflow=flushed(scale, one, one),
+        residual=residual_error(new),
+        sums=growth(16, scale.dtype) * scale,
+    )
+
+
 def robust_allowance(change: Change, gains: Array, scale: Array, longest: Array) -> Allowance:
     """What is left to pay once every step of a robust bound has been rounded down.
 

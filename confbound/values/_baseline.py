@@ -17,7 +17,7 @@ from confbound.model import (
     safe_discount,
     weights,
 )
-from confbound.numerics import depth, growth, peak, totals, underflow
+from confbound.numerics import depth, growth, peak, total, totals, underflow
 
 
 def mean_reward(config: Config, rewards: Float[Array, "S #A #K"]) -> Float[Array, "S #A"]:
@@ -83,7 +83,8 @@ class Baseline(NamedTuple):
 
     Attributes:
         q: The critic's action values.
-        scale: The critic's, under this configuration.
+        scale: The critic's, under this configuration. For the average reward, only in the classes
+            that can be reached.
         residual: The critic's Bellman residual. An inexact solve shows here.
     """
 
@@ -93,6 +94,16 @@ class Baseline(NamedTuple):
     q: Float[Array, "S A"]
     scale: Float[Array, ""]
     residual: Float[Array, " S"]
+
+    @staticmethod
+    def of(
+        mdp: ConfMDP, chain: Chain, clock: Clock, payments: Payments, values: Array
+    ) -> "Baseline":
+        q = payments.q(mdp, chain.config, values)
+        residual = total(chain.policy * q) - values
+        # The bias on the way to a closed class may be huge, and the gain does not read it.
+        scale = payments.scale(clock.where_visited(values) if mdp.average else values)
+        return Baseline(chain, clock, Critic(payments.offset, values), q, scale, residual)
 
     @property
     def unvisited_residual(self) -> Float[Array, " S"]:

@@ -21,6 +21,7 @@ from confbound.model import (
     absorbing_config,
     absorbing_policy,
     align,
+    as_rows,
     backup,
     check_pair,
     config_is_valid,
@@ -110,7 +111,9 @@ class Change(eqx.Module):
         self.repriced = side.repriced
         self.scale = side.scale
         self.row_terms = side.row_terms
-        self.new = side.chain.with_policy(self.policy_step.new)
+        self.new = side.chain.with_policy(
+            as_rows(mdp, policy) if mdp.average else self.policy_step.new
+        )
         advantage, config_reach = totals(
             self.policy_step.rows * side.q + self.old.policy * side.advantage,
             self.old.policy * side.step.reach,

@@ -13,6 +13,7 @@ from confbound.model import (
     Chain,
     Config,
     ConfMDP,
+    LongRun,
     Pair,
     all_rewards,
     all_transitions,
@@ -42,6 +43,7 @@ from confbound.numerics import (
     same_objects,
     same_values,
     total,
+    with_slope_of,
 )
 from confbound.values._baseline import Baseline, Critic, Payments, value_error
 from confbound.values._solve import Solution, Solver, pose, settle, solve
@@ -54,6 +56,9 @@ UNCHANGED_EPSILONS = 64
 
 class Evaluation(eqx.Module):
     """The values of one pair, from `evaluate`. If `valid` is false, the numbers mean nothing.
+
+    For the average reward, `expected_return` is the gain, and `error_bound` is about it alone. `v`
+    is the bias, `q` has each state's gain taken off, and `occupancy` is the long-run share of time.
 
     Attributes:
         mdp: The problem.
@@ -101,7 +106,10 @@ class Evaluation(eqx.Module):
 
     @property
     def expected_steps(self) -> Float[Array, ""]:
-        """The expected length of an episode, discounted. Without terminal states, 1/(1 - γ)."""
+        """The expected length of an episode, discounted. Without terminal states, 1/(1 - γ).
+
+        For the average reward it is 1, since a return is then that of one step.
+        """
         return self._baseline.clock.steps
 
     @property
@@ -241,11 +249,14 @@ def _premises(mdp: ConfMDP, pair: Pair, occupancy: Array | None) -> PyTree:
 
 def _warn_if_inaccurate(evaluation: Evaluation, likely_error: Array) -> None:
     size = max(np.abs(evaluation.q).max(), float(evaluation._baseline.scale))
+    subject = f"The values, of up to {size:.3g},"
+    if evaluation.mdp.average:
+        size, subject = float(evaluation._payments.size), "The gain"
     if not float(likely_error) <= _INACCURATE * size:
         dtype = evaluation.v.dtype
         remedy = f" For more digits, call {ENABLE_FLOAT64} and pass float64 arrays."
         warnings.warn(
-            f"The values, of up to {size:.3g}, may be off by {float(evaluation.error_bound):.3g}: "
+            f"{subject} may be off by {float(evaluation.error_bound):.3g}: "
             f"the chain is too slow to solve accurately in {dtype}. Certificates allow "
             f"for that.{remedy * (dtype == np.float32)}",
             stacklevel=3,
@@ -286,16 +297,20 @@ def _evaluate(
 def solve_candidate(current: Evaluation, candidate: Pair, may_collapse: bool) -> Solution:
     """The candidate's chain with its advantage as the reward, rounded more than in a `Change`.
 
+    For the average reward it has its own reward, since the current bias may be far larger than its.
     A bound no longer depends on its guess once that is solved for, so this has no gradient.
     """
     is_shared = shares_config(current, candidate)
     current, candidate = frozen((current, candidate))
     mdp, (chain, _, critic, q, *_) = current.mdp, current._baseline
+    if mdp.average:
+        critic = Critic(critic.offset, np.zeros(critic.values.shape, q.dtype))  # pyright: ignore[reportArgumentType]
     if not is_shared:
         chain, _ = checked_config(mdp, candidate.config)
+    if mdp.average or not is_shared:
         q = eqx.filter_jit(Critic.q)(critic, mdp, chain.config)
     _, system = pose(mdp, chain, candidate.policy, q, critic.values, may_collapse)
-    nearby = current.occupancy if mdp.terminal is None else None
+    nearby = current.occupancy if mdp.terminal is None and not mdp.average else None
     return solve(dataclasses.replace(system, nearby=nearby))
 
 
@@ -328,19 +343,27 @@ def _measured(
         offset = payments.offset + drift
         drift += payments.offset - offset
         payments = Payments.of(mdp, chain.config, offset)
-    q = payments.q(mdp, chain.config, values)
-    residual = total(chain.policy * q) - values
-    critic = Critic(payments.offset, values)
-    baseline = Baseline(chain, clock, critic, q, payments.scale(values), residual)
-    level = (critic.offset + drift) * clock.steps
-    unsolved = peak(clock.where_visited(residual - drift))
+    baseline = Baseline.of(mdp, chain, clock, payments, values)
+    occupancy = as_distribution(visits, safe_initial(mdp))
+    level = (payments.offset + drift) * clock.steps
+    if isinstance(clock, LongRun):
+        least, greatest = frozen(clock.rates(baseline.residual))
+        mean = total(occupancy * baseline.residual)
+        gain = with_slope_of(jnp.clip(finite_or_zero(mean), least, greatest), mean)
+        unsolved = frozen(jnp.maximum(gain - least, greatest - gain))
+        v, q = values, baseline.q - (drift + clock.outlook.gains)[:, None]
+        expected_return = payments.offset + gain
+    else:
+        unsolved = peak(clock.where_visited(baseline.residual - drift))
+        v, q = values + level, baseline.q + (payments.offset + safe_discount(mdp) * level)
+        expected_return = total(safe_initial(mdp) * values) + level
     likely_error = (unsolved + jnp.finfo(level.dtype).eps * baseline.scale) * clock.longest
     valid &= policy_is_valid(mdp, policy)
     fields = {
-        "v": values + level,
-        "q": q + (critic.offset + safe_discount(mdp) * level),
-        "occupancy": as_distribution(visits, safe_initial(mdp)),
-        "expected_return": total(safe_initial(mdp) * values) + level,
+        "v": v,
+        "q": q,
+        "occupancy": occupancy,
+        "expected_return": expected_return,
         "valid": valid if solution.reach is None else valid & solution.reach.ends,
         "error_bound": jnp.where(clock.valid, value_error(baseline, unsolved, level), jnp.inf),
     }

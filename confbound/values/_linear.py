@@ -16,7 +16,7 @@ from jax.scipy.linalg import lu_factor, lu_solve
 from jax.scipy.sparse.linalg import bicgstab
 from jaxtyping import Array, Float
 
-from confbound.model import Config, successors, weights
+from confbound.model import Classes, Config, successors, weights
 from confbound.numerics import FULL, numpy_unless_traced, peak, select, total
 
 Operator = Callable[[Array], Array]
@@ -69,8 +69,11 @@ def _in_pieces(function: Callable[..., Any], operations: int) -> Callable[..., A
     return call
 
 
-def sparse_lu(kernel: Config, discount: Array) -> Solve:
-    """SciPy's factors, for NumPy arrays. It works in float64, along the last axis of b."""
+def sparse_lu(kernel: Config, discount: Array, classes: Classes | None) -> Solve:
+    """SciPy's factors, for NumPy arrays. It works in float64, along the last axis of b.
+
+    With classes, each recurrent state's row has 1 added in the column of its root.
+    """
     from scipy.sparse import csr_array, eye_array
     from scipy.sparse.linalg import splu
 
@@ -79,16 +82,23 @@ def sparse_lu(kernel: Config, discount: Array) -> Solve:
     columns = np.clip(successors(kernel).ravel(), 0, states - 1)
     moves = csr_array((entries, columns, slots * np.arange(states + 1)), shape=(states, states))
     moves.eliminate_zeros()
-    system = eye_array(states, format="csr") - moves
+    system = (eye_array(states, format="csr") - moves).T
+    if classes is not None:
+        # Full columns are put last, where full rows would fill the factors.
+        anchors = csr_array(
+            (1.0 * classes.recurrent, classes.root, np.arange(states + 1)), system.shape
+        )
+        system = (system.T + anchors).tocsc()
     try:
         # Supernodes do not pay in factors this sparse.
-        factors = splu(system.T, relax=1, panel_size=1)
+        factors = splu(system, relax=1, panel_size=1)
     except RuntimeError:
         # It is singular within rounding. Dense factors say so in the same way.
         return lambda b, transposed: np.nan * b
 
     def solve(b: Array, transposed: bool) -> Array:
-        return factors.solve(np.asarray(b, float).T, "N" if transposed else "T").T.astype(b.dtype)
+        as_factored = transposed == (classes is None)
+        return factors.solve(np.asarray(b, float).T, "N" if as_factored else "T").T.astype(b.dtype)
 
     return solve
 

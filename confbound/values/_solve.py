@@ -16,13 +16,18 @@ from jaxtyping import Array, Float, Int
 
 from confbound.model import (
     Chain,
+    Classes,
     Clock,
     ConfMDP,
     Discounting,
     EpisodeClock,
+    LongRun,
+    Outlook,
     Reach,
     Sparse,
     absorbing_policy,
+    as_rows,
+    classes_of,
     dense,
     reach_of,
     safe_discount,
@@ -35,7 +40,6 @@ from confbound.numerics import (
     finite_or_zero,
     frozen,
     is_traced,
-    normalise,
     pinned,
     refuse_large,
     total,
@@ -56,6 +60,9 @@ _MAX_FACTORED_SPARSE_STATES = 512
 # Beyond this, a few steps from a nearby solution are quicker than factorising.
 _MAX_FACTORED_NEARBY_STATES = 128
 _MAX_ITERATIONS = 100_000
+# For the average reward, a discount so many epsilons below 1 keeps every system regular. It moves
+# a residual by less than its rounding.
+_LEAK = 8
 # For each state, sparse factors cost about the square of the band, and iterating this much for each
 # step of the horizon.
 _OPERATIONS_PER_STEP = 128
@@ -87,6 +94,8 @@ class System(eqx.Module):
     Attributes:
         chain: P. If it is sparse, its actions have been averaged out.
         reach: With terminal states, the chain's. P is 0 from any state that may never end.
+        classes: For the average reward, the chain's. Each recurrent state's equation then has one
+            more term, w at its root, which makes that the gain of the class.
         nearby: An occupancy that is close to m's. It marks a candidate that never ends, for which
             half the digits are enough.
         max_iterations: Forces the iterative solver, and cuts it short.
@@ -98,6 +107,7 @@ class System(eqx.Module):
     initial: ByState
     reward: ByState
     reach: Reach | None = None
+    classes: Classes | None = None
     nearby: ByState | None = None
     max_iterations: int | None = eqx.field(static=True, default=None)
     may_collapse: bool = eqx.field(static=True, default=True)
@@ -110,6 +120,7 @@ class Solution(NamedTuple):
         values: w, for the reward less `drift`.
         drift: The mean reward of a chain that never ends. Taking it out keeps w small.
         remaining: With terminal states, the values for a reward of 1.
+        outlook: For the average reward. Then `values` is the bias, and `visits` the long-run share.
     """
 
     visits: ByState
@@ -118,6 +129,7 @@ class Solution(NamedTuple):
     remaining: ByState | None
     reach: Reach | None
     solver: Solver
+    outlook: Outlook | None = None
 
 
 def pose(
@@ -127,14 +139,17 @@ def pose(
     policy, system = _pose(mdp, chain.with_policy(None), policy, q, values, may_collapse)
     if system.chain.config is None:
         system = dataclasses.replace(system, chain=chain.with_policy(system.chain.policy))
-    return chain.with_policy(policy), system
+    chain = chain.with_policy(policy)
+    if mdp.average:
+        system = dataclasses.replace(system, classes=classes_of(mdp, chain))
+    return chain, system
 
 
 @eqx.filter_jit
 def _pose(
     mdp: ConfMDP, chain: Chain, policy: Array, q: Array, values: Array, may_collapse: bool
 ) -> tuple[Array, System]:
-    policy = normalise(absorbing_policy(mdp, pinned(policy)))
+    policy = as_rows(mdp, absorbing_policy(mdp, pinned(policy)))
     chain = chain.with_policy(policy)
     initial, reward = safe_initial(mdp), total(policy * q) - values
     reach = None if mdp.terminal is None else reach_of(mdp, chain, may_collapse=may_collapse)
@@ -151,7 +166,10 @@ def _pose(
     else:
         # A compiled function would return a copy of the table.
         chain = dataclasses.replace(chain, config=None)
-    system = System(chain, safe_discount(mdp), initial, reward, reach, may_collapse=may_collapse)
+    discount = safe_discount(mdp)
+    if mdp.average:
+        discount *= 1 - _LEAK * jnp.finfo(discount.dtype).eps
+    system = System(chain, discount, initial, reward, reach, may_collapse=may_collapse)
     return policy, system
 
 
@@ -169,7 +187,8 @@ def choose_solver(system: System) -> str:
         return DENSE_LU if system.may_collapse and not few_steps else ITERATION
     if jax.default_backend() == "cpu" and not is_traced(system):
         return SPARSE_LU if _has_a_narrow_band(system) else ITERATION
-    return BLOCKS if states * _MIN_BLOCK <= _BLOCK_ELEMENTS else ITERATION
+    has_blocks = system.classes is None and states * _MIN_BLOCK <= _BLOCK_ELEMENTS
+    return BLOCKS if has_blocks else ITERATION
 
 
 def _has_a_narrow_band(system: System) -> bool:
@@ -217,15 +236,47 @@ def _solve_each(_: int, is_batched: list[Any], systems: System) -> tuple[Solutio
 def _solve(system: System, solver: str) -> Solution:
     """It keeps to operators, so that NumPy arrays compile nothing."""
     forward, backward, used = _operators(system, solver)
+    xp: Any = np if solver == SPARSE_LU else jnp
+    if system.classes is not None:
+        visits, values, drift, outlook = _in_the_long_run(system, forward, backward, xp)
+        return Solution(visits, values, drift, None, None, used, outlook)
     visits = forward(system.initial)
     if system.reach is not None:
         # The rewards cannot be centred, since a constant would pay for length.
-        xp: Any = np if solver == SPARSE_LU else jnp
         values, remaining = backward(xp.stack([system.reward, system.reach.ending]))
         return Solution(visits, values, xp.zeros((), values.dtype), remaining, system.reach, used)
     shares = abs(visits) / (abs(visits).sum() + jnp.finfo(visits.dtype).tiny)
     drift = frozen((shares * system.reward).sum())
     return Solution(visits, backward(system.reward - drift), drift, None, None, used)
+
+
+def _in_the_long_run(
+    system: System, forward: Operator, backward: Operator, xp: Any
+) -> tuple[ByState, ByState, Array, Outlook]:
+    """The long-run shares, the bias, and the gain of one class, which the outlook's leave out.
+
+    The classes are solved apart from the way to them, which may be too long for the dtype.
+    """
+    assert system.classes is not None
+    root, recurrent, *_ = classes = system.classes
+    reward, states = system.reward, len(root)
+
+    def by_class(terms: Array) -> Array:
+        size = {"minlength": states} if xp is np else {"length": states}
+        return xp.where(recurrent, xp.bincount(root, terms, **size)[root], 0).astype(terms.dtype)
+
+    is_root = recurrent & (root == xp.arange(states))
+    arrivals, shares = forward(xp.stack([system.initial, is_root]))
+    relative, remaining = backward(xp.stack([recurrent * reward, ~recurrent]))
+    drift = frozen(relative[root[classes.settled.argmax()]])
+    gains = backward(recurrent * (relative[root] - drift))
+    means = by_class(shares * relative)
+    on_the_way = backward(xp.where(recurrent, -means, reward - drift - gains))
+    bias = relative + xp.where(recurrent, -means, on_the_way)
+    # A class that takes for ever to reach still gets a share, in case there is no other.
+    chances = xp.maximum(by_class(arrivals), jnp.finfo(reward.dtype).eps ** 2)
+    outlook = Outlook(classes, gains, remaining, ~recurrent * arrivals)
+    return classes.settled * chances * shares, bias, drift, outlook
 
 
 _solve_compiled = jax.jit(_solve, static_argnums=1)
@@ -239,41 +290,56 @@ def visits_from(kernel: Float[Array, "S S"], discount: Array) -> Operator:
 
 
 def _operators(system: System, solver: str) -> tuple[Operator, Operator, Solver]:
-    """From a source to its visits, and from one reward or a stack of them to their values."""
+    """From a source to its visits, and from a reward to its values. Both take stacks too."""
     chain, discount, index = system.chain, system.discount, np.int32(SOLVERS.index(solver))
     if solver == SPARSE_LU:
-        direct = sparse_lu(chain.config, discount)
+        direct = sparse_lu(chain.config, discount, system.classes)
         return lambda b: direct(b, True), lambda b: direct(b, False), Solver(index)
     if _builds_a_kernel(system):
         chain = chain.collapsed()
     fixed_chain, fixed_system = frozen((chain, system))
     if solver == DENSE_LU:
-        inverse = _factorised(fixed_chain, fixed_system.discount)
+        inverse = _factorised(fixed_chain, fixed_system)
     elif solver == BLOCKS:
         inverse, index = _eliminated(fixed_chain, fixed_system)
     else:
         inverse = partial(_iterated, fixed_chain, fixed_system)
 
-    def implicit(step: Operator, transposed: bool) -> Operator:
-        return lambda b: jax.lax.custom_linear_solve(
-            lambda x: x - discount * step(x),
-            b,
-            lambda _, b: inverse(b, transposed),
-            lambda _, b: inverse(b, not transposed),
-        )
+    def implicit(transposed: bool) -> Operator:
+        def solved(b: Array) -> Array:
+            return jax.lax.custom_linear_solve(
+                partial(_left_side, chain, system, transposed),
+                b,
+                lambda _, b: inverse(b, transposed),
+                lambda _, b: inverse(b, not transposed),
+            )
 
-    backward = jnp.vectorize(implicit(chain.backup, False), signature="(s)->(s)")
-    return implicit(chain.push, True), backward, Solver(index)
+        return jnp.vectorize(solved, signature="(s)->(s)")
+
+    return implicit(True), implicit(False), Solver(index)
 
 
-def _factorised(chain: Chain, discount: Array) -> Solve:
+def _left_side(chain: Chain, system: System, transposed: bool, x: Array) -> Array:
+    left = x - system.discount * (chain.push(x) if transposed else chain.backup(x))
+    if system.classes is None:
+        return left
+    root, recurrent, *_ = system.classes
+    return left.at[root].add(recurrent * x) if transposed else left + recurrent * x[root]
+
+
+def _factorised(chain: Chain, system: System) -> Solve:
     states = len(chain.policy)
     refuse_large(
         f"Factorising a dense chain of {states:,} states",
         "Give the configuration as Sparse, or set max_iterations to solve iteratively.",
         elements=states**2,
     )
-    return dense_lu(jnp.eye(states, dtype=discount.dtype) - discount * dense(chain.config)[:, 0])
+    matrix = (
+        jnp.eye(states, dtype=system.discount.dtype) - system.discount * dense(chain.config)[:, 0]
+    )
+    if (classes := system.classes) is not None:
+        matrix += classes.recurrent[:, None] & (classes.root[:, None] == jnp.arange(states))
+    return dense_lu(matrix)
 
 
 def _eliminated(chain: Chain, system: System) -> tuple[Solve, Array]:
@@ -300,14 +366,16 @@ def _eliminated(chain: Chain, system: System) -> tuple[Solve, Array]:
 def _iterated(
     chain: Chain, system: System, b: Array, transposed: bool, start: Array | None = None
 ) -> Array:
-    step = chain.push if transposed else chain.backup
+    layout = system.reach or system.classes
+    # Without a discount, whole steps would go round a periodic chain for ever.
+    pace = 1 if system.classes is None else 0.5
     return iterate(
-        lambda x: x - system.discount * step(x),
-        b,
+        lambda x: pace * _left_side(chain, system, transposed, x),
+        pace * b,
         _first_guess(system, b, transposed) if start is None else start,
         transposed=transposed,
         limit=system.max_iterations or _MAX_ITERATIONS,
-        depth=0 if system.reach is None else system.reach.depth,
+        depth=0 if layout is None else layout.depth,
         # The residual bound multiplies the two residuals, which takes them down to rounding.
         slack=0 if system.nearby is None else 4 * float(jnp.finfo(b.dtype).eps) ** 0.5,
     )
@@ -316,7 +384,7 @@ def _iterated(
 def _first_guess(system: System, b: Array, transposed: bool) -> Array:
     if not transposed:
         return jnp.zeros_like(b)
-    if system.reach is not None:
+    if system.reach is not None or system.classes is not None:
         return b
     if system.nearby is not None:
         return system.nearby / (1 - system.discount)
@@ -327,6 +395,9 @@ def _first_guess(system: System, b: Array, transposed: bool) -> Array:
 def settle(mdp: ConfMDP, chain: Chain, solution: Solution) -> tuple[Clock, ByState, ByState]:
     """The chain's clock, its values and its visits. All are 0 unless it is sure to end."""
     values, reach = finite_or_zero(solution.values), solution.reach
+    if solution.outlook is not None:
+        long_run = LongRun(mdp, chain, solution.outlook)
+        return long_run, values, long_run.as_visits(solution.visits)
     if reach is None or solution.remaining is None:
         return Discounting(mdp), values, solution.visits
     clock = EpisodeClock.of(mdp, chain, reach, reach.ending * solution.remaining)

@@ -150,6 +150,16 @@ def test_long_episodes_do_not_overflow(in_32_bits):
         assert value <= 0 and np.isfinite(slope).all()
 
 
+@pytest.mark.parametrize("store", [np.array, lambda x: jnp.maximum(jnp.array(x), 1.1754944e-38)])
+def test_a_baseline_gives_no_credit_for_an_action_that_is_all_but_never_taken(in_32_bits, store):
+    action = 1 * (np.arange(5000) % 5 > 0)
+    chances = store(np.tile([0.2, 0.8000001, 1e-50], (5000, 1)))
+    data = Dataset(0 * action, action, 0.9 - 0.2 * action, chances)
+    options = {"return_range": (0, 1), "baseline": Baseline(lambda _: 0.9, 2)}
+    found = certify(data, table, logits_of([[0.49, 0.01, 0.5]]), **options)
+    assert found.lower < 0.49 * 0.9 + 0.01 * 0.7 - 0.74
+
+
 def test_a_floor_on_another_reward():
     data = world.dataset(EPISODES * 100)
     state, action, *_ = world.columns(EPISODES * 100)
@@ -206,6 +216,12 @@ GOOD = {
         ({"probability": [0.5, None, 0.5]}, "Row 1: the probability is missing"),
         ({"probability": [[0.5, 0.4]] * 3}, "Row 0: the probabilities do not sum to 1"),
         ({"probability": [[1.0, 0.0]] * 3}, "Row 1: .* probability of 0"),
+        ({"probability": jnp.full(3, 0.5, jnp.bfloat16)}, "bfloat16"),
+        ({"time": ["9:00", "10:00", "11:00"]}, "time is text"),
+        (
+            {"episode": [0] * 3, "terminated": [0] * 3, "time": [5, 1, 9]},
+            "Row 1: it happened before",
+        ),
         ({"probability": [0.5]}, "probability must have shape"),
         ({"reward": [0, 1, np.nan]}, "Row 2: the reward is missing"),
         ({"reward": [0, 1, 3.0]}, "Row 2: the rewards so far contradict a return_range"),
@@ -232,6 +248,9 @@ def test_bad_policies_and_baselines():
     with pytest.warns(UserWarning, match="read as logits"):
         judge(jnp.array([[0.2, 0.3, 0.5]] * 2))
     assert not judge(jnp.full((2, 3), jnp.nan)).applies
+    coarse = SimpleNamespace(log_prob=lambda action: jnp.log(jnp.bfloat16(0.5)))
+    with pytest.raises(ValueError, match="log_prob is bfloat16"):
+        certify(Dataset(**GOOD), lambda *_: coarse, None, return_range=RANGE)
     with pytest.raises(ValueError, match="probability of every action"):
         judge(jnp.zeros((2, 3)), baseline=Baseline(lambda state: 0.0))
 

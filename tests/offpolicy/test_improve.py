@@ -20,7 +20,7 @@ def test_it_finds_a_better_policy_and_keeps_to_a_floor():
     harm = -1.0 * (np.arange(3) == 2) * np.ones((2, 1))
     floor = cb.Constraint(harm[state, action], -0.4, return_range=(-2, 0))
     for floors, least_gain in ([], 0.5), ([floor], 0.25):
-        options = {"return_range": RANGE, "discount": 0.5, "constraints": floors}
+        options = {"return_range": RANGE, "discount": 0.5, "constraints": floors, "baseline": True}
         found = improve(data, table, jnp.zeros((2, 3)), KEY, **options)
         chances = np.asarray(jax.nn.softmax(found.params))
         truth = world.value(chances, 0.5, 2) - world.value(LOGGER, 0.5, 2)
@@ -55,6 +55,21 @@ def test_a_file_that_is_sorted_by_its_rewards_is_not_cut_by_position(direction):
     half = Dataset(0 * ROWS[200:], action[200:], reward[200:], np.full(200, 0.5))
     misled = cb.offpolicy.certify(half, table, start, return_range=(0, 1))
     assert not misled.lower < 0 < misled.upper
+
+
+def test_episodes_get_no_baseline_unasked(monkeypatch):
+    """It would be misled by a row that is missing for its action."""
+    asked = []
+
+    def choose(training, params, key):
+        asked.append(training.has_baseline)
+        return params, None
+
+    monkeypatch.setattr(_improve.Training, "choose", choose)
+    for single, baseline in (True, None), (False, None), (False, True):
+        data = world.dataset(world.every_episode(1), every=True, single=single)
+        improve(data, table, jnp.zeros((2, 3)), KEY, return_range=RANGE, baseline=baseline)
+    assert asked == [True, False, True]
 
 
 def parts(data, **options):

@@ -75,10 +75,10 @@ def test_the_account():
 def test_the_winnings():
     samples = draw(0, -1, 1, (200, 100))
     won = jax.vmap(lambda x: Winnings.on(x, 100))(samples)
-    bets = wide(_betting._GRID.astype(np.float32))
+    bets = wide(_betting._BOLD_GRID.astype(np.float32))
     assert (wide(won.logs) <= np.log1p(bets[:, None] * wide(samples)[:, None]).sum(-1)).all()
     wealth = jax.vmap(lambda x: x._log_wealth(-0.25))(won)
-    exact = np.log(_betting._GRID_WEIGHTS) + wide(won.logs) - 100 * np.log1p(-0.25 * bets)
+    exact = np.log(_betting._BOLD_WEIGHTS) + wide(won.logs) - 100 * np.log1p(-0.25 * bets)
     assert (wide(wealth) <= logsumexp(exact, 1)).all()
 
 

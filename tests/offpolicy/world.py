@@ -78,8 +78,8 @@ def paired_samples(rows, chances, discount):
 
 def betting_bound(samples, reach, failure):
     """The mean against which the mixture of bets just reaches 1/δ."""
-    bets = 0.95 / 2.0 ** np.arange(15)
-    prior = 1 / (np.arange(2, 17) * np.arange(3, 18))
+    bets = 0.99 / 2.0 ** np.arange(15)
+    prior = 1 / (np.arange(1, 16) * np.arange(2, 17))
     won = np.log1p(np.outer(bets, samples) / reach).sum(1) + np.log(prior / prior.sum())
 
     def surplus(mean):

@@ -1,0 +1,109 @@
+"""The closed classes of a chain: the sets of states in which it can stay for ever.
+
+They depend only on which probabilities are positive, and certificates trust them.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from confbound.model._config import successors, weights
+from confbound.model._mdp import ConfMDP
+from confbound.model._pair import Chain
+from confbound.numerics import every, frozen, is_traced, some
+
+States = Bool[Array, " S"]
+
+
+class Classes(NamedTuple):
+    """Where a chain can go, and where it can stay.
+
+    Attributes:
+        root: For a recurrent state, the last state of its class. For any other, itself.
+        recurrent: The states that lie in a closed class.
+        visited: Those that can be reached from the start.
+        depth: About the most steps that it takes to cross the chain.
+    """
+
+    root: Int[Array, " S"]
+    recurrent: States
+    visited: States
+    depth: Int[Array, ""]
+
+    @property
+    def settled(self) -> States:
+        """The only states that can have a share of the long run."""
+        return self.recurrent & self.visited
+
+
+def classes_of(mdp: ConfMDP, chain: Chain) -> Classes:
+    """Sweeps cost the chain's size times its diameter, so a concrete chain is left to SciPy."""
+    search = _by_sweeps if is_traced((mdp.initial, chain)) else _on_the_host
+    return search(*frozen((mdp.initial, chain)))
+
+
+def _on_the_host(initial: Array, chain: Chain) -> Classes:
+    from scipy.sparse import csgraph, csr_array
+
+    states = np.arange(len(initial), dtype=np.int32)
+    possible = (np.asarray(chain.policy)[..., None] > 0) & (np.asarray(weights(chain.config)) > 0)
+    origin = np.repeat(states, possible.sum((1, 2)))
+    target = np.broadcast_to(successors(chain.config), possible.shape)[possible]
+    target = target.clip(0, len(states) - 1).astype(np.int32)
+    moves = csr_array((np.ones(len(origin)), (origin, target)), shape=(len(states),) * 2)
+    count, group = csgraph.connected_components(moves, connection="strong")
+    recurrent = ~np.isin(group, group[origin[group[origin] != group[target]]])
+    last = np.zeros(count, np.int32)
+    np.maximum.at(last, group, states)
+    start = np.flatnonzero(np.asarray(initial) > 0)
+    steps = csgraph.dijkstra(moves, indices=start, unweighted=True, min_only=True)
+    visited = np.isfinite(steps)
+    depth = np.int32(steps[visited].max(initial=0) + 1)
+    return Classes(np.where(recurrent, last[group], states), recurrent, visited, depth)  # pyright: ignore[reportArgumentType]
+
+
+@jax.jit
+def _by_sweeps(initial: Array, chain: Chain) -> Classes:
+    moves = chain.possible_moves().collapsed()
+    possible, following = weights(moves.config)[:, 0] > 0, successors(moves.config)[:, 0]
+    states = jnp.arange(len(initial), dtype=np.int32)
+
+    def best_reachable(labels: Array, sign: int) -> Array:
+        """Each label is a state that can be reached, so that state's own label counts too."""
+
+        def sweep(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            old = state[0]
+            ahead = jnp.where(possible, old[following], old[:, None])
+            new = sign * jnp.maximum(sign * old, (sign * ahead).max(-1))
+            new = sign * jnp.maximum(sign * new, sign * new[new])
+            return new, some(new != old)
+
+        return jax.lax.while_loop(lambda state: state[1], sweep, (labels, jnp.array(True)))[0]
+
+    def onward(states: States) -> States:
+        return moves.push(states.astype(initial.dtype)) > 0
+
+    last = best_reachable(states, 1)
+    # All that a root can reach has that root for its last state, and so can come back to it.
+    recurrent, across = closure(best_reachable(last, -1) == states, onward)
+    visited, inward = closure(initial > 0, onward)
+    depth = jnp.maximum(across, inward).astype(np.int32)
+    return Classes(jnp.where(recurrent, last, states), recurrent, visited, depth)
+
+
+def closure(start: States, neighbours: Callable[[States], States]) -> tuple[States, Array]:
+    """The least set that holds `start` and its own neighbours, and the rounds that it took."""
+
+    def grow(state: tuple[States, Array, Array]) -> tuple[States, Array, Array]:
+        states, rounds, _ = state
+        added = neighbours(states) & ~states
+        return states | added, rounds + 1, some(added)
+
+    states, rounds, _ = jax.lax.while_loop(
+        lambda state: state[2], grow, (start, jnp.array(0), some(start) & ~every(start))
+    )
+    return states, rounds
