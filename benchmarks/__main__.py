@@ -12,6 +12,7 @@ NAMES = (
     "gradients",
     "scaling",
     "optimum",
+    "average",
     "startup",
     "slow_chain",
     "updates",

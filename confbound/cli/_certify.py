@@ -83,7 +83,7 @@ def _alternatives(request: Request, model: Model) -> list[cb.Alternative]:
     each_step = amounts_by_name("--step-cost", request.step_cost, pairs)
     if model.problem.mdp.average and any(once.values()):
         raise ValueError(
-            "--cost cannot be used here: one payment does not change an average. Give a --step-cost."
+            "--cost cannot be used here: one payment changes no average. Give a --step-cost."
         )
     can_end = model.problem.mdp.terminal is not None
     if can_end and model.error is not None and any(each_step.values()):

@@ -75,7 +75,7 @@ def _cost(request: Request, problem: Problem) -> Callable[..., Array] | None:
             "configuration's table",
         )
     if problem.mdp.average:
-        request.refuse("--cost", "one payment does not change an average. Give a --step-cost")
+        request.refuse("--cost", "one payment changes no average. Give a --step-cost")
     names = problem.config_labels
     once = amounts_by_name("--cost", request.cost, names)
     each_step = amounts_by_name("--step-cost", request.step_cost, names)

@@ -26,14 +26,17 @@ def gain_by_state(start: Evaluation, end: Evaluation) -> ByState | None:
 
     That gain is the new visits times the old advantages, and equally the old visits times the
     new advantages. The mean of the two gives credit both to a change and to those that lead to it.
-    None if the old policy may never end there, or if either has classes with different gains.
+    None if the old policy may never end there, or if the two visit classes with different gains.
     """
     if not shares_config(start, end.pair):
         start = evaluate_quietly(end.mdp, Pair(start.pair.policy, end.pair.config))
     old, new = Values.of(start), Values.of(end)
     forwards = new.visits * old.advantage_of(new.policy)
     backwards = -old.visits * new.advantage_of(old.policy)
-    is_split = any(x.gains is not None and np.ptp(x.gains) > x.noise for x in (old, new))
+    is_visited = old.visits + new.visits > 0
+    is_split = any(
+        x.gains is not None and np.ptp(x.gains[is_visited]) > x.noise for x in (old, new)
+    )
     return (forwards + backwards) / 2 if old.valid and not is_split else None
 
 
