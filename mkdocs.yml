@@ -28,6 +28,7 @@ nav:
       - getting-started.md
       - your-model.md
       - episodes.md
+      - average.md
       - decisions.md
       - bounds.md
       - robust.md
@@ -37,6 +38,7 @@ nav:
       - continuous-theorems.md
       - logs.md
       - log-files.md
+      - offpolicy.md
   - Tools:
       - command-line.md
       - plots.md

@@ -57,6 +57,19 @@ def simulated(configs=(-1.0, -0.5, 0.0, 0.5, 1.0)):
     )
 
 
+def logged(rows, sharding=None):
+    """The lower end from a log, whose rows the user may have split up."""
+    random = np.random.default_rng(0)
+    action = random.integers(2, size=rows)
+    fields = jax.device_put(
+        (random.random(rows), action, 1.0 * action, np.full(rows, 0.5)), sharding
+    )
+    data = cb.offpolicy.Dataset(*fields)
+    return float(
+        cb.offpolicy.certify(data, jax.numpy.multiply, np.arange(2.0), return_range=(0, 1)).lower
+    )
+
+
 if __name__ == "__main__":
     port, processes, rank, devices = map(int, sys.argv[1:])
     jax.config.update("jax_enable_x64", True)
@@ -72,12 +85,14 @@ if __name__ == "__main__":
         )
     certificates = cb.certify_batch(*batch(7), bound=BOUND)
     used = len(certificates.estimate.sharding.device_set)
-    report = {"devices": used}
+    report = {"devices": used, "logged": [logged(601)]}
     lowers = [certificates.lower]
     if processes == 1:
         report["simulated"] = np.asarray(simulated().lower).tolist()
         for kind in (AxisType.Auto, AxisType.Explicit):
             with jax.set_mesh(jax.make_mesh((devices, 1), ("x", "y"), axis_types=(kind, kind))):
                 lowers.append(cb.certify_batch(*batch(7), bound=BOUND).lower)
+            mesh = jax.make_mesh((devices,), ("x",), axis_types=(kind,))
+            report["logged"].append(logged(600, NamedSharding(mesh, P("x"))))
         report["placed"] = placed(devices)
     print(json.dumps(report | {"lowers": [np.asarray(x).tolist() for x in lowers]}))

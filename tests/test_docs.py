@@ -42,6 +42,13 @@ def test_readme(run_page):
             "logs.md",
             lambda names: names["certificate"].lower < 0.15 < names["found"].certificate.lower,
         ),
+        ("average.md", lambda names: names["best"].returns[-1] == pytest.approx(-30 / 11)),
+        (
+            "offpolicy.md",
+            lambda names: (
+                names["found"].certificate.lower > 0.1 and names["certificates"].lower.argmax() == 1
+            ),
+        ),
         ("robust.md", lambda names: 0 < names["certificate"].lower <= names["world"].gain),
         ("bounds.md", lambda names: names["found"].certificate.lower > names["found"].improvement),
     ],

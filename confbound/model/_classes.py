@@ -51,12 +51,14 @@ def _on_the_host(initial: Array, chain: Chain) -> Classes:
 
     states = np.arange(len(initial), dtype=np.int32)
     possible = (np.asarray(chain.policy)[..., None] > 0) & (np.asarray(weights(chain.config)) > 0)
-    origin = np.repeat(states, possible.sum((1, 2)))
-    target = np.broadcast_to(successors(chain.config), possible.shape)[possible]
+    entries = np.flatnonzero(possible)
+    origin = (entries // possible[0].size).astype(np.int32)
+    target = np.broadcast_to(successors(chain.config), possible.shape).flat[entries]
     target = target.clip(0, len(states) - 1).astype(np.int32)
     moves = csr_array((np.ones(len(origin)), (origin, target)), shape=(len(states),) * 2)
     count, group = csgraph.connected_components(moves, connection="strong")
-    recurrent = ~np.isin(group, group[origin[group[origin] != group[target]]])
+    exits = np.bincount(group[origin], group[origin] != group[target], count)
+    recurrent = exits[group] == 0
     last = np.zeros(count, np.int32)
     np.maximum.at(last, group, states)
     start = np.flatnonzero(np.asarray(initial) > 0)

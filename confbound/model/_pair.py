@@ -85,7 +85,7 @@ def as_arrays(pair: Pair, name: str, mdp: ConfMDP | None = None) -> Pair:
     """The pair in JAX arrays, with probabilities in place of an action number for each state."""
     if not isinstance(pair, Pair):
         raise ValueError(f"{name} must be a Pair(policy, config), not {type(pair).__name__}.")
-    terminal = None if mdp is None else mdp.terminal
+    terminal: Any = None if mdp is None else mdp.terminal
     store = _without_new_zeros if mdp is not None and mdp.average else as_array
     config = _config_arrays(pair.config, f"{name}.config", store)
     policy = store(f"{name}.policy", pair.policy)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PyTree
 
 from confbound.bounds import Bound
 from confbound.model import Pair, check_pair
-from confbound.numerics import Certificate, checked_certificate, widened
+from confbound.numerics import Certificate, checked_certificate, snapshot, widened
 from confbound.optimize._limits import Limits, Policy
 from confbound.optimize._requirements import Requirements
 from confbound.search import Verdict
@@ -72,7 +72,8 @@ class Judge:
         self.family = family
         self.bound = bound
         self.limits = limits
-        self.outline = checked_certificate(eqx.filter_eval_shape(_standing, bound, start))
+        as_it_is = snapshot(bound, start, start.pair)
+        self.outline = checked_certificate(eqx.filter_eval_shape(_outline, as_it_is, start))
         if self.outline.worlds is not None:
             requirements = requirements.under(_standing(bound, start))
         self.requirements = requirements
@@ -122,6 +123,10 @@ class Judge:
 
 def _standing(bound: Bound, current: Evaluation) -> Certificate:
     return bound(current, current.pair)
+
+
+# Never run, but so its trace is kept.
+_outline = eqx.filter_jit(_standing)
 
 
 def at_most_the_rise(gain: float, rise: float) -> float:

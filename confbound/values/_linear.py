@@ -74,21 +74,20 @@ def sparse_lu(kernel: Config, discount: Array, classes: Classes | None) -> Solve
 
     With classes, each recurrent state's row has 1 added in the column of its root.
     """
-    from scipy.sparse import csr_array, eye_array
+    from scipy.sparse import csr_array
     from scipy.sparse.linalg import splu
 
-    states, _, slots = weights(kernel).shape
-    entries = float(discount) * np.asarray(weights(kernel), float).ravel()
-    columns = np.clip(successors(kernel).ravel(), 0, states - 1)
-    moves = csr_array((entries, columns, slots * np.arange(states + 1)), shape=(states, states))
-    moves.eliminate_zeros()
-    system = (eye_array(states, format="csr") - moves).T
-    if classes is not None:
-        # Full columns are put last, where full rows would fill the factors.
-        anchors = csr_array(
-            (1.0 * classes.recurrent, classes.root, np.arange(states + 1)), system.shape
-        )
-        system = (system.T + anchors).tocsc()
+    states = len(weights(kernel))
+    own = np.arange(states, dtype=np.int32)
+    root, recurrent = (own, 0 * own) if classes is None else classes[:2]
+    moves = -float(discount) * np.asarray(weights(kernel)[:, 0], float)
+    entries = np.column_stack([moves, np.ones(states), recurrent])
+    columns = np.column_stack([successors(kernel)[:, 0].clip(0, states - 1), own, root])
+    is_kept = entries != 0
+    starts = np.r_[0, is_kept.sum(1).cumsum()]
+    system = csr_array((entries[is_kept], columns[is_kept], starts), shape=(states, states))
+    # The roots' full columns are put last, where full rows would fill the factors.
+    system = system.T if classes is None else system.tocsc()
     try:
         # Supernodes do not pay in factors this sparse.
         factors = splu(system, relax=1, panel_size=1)

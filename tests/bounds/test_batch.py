@@ -14,7 +14,7 @@ import pytest
 import confbound as cb
 from confbound.numerics import _batches
 from tests import ROOT, oracle
-from tests.spread import BOUND, batch, cheap, simulated
+from tests.spread import BOUND, batch, cheap, logged, simulated
 
 
 @pytest.mark.parametrize("side", ["policy", "config", "both"])
@@ -147,7 +147,9 @@ def test_several_devices_processes_and_the_users_mesh_match_one_device(processes
     expected = cb.certify_batch(*batch(7), bound=BOUND).lower
     for report in spread(processes, devices):
         assert report["devices"] == processes * devices
+        np.testing.assert_allclose(report["logged"][0], logged(601))
         if processes == 1:
+            np.testing.assert_allclose(report["logged"][1:], [logged(600)] * 2)
             sampled = simulated().lower
             np.testing.assert_allclose(report["simulated"], sampled, rtol=1e-5)
             lowers, places = zip(*report["placed"], strict=True)
