@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from confbound.model import LongRun, classes_of
-from confbound.numerics import Certificate, between_ends, frozen, peak, total, with_slope_of
+from confbound.numerics import Certificate, between_ends, frozen, peak, select, total, with_slope_of
 from confbound.values import (
     UNCHANGED_EPSILONS,
     Baseline,
@@ -18,6 +18,7 @@ from confbound.values import (
     Payments,
     Solution,
     long_run_allowance,
+    residual_error,
     settle,
 )
 
@@ -38,17 +39,32 @@ def long_run_bound(change: Change, lookahead: int | None, solution: Solution | N
         details["solver"] = solution.solver
     assert isinstance(clock, LongRun)
     new = Baseline.of(mdp, change.new, clock, payments, values)
-    before, after = (side.clock.rates(side.residual) for side in (old, new))
-    ends = jnp.stack([after.lower - before.upper, after.upper - before.lower])
-
     # Where e is all but constant, its least and greatest values have kinks, and the gain has none.
     smooth = total(frozen(shares) * new.residual) + clock.level - change.mean(old.residual)
+
+    new = _or_without_bias(new, payments)
+    old = _or_without_bias(old, Payments.of(mdp, old.chain.config, old.critic.offset))
+    before, after = (side.clock.rates(side.residual) for side in (old, new))
+    ends = jnp.stack([after.lower - before.upper, after.upper - before.lower])
     is_standing = peak(change.moved) <= UNCHANGED_EPSILONS * jnp.finfo(ends.dtype).eps
     lower, upper = with_slope_of(
         ends, jnp.where((solution is not None) | is_standing, smooth, ends)
     )
     exact = between_ends(lower, upper, applies=change.valid, basis="proved", details=details)
     return long_run_allowance(old, new).widen(exact)
+
+
+def _or_without_bias(side: Baseline, payments: Payments) -> Baseline:
+    """w = 0 does better than a bias that is lost in its own rounding."""
+    plain = side._replace(residual=total(side.chain.policy * payments.mean), scale=payments.size)
+
+    def width(side: Baseline) -> Array:
+        least, greatest = side.clock.rates(side.residual)
+        return greatest - least + 2 * residual_error(side)
+
+    options = ((x.residual, x.scale) for x in (side, plain))
+    residual, scale = select(width(side) <= width(plain), *options)
+    return side._replace(residual=residual, scale=scale)
 
 
 def _look_ahead(change: Change, payments: Payments, steps: int) -> tuple[LongRun, Array]:

@@ -28,9 +28,11 @@ from confbound.numerics._batches import (
     MAX_OPERATIONS as MAX_OPERATIONS,
     chunk_elements as chunk_elements,
     elements_per_row as elements_per_row,
+    for_each_row as for_each_row,
     map_chunks as map_chunks,
     over_devices as over_devices,
     refuse_large as refuse_large,
+    unsplit as unsplit,
 )
 from confbound.numerics._certificate import (
     Basis as Basis,

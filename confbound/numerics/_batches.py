@@ -84,6 +84,32 @@ def over_devices(function: Callable[[PyTree, PyTree], Any], common: PyTree, rows
     return _spread(function, common, rows, _mesh((rows, common)))
 
 
+def for_each_row(function: Callable[..., Any], common: tuple, rows: tuple) -> Any:
+    """`function(*common, *row)`, in chunks and over the devices, with no copy of the rows."""
+    return over_devices(_row_by_row, (function, common), rows)
+
+
+def _row_by_row(work: tuple[Callable[..., Any], tuple], rows: tuple) -> Any:
+    function, common = work
+    batched = jax.vmap(lambda row: function(*common, *row))
+
+    def at(places: jax.Array) -> Any:
+        return batched(jax.tree.map(lambda x: x.at[places].get(mode="promise_in_bounds"), rows))
+
+    # It is the places that are cut into chunks, since padding the rows would copy them all.
+    places = jnp.arange(len(jax.tree.leaves(rows)[0]), dtype=jnp.int32)
+    return map_chunks(at, places, elements_per_row(batched, rows))
+
+
+def unsplit(array: jax.Array) -> jax.Array:
+    """Whole on each device, if its type says that it is split. Most operations refuse that."""
+    sharding = jax.typeof(array).sharding
+    if not any(sharding.spec):
+        return array
+    mesh = sharding.mesh if is_traced(array) else array.sharding.mesh  # pyright: ignore[reportAttributeAccessIssue]
+    return jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec()))
+
+
 def _mesh(inputs: PyTree) -> Mesh | AbstractMesh | None:
     """None leaves the work where it is. JAX allows one set of devices for each computation."""
     arrays = [leaf for leaf in jax.tree.leaves(inputs) if isinstance(leaf, jax.Array)]

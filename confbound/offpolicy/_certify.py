@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -22,13 +22,12 @@ from confbound.numerics import (
     cast_floats,
     complying,
     concrete,
-    elements_per_row,
     finite_or_zero,
     float_dtype,
+    for_each_row,
     frozen,
     growth,
     known_true,
-    map_chunks,
     refuse_narrowing,
     refuse_wrapping,
     snapshot,
@@ -231,9 +230,12 @@ def require_every_probability(data: Dataset) -> None:
 def forecast_of(data: Dataset, baseline: Baseline | None) -> Forecast | None:
     if baseline is None:
         return None
-    value = jax.vmap(lambda row: jnp.asarray(baseline.value(row), float).reshape(()))
-    values = map_chunks(value, data.observation, elements_per_row(value, data.observation))
+    values = for_each_row(_value_at, (baseline.value,), (data.observation,))
     return Forecast(data.episodes.arranged(values), baseline.budget)
+
+
+def _value_at(value: Callable[[PyTree], ArrayLike], observation: PyTree) -> Array:
+    return jnp.asarray(value(observation), float).reshape(())
 
 
 def findings(question: Question, comparison: Comparison, forecast: Forecast | None) -> Findings:
@@ -440,6 +442,6 @@ def diagnose(data: Dataset, policy: Policy, params: PyTree, **options: Any) -> D
         >>> logits = jnp.log(jnp.array([0.4, 0.6]))
         >>> why = cb.offpolicy.diagnose(data, lambda x, seen: x, logits, return_range=(0, 1))
         >>> bool(why.certificate.improves), why.episodes_needed
-        (False, 54)
+        (False, 48)
     """
     return Diagnosis.of(certify(data, policy, params, **options))

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
-from confbound.numerics import as_array, concrete, float_dtype, growth, underflow
+from confbound.numerics import as_array, concrete, float_dtype, growth, underflow, unsplit
 from confbound.offpolicy._episodes import Episodes
 from confbound.statistics import as_range
 
@@ -92,7 +92,7 @@ def declared(
         )
     else:
         first = later = as_range(return_range)
-    return _widened(reward, discount, tuple(first), tuple(later), dtype)
+    return _widened(unsplit(reward), discount, tuple(first), tuple(later), dtype)
 
 
 @eqx.filter_jit

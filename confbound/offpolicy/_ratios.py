@@ -13,14 +13,12 @@ from confbound.numerics import (
     Snapshot,
     as_function,
     digest_of,
-    elements_per_row,
     finite_or_zero,
     float_dtype,
+    for_each_row,
     frozen,
     growth,
     magnitude,
-    map_chunks,
-    over_devices,
     pinned,
 )
 from confbound.offpolicy._dataset import Dataset, refuse_half_precision
@@ -102,22 +100,10 @@ def blank_row(rows: PyTree) -> PyTree:
 
 
 def compare(data: Dataset, policy: Snapshot, params: PyTree, current: PyTree | None) -> Comparison:
-    """In chunks, and with the rows shared out among the devices."""
     is_single = data.episodes.order is None
     named = None if data.action_labels is None else len(data.action_labels)
     rows = data.observation, data.action, data.probability
-    return over_devices(_in_chunks, (policy, params, current, is_single, named), rows)
-
-
-def _in_chunks(common: tuple[Any, ...], rows: PyTree) -> Comparison:
-    batched = jax.vmap(lambda row: _compare_row(*common, *row))
-
-    def at(places: Array) -> Comparison:
-        return batched(jax.tree.map(lambda x: x.at[places].get(mode="promise_in_bounds"), rows))
-
-    # It is the places that are cut into chunks, since padding the rows would copy them all.
-    places = jnp.arange(len(jax.tree.leaves(rows)[0]), dtype=jnp.int32)
-    return map_chunks(at, places, elements_per_row(batched, rows))
+    return for_each_row(_compare_row, (policy, params, current, is_single, named), rows)
 
 
 def _compare_row(

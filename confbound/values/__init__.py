@@ -18,6 +18,7 @@ from confbound.values._baseline import (
     Payments as Payments,
     gain_error as gain_error,
     mean_reward as mean_reward,
+    residual_error as residual_error,
 )
 from confbound.values._change import (
     Advantages as Advantages,

@@ -175,5 +175,5 @@ def test_falsify_finds_a_flaw_only_where_there_is_one():
 def test_a_slice_of_the_soak(way):
     for kind in soak_average.KINDS:
         misses, widths = soak_average.run(kind, way, seed=99, count=200)
-        assert misses == 0
+        assert misses == 0 and widths.max() < 2.01
         assert way[0] is not None or kind not in MIXING or np.quantile(widths, 0.9) < 1e-3
