@@ -41,12 +41,13 @@ from confbound.numerics import (
     as_array,
     as_floats,
     as_indices,
+    as_weights,
     check_rows,
     concrete,
     depth,
     every,
     float_dtype,
-    is_traced,
+    is_positive,
     locate,
     normalise,
     pinned,
@@ -86,7 +87,7 @@ def as_arrays(pair: Pair, name: str, mdp: ConfMDP | None = None) -> Pair:
     if not isinstance(pair, Pair):
         raise ValueError(f"{name} must be a Pair(policy, config), not {type(pair).__name__}.")
     terminal: Any = None if mdp is None else mdp.terminal
-    store = _without_new_zeros if mdp is not None and mdp.average else as_array
+    store = as_weights if mdp is not None and mdp.average else as_array
     config = _config_arrays(pair.config, f"{name}.config", store)
     policy = store(f"{name}.policy", pair.policy)
     if _holds_actions(policy, weights(config).shape):
@@ -95,18 +96,6 @@ def as_arrays(pair: Pair, name: str, mdp: ConfMDP | None = None) -> Pair:
                 policy = jnp.where(terminal, 0, policy)
         policy = _one_hot(policy, weights(config).shape[-2], f"{name}.policy")
     return Pair(policy, config)
-
-
-def _without_new_zeros(name: str, given: Any) -> Array:
-    """In the long run, a probability that is too small for float32 is not the same as none."""
-    array = as_array(name, given)
-    if array is given or is_traced(given):
-        return array
-    stored = np.asarray(array)
-    lost = (np.asarray(given) > 0) & (stored == 0)
-    return (
-        as_array(name, np.where(lost, jnp.finfo(array.dtype).tiny, stored)) if lost.any() else array
-    )
 
 
 def _config_arrays(config: Config, name: str, store: Callable[[str, Any], Array]) -> Config:
@@ -220,7 +209,10 @@ def policy_is_valid(mdp: ConfMDP, policy: Float[Array, "S A"]) -> Bool[Array, ""
 
 def respects_available(mdp: ConfMDP, policy: Float[Array, "S A"]) -> Bool[Array, " S"] | bool:
     allowed = allowed_actions(mdp)
-    return True if allowed is None else (allowed | (policy <= 0)).all(-1)
+    if allowed is None:
+        return True
+    is_unused = ~is_positive(policy) if mdp.average else policy <= 0
+    return (allowed | is_unused).all(-1)
 
 
 def check_pair(mdp: ConfMDP, pair: Pair, name: str = "pair") -> None:

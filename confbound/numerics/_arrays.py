@@ -59,8 +59,23 @@ def same_values(one: Any, other: Any) -> Any:
     layouts = (jax.tree.map(lambda x: f"{x.dtype}{x.shape}", x) for x in (arrays, other_arrays))
     if not (eqx.tree_equal(rest, other_rest) and eqx.tree_equal(*layouts)):
         return False
-    equal = jax.tree.map(lambda x, y: every((x == y) | (x != x) & (y != y)), arrays, other_arrays)
+    equal = jax.tree.map(_are_equal, arrays, other_arrays)
     return functools.reduce(operator.and_, jax.tree.leaves(equal), True)
+
+
+def _are_equal(x: Any, y: Any) -> Array:
+    is_equal = x == y
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        is_equal &= is_positive(x) == is_positive(y)
+    return every(is_equal | (x != x) & (y != y))
+
+
+@jax.jit
+def is_positive(values: Array) -> Array:
+    """Read from the bits, since JAX takes subnormal numbers for 0."""
+    if not jnp.issubdtype(values.dtype, jnp.floating):
+        return values > 0
+    return jax.lax.bitcast_convert_type(frozen(values), f"int{8 * values.itemsize}") > 0
 
 
 def float_dtype(*values: Any) -> np.dtype:

@@ -60,6 +60,17 @@ def as_floats(name: str, value: Any, dtype: DTypeLike | None = None) -> Array:
     return stored
 
 
+def as_weights(name: str, value: Any) -> Array:
+    """One that is too small for float32 stays positive, since in the long run that can matter."""
+    array = as_array(name, value)
+    if array is value or is_traced(value):
+        return array
+    stored = np.asarray(array)
+    if not (lost := (np.asarray(value) > 0) & (stored == 0)).any():
+        return array
+    return as_array(name, np.where(lost, jnp.finfo(array.dtype).tiny, stored))
+
+
 def as_indices(name: str, value: Any, axes: Sequence[str]) -> Array:
     """Integers as a signed JAX array, wide enough for arithmetic. The caller checks the range."""
     if not (is_traced(value) or _is_native(value)):

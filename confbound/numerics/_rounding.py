@@ -12,7 +12,14 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float
 
-from confbound.numerics._arrays import concrete, float_dtype, locate, numpy_unless_traced, pinned
+from confbound.numerics._arrays import (
+    concrete,
+    float_dtype,
+    is_positive,
+    locate,
+    numpy_unless_traced,
+    pinned,
+)
 
 # GPUs and TPUs round the factors of a matrix product unless told not to.
 FULL = jax.lax.Precision.HIGHEST
@@ -184,12 +191,6 @@ def _least(rows: Rows | np.ndarray) -> float:
 
 
 def with_support_of(given: Array, rows: Rows) -> Rows:
-    """The rows, with the least normal number wherever a positive weight in `given` has vanished.
-
-    JAX takes subnormal numbers for 0, so it is their bits that are read.
-    """
-    if not jnp.issubdtype(given.dtype, jnp.floating):
-        return rows
-    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(given), f"int{8 * given.itemsize}")
+    """The rows, with the least normal number wherever a positive weight in `given` has vanished."""
     least = jnp.finfo(rows.dtype).tiny
-    return rows + jnp.where((bits > 0) & (rows < least), least, 0)
+    return rows + jnp.where(is_positive(given) & (rows < least), least, 0)

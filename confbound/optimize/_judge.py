@@ -142,7 +142,10 @@ def net_certificate(
     old_cost: ArrayLike,
     new_cost: ArrayLike,
 ) -> tuple[Certificate, Array]:
-    """The certificate less costs, and its lower end. It holds however the family is compiled."""
+    """The certificate less costs, and its lower end.
+
+    It allows for a family that rounds differently when it is compiled anew, but keeps its zeros.
+    """
     net = requirements.net(gross, old_cost, new_cost)
     certificate = widened(net, recompilation_error(baseline_of(current), net))
     return certificate, certificate.lower

@@ -255,18 +255,19 @@ def _least_return(
     one = jnp.ones_like(change.scale)
     if change.mdp.average:
         ends, _, scale, visited = gains_of(change, change.new, sets.new, iterations)
-        values, sizes, longest, timed = ends[0], scale, one, True
+        centred, sizes, longest, timed = ends[0], scale, one, True
     else:
         visited = visited_states(change, (change.new, sets.new))
         after = Worlds(change, change.new, sets.new, visited, iterations)
         values = sizes = after.least_values(one)
+        centred = total(safe_initial(change.mdp) * values)
         clock = after.ticks(change.new.policy[None])
         scale, longest, timed = change.scale + jnp.abs(values).max(), clock.longest, clock.valid
     allowance = robust_allowance(change, sizes[None], scale, longest).total()
     # Rewards are centred only if no episode ends, so the offset is paid alike in every world.
     level = change.baseline.critic.offset * change.baseline.clock.steps
     rounding = growth(8, level.dtype) * jax.lax.stop_gradient(jnp.abs(level))
-    least = total(safe_initial(change.mdp) * values) - allowance + (level - rounding)
+    least = centred - allowance + (level - rounding)
     applies = usable & sets.valid & timed & ~_is_uncovered(change, visited, sets)
     return jnp.where(applies & jnp.isfinite(least), least, -jnp.inf)
 

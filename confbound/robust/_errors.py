@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from confbound.metrics import Metric
 from confbound.model import Config, Sparse, backup, successors, weights
@@ -49,6 +49,7 @@ class Box(Errors):
     Since E sums to 0, -E·g = -E·(g - t) for any t, and then each slot can be bounded on its own.
 
     Attributes:
+        opens: The slots that may gain weight. `limits` can lose that in rounding.
         rewards: Beside each slot.
         any_reward: Encloses the reward of going to any state.
         mass, paid: The weight that rounding is relative to, and that times the rewards' sizes.
@@ -56,6 +57,7 @@ class Box(Errors):
 
     config: Config
     limits: Interval
+    opens: Bool[Array, "S A K"]
     elsewhere: Rows | None
     rewards: Float[Array, "S #A #K"]
     any_reward: Interval | None
@@ -66,6 +68,7 @@ class Box(Errors):
         self,
         config: Config,
         limits: Interval,
+        opens: Array,
         elsewhere: Rows | None,
         rewards: Array,
         reward_sizes: Array,
@@ -73,6 +76,7 @@ class Box(Errors):
     ) -> None:
         self.config = config
         self.limits = limits
+        self.opens = opens
         self.elsewhere = elsewhere
         self.rewards = rewards
         self.any_reward = any_reward

@@ -41,7 +41,7 @@ def gains_of(change: Change, chain: Chain, sets: list[Errors], iterations: int) 
     worlds = Worlds(change, chain, sets, visited, iterations)
     fixed = Worlds(*frozen((change, chain, sets)), visited, iterations)
     start = jnp.where(visited, fixed.change.baseline.critic.values, 0)
-    enough = _TOLERANCE * peak(fixed.reward)
+    enough = _TOLERANCE * peak(jnp.where(visited[:, None] & (chain.policy > 0), fixed.reward, 0))
 
     def residual(worlds: Worlds, sign: Array, values: Array) -> Array:
         ahead = worlds.mixed(worlds.chain.policy[None], worlds.least(values, sign))[0]

@@ -26,6 +26,7 @@ from confbound.numerics import (
     growth,
     largest,
     refuse_large,
+    round_up,
     with_support_of,
 )
 from confbound.robust._errors import Ball, Box, Errors
@@ -115,7 +116,7 @@ def _around(
     def by_row(size: Array) -> Array:
         return jnp.broadcast_to(jnp.where(live, size, 0), model.shape[:2])
 
-    def box(least: Array, most: Array, elsewhere: Array | None) -> Box:
+    def box(least: Array, most: Array, opens: Array, elsewhere: Array | None) -> Box:
         least = jnp.where(live[..., None], jnp.maximum(least, -model), 0)
         most = jnp.where(live[..., None], jnp.maximum(most, least), 0)
         any_reward = None
@@ -124,17 +125,28 @@ def _around(
             any_reward = _reward_range(mdp, config, critic.offset)
         paid = critic.rewards(mdp, config)
         sizes = reward_sizes(mdp, config, critic.offset)
-        return Box(config, Interval(least, most), elsewhere, paid, sizes, any_reward)
+        return Box(
+            config,
+            Interval(least, most),
+            opens & live[..., None],
+            elsewhere,
+            paid,
+            sizes,
+            any_reward,
+        )
 
     sets: list[Errors] = []
     if uncertainty.relative is not None:
-        limit = jnp.minimum(by_row(uncertainty.relative)[..., None] * origin, 1)
-        sets.append(box(-limit, limit, None))
+        share = by_row(uncertainty.relative)[..., None]
+        limit = jnp.minimum(share * origin, 1)
+        sets.append(box(-limit, limit, (share > 0) & (origin > 0), None))
     if uncertainty.total_variation is not None:
-        sets.append(box(-model, jnp.zeros_like(model), uncertainty.total_variation))
+        nothing = jnp.zeros_like(model)
+        sets.append(box(-model, nothing, nothing > 0, uncertainty.total_variation))
     if uncertainty.lower is not None:
         lower, upper = _holding_a_distribution(uncertainty)
-        sets.append(box(lower - origin, upper - origin, uncertainty.elsewhere))
+        opens = (upper > 0) & (round_up(upper, 2 * model.shape[-1] + 12) >= origin)
+        sets.append(box(lower - origin, upper - origin, opens, uncertainty.elsewhere))
     if uncertainty.wasserstein is not None:
         radius = by_row(uncertainty.wasserstein)
         sets.append(Ball(config, radius, mdp.state_metric, _reward_drop(mdp, config, radius)))

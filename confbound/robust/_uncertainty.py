@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
 from confbound.model import ConfMDP, live_states
-from confbound.numerics import as_array, concrete, float_dtype, locate
+from confbound.numerics import as_array, as_weights, concrete, float_dtype, locate
 
 AXES = ("state", "action", "successor")
 
@@ -110,7 +110,7 @@ def used_rows(mdp: ConfMDP) -> Bool[Array, "S #A"]:
 def _sizes(name: str, value: Any, axes: tuple[int, ...]) -> Array | None:
     if value is None:
         return None
-    array = as_array(name, value)
+    array = as_weights(name, value)
     array = as_array(name, array, float_dtype(array))
     if array.ndim not in axes:
         wanted = "one number or an array [S, A]" if 0 in axes else "an array [S, A, successors]"

@@ -253,7 +253,7 @@ def _reached(chain: Chain, sets: list[Errors], states: Array) -> Bool[Array, " S
     def within(errors: Errors) -> Array:
         possible = weights(chain.config) > 0
         if isinstance(errors, Box):
-            possible |= errors.limits.upper > 0
+            possible |= errors.opens
         anywhere = errors.elsewhere if isinstance(errors, Box) else errors.radius  # pyright: ignore[reportAttributeAccessIssue]
         arrivals = push(with_weights(chain.config, possible.astype(taken.dtype)), taken) > 0
         return arrivals if anywhere is None else arrivals | (taken * jnp.sign(anywhere)).any()

@@ -1,5 +1,6 @@
 from functools import partial
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -129,6 +130,18 @@ def test_a_subnormal_probability_is_a_way_out(in_32_bits, way):
     for candidate in cb.Pair(stay + leak, moves), cb.Pair(stay, moves + leak[..., None, :]):
         certificate = way(current, candidate)
         assert -1.001 < certificate.lower <= -1 <= certificate.upper < -0.999
+
+
+def test_a_subnormal_change_is_a_change(in_32_bits):
+    mdp = endless(np.float32([1, 0]), np.float32([1, 0]))
+    closed, leaky = (chain(np.float32([[1, leak], [0, 1]])) for leak in (0, 1e-40))
+    current = cb.evaluate(mdp, closed)
+    assert cb.certify_batch(current, cb.Pair(leaky.policy[None], leaky.config)).upper[0] < -0.999
+    edited = eqx.tree_at(lambda x: x.pair.config, current, jnp.asarray(leaky.config))
+    assert cb.certify(edited, closed).lower > 0.999
+    barred = cb.ConfMDP([[0, -1e38]], 1, [1], available=[[True, False]], average=True)
+    with pytest.raises(ValueError, match="not available"):
+        cb.evaluate(barred, cb.Pair(np.float32([[1, 1e-44]]), np.ones((1, 2, 1))))
 
 
 def test_a_change_of_dtype_keeps_a_way_out():

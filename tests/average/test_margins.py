@@ -7,7 +7,8 @@ import pytest
 
 import confbound as cb
 from confbound.model import Chain, LongRun, Outlook, classes_of
-from confbound.values import baseline_of
+from confbound.robust._sets import sets_of
+from confbound.values import baseline_of, on_change
 from tests import oracle
 from tests.average.support import chain, endless
 
@@ -69,3 +70,35 @@ def test_the_residuals_and_their_difference():
     stored = np.asarray(certificate.estimate, float) - np.asarray(certificate.penalty, float)
     rounded = abs(np.asarray(certificate.lower, float) - stored)
     assert rounded.any() and (rounded <= terms.sums).all()
+
+
+@pytest.mark.parametrize("leak", [0.2, 0.4, 1e-37, 0.0])
+def test_an_error_that_is_lost_in_rounding_still_opens_a_way_out(leak):
+    """The candidate closes the leak. In some world a sliver of it stays, and decides all."""
+    mdp = endless(np.float32([[0, 1], [-5, -5]]), np.float32([1, 0]))
+    closed = np.float32(np.eye(2)[[[0, 0], [1, 1]]])
+    config = closed.copy()
+    config[0, 1] = 1 - leak, leak
+    upper = np.float64(config)
+    upper[0, 1] = 1, max(upper[0, 1, 1], 1e-60)
+    sizes = {"relative": 0.05} if leak == 1e-37 else {"lower": config / 2, "upper": upper}
+    error = cb.robust.Uncertainty(**sizes, shared=True)
+    current = cb.evaluate(mdp, cb.Pair([0, 0], config))
+    assert cb.robust.certify(current, cb.Pair([1, 0], closed), uncertainty=error).lower <= -5
+
+
+def test_a_limit_that_normalising_has_taken_below_the_model_opens_a_way_out():
+    """A row may sum to a little less than 1, and then its normalised self is rounded up."""
+    rows = np.float32(np.random.default_rng(0).dirichlet([1, 1], 400) * (1 - 1e-7))
+    exact = np.float64(rows[:, 1]) / rows.sum(1, float)
+    above = np.nextafter(np.float32(exact), np.float32(1))
+    upper = np.where(np.float32(exact) > exact, np.float32(exact), above)
+
+    def opens(row, upper):
+        config = jnp.array([[row], [[0, 1]]])
+        current = cb.evaluate(endless(jnp.zeros(2), jnp.array([1.0, 0])), cb.Pair([0, 0], config))
+        limits = jnp.ones_like(config).at[0, 0, 1].set(upper)
+        error = cb.robust.Uncertainty(lower=0 * config, upper=limits)
+        return on_change(sets_of, current, current.pair, error).old[0].opens[0, 0, 1]
+
+    assert jax.jit(jax.vmap(opens))(rows, upper).all()
