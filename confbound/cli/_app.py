@@ -61,14 +61,14 @@ _COMMON = (
 _CANDIDATES = "policy configs saved"
 _JUDGING = (
     "bound lookahead seed cost step_cost error shared_error unlisted "
-    "return_range cost_range confidence train_rows current_config estimate"
+    "return_range cost_range confidence train_rows current_config estimate categorical"
 )
 _add_command(
     "inspect",
     "Show the size, the return, the Lipschitz constants and the paper's hypothesis.\n\n"
     "Of a log or a table of counts, show what it covers.",
     _COMMON,
-    "seed features",
+    "seed features categorical",
 )
 _add_command(
     "certify",

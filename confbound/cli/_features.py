@@ -22,7 +22,7 @@ from confbound.cli._terminal import wait_for
 
 _ASSUMED = (
     "episodes are independent and alike, with none left out for its outcome; the logger's "
-    "probabilities are those it drew from, and none was rounded down"
+    "probabilities are those of the actions that it took, and none was rounded down"
 )
 
 
@@ -52,8 +52,18 @@ class Fitted(eqx.Module):
 
 def load(request: Request) -> Any:
     _logs.before_reading(request)
-    features = [name.strip() for name in (request.features or "").split(",") if name.strip()]
-    return wait_for("Loading", lambda: cb.io.read_logged(request.title, request.columns, features))
+    read = partial(cb.io.read_logged, request.title, request.columns, _listed(request.features))
+    return wait_for("Loading", partial(read, categorical=_listed(request.categorical)))
+
+
+def _listed(names: str | None) -> list[str]:
+    return [name.strip() for name in (names or "").split(",") if name.strip()]
+
+
+def begin_report(request: Request, logged: Any) -> Report:
+    report = _sources.begin_report(request, "decisions", logged.data)
+    report.fact("An episode is", logged.grouping)
+    return report
 
 
 def steps_of(data: cb.offpolicy.Dataset) -> _logs.Steps:
@@ -107,26 +117,30 @@ def _naming_rows(logged: Any) -> Iterator[None]:
     try:
         yield
     except cb.offpolicy.BadRow as fault:
+        if "return_range" in fault.cause:
+            flag = "--cost-range" if logged.data.costs else "--return-range"
+            cause = f"it contradicts {flag}, which must hold all that is possible, from any step on"
+            fault = cb.offpolicy.BadRow(fault.row, cause)
         raise logged.located(fault) from None
 
 
 def judge_candidates(request: Request) -> tuple[Report, dict[str, cb.offpolicy.Diagnosis]]:
     if not request.policy or request.configs:
         raise ValueError(
-            "Give each candidate with --policy: the column that has its probability of the logged "
-            "action, or a file from improve --output."
+            "Give each candidate with --policy: a column with its probability of each logged "
+            "action or with the action to take, LABEL=COLUMN, or a file from improve --output."
         )
     _logs.before_reading(request)
     names = list(_sources.once_each((name, None) for name in request.policy))
     current = [] if request.current_policy is None else [str(request.current_policy)]
     read = partial(cb.io.read_judged, request.title, request.columns, names + current)
-    logged, chances = wait_for("Loading", read)
+    logged, chances = wait_for("Loading", partial(read, _listed(request.categorical)))
     # A column says nothing of the other actions.
     fields = jnp.asarray(chances), jnp.asarray(_taken(logged.data))
     data = eqx.tree_at(lambda x: (x.observation, x.probability), logged.data, fields)
     options = _options(request, data)
 
-    report = _sources.begin_report(request, "decisions", data)
+    report = begin_report(request, logged)
     episodes = int(data.episodes.count)
     report.fact("Judged on", f"{episodes:,} episodes", rows=len(data), episodes=episodes)
     _add_basis(report, options, len(names), "no policy was fitted or chosen on these rows")
@@ -153,8 +167,8 @@ def fit_policy(request: Request) -> tuple[Report, Any, Callable[[Path], None]]:
     data = logged.data
     if len(labels := data.action_labels or ()) < 2:
         raise ValueError(
-            "improve needs a choice between actions, which are words or whole numbers. For a "
-            "continuous action, use confbound.offpolicy.improve in Python."
+            "improve needs a choice between actions, which are words, whole numbers or "
+            "--categorical. For a continuous action, use confbound.offpolicy.improve in Python."
         )
     options = _options(request, data)
     for_weights, key = jax.random.split(jax.random.key(request.seed or 0))
@@ -175,7 +189,7 @@ def fit_policy(request: Request) -> tuple[Report, Any, Callable[[Path], None]]:
         actions = [labels[action] for action in found.params.shown.tolist()]
         cb.io.write_rule(path, inputs, actions, network.unscaled_layers())
 
-    report = _sources.begin_report(request, "decisions", data)
+    report = begin_report(request, logged)
     kind = "linear" if request.hidden is None else f"neural, with {request.hidden:,} hidden units"
     report.fact("Policy", kind, rows=len(data), inputs=data.feature_labels, actions=labels)
     chosen = found.train_episodes

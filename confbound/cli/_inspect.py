@@ -203,8 +203,8 @@ def _add_episodes(report: Report, log: "Steps | cb.logs.Log") -> Panel:
 
 
 def _of_features(request: Request) -> Report:
-    data = _features.load(request).data
-    report = begin_report(request, "decisions", data)
+    logged = _features.load(request)
+    data, report = logged.data, _features.begin_report(request, logged)
     report.picture((6, 3.8), _add_episodes(report, _features.steps_of(data)))
     _features.add_actions(report, data)
     return report

@@ -108,7 +108,11 @@ def checked_range(
         request.refuse("--return-range", "the log has costs, so give --cost-range LO HI in those")
         flag, given, verb = "--cost-range", request.cost_range, "cost"
     else:
-        request.refuse("--cost-range", "the log has rewards, so give --return-range LO HI in those")
+        request.refuse(
+            "--cost-range",
+            "the log has rewards, so give --return-range LO HI in those, or name its costs with "
+            "--column cost=HEADING",
+        )
         flag, given, verb = "--return-range", request.return_range, "earn"
     if given is None:
         observed = returns_to_go(log, discount)

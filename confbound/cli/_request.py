@@ -99,8 +99,8 @@ class Request:
         list[str] | None,
         _option(
             "--policy TABLE",
-            "A new policy, under the current configuration. With features, it may be the column "
-            "that has its probability of each logged action.",
+            "A new policy, under the current configuration. With features, it may be a column of "
+            "its probability of each logged action, action=COLUMN, or LABEL=COLUMN,...",
             _CANDIDATES,
         ),
     ] = None
@@ -221,6 +221,12 @@ class Request:
         str | None,
         _option("--features A,B,...", "The columns that were known before the action.", _FEATURES),
     ] = None
+    categorical: Annotated[
+        str | None,
+        _option(
+            "--categorical A,B,...", "Features, or the action, whose numbers are names.", _FEATURES
+        ),
+    ] = None
     hidden: Annotated[
         int | None,
         _option(
@@ -279,7 +285,9 @@ class Request:
         if self.average:
             return 1.0
         if self.discount is None:
-            raise ValueError(f"{self.problem[0]} has no discount. Give one, as in --discount 0.95.")
+            raise ValueError(
+                f"{self.problem[0]} has no discount. Give one, as in --discount 0.95, or --average."
+            )
         return self.discount
 
 

@@ -121,7 +121,10 @@ def _refuse_misfits(request: Request, source: Source) -> None:
         refuse("--config --current-config", "give the configuration as a second --column action=")
         refuse("--train-rows --estimate", "it is for logs of states, and this one has features")
     else:
-        refuse("--features --hidden", f"it is for logs with features, and {title} is not one")
+        refuse(
+            "--features --hidden --categorical",
+            f"it is for logs with features, and {title} is not one",
+        )
     if source in LOGS:
         refuse(_FOR_ERRORS, "a log is judged without a model")
         refuse("--cost --step-cost", "with a log, count costs in its rewards")

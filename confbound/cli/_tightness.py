@@ -80,6 +80,8 @@ def _fitting(current: Evaluation, candidate: Pair) -> dict[str, Bound]:
     fitting = {}
     for python_name, bound in ALL_BOUNDS.items():
         name = python_name.replace("_", "-")
+        if current.mdp.average and not name.startswith("certify"):
+            continue
         try:
             eqx.filter_eval_shape(bound, current, candidate)
             fitting[name] = bound
@@ -105,6 +107,7 @@ def _add_study(report: Report, study: Tightness) -> None:
 
     def without_legend(ax: Any) -> None:
         cb.plot.tightness(study, ax=ax, costs=report.costs).legend([]).remove()
+        ax.set_ylabel(ax.get_ylabel() + report.unit)
 
     report.picture(
         (13, 4.5), without_legend, lambda ax: cb.plot.gaps(study, ax=ax, costs=report.costs)

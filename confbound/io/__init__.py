@@ -12,6 +12,7 @@ from confbound.io._decisions import (
 from confbound.io._files import listing as listing, replacing as replacing
 from confbound.io._formats import TABLE_ENDINGS as TABLE_ENDINGS, ending as ending
 from confbound.io._gymnasium import from_gymnasium
+from confbound.io._judged import read_judged as read_judged
 from confbound.io._log import read_log, with_labels_of as with_labels_of
 from confbound.io._log_columns import NOT_INDICES as NOT_INDICES, is_log as is_log
 from confbound.io._policy import (
@@ -20,7 +21,7 @@ from confbound.io._policy import (
     read_reward as read_reward,
     write_policy,
 )
-from confbound.io._rules import apply_policy, read_judged as read_judged, write_rule as write_rule
+from confbound.io._rules import apply_policy, write_rule as write_rule
 from confbound.io._saved import load, save
 from confbound.io._uncertain import (
     guessed_rewards as guessed_rewards,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from confbound.io._doubts import warn_of_doubts
 from confbound.io._features import (
     Input,
     column_of,
@@ -36,6 +37,15 @@ class Logged(NamedTuple):
     sheet: Sheet
     inputs: list[Input]
 
+    @property
+    def grouping(self) -> str:
+        """What was taken for an episode."""
+        if self.data.episodes.order is None:
+            return "one row"
+        if "episode" in self.sheet.cells:
+            return f"the rows with one {self.sheet.headings['episode']!r}"
+        return "a run of rows, up to a flag that ends it"
+
     def located(self, fault: BadRow) -> ValueError:
         return _located(self.sheet, fault)
 
@@ -46,6 +56,7 @@ def read_decisions(
     features: Iterable[str] | None = None,
     action: str | Sequence[str] | None = None,
     reward: str | None = None,
+    cost: str | None = None,
     probability: Any = None,
     episode: str | Sequence[str] | None = None,
     step: str | None = None,
@@ -64,10 +75,13 @@ def read_decisions(
         source: A DataFrame or a file, as for `read_log`. Or a dictionary from Open Bandit Pipeline
             or SCOPE-RL, which needs no other argument. Or a Minari dataset, with `probability`.
         features: The headings of what was known before the action. A table needs them. A column of
-            words gives one input of 0 or 1 for each category.
+            words gives one input of 0 or 1 for each category. A missing number is 0, with an input
+            that marks it.
         action: A heading, or several for an action in parts. Words and whole numbers are labels,
             and other numbers are a continuous action.
-        reward: A heading. Under one such as `cost`, the numbers change their sign.
+        reward: A heading. Under `cost` or `costs`, the numbers change their sign.
+        cost: In place of `reward`, a heading whose numbers change their sign. A `return_range` is
+            still about rewards, so costs of up to 100 have (-100, 0).
         probability: The heading of the logger's probability or density of the action taken. For
             that of every action, a dict from labels to headings, or a list of headings that end in
             their labels, as `p_call` does. With Minari, an array for each episode in the order of
@@ -76,9 +90,10 @@ def read_decisions(
         step: The heading of a count of steps within each episode.
         terminated: The heading of the flag that nothing more could be earned. With SCOPE-RL,
             `"done"` says that its step limit is the end of the problem, and no cut.
-        categorical: The features whose numbers are only names.
+        categorical: The features, or the action, whose numbers are only names.
         actions: All the labels in the order of a policy's logits, or how many there are. By
-            default the table's own, sorted by value if all are numbers, and otherwise as text.
+            default those of several `probability` columns, or else the table's own, sorted by value
+            if all are numbers, and otherwise as text.
         fitted: Whether the probabilities were fitted afterwards, so that nothing is guaranteed.
 
     Returns:
@@ -96,7 +111,7 @@ def read_decisions(
         >>> data.feature_labels, data.action_labels
         (('age', 'plan=basic', 'plan=gold'), ('call', 'email'))
     """
-    names = {"action": action, "reward": reward, "episode": episode, "step": step}
+    names = {"action": action, "reward": reward, "cost": cost, "episode": episode, "step": step}
     if not isinstance(source, PATH | pd.DataFrame):
         for_tables = names | {"features": features, "actions": actions}
         if given := [name for name, x in for_tables.items() if x is not None]:
@@ -104,7 +119,7 @@ def read_decisions(
         return from_producer(source, probability, terminated, fitted)
     if features is None:
         raise ValueError("Give `features`: the headings of what was known before each action.")
-    if bare(reward) in COSTS.split():
+    if cost is None and bare(reward) in COSTS.split():
         names["cost"] = names.pop("reward")
     names |= {"probability": probability, "terminated": terminated}
     names = {role: heading for role, heading in names.items() if heading is not None}
@@ -120,7 +135,7 @@ def is_decisions(path: FilePath, names: Names) -> bool:
     kinds = "state", "next state", "config", *AMOUNTS
     wanted = _WANTED._replace(optional=(*_WANTED.optional, *kinds)).naming(names)
     columns = columns_in(path, wanted)
-    if not columns.issuperset(_WANTED.required):
+    if not columns.issuperset(["action", _PROBABILITY]):
         return False
     # A model may call its states `from` and `to`, or by any name that is given.
     in_model = columns_in(path, Wanted(["state"], ["next state"]))
@@ -135,15 +150,22 @@ def read_logged(
     categorical: Sequence[str] = (),
     actions: Labels = None,
     fitted: bool = False,
-    beside: Sequence[str] = (),
+    beside: Mapping[str, str] = {},
 ) -> Logged:
-    """With `names` from roles to headings. The columns `beside` are only kept in the sheet."""
+    """With `names` from roles to headings. The columns `beside`, by role, are only kept."""
     names = dict(names or {})
     by_action = _by_action(names)
     parts = _listed(names.get("action", []))
-    extra = [*by_action.values(), *beside, *(parts if len(parts) > 1 else [])]
-    sheet = read_sheet(source, with_features(_WANTED.naming(names), [*features, *extra]))
-    _refuse_outcomes(sheet, features, extra)
+    extra = dict.fromkeys(by_action.values(), "probability") | dict(beside)
+    extra |= dict.fromkeys(parts if len(parts) > 1 else [], "action")
+    wanted = with_features(_WANTED.naming(names), features)
+    for heading, role in extra.items():
+        wanted = with_features(wanted, [heading], role)
+    sheet = read_sheet(source, wanted)
+    _refuse_outcomes(sheet, features, list(extra))
+    if unknown := set(categorical) - {*features, *extra, *parts, sheet.headings["action"]}:
+        raise ValueError(f"{unknown.pop()!r} is given as categorical, but is no feature or action.")
+    is_grouped = "episode" in sheet.cells
     sheet, structure = _episodes(sheet)
 
     if isinstance(source, pd.DataFrame):
@@ -151,7 +173,8 @@ def read_logged(
     inputs = [x for name in features for x in inputs_of(sheet, name, name in categorical)]
     chances = [column_of(heading) for heading in by_action.values()] or [_PROBABILITY]
     observation, (reward, *probability) = encoded(sheet, inputs, ["reward", *chances])
-    action, labels = _actions(sheet, parts, actions or [*by_action] or None)
+    is_choice = not {*parts, sheet.headings["action"]}.isdisjoint(categorical)
+    action, labels = _actions(sheet, parts, actions or [*by_action] or None, is_choice)
     if by_action and labels is not None:
         probability = _in_order(sheet, dict(zip(by_action, probability, strict=True)), labels)
     try:
@@ -168,6 +191,7 @@ def read_logged(
         )
     except BadRow as fault:
         raise _located(sheet, fault) from None
+    warn_of_doubts(sheet, data, is_grouped)
     return Logged(data, sheet, inputs)
 
 
@@ -249,10 +273,10 @@ def _as_single_steps(sheet: Sheet) -> Sheet:
 
 
 def _actions(
-    sheet: Sheet, parts: list[str], given: Labels
+    sheet: Sheet, parts: list[str], given: Labels, is_choice: bool
 ) -> tuple[np.ndarray, tuple[str, ...] | None]:
     columns = list(map(column_of, parts)) if len(parts) > 1 else ["action"]
-    numeric = [column for column in columns if holds_numbers(sheet, column)]
+    numeric = [] if is_choice else [column for column in columns if holds_numbers(sheet, column)]
     has_decimals = r"[.,]\d*[1-9]|[eE]-"
     if given is None and any(sheet.labels(x).str.contains(has_decimals).any() for x in numeric):
         values = sheet.numbers(*columns).T

@@ -31,15 +31,22 @@ def column_of(feature: str) -> str:
     return f"feature {feature}"
 
 
-def with_features(wanted: Wanted, features: Iterable[str]) -> Wanted:
-    named = {column_of(name): ("feature", [name.strip()]) for name in features}
+def with_features(wanted: Wanted, features: Iterable[str], role: str = "feature") -> Wanted:
+    named = {column_of(name): (role, [name.strip()]) for name in features}
     return wanted._replace(named={**wanted.named, **named})
 
 
 def inputs_of(sheet: Sheet, feature: str, is_categorical: bool) -> list[Input]:
     """A column that is mostly numbers is numeric, so that a slip in it is refused."""
     if not is_categorical and holds_numbers(sheet, column_of(feature)):
-        return [Input(feature)]
+        if not (gaps := _is_missing(sheet, feature).sum()):
+            return [Input(feature)]
+        marker = Input(feature, _EMPTY)
+        warn(
+            f"{sheet.origin}: the feature {feature!r} is missing in {gaps:,} of the rows. There it "
+            f"is 0, and the input {marker.label!r} is 1."
+        )
+        return [Input(feature), marker]
     categories = _cells.ordered(sorted(set(_categories(sheet, feature))))
     if len(categories) > _MOST_CATEGORIES:
         raise ValueError(
@@ -70,10 +77,17 @@ def encoded(
     refuse_large(sheet.origin, "Use fewer features or categories.", elements=rows * len(inputs))
     numeric = [i for i, each in enumerate(inputs) if each.category is None]
     columns = [*beside, *(column_of(inputs[i].feature) for i in numeric)]
-    numbers = sheet.numbers(*columns) if columns else np.zeros((0, rows))
+    amounts = {inputs[i].feature for i in numeric}
     matrix = np.zeros((rows, len(inputs)))
+    for place, (feature, category) in enumerate(inputs):
+        if category == _EMPTY and feature in amounts:
+            matrix[:, place] = is_missing = _is_missing(sheet, feature)
+            cells = sheet.cells[column_of(feature)]
+            filled = cells.mask(is_missing, 0 if cells.dtype.kind == "f" else "0")
+            sheet = sheet._replace(cells=sheet.cells.assign(**{column_of(feature): filled}))
+    numbers = sheet.numbers(*columns) if columns else np.zeros((0, rows))
     matrix[:, numeric] = numbers[len(beside) :].T
-    for feature in dict.fromkeys(x.feature for x in inputs if x.category is not None):
+    for feature in dict.fromkeys(x.feature for x in inputs if x.feature not in amounts):
         places = {x.category: i for i, x in enumerate(inputs) if x.feature == feature}
         cells = _categories(sheet, feature)
         found = _cells.positions(cells, list(map(str, places)))
@@ -84,6 +98,13 @@ def encoded(
                 f"{listing(dict.fromkeys(cells[found < 0]))}, so that counts for nothing."
             )
     return matrix, numbers[: len(beside)]
+
+
+def _is_missing(sheet: Sheet, feature: str) -> np.ndarray:
+    cells = sheet.cells[column_of(feature)]
+    if cells.dtype.kind in "iuf":
+        return cells.isna().to_numpy()
+    return _cells.as_text(cells).isin(_cells.MISSING).to_numpy()
 
 
 def _categories(sheet: Sheet, feature: str) -> np.ndarray:

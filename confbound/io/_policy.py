@@ -226,9 +226,12 @@ def _indexed(sheet: Sheet, column: str, known: Sequence[str]) -> tuple[np.ndarra
 
 
 def read_reward(path: FilePath, problem: Problem) -> np.ndarray:
-    """A reward `[S, A]` from columns state, reward and perhaps action. What is left out pays 0."""
-    sheet, states = _read_about(path, problem, Wanted(["state", "reward"], ["action"]))
-    return _spread(sheet, states, sheet.numbers("reward")[0], problem)
+    """A reward `[S, A]` from columns state, reward and perhaps action. What is left out pays 0.
+
+    A limit is on the numbers as they are written, so costs keep their sign.
+    """
+    sheet, states = _read_about(path, problem, Wanted(["state", "reward"], ["action"], costs=True))
+    return _spread(sheet, states, sheet.numbers("reward")[0] * (-1 if sheet.costs else 1), problem)
 
 
 def read_allowed(path: FilePath, problem: Problem) -> np.ndarray:

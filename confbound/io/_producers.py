@@ -142,5 +142,5 @@ def warn_if_clipped(origin: str, action: np.ndarray) -> None:
         warn(
             f"{origin}: the action is continuous, yet {piled:,} rows have its very least or "
             "greatest value. If it was clipped, a certificate is void: log it as it was drawn. If "
-            "it is one of a few choices, list those in `actions`."
+            "it is one of a few choices, name it in `categorical` (--categorical)."
         )

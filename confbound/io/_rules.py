@@ -7,12 +7,11 @@ import numpy as np
 import pandas as pd
 import scipy
 
-from confbound.io._cells import escaped, positions, unescaped
-from confbound.io._decisions import Logged, read_logged
+from confbound.io._cells import escaped, unescaped
 from confbound.io._features import Input, column_of, encoded, with_features
 from confbound.io._files import FilePath
-from confbound.io._formats import TABLE_ENDINGS, ending, write_table
-from confbound.io._headings import Names, Wanted
+from confbound.io._formats import write_table
+from confbound.io._headings import Wanted
 from confbound.io._rows import Table, read_sheet
 from confbound.io._sheet import Sheet
 
@@ -113,33 +112,3 @@ def read_rule(path: FilePath) -> Rule:
         layers.append((weights[1:], weights[0]))
         inputs = list(map(Input, units))
     return Rule(first, units, layers)
-
-
-def read_judged(source: Table, names: Names, policies: Sequence[str]) -> tuple[Logged, np.ndarray]:
-    """A log, and each policy's probability of each logged action, as `[rows, policies]`.
-
-    A policy is a file of weights, or else the heading of a column that has those probabilities.
-    """
-    rules = {name: read_rule(name) for name in policies if ending(name) in TABLE_ENDINGS}
-    features = dict.fromkeys(feature for rule in rules.values() for feature in rule.features)
-    columns = [name for name in policies if name not in rules]
-    logged = read_logged(source, names, [], beside=[*columns, *features])
-    chances = [
-        _by_rule(logged, rules[x]) if x in rules else _in_column(logged, x) for x in policies
-    ]
-    return logged, np.stack(chances, 1)
-
-
-def _by_rule(logged: Logged, rule: Rule) -> np.ndarray:
-    data, sheet = logged.data, logged.sheet
-    if data.action_labels is None or set(data.action_labels).isdisjoint(rule.actions):
-        raise ValueError(f"{sheet.origin} shows none of the policy's actions.")
-    place = positions(data.action_labels, rule.actions)[np.asarray(data.action)]
-    return np.where(place < 0, 0, rule.probabilities(sheet)[np.arange(len(place)), place])
-
-
-def _in_column(logged: Logged, heading: str) -> np.ndarray:
-    chances = logged.sheet.numbers(column_of(heading), "action probability")[0]
-    most = np.inf if logged.data.action_labels is None else 1
-    logged.sheet.refuse((chances < 0) | (chances > most), f"the {heading!r} is not a probability.")
-    return chances

@@ -95,7 +95,7 @@ def check_ends(mdp: ConfMDP, pair: Pair, labels: Sequence[str] | None = None) ->
         raise ValueError(
             f"An episode may never end: it can reach state {name}, and is trapped there, with no "
             "way to a terminal state. Change the pair there, mark a state as terminal, use a "
-            "discount below 1, or set a horizon."
+            "discount below 1, set a horizon, or ask for the average."
         )
 
 

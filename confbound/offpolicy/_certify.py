@@ -329,10 +329,11 @@ def _certificate(
         margins = jnp.where(certificate.applies, margins, -jnp.inf)
         compliance = Compliance(margins, jnp.zeros_like(margins), jnp.array(False))
         certificate = complying(certificate, compliance, (margins >= 0).all())
+    negated = ". Costs count as negative rewards, in a return_range too" * data.costs
     first_rows = {
         "the policy gives no logit for this action": _first(~comparison.is_known_action, None),
         "the rewards so far contradict a return_range, which must hold every return that is "
-        "possible, from any step on": _first(found.outside, episodes.order),
+        f"possible, from any step on{negated}": _first(found.outside, episodes.order),
     }
     return certificate, first_rows
 
@@ -351,15 +352,16 @@ def _mean_is_above_one(ratios: Ratios) -> Array:
 def _details(
     question: Question, comparison: Comparison, found: Findings, failure: Array
 ) -> dict[str, Any]:
-    episodes, ratios = question.data.episodes, comparison.candidate
-    covered = (
-        jnp.exp(jnp.minimum(ratios.log, LOG_CAP)) if ratios.covered is None else ratios.covered
-    )
+    episodes = question.data.episodes
+    sides = [x for x in (comparison.candidate, comparison.current) if x is not None]
+    covered = [
+        jnp.exp(jnp.minimum(x.log, LOG_CAP)) if x.covered is None else x.covered for x in sides
+    ]
     weight, square = episodes.mean(found.weights), episodes.mean(found.weights**2)
     return {
         "episodes": episodes.count,
         "effective_episodes": finite_or_zero(episodes.count * weight**2 / square),
-        "unsupported": jnp.maximum(1 - covered.mean(), 0),
+        "unsupported": jnp.maximum(1 - jnp.stack(covered).mean(1).min(), 0),
         "cut_short": episodes.mean(~episodes.terminated),
         "at_worst": found.gain.mean,
         "at_best": -found.loss.mean,
@@ -379,7 +381,8 @@ class Diagnosis:
         episodes: How many judged the candidate.
         effective_episodes: How many unweighted episodes they are worth.
         unsupported: The candidate's chance, in a row, of an action that the logger never takes
-            there. Without the probability of every action, it is a noisy estimate.
+            there, or that of `current` if it is greater. Without the probability of every action,
+            it is a noisy estimate.
         cut_short: The share of the episodes that did not terminate.
         at_worst, at_best: Where the ends would lie with endless episodes like these.
         episodes_needed: About how many would settle the sign. None if no number would.
@@ -409,9 +412,17 @@ class Diagnosis:
                 "probabilities are too small, or the policy's are not those of the logged actions, "
                 "or the policy was fitted to these episodes."
             )
+        margins = () if (met := self.certificate.compliance) is None else met.margins.tolist()
+        unmet = [
+            f"The return under constraints[{i}] may be {-margin:.3g} below its level."
+            for i, margin in enumerate(margins)
+            if -math.inf < margin < 0
+        ]
         if violated:
-            return f"The certificate does not apply. It could not show: {', '.join(violated)}."
+            cause = f"The certificate does not apply. It could not show: {', '.join(violated)}."
+            return " ".join([cause, *unmet])
         sentences = [
+            *unmet,
             f"Once weighted, the {self.episodes:,} episodes are worth about "
             f"{self.effective_episodes:,.0f}.",
             f"About {self.unsupported:.1%} of the policy's choices are actions that the logger "
@@ -421,7 +432,8 @@ class Diagnosis:
         if self.certificate.lower <= 0 <= self.certificate.upper:
             needed = self.episodes_needed
             amount = "No number of" if needed is None else f"About {needed:,}"
-            sentences.append(f"{amount} episodes like these would settle the sign.")
+            sign = "" if needed is None else ", as a gain" if self.at_worst > 0 else ", as a loss"
+            sentences.append(f"{amount} episodes like these would settle the sign{sign}.")
         return " ".join(sentences)
 
 

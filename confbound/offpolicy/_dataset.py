@@ -248,7 +248,10 @@ def _faults(data: Dataset) -> dict[str, Any]:
         actions = probability.shape[1]
         faults[f"the action is not from 0 to {actions - 1}"] = (action < 0) | (action >= actions)
         faults["a probability is negative"] = (probability < 0).any(1)
-        faults["the probabilities do not sum to 1"] = abs(probability.sum(1) - 1) > SUM_TOLERANCE
+        faults[
+            f"the probabilities do not sum to 1 within {SUM_TOLERANCE:g}. If they were rounded, "
+            "give only that of the action taken, rounded up"
+        ] = abs(probability.sum(1) - 1) > SUM_TOLERANCE
         taken = probability[xp.arange(len(reward)), action.astype(np.int32).clip(0, actions - 1)]
     faults[
         "the action that was taken has a probability of 0 or less. If that is its logarithm, give "

@@ -44,6 +44,10 @@ _STEPS_PER_ROUND = 3
 _PATIENCE = 4
 # A floor that is missed by a share of its range costs up to this many such shares of the gain's.
 _STRICTNESS = 10.0
+# A pull towards the logged actions keeps a softmax from saturating, where no gradient is left. It
+# costs about this many widths of the range, over the number of episodes.
+_EXPLORATION = 2.0
+_IMPOSSIBLE = -1e20
 
 Objective = Callable[[Question, PyTree, Baseline | None, Array], Array]
 
@@ -303,6 +307,8 @@ def _forecast(
     found = findings(question, comparison, forecast_of(question.data, baseline))
     failure = question.failure / (1 + len(question.floors))
     height = found.gain.forecast(planned).lower(failure / 2) / question.task.width
+    logs = comparison.candidate.log
+    height += _EXPLORATION / planned * jnp.where(logs > _IMPOSSIBLE, logs, 0).mean()
     for floor, evidence in zip(question.floors, found.floors, strict=True):
         margin = evidence.forecast(planned).lower(failure)
         # The judging episodes will be luckier or less so, by about this much.

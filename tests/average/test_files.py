@@ -79,6 +79,13 @@ def test_improve_reports_costs_for_each_step():
     assert again.fact("Closed classes").startswith("1 can be reached, with 2 ")
 
 
+def test_a_limit_on_a_table_of_costs_is_on_its_numbers_as_written():
+    Path("parts.csv").write_text("state,action,cost\nworn,service,1\n")
+    report = confbound("improve", *START, "--at-most", "parts.csv=0.05", "--json").json
+    services, days_run_worn = 0.05, 1 - 11 * 0.05
+    assert report["returns"][-1] == pytest.approx(-30 * services - 40 * days_run_worn, abs=1e-3)
+
+
 def test_certify():
     asked = "certify", *START, "--policy", "service.csv"
     (net,) = confbound(*asked, "--step-cost", "service.csv=2", "--json").json["candidates"]

@@ -115,6 +115,8 @@ def test_a_robust_certificate_sets_the_worst_world_against_the_best():
     assert 0 < certificate.upper - (after.max() - before.min()) < 1e-4
     world = cb.robust.worst_world(current, candidate, uncertainty=error)
     assert world.gain == pytest.approx((after - before).min(), abs=1e-4)
+    in_the_model = gain(mdp, candidate) - float(current.expected_return)
+    assert world.gain + world.loss.sum() == pytest.approx(in_the_model)
 
 
 @pytest.mark.slow

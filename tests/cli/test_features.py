@@ -42,6 +42,23 @@ def test_certify_judges_columns():
     assert is_png("ends.png")
 
 
+def test_a_policy_may_be_given_by_its_actions_or_by_their_probabilities(offers):
+    offers["advice"] = np.where(offers["age"] > 50, "call", "email")
+    offers["p_call"] = 1.0 * (offers["age"] > 50)
+    offers.to_csv("offers.csv", index=False)
+    asked = [x for name in ("by age", "advice", "call=p_call") for x in ("--policy", name)]
+    candidates = confbound("certify", *LOG, *asked, "--json").json["candidates"]
+    assert len(candidates) == 3 and len({each["lower"] for each in candidates}) == 1
+    assert "or call=p_call" in confbound("certify", *LOG, "--policy", "p_call", code=1).err
+
+    offers["action"] = 1 * (offers["action"] == "call")
+    offers.to_csv("offers.csv", index=False)
+    assert "or action=never" in confbound("certify", *LOG, "--policy", "never", code=1).err
+    asked[1::2] = "probability=by age", "action=p_call", "1=p_call"
+    again = confbound("certify", *LOG, *asked, "--json").json["candidates"]
+    assert {each["lower"] for each in again} == {candidates[0]["lower"]}
+
+
 @pytest.mark.sliced
 @pytest.mark.parametrize("options", [[], ["--hidden", 4]])
 def test_improve_writes_the_policy_that_it_certified(offers, options):
@@ -74,6 +91,8 @@ def test_inspect(offers):
         (["certify", *LOG], "Give each candidate"),
         (["certify", *LOG, "--policy", "age"], "row 2: the 'age' is not a probability"),
         (["certify", "offers.csv", "--policy", "never"], "--return-range"),
+        (["certify", *LOG, "--policy", "nowhere"], "'nowhere' for the policy"),
+        (["certify", *LOG[:-1], 0.5, "--policy", "never"], "contradicts --return-range"),
         (["tightness", "offers.csv"], "log"),
         (["improve", "thermostat", "--features", "age"], "logs with features"),
     ],

@@ -82,6 +82,42 @@ def test_faults_name_their_rows(read, text, options, message):
         read(text, **options)
 
 
+def test_missing_numbers_get_an_input_of_their_own(read):
+    with pytest.warns(UserWarning, match="'age' is missing in 1 of the rows"):
+        from_text = read(HEAD + ROWS.replace("58", "NA"), ["age"])
+    rows = pd.DataFrame({"age": [31, None, 40], "action": list("aba"), "reward": 0, "p": 0.5})
+    with pytest.warns(UserWarning, match="is missing"):
+        from_frame = cb.io.read_decisions(rows, features=["age"])
+    for data in (from_text, from_frame):
+        assert data.feature_labels == ("age", "age=(empty)")
+        assert data.observation.tolist() == [[31, 0], [0, 1], [40, 0]]
+
+
+def test_prices_as_choices_and_a_cost_by_any_name(read):
+    text = "age,price,cost_usd,p\n31,9.99,1,0.5\n58,14.99,0,0.5\n"
+    options = {"action": "price", "categorical": ["price"]}
+    data = read(text, ["age"], cost="cost_usd", **options)
+    assert data.action_labels == ("9.99", "14.99") and data.reward.tolist() == [-1, 0]
+    with pytest.warns(UserWarning, match="more is better"):
+        read(text, ["age"], reward="cost_usd", **options)
+
+
+def test_an_unused_column_that_may_name_customers_gets_a_warning(read):
+    with pytest.warns(UserWarning, match="same 'account_id' are taken as independent"):
+        read(HEAD.replace("plan", "account_id") + ROWS, ["age"])
+
+
+@pytest.mark.parametrize("chances", [[0.8], [0.8, 0.8, 0.8, 0.3], np.linspace(0.1, 0.9, 50)])
+def test_a_propensity_to_treat_is_told_from_that_of_the_action_taken(chances):
+    random = np.random.default_rng(0)
+    chance = random.choice(chances, 3000)
+    rows = pd.DataFrame({"age": 1, "reward": 0, "action": 1 * (random.random(3000) < chance)})
+    right = rows.assign(propensity=np.where(rows["action"], chance, 1 - chance))
+    cb.io.read_decisions(right, features=["age"])
+    with pytest.warns(UserWarning, match="propensity to treat"):
+        cb.io.read_decisions(rows.assign(propensity=chance), features=["age"])
+
+
 def test_open_bandit_pipeline():
     every = np.array([[0.2, 0.8], [0.6, 0.4]])
     feedback = {"n_rounds": 2, "n_actions": 2, "context": np.eye(2), "action": np.array([1, 0])}

@@ -106,3 +106,10 @@ def test_bad_requests(options, message):
     data = world.dataset(world.every_episode(1), single=True)
     with pytest.raises(ValueError, match=message):
         improve(data, table, jnp.zeros((2, 3)), KEY, return_range=RANGE, **options)
+
+
+@pytest.mark.slow
+def test_the_policy_goes_on_exploring():
+    data = Dataset(0 * ROWS, ROWS % 2, 1.0 * (ROWS % 2), np.full(400, 0.5))
+    found = improve(data, table, jnp.zeros((400, 2)), KEY, return_range=(0, 1))
+    assert 1e-3 < jax.nn.softmax(found.params[0])[0] < 0.05

@@ -1,0 +1,110 @@
+"""The policies that a log with features is asked about, as their chances of its logged actions."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from confbound.io._cells import positions
+from confbound.io._decisions import Logged, read_logged
+from confbound.io._doubts import action_in
+from confbound.io._features import column_of, holds_numbers
+from confbound.io._files import listing
+from confbound.io._formats import TABLE_ENDINGS, ending
+from confbound.io._headings import Names
+from confbound.io._rows import Table
+from confbound.io._rules import Rule, read_rule
+
+_ROUNDED_SUM = 1.01
+
+
+def read_judged(
+    source: Table, names: Names, policies: Sequence[str], categorical: Sequence[str]
+) -> tuple[Logged, np.ndarray]:
+    """A log, and each policy's probability of each logged action, as `[rows, policies]`.
+
+    A policy is a file of weights, a heading, `probability=HEADING`, `action=HEADING`, or a list of
+    `LABEL=HEADING` between commas.
+    """
+    rules = {name: read_rule(name) for name in policies if ending(name) in TABLE_ENDINGS}
+    given = {name: _headings_in(name) for name in policies if name not in rules}
+    features = [feature for rule in rules.values() for feature in rule.features]
+    columns = [heading for headings in given.values() for heading in headings.values()]
+    beside = dict.fromkeys(features, "feature") | dict.fromkeys(columns, "policy")
+    logged = read_logged(source, names, [], categorical=categorical, beside=beside)
+    chances = [
+        _by_rule(logged, rules[x]) if x in rules else _in_columns(logged, given[x])
+        for x in policies
+    ]
+    return logged, np.stack(chances, 1)
+
+
+def _headings_in(policy: str) -> dict[str, str]:
+    """By what each holds. An empty key leaves that open."""
+    if "=" not in policy:
+        return {"": policy}
+    parts = (part.partition("=") for part in policy.split(","))
+    return {key.strip(): heading.strip() for key, _, heading in parts}
+
+
+def _by_rule(logged: Logged, rule: Rule) -> np.ndarray:
+    data, sheet = logged.data, logged.sheet
+    if data.action_labels is None or set(data.action_labels).isdisjoint(rule.actions):
+        raise ValueError(f"{sheet.origin} shows none of the policy's actions.")
+    place = positions(data.action_labels, rule.actions)[np.asarray(data.action)]
+    return np.where(place < 0, 0, rule.probabilities(sheet)[np.arange(len(place)), place])
+
+
+def _in_columns(logged: Logged, headings: dict[str, str]) -> np.ndarray:
+    (kind, heading), *others = headings.items()
+    kind = kind or _kind_of(logged, heading)
+    if kind == "probability" and not others:
+        return _probabilities(logged, heading)
+    if (labels := logged.data.action_labels) is None:
+        raise ValueError(
+            f"{logged.sheet.origin} has a continuous action, so a policy must be one column: its "
+            "density at each logged action."
+        )
+    if kind != "action" or others:
+        return _by_action(logged, headings, labels)
+    chosen = logged.sheet.match(column_of(heading), labels)
+    if (chosen < 0).all():
+        raise ValueError(f"{logged.sheet.origin}: {heading!r} has none of {listing(labels)}.")
+    return 1.0 * (chosen == np.asarray(logged.data.action))
+
+
+def _kind_of(logged: Logged, heading: str) -> str:
+    """A column that is misread here could certify a worse policy, so doubt is an error."""
+    sheet, labels = logged.sheet, logged.data.action_labels or ()
+    if not holds_numbers(sheet, column_of(heading)):
+        return "action"
+    if (label := action_in(heading, labels)) is not None:
+        other = f"{label}={heading} if it is that of {label!r}"
+    elif (sheet.match(column_of(heading), labels) >= 0).all():
+        other = f"action={heading} if it is the action to take"
+    else:
+        return "probability"
+    raise ValueError(
+        f"{sheet.origin}: say what the column {heading!r} holds. Write probability={heading} if it "
+        f"is the policy's probability of each row's logged action, or {other}."
+    )
+
+
+def _by_action(logged: Logged, headings: dict[str, str], labels: Sequence[str]) -> np.ndarray:
+    """One action may be left out, and gets the rest."""
+    if len(absent := [label for label in labels if label not in headings]) > 1:
+        raise ValueError(
+            f"{logged.sheet.origin}: the policy has no column for the actions {listing(absent)}. "
+            "Write LABEL=HEADING, between commas, for all but one of them."
+        )
+    chances = {label: _probabilities(logged, heading) for label, heading in headings.items()}
+    mass = np.sum([*chances.values()], axis=0)
+    logged.sheet.refuse(mass > _ROUNDED_SUM, "the policy's probabilities sum to more than 1.")
+    table = np.stack([chances.get(label, np.maximum(1 - mass, 0)) for label in labels], 1)
+    return table[np.arange(len(mass)), logged.data.action] / np.maximum(mass, 1)
+
+
+def _probabilities(logged: Logged, heading: str) -> np.ndarray:
+    chances = logged.sheet.numbers(column_of(heading), "action probability")[0]
+    most = np.inf if logged.data.action_labels is None else 1
+    logged.sheet.refuse((chances < 0) | (chances > most), f"the {heading!r} is not a probability.")
+    return chances
