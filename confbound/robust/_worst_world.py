@@ -271,7 +271,7 @@ def _loss(space: _Space, point: Sides, met: _Outcome, expected: _Outcome) -> Flo
     # This is not 0 at the states from which the model may never end.
     residual = (space.pairs.policy * q).sum(-1) - expected.v
     if space.mdp.average:
-        residual -= expected.earned[:, None]
+        residual -= expected.expected_return[:, None]
     surprise = ((world - space.rows) * expected.worth).sum(-1) + residual[..., None]
     before, after = met.visits * surprise
     return before - after

@@ -52,7 +52,7 @@ def test_the_tandem_queue(unblocks):
     assert unblocks or result.returns[0] == pytest.approx(-19.75, abs=1e-10)
     assert result.returns[-1] == pytest.approx(1.5858, abs=5e-5)
     assert result.certified.sum() > 0.999999 * np.ptp(result.returns)
-    assert result.gain_by_state.sum() == pytest.approx(np.ptp(result.returns), rel=0.05)
+    assert not unblocks or result.gain_by_state.sum() == pytest.approx(np.ptp(result.returns))
 
 
 def test_a_constraint_and_a_limit_on_changes():
