@@ -60,7 +60,8 @@ def _or_without_bias(side: Baseline, payments: Payments) -> Baseline:
 
     def width(side: Baseline) -> Array:
         least, greatest = side.clock.rates(side.residual)
-        return greatest - least + 2 * residual_error(side)
+        # Twice for the two ends, and again for the rest of the allowance.
+        return greatest - least + 4 * residual_error(side)
 
     options = ((x.residual, x.scale) for x in (side, plain))
     residual, scale = select(width(side) <= width(plain), *options)
