@@ -39,13 +39,16 @@ def main() -> None:
     entries = np.array(config.probability).ravel(), np.array(config.next_state).ravel()
     moves = sparse.csr_array((*entries, slots * np.arange(reward.size + 1)), (reward.size, SIZE**2))
     moves.eliminate_zeros()
-    peer = timed(lambda: policy_iteration(moves, reward, choice), 9)
-    rows = [["SciPy's policy iteration", f"{peer.result:.6f}", "", duration(peer.seconds), "1.0x"]]
-    for name, repeats in ("improve, first call", 1), ("improve", 9):
-        (returns, certified), seconds, *_ = timed(lambda: _improved(mdp, *start), repeats)
-        share = f"{certified.sum() / np.ptp(returns):.7%}"
-        ratio = f"{seconds / peer.seconds:.1f}x"
-        rows.append([name, f"{returns[-1]:.6f}", share, duration(seconds), ratio])
+    calls = lambda: policy_iteration(moves, reward, choice), lambda: _improved(mdp, *start)
+    (best, *_), ((returns, certified), first, *_) = (timed(call, 1) for call in calls)
+    # By turns, so that both meet the same load.
+    peer, ours = np.median([[timed(call, 1).seconds for call in calls] for _ in range(51)], 0)
+    found = f"{returns[-1]:.6f}", f"{certified.sum() / np.ptp(returns):.7%}"
+    rows = [
+        ["SciPy's policy iteration", f"{best:.6f}", "", duration(peer), "1.0x"],
+        ["improve", *found, duration(ours), f"{ours / peer:.1f}x"],
+        ["its first call", *found, duration(first), f"{first / peer:.0f}x"],
+    ]
     show("6,400 states", ["method", "gain", "certified", "time", "over the peer"], rows)
 
 

@@ -34,9 +34,7 @@ def gain_by_state(start: Evaluation, end: Evaluation) -> ByState | None:
     forwards = new.visits * old.advantage_of(new.policy)
     backwards = -old.visits * new.advantage_of(old.policy)
     is_visited = old.visits + new.visits > 0
-    is_split = any(
-        x.gains is not None and np.ptp(x.gains[is_visited]) > x.noise for x in (old, new)
-    )
+    is_split = any(np.any(x.gains) and np.ptp(x.gains[is_visited]) > x.noise for x in (old, new))
     return (forwards + backwards) / 2 if old.valid and not is_split else None
 
 

@@ -18,6 +18,7 @@ from confbound.values import (
     Evaluation,
     baseline_of,
     evaluate_quietly,
+    foreseeing,
     recompilation_error,
     reconfigured,
 )
@@ -92,7 +93,7 @@ class Judge:
         after = evaluate_quietly(before.mdp, self.family(params), like=before)
         after = reconfigured(after, self.start.evaluation.pair.config)
         reached = self._iterate(params, after)
-        gross = self.bound(before, after.pair)
+        gross = self.bound(foreseeing(before, after), after.pair)
         certificate, lower = net_certificate(
             self.requirements, gross, before, current.cost, reached.cost
         )

@@ -52,6 +52,7 @@ class Values(NamedTuple):
         v: It is -inf where the policy may never end.
         noise: Advantages within this may be rounding.
         gains: For the average reward, each state's gain less the scalar `gain`. `v` is the bias.
+            Otherwise both are 0.
     """
 
     policy: Policy
@@ -60,13 +61,13 @@ class Values(NamedTuple):
     visits: ByState
     noise: float
     valid: bool
-    gains: Any = None
+    gains: Any = 0.0
     gain: float = 0.0
 
     @staticmethod
     def of(evaluation: Evaluation) -> "Values":
         baseline = baseline_of(evaluation)
-        scale, gains, gain = float(baseline.scale), None, 0.0
+        scale, gains, gain = float(baseline.scale), 0.0, 0.0
         if isinstance(baseline.clock, LongRun):
             scale = max(scale, float(np.abs(baseline.q).max()))
             gains, gain = np.asarray(baseline.clock.outlook.gains), float(baseline.critic.offset)
@@ -155,13 +156,13 @@ class Tables:
         visits = np.where(ending & visited, solution.visits, 0).astype(float).clip(0)
         noise = _NOISE_EPSILONS * float(np.finfo(dtype).eps) * np.abs(q).max()
         valid = bool(np.isfinite(noise + visits.sum())) and not np.any(visited & stuck)
-        gains, gain = None, level + float(solution.drift)
+        gains, gain, drift = 0.0, 0.0, level + float(solution.drift)
         if solution.outlook is not None:
-            gains = solution.outlook.gains
+            gains, gain = solution.outlook.gains, drift
             visits /= visits.sum()
         elif mdp.terminal is None:
             steps = 1 / (1 - float(mdp.discount))
-            v = v.astype(float) + steps * gain
+            v = v.astype(float) + steps * drift
             visits *= steps / visits.sum()
         v = np.where(stuck, -np.inf, v)
         self._last = Values(policy, v, q, visits, noise, valid, gains, gain), reward
@@ -186,9 +187,9 @@ class Tables:
 
         def visit(policy: Policy) -> Visit:
             values = self.values(policy, reward)
-            q, gains = values.q, 0.0
-            if values.gains is not None:
-                q, gains = gain_first(q, self.config, values.gains), values.gain + values.gains
+            q, gains = values.q, values.gain + values.gains
+            if np.any(values.gains):
+                q = gain_first(q, self.config, values.gains)
             if (risky := self.leads_to(np.isneginf(values.v))).any():
                 # An action after which the policy may never end is worth less than any other.
                 q = np.where(risky, q.min() - np.abs(q).max() - 1, q)

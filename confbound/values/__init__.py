@@ -34,6 +34,7 @@ from confbound.values._evaluation import (
     checked_config as checked_config,
     evaluate as evaluate,
     evaluate_quietly as evaluate_quietly,
+    foreseeing as foreseeing,
     is_reconfigured as is_reconfigured,
     reconfigured as reconfigured,
     shares_config as shares_config,

@@ -100,6 +100,8 @@ class Evaluation(eqx.Module):
     _dtype: np.dtype = eqx.field(static=True)
     _max_iterations: int | None = eqx.field(static=True)
     _reconfigured: Bool[Array, ""] | np.bool = np.False_
+    # See `foreseeing`.
+    _foreseen: tuple[Pair, Solution] | None = None
 
     def __repr__(self) -> str:
         return f"Evaluation(expected_return={self.expected_return}, valid={self.valid})"
@@ -294,12 +296,26 @@ def _evaluate(
     return evaluation, likely_error
 
 
+def foreseeing(current: Evaluation, reached: Evaluation) -> Evaluation:
+    """`current`, with the solution of a candidate that has been evaluated on the same problem.
+
+    Only for the average reward are its systems the very ones that `solve_candidate` would pose.
+    """
+    _, clock, critic, *_ = reached._baseline
+    if not isinstance(clock, LongRun):
+        return current
+    parts = reached.occupancy, critic.values, critic.offset, None, None, reached.solver
+    return dataclasses.replace(current, _foreseen=(reached.pair, Solution(*parts, clock.outlook)))
+
+
 def solve_candidate(current: Evaluation, candidate: Pair, may_collapse: bool) -> Solution:
     """The candidate's chain with its advantage as the reward, rounded more than in a `Change`.
 
     For the average reward it has its own reward, since the current bias may be far larger than its.
     A bound no longer depends on its guess once that is solved for, so this has no gradient.
     """
+    if current._foreseen is not None and same_objects(current._foreseen[0], candidate):
+        return frozen(current._foreseen[1])
     is_shared = shares_config(current, candidate)
     current, candidate = frozen((current, candidate))
     mdp, (chain, _, critic, q, *_) = current.mdp, current._baseline
