@@ -8,6 +8,7 @@ import hashlib
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import confbound as cb
@@ -112,3 +113,17 @@ def test_a_released_policy_file_opens():
     problem = cb.Problem(saved.mdp, saved.family, saved.params, *labels)
     policy = cb.io.read_policy(FIXTURES / "version_1_policy.csv", problem)
     assert policy.tolist() == [[1, 0], [0.25, 0.75], [1 / 3, 2 / 3], [0, 1]]
+
+
+def test_files_of_version_3_open_whole():
+    """A machine that is serviced, for 30, on one day in eleven."""
+    problem = cb.io.load(FIXTURES / "version_3_average.npz")
+    assert problem.costs and problem.mdp.average and problem.state_labels == ("new", "worn")
+    assert float(cb.evaluate(problem.mdp, problem.pair).expected_return) == pytest.approx(-30 / 11)
+
+
+def test_a_released_policy_on_features_opens():
+    rows = pd.DataFrame({"age": [50, None], "plan": ["gold", "gold"]})
+    hidden = np.tanh([0.01 * 50 + 0.5 - 1, 2 + 0.5 - 1])
+    found = cb.io.apply_policy(FIXTURES / "version_3_rule.csv", rows)
+    np.testing.assert_allclose(found["call"], 1 / (1 + np.exp(1 - 3 * hidden)))

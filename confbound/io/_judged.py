@@ -99,7 +99,8 @@ def _by_action(logged: Logged, headings: dict[str, str], labels: Sequence[str]) 
     chances = {label: _probabilities(logged, heading) for label, heading in headings.items()}
     mass = np.sum([*chances.values()], axis=0)
     logged.sheet.refuse(mass > _ROUNDED_SUM, "the policy's probabilities sum to more than 1.")
-    chances |= dict.fromkeys(absent, np.maximum(1 - mass, 0))
+    for label in absent:
+        chances[label] = np.maximum(1 - mass, 0)
     table = np.stack([chances[label] for label in labels], 1)
     return table[np.arange(len(mass)), logged.data.action] / np.maximum(mass, 1)
 

@@ -1,8 +1,9 @@
 """Certificates from logs with features, in which the logger's probabilities were recorded."""
 
 from confbound.offpolicy._baseline import fit_baseline
-from confbound.offpolicy._certify import Diagnosis as Diagnosis, certify, diagnose
+from confbound.offpolicy._certify import certify
 from confbound.offpolicy._dataset import BadRow as BadRow, Dataset
+from confbound.offpolicy._diagnosis import Diagnosis as Diagnosis, diagnose
 from confbound.offpolicy._improve import improve
 from confbound.offpolicy._network import Network as Network
 from confbound.offpolicy._weights import Baseline

@@ -11,13 +11,11 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from confbound.numerics import checked_key, positive_integer
 from confbound.offpolicy._certify import (
-    Question,
     checked_question,
-    findings,
-    forecast_of,
     require_every_probability,
 )
 from confbound.offpolicy._dataset import Dataset
+from confbound.offpolicy._findings import Question, findings, forecast_of
 from confbound.offpolicy._network import Network
 from confbound.offpolicy._range import ReturnRange
 from confbound.offpolicy._ratios import Comparison, Policy, compare

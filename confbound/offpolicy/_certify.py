@@ -1,41 +1,32 @@
-"""The certificate: one policy's samples set against another's, and bets on their mean."""
+"""The certificate: its input checked, its confidence spent, and its assumptions put to the test."""
 
-import dataclasses
-import math
 import warnings
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Float, PyTree
+from jax.typing import ArrayLike
+from jaxtyping import Array, PyTree
 
 from confbound.numerics import (
     Certificate,
     Compliance,
-    Snapshot,
     as_array,
     as_floats,
     between_ends,
-    cast_floats,
     complying,
     concrete,
     finite_or_zero,
-    float_dtype,
-    for_each_row,
     frozen,
-    growth,
     known_true,
     refuse_narrowing,
     refuse_wrapping,
     snapshot,
-    violated_names,
 )
 from confbound.offpolicy._dataset import BadRow, Dataset
-from confbound.offpolicy._episodes import Episodes
-from confbound.offpolicy._range import Known, Return, ReturnRange, declared
+from confbound.offpolicy._findings import Findings, Floor, Question, findings, forecast_of
+from confbound.offpolicy._range import ReturnRange, declared
 from confbound.offpolicy._ratios import (
     LOG_CAP,
     Comparison,
@@ -47,63 +38,13 @@ from confbound.offpolicy._ratios import (
 )
 from confbound.offpolicy._weights import (
     Baseline,
-    Forecast,
-    as_logged,
-    one_step_gain,
-    weighted,
-    weights_of,
 )
 from confbound.search import Constraint, each_constraint
 from confbound.statistics import Winnings, failure_probability
 
 # How often probabilities that are right may be taken for wrong. It costs no confidence.
 _FALSE_ALARM = 1e-3
-_PROBABILITIES = "the logger's probabilities are not too small"
-
-
-class Floor(NamedTuple):
-    """A level for the candidate's return under other logged rewards."""
-
-    task: Return
-    at_least: Array
-
-
-class Question(eqx.Module):
-    """All that a candidate is judged by."""
-
-    data: Dataset
-    policy: Snapshot
-    current: PyTree | None
-    task: Return
-    floors: tuple[Floor, ...]
-    failure: Array
-
-
-class Evidence(NamedTuple):
-    """Samples for a quantity that is to be shown positive, in units that put their floor at -1."""
-
-    winnings: Winnings
-    unit: Array
-    mean: Array
-
-    def lower(self, failure: Array) -> Array:
-        bound = self.winnings.lower_bound(failure)
-        # For the differences and the division that made the samples, their floor, the product
-        # here, and a certificate's storing of its middle and its half-width.
-        return self.unit * (bound - frozen(growth(64, bound.dtype) * (1 + jnp.abs(bound))))
-
-    def forecast(self, episodes: ArrayLike) -> "Evidence":
-        return self._replace(winnings=self.winnings.forecast(episodes))
-
-
-class Findings(NamedTuple):
-    """What the episodes say of a candidate, before any confidence is spent on it."""
-
-    gain: Evidence
-    loss: Evidence
-    floors: tuple[Evidence, ...]
-    weights: Float[Array, " n"]
-    outside: Array
+PROBABILITIES = "the logger's probabilities are not too small"
 
 
 def certify(
@@ -227,73 +168,6 @@ def require_every_probability(data: Dataset) -> None:
         )
 
 
-def forecast_of(data: Dataset, baseline: Baseline | None) -> Forecast | None:
-    if baseline is None:
-        return None
-    values = for_each_row(_value_at, (baseline.value,), (data.observation,))
-    return Forecast(data.episodes.arranged(values), baseline.budget)
-
-
-def _value_at(value: Callable[[PyTree], ArrayLike], observation: PyTree) -> Array:
-    return jnp.asarray(value(observation), float).reshape(())
-
-
-def findings(question: Question, comparison: Comparison, forecast: Forecast | None) -> Findings:
-    episodes = question.data.episodes
-    dtype = float_dtype(question.task.reward, comparison.candidate.log)
-    comparison = cast_floats(episodes.arranged(comparison), dtype)
-    forecast = cast_floats(forecast, dtype)
-    task, known, outside = _along(episodes, question.task, dtype)
-    candidate, current, distance = comparison[:3]
-    weights = weights_of(episodes, candidate)
-
-    if current is not None and distance is not None and forecast is None:
-        gains = one_step_gain(task, known, candidate, current, distance)
-        losses = one_step_gain(task, known, current, candidate, distance)
-        reach = task.width
-    else:
-        new = weighted(episodes, task, known, candidate, weights, forecast)
-        old = as_logged(task, known)
-        if current is not None:
-            old = weighted(episodes, task, known, current, weights_of(episodes, current), forecast)
-        gains = new.above_least + old.below_greatest - task.width
-        losses = old.above_least + new.below_greatest - task.width
-        reach = task.width + new.budget + old.budget
-
-    floors = []
-    for other, at_least in question.floors:
-        other, other_known, other_outside = _along(episodes, other, dtype)
-        above = weighted(episodes, other, other_known, candidate, weights).above_least
-        floors.append(_above_level(episodes, above, at_least - other.least, other.width))
-        outside |= other_outside
-    gain, loss = _evidence(episodes, gains, reach), _evidence(episodes, losses, reach)
-    return Findings(gain, loss, tuple(floors), weights, outside)
-
-
-def _along(episodes: Episodes, task: Return, dtype: DTypeLike) -> tuple[Return, Known, Array]:
-    """The task and what is known of it, in this dtype, and the rows that contradict its range."""
-    known = frozen(task.known(episodes))
-    outside = ~(known.floor <= known.ceiling)
-    return (
-        cast_floats(task, dtype),
-        cast_floats(jax.tree.map(finite_or_zero, known), dtype),
-        outside,
-    )
-
-
-def _evidence(episodes: Episodes, samples: Float[Array, " n"], reach: Array) -> Evidence:
-    """For samples that are never below `-reach`, but for its rounding."""
-    unit = frozen(reach)
-    samples = jnp.where(episodes.is_last, finite_or_zero(samples / unit), 0)
-    samples = jnp.where(samples < -1, -1, samples)
-    return Evidence(Winnings.on(samples, episodes.count), unit, unit * episodes.mean(samples))
-
-
-def _above_level(episodes: Episodes, above: Array, level: Array, width: Array) -> Evidence:
-    """A level at or below the range's least holds anyway, but the bets need some scale."""
-    return _evidence(episodes, above - level, jnp.maximum(jnp.abs(level), width / 2**14))
-
-
 @eqx.filter_jit
 def _certificate(
     question: Question, comparison: Comparison, baseline: Baseline | None
@@ -307,7 +181,7 @@ def _certificate(
 
     policies = [x for x in (comparison.candidate, comparison.current) if x is not None]
     violated = {
-        _PROBABILITIES: jnp.stack([_mean_is_above_one(ratios) for ratios in policies]).any(),
+        PROBABILITIES: jnp.stack([_mean_is_above_one(ratios) for ratios in policies]).any(),
         "the policy gives a distribution": jnp.isnan(sum(x.log for x in policies)).any(),
         "the policy has each logged action": ~comparison.is_known_action.all(),
         "return_range": found.outside.any(),
@@ -371,89 +245,3 @@ def _details(
         ),
         "sums_to_one": comparison.sums_to_one.all(),
     }
-
-
-@dataclasses.dataclass(frozen=True)
-class Diagnosis:
-    """A certificate, and what stands in its way. Only the certificate has a guarantee.
-
-    Attributes:
-        episodes: How many judged the candidate.
-        effective_episodes: How many unweighted episodes they are worth.
-        unsupported: The candidate's chance, in a row, of an action that the logger never takes
-            there, or that of `current` if it is greater. Without the probability of every action,
-            it is a noisy estimate.
-        cut_short: The share of the episodes that did not terminate.
-        at_worst, at_best: Where the ends would lie with endless episodes like these.
-        episodes_needed: About how many would settle the sign. None if no number would.
-    """
-
-    certificate: Certificate
-    episodes: int
-    effective_episodes: float
-    unsupported: float
-    cut_short: float
-    at_worst: float
-    at_best: float
-    episodes_needed: int | None
-
-    @staticmethod
-    def of(certificate: Certificate) -> "Diagnosis":
-        names = [field.name for field in dataclasses.fields(Diagnosis)[1:]]
-        figures = {name: certificate.details[name].item() for name in names}
-        needed = figures["episodes_needed"]
-        figures["episodes_needed"] = math.ceil(needed) if math.isfinite(needed) else None
-        return Diagnosis(certificate, **figures)
-
-    def __str__(self) -> str:
-        if _PROBABILITIES in (violated := violated_names(self.certificate)):
-            return (
-                "The certificate does not apply: the weights average more than 1. So the logger's "
-                "probabilities are too small, or the policy's are not those of the logged actions, "
-                "or the policy was fitted to these episodes."
-            )
-        margins = () if (met := self.certificate.compliance) is None else met.margins.tolist()
-        unmet = [
-            f"The return under constraints[{i}] may be {-margin:.3g} below its level."
-            for i, margin in enumerate(margins)
-            if -math.inf < margin < 0
-        ]
-        if violated:
-            cause = f"The certificate does not apply. It could not show: {', '.join(violated)}."
-            return " ".join([cause, *unmet])
-        sentences = [
-            *unmet,
-            f"Once weighted, the {self.episodes:,} episodes are worth about "
-            f"{self.effective_episodes:,.0f}.",
-            f"About {self.unsupported:.1%} of the policy's choices are actions that the logger "
-            f"never takes there, and {self.cut_short:.1%} of the episodes were cut short. Both "
-            "count at the worst of the range.",
-        ]
-        if self.certificate.lower <= 0 <= self.certificate.upper:
-            needed = self.episodes_needed
-            amount = "No number of" if needed is None else f"About {needed:,}"
-            sign = "" if needed is None else ", as a gain" if self.at_worst > 0 else ", as a loss"
-            sentences.append(f"{amount} episodes like these would settle the sign{sign}.")
-        return " ".join(sentences)
-
-
-def diagnose(data: Dataset, policy: Policy, params: PyTree, **options: Any) -> Diagnosis:
-    """`certify`, with the reasons for the width of its interval. It takes the same arguments.
-
-    Returns:
-        An object that prints as advice. It has the `certificate`, the number of `episodes`, the
-        `effective_episodes` that their weights leave, the candidate's `unsupported` mass on actions
-        that the logger never takes, the share of episodes that were `cut_short`, the mean gains
-        `at_worst` and `at_best`, and the `episodes_needed` to settle the sign, or None.
-
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> import confbound as cb
-        >>> lever = jnp.arange(20) % 2
-        >>> data = cb.offpolicy.Dataset(jnp.zeros(20), lever, 1.0 * lever, jnp.full(20, 0.5))
-        >>> logits = jnp.log(jnp.array([0.4, 0.6]))
-        >>> why = cb.offpolicy.diagnose(data, lambda x, seen: x, logits, return_range=(0, 1))
-        >>> bool(why.certificate.improves), why.episodes_needed
-        (False, 48)
-    """
-    return Diagnosis.of(certify(data, policy, params, **options))

@@ -20,15 +20,13 @@ from confbound.numerics import (
 )
 from confbound.offpolicy._baseline import fitted
 from confbound.offpolicy._certify import (
-    Diagnosis,
-    Question,
     checked_question,
-    findings,
-    forecast_of,
     judge,
     require_every_probability,
 )
 from confbound.offpolicy._dataset import Dataset, refuse_going_back
+from confbound.offpolicy._diagnosis import Diagnosis
+from confbound.offpolicy._findings import Question, findings, forecast_of
 from confbound.offpolicy._range import Return, ReturnRange
 from confbound.offpolicy._ratios import Policy, compare
 from confbound.offpolicy._weights import Baseline

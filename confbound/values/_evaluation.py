@@ -292,6 +292,7 @@ def _evaluate(
         _premises=_premises(mdp, pair, fields["occupancy"]),
         _dtype=baseline.q.dtype,
         _max_iterations=max_iterations,
+        _foreseen=None,
     )
     return evaluation, likely_error
 

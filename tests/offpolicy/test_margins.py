@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax, logsumexp, softmax
 
-from confbound.offpolicy import Dataset, _certify, _range, _ratios, _weights
+from confbound.offpolicy import Dataset, _findings, _range, _ratios, _weights
 from confbound.statistics import Winnings, _betting
 
 pytestmark = [pytest.mark.optimised, pytest.mark.usefixtures("in_32_bits")]
@@ -85,5 +85,5 @@ def test_the_winnings():
 def test_the_ends_in_units_of_return():
     won, units = Winnings.on(jnp.asarray(draw(0, 0, 1)), ROWS), draw(1, 1, 9)
     failure = jnp.array(0.05)
-    ends = _certify.Evidence(won, jnp.asarray(units), jnp.zeros(())).lower(failure)
+    ends = _findings.Evidence(won, jnp.asarray(units), jnp.zeros(())).lower(failure)
     assert (wide(ends) <= wide(units) * float(won.lower_bound(failure))).all()

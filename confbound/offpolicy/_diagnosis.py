@@ -1,0 +1,103 @@
+"""Why a certificate from a log is as wide as it is."""
+
+import dataclasses
+import math
+from typing import Any
+
+from jaxtyping import PyTree
+
+from confbound.numerics import (
+    Certificate,
+    violated_names,
+)
+from confbound.offpolicy._certify import PROBABILITIES, certify
+from confbound.offpolicy._dataset import Dataset
+from confbound.offpolicy._ratios import (
+    Policy,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Diagnosis:
+    """A certificate, and what stands in its way. Only the certificate has a guarantee.
+
+    Attributes:
+        episodes: How many judged the candidate.
+        effective_episodes: How many unweighted episodes they are worth.
+        unsupported: The candidate's chance, in a row, of an action that the logger never takes
+            there, or that of `current` if it is greater. Without the probability of every action,
+            it is a noisy estimate.
+        cut_short: The share of the episodes that did not terminate.
+        at_worst, at_best: Where the ends would lie with endless episodes like these.
+        episodes_needed: About how many would settle the sign. None if no number would.
+    """
+
+    certificate: Certificate
+    episodes: int
+    effective_episodes: float
+    unsupported: float
+    cut_short: float
+    at_worst: float
+    at_best: float
+    episodes_needed: int | None
+
+    @staticmethod
+    def of(certificate: Certificate) -> "Diagnosis":
+        names = [field.name for field in dataclasses.fields(Diagnosis)[1:]]
+        figures = {name: certificate.details[name].item() for name in names}
+        needed = figures["episodes_needed"]
+        figures["episodes_needed"] = math.ceil(needed) if math.isfinite(needed) else None
+        return Diagnosis(certificate, **figures)
+
+    def __str__(self) -> str:
+        if PROBABILITIES in (violated := violated_names(self.certificate)):
+            return (
+                "The certificate does not apply: the weights average more than 1. So the logger's "
+                "probabilities are too small, or the policy's are not those of the logged actions, "
+                "or the policy was fitted to these episodes."
+            )
+        margins = () if (met := self.certificate.compliance) is None else met.margins.tolist()
+        unmet = [
+            f"The return under constraints[{i}] may be {-margin:.3g} below its level."
+            for i, margin in enumerate(margins)
+            if -math.inf < margin < 0
+        ]
+        if violated:
+            cause = f"The certificate does not apply. It could not show: {', '.join(violated)}."
+            return " ".join([cause, *unmet])
+        sentences = [
+            *unmet,
+            f"Once weighted, the {self.episodes:,} episodes are worth about "
+            f"{self.effective_episodes:,.0f}.",
+            f"About {self.unsupported:.1%} of the policy's choices are actions that the logger "
+            f"never takes there, and {self.cut_short:.1%} of the episodes were cut short. Both "
+            "count at the worst of the range.",
+        ]
+        if self.certificate.lower <= 0 <= self.certificate.upper:
+            needed = self.episodes_needed
+            amount = "No number of" if needed is None else f"About {needed:,}"
+            sign = "" if needed is None else ", as a gain" if self.at_worst > 0 else ", as a loss"
+            sentences.append(f"{amount} episodes like these would settle the sign{sign}.")
+        return " ".join(sentences)
+
+
+def diagnose(data: Dataset, policy: Policy, params: PyTree, **options: Any) -> Diagnosis:
+    """`certify`, with the reasons for the width of its interval. It takes the same arguments.
+
+    Returns:
+        An object that prints as advice. It has the `certificate`, the number of `episodes`, the
+        `effective_episodes` that their weights leave, the candidate's `unsupported` mass on actions
+        that the logger never takes, the share of episodes that were `cut_short`, the mean gains
+        `at_worst` and `at_best`, and the `episodes_needed` to settle the sign, or None.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import confbound as cb
+        >>> lever = jnp.arange(20) % 2
+        >>> data = cb.offpolicy.Dataset(jnp.zeros(20), lever, 1.0 * lever, jnp.full(20, 0.5))
+        >>> logits = jnp.log(jnp.array([0.4, 0.6]))
+        >>> why = cb.offpolicy.diagnose(data, lambda x, seen: x, logits, return_range=(0, 1))
+        >>> bool(why.certificate.improves), why.episodes_needed
+        (False, 48)
+    """
+    return Diagnosis.of(certify(data, policy, params, **options))
