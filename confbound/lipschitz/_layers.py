@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from jaxtyping import Array, Float
 
-from confbound.lipschitz._walk import Symbol, evaluated, walk
+from confbound.lipschitz._walk import Symbol, evaluated, is_impure, walk
 from confbound.numerics import FULL, concrete, finite_or_zero, growth, round_up
 
 
@@ -124,7 +124,7 @@ def layers_of(
 
 
 def _operations(function: Callable[[Array], Any], like: Any) -> list[_Operation] | None:
-    """Those that depend on the input, if the last of them gives the only result."""
+    """Those that lead from the input to the result, if there is one result."""
     operations = []
 
     def record(equation: JaxprEqn, operands: list[Any]) -> list[_Result]:
@@ -134,11 +134,24 @@ def _operations(function: Callable[[Array], Any], like: Any) -> list[_Operation]
     program = jax.make_jaxpr(lambda x: function(x))(like)
     with jax.ensure_compile_time_eval():
         results = walk(program, [_Result(-1)], record)
-    is_chain = len(results) == 1 and isinstance(results[0], _Result)
-    is_chain = is_chain and results[0].place == len(operations) - 1
-    return (
-        operations if is_chain and all(len(x.equation.outvars) == 1 for x in operations) else None
-    )
+    is_plain = all(len(x.equation.outvars) == 1 and not is_impure(x.equation) for x in operations)
+    if not (is_plain and len(results) == 1 and isinstance(results[0], _Result)):
+        return None
+    return _leading_to(results[0], operations)
+
+
+def _leading_to(result: _Result, operations: list[_Operation]) -> list[_Operation]:
+    """Without those that only a derivative rule would read."""
+    needed = {result}
+    for place in range(result.place, -1, -1):
+        if _Result(place) in needed:
+            needed |= {x for x in operations[place].operands if isinstance(x, _Result)}
+    places = sorted(x.place for x in needed if x.place >= 0)
+    renumbered = {_Result(old): _Result(new) for new, old in enumerate([-1, *places], -1)}
+    return [
+        _Operation(equation, [renumbered[x] if isinstance(x, _Result) else x for x in operands])
+        for equation, operands in (operations[place] for place in places)
+    ]
 
 
 def _shape(operation: _Operation) -> jax.ShapeDtypeStruct:
@@ -162,7 +175,7 @@ def _outlines(shape: tuple[int, ...], dtype: Any) -> list[tuple[Activation, list
     if not jnp.issubdtype(dtype, jnp.floating):
         return []
     outlines = [(x, _outline(_operations(x.function, like) or [], 0)) for x in ACTIVATIONS]
-    return sorted(outlines, key=lambda item: -len(item[1]))
+    return sorted((item for item in outlines if item[1]), key=lambda item: -len(item[1]))
 
 
 def _outline(operations: Sequence[_Operation], first: int) -> list[Any]:

@@ -11,6 +11,7 @@ from flax import nnx
 import confbound as cb
 from confbound.continuous import lipschitz_bound, shift_bound
 from confbound.lipschitz import function
+from confbound.lipschitz._layers import layers_of
 from tests.soak_function import soak
 
 KEY = jax.random.key(0)
@@ -161,3 +162,13 @@ def test_bad_input():
     with pytest.raises(ValueError, match="f must be a function"):
         function(np.eye(2), 0, 1)
     assert jax.jit(lambda low: cb.lipschitz.function(jnp.sin, low, 0, boxes=1))(1.0) == (0, np.inf)
+
+
+def test_a_result_that_only_a_derivative_reads_is_no_layer():
+    @jax.custom_jvp
+    def with_slope(x):
+        return jnp.tanh(x), jnp.cosh(x) ** -2
+
+    with_slope.defjvp(lambda x, dx: (with_slope(*x), (with_slope(*x)[1] * dx[0], 0 * dx[0])))
+    layers = layers_of(lambda x: 3 * with_slope(2 * x)[0], jax.ShapeDtypeStruct((1,), "float32"))
+    assert [float(layer.weight[0, 0]) for layer in layers] == [2, 3]
