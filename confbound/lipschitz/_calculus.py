@@ -21,16 +21,25 @@ class Enclosure(Symbol):
         value: Floats are held in the dtype of the slopes. None for a random key, which may be any.
         slope: It has one more axis, last, for the directions.
         may_be_nan: Whether any entry may be, which no interval can say.
+        follows: Whether anything that moves went into it.
     """
 
     value: Any
     slope: Interval
     may_be_nan: Any = False
+    follows: Any = False
 
     @property
     def moves(self) -> Array:
         """Whether each entry may vary along any of the directions."""
         return ((self.slope.lower != 0) | (self.slope.upper != 0)).any(-1)
+
+    @property
+    def may_flip(self) -> Array:
+        """Whether each entry may go from -0 to 0, as 0·x does with a slope of 0."""
+        if self.value is None or not jnp.issubdtype(self.value.lower.dtype, jnp.floating):
+            return jnp.array(False)
+        return self.follows & (self.value.lower <= 0) & (self.value.upper >= 0)
 
     @property
     def is_settled(self) -> Array:

@@ -97,15 +97,20 @@ class Encloser:
         name = name_of(equation)
         operands = [self.lifted(x) for x in given]
         moves = _any([x.moves.any() for x in operands]) | is_impure(equation)
-        unknown = [self.anything(x.aval, moves) for x in equation.outvars]
+        flips = _any([x.may_flip.any() for x in operands])
+        unknown = [self.anything(x.aval, moves | flips) for x in equation.outvars]
         has_rule = name in ("scan", "cond") or not is_impure(equation)
         results = (has_rule and self._ruled(name, equation, operands, given)) or unknown
+        if (place := _divisor(name, equation)) is not None:
+            slope = iv.unbounded_where(operands[place].may_flip[..., None], results[0].slope)
+            results = [dataclasses.replace(results[0], slope=slope)]
         takes_nan = _any([x.may_be_nan for x in operands])
         results = [_after_nan(*each, takes_nan) for each in zip(results, unknown, strict=True)]
         if name not in ("scan", *_CONTINUOUS):
             is_culprit = _is_unbounded(results) & ~_is_unbounded(operands)
             self._accuse({name: is_culprit})
-        return results
+        follows = moves | _any([x.follows for x in operands])
+        return [dataclasses.replace(x, follows=follows) for x in results]
 
     def _accuse(self, blame: dict[str, Array]) -> None:
         for name, flags in blame.items():
@@ -336,14 +341,21 @@ class Encloser:
             return results[:carried], (results[carried:], inner.blame)
 
         start = operands[fixed : fixed + carried]
+        for_each_step = functools.partial(jnp.broadcast_to, shape=options["length"])
         rows = [
-            Enclosure(x.value, x.slope, jnp.broadcast_to(x.may_be_nan, options["length"]))
+            Enclosure(x.value, x.slope, *map(for_each_step, (x.may_be_nan, x.follows)))
             for x in operands[fixed + carried :]
         ]
         order = {"length": options["length"], "reverse": options["reverse"]}
         last, (stacked, blame) = jax.lax.scan(step, start, rows, **order)
         self._accuse(blame)
         return [*last, *(Enclosure(x.value, x.slope, x.may_be_nan.any()) for x in stacked)]
+
+
+def _divisor(name: str, equation: JaxprEqn) -> int | None:
+    """The operand, if any, whose zero gives an infinity of the same sign."""
+    is_inverted = name in ("pow", "rsqrt") or (name == "integer_pow" and equation.params["y"] < 0)
+    return 1 if name == "div" else 0 if is_inverted else None
 
 
 def _is_real(dtype: Any) -> bool:

@@ -172,3 +172,18 @@ def test_a_result_that_only_a_derivative_reads_is_no_layer():
     with_slope.defjvp(lambda x, dx: (with_slope(*x), (with_slope(*x)[1] * dx[0], 0 * dx[0])))
     layers = layers_of(lambda x: 3 * with_slope(2 * x)[0], jax.ShapeDtypeStruct((1,), "float32"))
     assert [float(layer.weight[0, 0]) for layer in layers] == [2, 3]
+
+
+@pytest.mark.sliced
+@pytest.mark.parametrize(
+    "jumping",
+    [
+        lambda x: jnp.arctan2(0 * x, -1.0),
+        lambda x: jnp.tanh(1 / jnp.round(x)),
+        lambda x: jnp.copysign(1.0, 0 * x),
+    ],
+)
+def test_the_sign_of_a_zero_can_make_a_jump(jumping):
+    assert abs(jumping(jnp.array(0.1)) - jumping(jnp.array(-0.1))) >= 2
+    with pytest.warns(UserWarning, match="may jump"):
+        assert function(jumping, jnp.array(-0.1), jnp.array(0.1), boxes=1).upper == np.inf
