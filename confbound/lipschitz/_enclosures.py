@@ -333,7 +333,11 @@ class Encloser:
 
     def _scan(self, equation: JaxprEqn, operands: list[Enclosure]) -> list[Enclosure]:
         options = equation.params
-        fixed, carried = options["num_consts"], options["num_carry"]
+        # Later versions of JAX group the operands in a tree.
+        if "ft_in" in options:
+            fixed, carried, _ = (len(list(x)) for x in options["ft_in"].update(operands).unpack())
+        else:
+            fixed, carried = options["num_consts"], options["num_carry"]
 
         def step(carry: list[Enclosure], rows: list[Enclosure]) -> tuple[list[Enclosure], Any]:
             inner = dataclasses.replace(self, blame={})
