@@ -84,7 +84,7 @@ def test_a_simulated_gain_that_drifts_over_a_long_episode(monkeypatch):
     monkeypatch.setattr(Experiment, "interval", lambda _, draws: [x[:, 0] for x in draws.ends])
     system = paying(lambda action: action, 1.0, time_limit=3000, constants=Constants(0.3))
     reward = jnp.array(0.3)
-    certificate = certify(system, jnp.zeros(()), reward, KEY, samples=1)
+    certificate = certify(system, jnp.zeros(()), reward, KEY, samples=1, horizon=3000)
     assert certificate.lower <= 3000 * wide(reward) <= certificate.upper
 
 
