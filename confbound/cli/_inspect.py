@@ -26,7 +26,7 @@ from confbound.cli._sources import (
 )
 from confbound.cli._terminal import wait_for
 from confbound.lipschitz import contraction_margin
-from confbound.model import Problem, classes_of, live_states
+from confbound.model import LongRun, live_states
 from confbound.numerics import violated_names
 from confbound.optimize import policy_gap
 from confbound.values import Evaluation, baseline_of, evaluate
@@ -122,7 +122,7 @@ def _add_model(report: Report, model: Model) -> None:
     add_gap(report, wait_for("Bounding the policy gap", lambda: policy_gap(current)), model.caveat)
     report.record(lipschitz=dict.fromkeys(_SYMBOLS), contraction=None, hypothesis_holds=None)
     if problem.mdp.average:
-        _add_classes(report, problem, current)
+        _add_classes(report, current)
     elif problem.mdp.terminal is None:
         _add_constants(report, current)
     else:
@@ -141,8 +141,10 @@ def _add_model(report: Report, model: Model) -> None:
     )
 
 
-def _add_classes(report: Report, problem: Problem, current: Evaluation) -> None:
-    classes = classes_of(problem.mdp, baseline_of(current).chain)
+def _add_classes(report: Report, current: Evaluation) -> None:
+    clock = baseline_of(current).clock
+    assert isinstance(clock, LongRun)
+    classes = clock.outlook.classes
     count, states = len(np.unique(classes.root[classes.settled])), int(classes.settled.sum())
     text = f"{count:,} can be reached, with {states:,} of the states"
     report.fact("Closed classes", text, classes=count, recurrent_states=states)

@@ -10,10 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from confbound.numerics import checked_key, positive_integer
-from confbound.offpolicy._certify import (
-    checked_question,
-    require_every_probability,
-)
+from confbound.offpolicy._certify import checked_question, require_every_probability
 from confbound.offpolicy._dataset import Dataset
 from confbound.offpolicy._findings import Question, findings, forecast_of
 from confbound.offpolicy._network import Network

@@ -36,9 +36,7 @@ from confbound.offpolicy._ratios import (
     compare,
     reader_of,
 )
-from confbound.offpolicy._weights import (
-    Baseline,
-)
+from confbound.offpolicy._weights import Baseline
 from confbound.search import Constraint, each_constraint
 from confbound.statistics import Winnings, failure_probability
 
@@ -179,7 +177,7 @@ def _certificate(
     lower = found.gain.lower(failure / 2)
     upper = -found.loss.lower(failure / 2)
 
-    policies = [x for x in (comparison.candidate, comparison.current) if x is not None]
+    policies = comparison.policies
     violated = {
         PROBABILITIES: jnp.stack([_mean_is_above_one(ratios) for ratios in policies]).any(),
         "the policy gives a distribution": jnp.isnan(sum(x.log for x in policies)).any(),
@@ -227,9 +225,9 @@ def _details(
     question: Question, comparison: Comparison, found: Findings, failure: Array
 ) -> dict[str, Any]:
     episodes = question.data.episodes
-    sides = [x for x in (comparison.candidate, comparison.current) if x is not None]
     covered = [
-        jnp.exp(jnp.minimum(x.log, LOG_CAP)) if x.covered is None else x.covered for x in sides
+        jnp.exp(jnp.minimum(x.log, LOG_CAP)) if x.covered is None else x.covered
+        for x in comparison.policies
     ]
     weight, square = episodes.mean(found.weights), episodes.mean(found.weights**2)
     return {

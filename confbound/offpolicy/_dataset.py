@@ -42,6 +42,8 @@ class Dataset(eqx.Module):
     share a customer or a patient are one episode. An episode's rows run from its first step with
     none missing, and only its end may be cut off.
 
+    What `episodes`, `time` and `take` hold or return is not a stable interface.
+
     Args:
         observation: `[n, ...]`, or a dict or tuple of such arrays, as recorded before the action.
         action: Integers from 0 for a choice, and floats for a continuous action, as drawn before

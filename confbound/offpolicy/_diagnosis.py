@@ -6,15 +6,10 @@ from typing import Any
 
 from jaxtyping import PyTree
 
-from confbound.numerics import (
-    Certificate,
-    violated_names,
-)
+from confbound.numerics import Certificate, violated_names
 from confbound.offpolicy._certify import PROBABILITIES, certify
 from confbound.offpolicy._dataset import Dataset
-from confbound.offpolicy._ratios import (
-    Policy,
-)
+from confbound.offpolicy._ratios import Policy
 
 
 @dataclasses.dataclass(frozen=True)

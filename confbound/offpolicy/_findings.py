@@ -21,9 +21,7 @@ from confbound.numerics import (
 from confbound.offpolicy._dataset import Dataset
 from confbound.offpolicy._episodes import Episodes
 from confbound.offpolicy._range import Known, Return
-from confbound.offpolicy._ratios import (
-    Comparison,
-)
+from confbound.offpolicy._ratios import Comparison
 from confbound.offpolicy._weights import (
     Baseline,
     Forecast,

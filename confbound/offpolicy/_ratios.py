@@ -67,6 +67,10 @@ class Comparison(NamedTuple):
     is_known_action: Bool[Array, " n"]
     sums_to_one: Bool[Array, " n"]
 
+    @property
+    def policies(self) -> list[Ratios]:
+        return [self.candidate] if self.current is None else [self.candidate, self.current]
+
 
 class _Chances(NamedTuple):
     """What a policy says of one row, in logarithms. `every` is None if it cannot be listed."""

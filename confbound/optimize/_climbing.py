@@ -21,7 +21,7 @@ from confbound.numerics import (
     with_slope_of,
 )
 from confbound.optimize._requirements import Requirements
-from confbound.optimize._tables import Visit, endangered, gains_by_state, policy_iteration
+from confbound.optimize._tables import Visit, endangered, long_run_gains, policy_iteration
 from confbound.search import GOOD_ENOUGH, Ascent, Height, ascend, search_sizes
 from confbound.values import (
     Critic,
@@ -137,7 +137,7 @@ class Climber(eqx.Module):
                 values,
                 following,
                 jnp.array(True),
-                gains_by_state(evaluation),
+                long_run_gains(evaluation),
             )
 
         def evaluated(free: PyTree) -> Visit:

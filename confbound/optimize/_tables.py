@@ -266,8 +266,8 @@ def endangered(evaluation: Evaluation) -> Bool[Array, " S"] | bool:
     return isinstance(clock, EpisodeClock) and clock.reach.endangered
 
 
-def gains_by_state(evaluation: Evaluation) -> Array:
-    """For the average reward, and otherwise 0."""
+def long_run_gains(evaluation: Evaluation) -> Array:
+    """From each state, for the average reward. Otherwise 0."""
     clock, critic = baseline_of(evaluation)[1:3]
     is_average = isinstance(clock, LongRun)
     return critic.offset + clock.outlook.gains if is_average else jnp.zeros_like(critic.offset)

@@ -90,7 +90,7 @@ def _log_wealth(ratios: Float[Array, " n"], counts: Float[Array, "looks n"] | No
 
 
 class Winnings(NamedTuple):
-    """What a grid of bets have won on samples x ≥ -1, in a form that serves for any mean m.
+    """What a grid of bets has won on samples x ≥ -1, in a form that serves for any mean m.
 
     The bet λ multiplies the wealth by (1 + λx) / (1 + λm). That is a constant bet like those of
     `grid_lower_bound`, and the same one where m = 0. But m drops out of the sum over the samples,
