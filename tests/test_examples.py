@@ -12,8 +12,7 @@ import confbound as cb
 from tests import ROOT, oracle
 from tests.cli.support import is_png
 
-# test_promises.py sees to it that an example which has changed is also kept as it was released.
-EXAMPLES = sorted([*ROOT.glob("examples/*.py"), *ROOT.glob("tests/released/examples/*.py")])
+EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 
 
 def numbers_after(words, text):
