@@ -105,10 +105,6 @@ def _plain_step(
     return eqx.apply_updates(params, update), state
 
 
-def both_bases(system: System) -> dict[str, System]:
-    return {"statistical": system, "estimated": dataclasses.replace(system, constants=None)}
-
-
 def jackpot(chance: float) -> tuple[System, float]:
     """Ten bets of a stake, which a rare win of 1,000 stakes ends. Gives the gain for each stake."""
     system = System(
@@ -126,13 +122,14 @@ def jackpot(chance: float) -> tuple[System, float]:
 
 @eqx.filter_jit
 def misses(
-    system: System, trials: PyTree, truth: Array, confidence: Array, samples: int, stop: bool
+    system: System, trials: PyTree, truth: Array, confidence: Array, samples: int, **options: bool
 ) -> Array:
     """How often the interval lies above the truth, and how often below."""
 
     def judge(trial: tuple[PyTree, PyTree, PRNGKeyArray]) -> tuple[Array, Array]:
-        options = {"samples": samples, "confidence": confidence, "stop_at_sign": stop}
-        certificate = cb.continuous.certify(system, *trial, **options)
+        certificate = cb.continuous.certify(
+            system, *trial, samples=samples, confidence=confidence, **options
+        )
         return certificate.lower, certificate.upper
 
     keys = jax.random.split(jax.random.key(0), len(truth))
@@ -146,18 +143,22 @@ def coverage() -> None:
     gains = np.array([linear_return(new) - linear_return(old) for old, new in steps])
     system = cb.problems.linear_system().system
     stakes = np.zeros(TRIALS), np.ones(TRIALS)
-    cases = {f"linear, {x}": (y, linear, gains, False) for x, y in both_bases(system).items()}
+    cases = {
+        "linear": (system, linear, gains, {}),
+        "linear, estimated": (system, linear, gains, {"estimate": True}),
+    }
     for chance in (0.0002, 0.001, 0.02):
         lottery, gain = jackpot(chance)
-        cases[f"jackpot at {chance}"] = lottery, stakes, np.full(TRIALS, gain), False
+        cases[f"jackpot at {chance}"] = lottery, stakes, np.full(TRIALS, gain), {}
     lottery, gain = jackpot(0.00105)
-    cases["jackpot at 0.00105, stopping at the sign"] = lottery, stakes, np.full(TRIALS, gain), True
+    stopping = lottery, stakes, np.full(TRIALS, gain), {"stop_at_sign": True}
+    cases["jackpot at 0.00105, stopping at the sign"] = stopping
     lottery, gain = jackpot(0.02)
     many = np.zeros(20 * TRIALS)
-    cases["jackpot at 0.02, more trials"] = lottery, (many, many + 1), many + gain, False
-    for name, (system, trials, truth, stop) in cases.items():
+    cases["jackpot at 0.02, more trials"] = lottery, (many, many + 1), many + gain, {}
+    for name, (system, trials, truth, options) in cases.items():
         for confidence in (0.5, 0.95):
-            high, low, void = misses(system, trials, truth, jnp.array(confidence), 1024, stop)
+            high, low, void = misses(system, trials, truth, jnp.array(confidence), 1024, **options)
             print(f"{name}, {confidence:.0%}: {high} high, {low} low, {void} void of {len(truth)}")
 
 
@@ -184,18 +185,17 @@ def thermostat() -> None:
     *_, best = plain_ascent(problem.system, problem.params, optax.sgd(0.02), 0, 3000)
     start, top = Run.measure(problem.system, [problem.params, best], 50_000).returns
     print(f"thermostat: 3,000 plain gradient steps go from {start:.3f} to {top:.3f}")
-    for basis, system in both_bases(problem.system).items():
-        paths = [certified_path(system, problem.params, seed) for seed in range(SEEDS)]
-        runs = [Run.measure(problem.system, path, 50_000) for path, _ in paths]
-        shares = [(run.returns[-1] - start) / (top - start) for run in runs]
-        gains = np.concatenate([run.gains for run in runs])
-        certified = np.concatenate([certified for _, certified in paths])
-        counts = [len(run.gains) for run in runs]
-        print(
-            f"thermostat, {basis}, 5 seeds: {min(shares):.1%} to {max(shares):.1%} of that gain in "
-            f"{min(counts)} to {max(counts)} updates; {(gains < 0).sum()} of {len(gains)} lower "
-            f"the return; a median {np.median(certified / gains):.0%} of each gain is certified"
-        )
+    paths = [certified_path(problem.system, problem.params, seed) for seed in range(SEEDS)]
+    runs = [Run.measure(problem.system, path, 50_000) for path, _ in paths]
+    shares = [(run.returns[-1] - start) / (top - start) for run in runs]
+    gains = np.concatenate([run.gains for run in runs])
+    certified = np.concatenate([certified for _, certified in paths])
+    counts = [len(run.gains) for run in runs]
+    print(
+        f"thermostat, 5 seeds: {min(shares):.1%} to {max(shares):.1%} of that gain in "
+        f"{min(counts)} to {max(counts)} updates; {(gains < 0).sum()} of {len(gains)} lower "
+        f"the return; a median {np.median(certified / gains):.0%} of each gain is certified"
+    )
 
 
 def spring() -> None:

@@ -49,7 +49,7 @@ def measured(
         visits = Model.of(mdp, each.pair.config).visits(each.pair.policy)
         returns.append((visits * np.asarray(mdp.reward)).sum() - float(cost(each.params)))
         broken += any((visits * x.reward).sum() < x.at_least for x in constraints)
-    broken += (np.diff(returns) < result.certified).sum()
+    broken += (np.diff(returns) < [claim.lower for claim in result.certificates]).sum()
     changes = (result.pair.policy != problem.pair.policy).any(1).sum()
     possible = best - returns[0]
     share = (returns[-1] - returns[0]) / possible if possible > 1e-9 else 1.0

@@ -26,8 +26,9 @@ def worst_state(current: cb.Evaluation, candidate: cb.Pair) -> cb.Certificate:
 
 problem = cb.problems.random_mdp(jax.random.key(0), states=10, actions=3)
 result = cb.improve(problem.mdp, problem.family, problem.params, bound=worst_state, max_updates=20)
-print(f"{len(result.certified)} updates, basis: {result.basis}")
-print(f"certified gain {result.certified.sum():.4f}")
+print(f"{len(result.certificates)} updates, basis: {result.basis}")
+# An estimate certifies nothing, so `result.certified` is -inf. Its claims are kept apart.
+print(f"claimed gain {sum(claim.lower for claim in result.certificates):.4f}")
 print(f"true gain {result.returns[-1] - result.returns[0]:.4f}")
 
 current = cb.evaluate(problem.mdp, problem.pair)

@@ -80,8 +80,8 @@ def maintenance(out):
 def own_bound(out):
     with jax.enable_x64(False):
         problem = cb.problems.random_mdp(jax.random.key(0), states=10, actions=3)
-    (certified,), (true,) = (numbers_after(f"{x} gain", out) for x in ("certified", "true"))
-    assert 0.1 * true < certified < 0.99 * true < 10 - oracle.solve(problem.mdp, problem.pair).J
+    (claimed,), (true,) = (numbers_after(f"{x} gain", out) for x in ("claimed", "true"))
+    assert 0.1 * true < claimed < 0.99 * true < 10 - oracle.solve(problem.mdp, problem.pair).J
     assert "basis: estimated" in out
     assert is_png("own_bound.png")
 

@@ -19,14 +19,15 @@ from confbound.cli._sources import Model, Source
 from confbound.cli._terminal import print_notice, wait_for, wait_with_progress
 from confbound.families import Family, tabular
 from confbound.model import Problem
+from confbound.numerics import is_guaranteed
 from confbound.optimize import BrokenConstraint, improve
 from confbound.search import Improvement
 
 _STOPS = {
-    "converged": "converged: no further {gain} could be certified",
+    "converged": "converged: no further {gain} could be {word}",
     "could not certify": "could not certify any policy within the limits and constraints",
     "reached max_updates": "reached the limit on updates, which --max-updates raises",
-    "interrupted": "interrupted: the updates certified so far are kept",
+    "interrupted": "interrupted: the updates {word} so far are kept",
 }
 _STOPS_ON_A_SIMULATOR = _STOPS | {
     "converged": "converged: no better candidate found",
@@ -111,8 +112,8 @@ def _make_updates(report: Report, search: Callable[..., Improvement], params: di
         latest.append(result)
         reached = f"{report.total} {report.amount(result.returns[-1])}"
         if updates := len(result.certified):
-            certified = f"certified {report.gain} {down(result.certified[-1])}"
-            print_notice(f"update {updates}: {reached}, {certified}")
+            word, gains = _claims(result)
+            print_notice(f"update {updates}: {reached}, {word} {report.gain} {down(gains[-1])}")
         else:
             print_notice(f"start: {reached}")
 
@@ -130,6 +131,13 @@ def _make_updates(report: Report, search: Callable[..., Improvement], params: di
     return latest[0]
 
 
+def _claims(result: Improvement) -> tuple[str, list[float]]:
+    """The lower end of each update's gain, and the word for it: only a guarantee is certified."""
+    if is_guaranteed(result.basis):
+        return "certified", result.certified.tolist()
+    return "claimed", [float(certificate.lower) for certificate in result.certificates]
+
+
 def _trainable(params: dict, change: Side) -> dict[str, bool] | None:
     if change is Side.both:
         return None
@@ -145,7 +153,7 @@ def _add_updates(report: Report, result: Improvement, model: Model | None) -> No
     """With no model, the returns were sampled."""
     total, gain = report.total, report.gain
     caveat = " (estimated)" if model is None else model.caveat
-    first, last, certified = result.returns[0], result.returns[-1], math.fsum(result.certified)
+    first, last = result.returns[0], result.returns[-1]
     report.fact(f"Starting {total}", report.amount(first) + caveat, returns=result.returns)
     report.fact(f"Final {total}", report.amount(last) + caveat, gain=last - first)
     scope = f"({basis_in_words(result.basis)})"
@@ -156,12 +164,16 @@ def _add_updates(report: Report, result: Improvement, model: Model | None) -> No
     else:
         label, text = gain.capitalize(), nearest(last - first) + caveat
         scope = "in every world within the error"
-    report.fact(f"Certified {gain}", f"{down(certified)} {scope}", certified_gain=certified)
+    word, gains = _claims(result)
+    whole = math.fsum(gains)
+    report.record(certified=None, certified_gain=None)
+    report.record(**{word: gains, f"{word}_gain": whole})
+    report.fact(f"{word.capitalize()} {gain}", f"{down(whole)} {scope}")
     report.fact(label, text, basis=result.basis)
-    report.fact("Updates", str(len(result.certified)), certified=result.certified)
+    report.fact("Updates", str(len(gains)))
     reason = "interrupted" if report.interrupted else result.reason
     stops = _STOPS_ON_A_SIMULATOR if model is None else _STOPS
-    report.fact("Stopped", stops.get(reason, reason).format(gain=gain), reason=reason)
+    report.fact("Stopped", stops.get(reason, reason).format(gain=gain, word=word), reason=reason)
     report.record(policy_gap=None, refused=None, samples_needed=result.samples_needed)
     if (refused := result.refused) is not None:
         text = f"a {gain} {from_to(refused)}"

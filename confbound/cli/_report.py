@@ -15,6 +15,7 @@ import confbound as cb
 from confbound._text import visible
 from confbound.cli._request import DEFAULT_CONFIDENCE, Request
 from confbound.cli._terminal import OUT, print_line, print_notice
+from confbound.numerics import is_guaranteed
 
 Panel = Callable[[Any], object]
 """Draws on the matplotlib axes that it is given."""
@@ -175,7 +176,7 @@ def basis_in_words(basis: str, confidence: float | None = None, intervals: int =
 def verdict(certificate: "cb.Certificate") -> str:
     if not certificate.applies:
         return "does not apply"
-    if certificate.basis not in ("proved", "statistical"):
+    if not is_guaranteed(certificate.basis):
         return "no guarantee"
     if float(certificate.lower) > 0:
         return "better"

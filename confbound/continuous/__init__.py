@@ -5,6 +5,7 @@ from confbound.continuous._certify import certify, certify_batch
 from confbound.continuous._derivation import constants_on_box
 from confbound.continuous._guard import guard
 from confbound.continuous._improve import improve, safe_update
+from confbound.continuous._limits import declares_limits as declares_limits
 from confbound.continuous._networks import lipschitz_bound, shift_bound
 from confbound.continuous._params import check_alike as check_alike, part_way as part_way
 from confbound.continuous._system import Constants, Problem, System

@@ -17,9 +17,9 @@ from confbound.continuous._limits import (
     NAMES,
     SMOOTHNESS,
     Limits,
-    basis_of,
     declared_limits,
     measured_limits,
+    require_limits,
     smoothness_counts,
     violated_constants,
 )
@@ -85,11 +85,12 @@ def certify(
     critic: Callable[[Any], Any] | None = None,
     stop_at_sign: bool = False,
     stop_at_width: float | None = None,
+    estimate: bool = False,
 ) -> Certificate:
     """Brackets J(new_params) - J(params), from episodes in which both get the same keys.
 
-    The basis is "statistical" if the system declares a `return_range` or enough `Constants`. Then
-    the interval holds with probability `confidence`. Otherwise it is "estimated". If an episode
+    The system must declare a `return_range` or enough `Constants`, or else it is refused. The basis
+    is "statistical": the interval holds with probability `confidence`. If an episode
     contradicts what was declared, the certificate does not apply, and its `repr` names the culprit.
     It warns if the two sides differ in something that the simulator never reads, or if noise is
     drawn from anything but the keys that the system's functions are given.
@@ -107,6 +108,8 @@ def certify(
         critic: Not used, since whole episodes need none.
         stop_at_sign: Stop as soon as the interval excludes 0.
         stop_at_width: Stop as soon as it is this narrow.
+        estimate: Gives a normal approximation, for which nothing need be declared. It misses rare
+            events, so its basis is "estimated", and it never `improves`.
 
     Returns:
         A `Certificate` about the simulator. It works under `jit`, `vmap` and `grad`, and its
@@ -121,8 +124,11 @@ def certify(
         >>> bool(certificate.improves), certificate.basis
         (True, 'statistical')
     """
-    sampling = checked_sampling(system, samples, horizon, critic, stop_at_sign, stop_at_width)
+    stopping = stop_at_sign, stop_at_width
+    sampling = checked_sampling(system, samples, horizon, critic, *stopping, estimate=estimate)
     check_params("params", params, params)
+    if not estimate:
+        require_limits(system, params)
     check_alike("new_params", params, new_params)
     check_params("new_params", new_params, params)
     failure = failure_probability(confidence)
@@ -145,6 +151,7 @@ def certify_batch(
     confidence: float = 0.95,
     stop_at_sign: bool = False,
     stop_at_width: float | None = None,
+    estimate: bool = False,
 ) -> Certificate:
     """`certify` for many candidates, which share the episodes of `params`, over all devices.
 
@@ -161,6 +168,7 @@ def certify_batch(
         confidence: The chance that every end of every interval holds.
         stop_at_sign: Stop as soon as all of a group's intervals exclude 0.
         stop_at_width: Stop as soon as they are all this narrow.
+        estimate: Gives estimates with no guarantee, as in `certify`.
 
     Returns:
         A batch of certificates, which can be indexed like an array.
@@ -174,8 +182,11 @@ def certify_batch(
         >>> batch.improves.tolist()
         [False, True]
     """
-    sampling = checked_sampling(system, samples, horizon, None, stop_at_sign, stop_at_width)
+    stopping = stop_at_sign, stop_at_width
+    sampling = checked_sampling(system, samples, horizon, None, *stopping, estimate=estimate)
     check_params("params", params, params)
+    if not estimate:
+        require_limits(system, params)
     stack = as_stack(params, candidates)
     failure = failure_probability(confidence) / stack.size
     question = posed(system, sampling, params, stack)
@@ -251,6 +262,7 @@ def checked_sampling(
     stop_at_sign: bool = False,
     stop_at_width: Any = None,
     floors: tuple[Floor, ...] = (),
+    estimate: bool = False,
 ) -> Sampling:
     check_system(system)
     if critic is not None:
@@ -271,7 +283,9 @@ def checked_sampling(
         elements=8 * (samples + longest),
     )
     stopping = bool(stop_at_sign), _as_width(stop_at_width)
-    return Sampling(samples, horizon, longest, *stopping, shortest=shortest)
+    return Sampling(
+        samples, horizon, longest, *stopping, shortest=shortest, estimate=bool(estimate)
+    )
 
 
 def _as_width(width: Any) -> Array | None:
@@ -305,19 +319,17 @@ def _sampled_bounds(question: Question, key: PRNGKeyArray, failure: Array) -> An
     declared = candidates.map(lambda new: simulator.constants(params, new))
     valid &= jnp.array([value >= 0 for value in declared.values()], bool).all(0)
     constants = _usable(system, declared, jnp.full(candidates.size, jnp.inf, simulator.dtype))
-    basis = basis_of(system, declared)
-    guaranteed = basis == "statistical"
-    if guaranteed:
-        limits = jax.vmap(lambda x: declared_limits(simulator, x, sampling.longest))(constants)
-    else:
+    if sampling.estimate:
         limits = _trial_limits(simulator, params, candidates, trial_key, sampling.longest)
+    else:
+        limits = jax.vmap(lambda x: declared_limits(simulator, x, sampling.longest))(constants)
 
-    experiment = Experiment(simulator, params, candidates, limits, each_end, sampling, guaranteed)
+    experiment = Experiment(simulator, params, candidates, limits, each_end, sampling)
     draws = experiment.run(sample_key)
     violated = _violated_ranges(system, constants, draws)
     if sampling.ends_by is not None:
         violated["the environment's limit on steps"] = draws.longest > sampling.ends_by
-    steps = draws.steps + (0 if guaranteed else 2 * _TRIAL_EPISODES * sampling.longest)
+    steps = draws.steps + (2 * _TRIAL_EPISODES * sampling.longest if sampling.estimate else 0)
     if smoothness_counts(system) and declared.keys() & set(SMOOTHNESS):
         violated |= _violated_smoothness(frozen(experiment), frozen(constants), draws, trial_key)
         steps += 3 * AUDIT_EPISODES * AUDIT_STEPS
@@ -340,7 +352,7 @@ def _sampled_bounds(question: Question, key: PRNGKeyArray, failure: Array) -> An
     certificate = between_ends(
         *experiment.interval(draws),
         applies=valid & ~jnp.array(list(violated.values())).any(0),
-        basis=basis,
+        basis=sampling.basis,
         about="simulator",
         details=details,
     )

@@ -41,7 +41,7 @@ class Guard:
     attempts: int
 
     def init(self, params: PyTree) -> GuardState:
-        self._judge_at(params)
+        self.judge.starting_at(params)
         none = jnp.zeros((), "int32")
         in_breach = (jnp.array(False),) * len(self.judge.floors)
         return GuardState(copied(params), jnp.zeros(()), none, none, in_breach, jnp.array(False))
@@ -50,7 +50,7 @@ class Guard:
         self, state: GuardState, candidate: PyTree, key: PRNGKeyArray
     ) -> tuple[GuardState, Certificate]:
         check_alike("candidate", state.params, candidate)
-        judge = self._judge_at(state.params)
+        judge = self.judge.starting_at(state.params)
         key = jax.random.fold_in(jax.random.fold_in(checked_key(key), _FOR_JUDGING), state.attempts)
         is_spent = state.attempts >= self.attempts
         # No certificate applies at a chance of 0.
@@ -72,14 +72,6 @@ class Guard:
         causes = {"attempts": is_spent, "a declaration, earlier": state.is_contradicted}
         violated = certificate.details["violated"] | causes
         return following, widened(certificate, 0, details={"violated": violated})
-
-    def _judge_at(self, params: PyTree) -> Judge:
-        if self.judge.basis(params) != "statistical":
-            raise ValueError(
-                "A guard needs a system that declares its return_range, or enough Constants. "
-                "Without them, a rare loss can go unseen in any number of episodes."
-            )
-        return self.judge.starting_at(params)
 
 
 def guard(

@@ -65,6 +65,7 @@ def safe_update(
     constraints: Iterable[Constraint] = (),
     bound: Bound | None = None,
     judge: Literal["episodes", "bound"] = "episodes",
+    estimate: bool = False,
 ) -> tuple[PyTree, Certificate]:
     """Searches for one candidate, and moves only if fresh episodes certify it.
 
@@ -72,7 +73,8 @@ def safe_update(
     failure add up, so give each of n calls a confidence of 1 - δ/n, and a key of its own.
 
     Args:
-        system: The simulator.
+        system: The simulator. It must declare a `return_range` or enough `Constants`, unless you
+            ask for an `estimate` or have a bound judge.
         params: The policy and configuration, as any pytree.
         key: A random key that played no part in choosing `params`.
         samples: The paired episodes of the certificate.
@@ -95,11 +97,13 @@ def safe_update(
             constraints. Set its options with `functools.partial`. It gets any `horizon`.
         judge: With "bound", the bound on a fresh key judges in place of paired episodes, and gets
             the `confidence`. The update then has the bound's basis.
+        estimate: Has paired episodes judge by a normal approximation, as in `certify`. An update
+            on such a basis may be harmful, so its certificate never `improves`.
 
     Returns:
-        The new params and their certificate. If nothing is certified, the params are unchanged,
-        and the certificate does not improve. With constraints, it has a `compliance`, whose margins
-        are the candidate's, even if that was refused.
+        The new params and their certificate. The params are unchanged unless its lower end is
+        positive, or the step reduces a breach. With constraints, it has a `compliance`, whose
+        margins are the candidate's, even if that was refused.
 
     Examples:
         >>> import jax
@@ -113,7 +117,7 @@ def safe_update(
         (True, True)
     """
     bound = _with_options(bound, horizon, None)
-    test = Judge.checked(system, samples, horizon, cost, constraints)
+    test = Judge.checked(system, samples, horizon, cost, constraints, estimate=estimate)
     test = test.by(judge, bound).starting_at(params)
     failure = failure_probability(confidence)
     ascent = Ascent(optimizer, steps, trainable, project, LONGEST_STEP)
@@ -153,6 +157,7 @@ def improve(
     constraints: Iterable[Constraint] = (),
     bound: Bound | None = None,
     judge: Literal["episodes", "bound"] = "episodes",
+    estimate: bool = False,
 ) -> Improvement:
     """Repeats the search and the test of `safe_update`, in a Python loop, until nothing passes.
 
@@ -164,7 +169,7 @@ def improve(
     certify" too.
 
     Args:
-        system: The simulator.
+        system: The simulator, which must declare what `safe_update` needs.
         params: The policy and configuration to start from, as any pytree.
         key: A random key. Each search and each certificate gets one of its own from it.
         samples: The paired episodes of each certificate.
@@ -173,7 +178,8 @@ def improve(
             may fail with chance (1 - confidence)/(k(k + 1)).
         critic: It is passed to `bound`. Whole episodes need none.
         optimizer: As in `safe_update`, like `steps`, `trainable`, `project`, `cost`,
-            `constraints`, `bound` and `judge`. With constraints, attempt 1 judges the start.
+            `constraints`, `bound`, `judge` and `estimate`. With constraints, attempt 1 judges the
+            start.
         max_updates: The most updates to make.
         tolerance: A gain is refused unless it is above this share of what has been certified.
         callback: Called with the `Improvement` so far, at the start and after each update.
@@ -185,6 +191,7 @@ def improve(
         An `Improvement`, whose `pair` and `policy_gap` are None. Its `returns` are estimates, from
         episodes that play no part in any decision. `refused` is the best of the certificates that
         ended the run, and `samples_needed` says about how many samples would have passed it.
+        If an estimate judged, its claims are in `certificates`, and `certified` is `-inf`.
 
     Examples:
         >>> import jax
@@ -203,7 +210,7 @@ def improve(
     if propose is not None and bound is not None and judge != "bound":
         raise ValueError("With propose, a bound has nothing to do unless it is the judge.")
     bound = _with_options(bound, horizon, critic)
-    test = Judge.checked(system, samples, horizon, cost, constraints, critic)
+    test = Judge.checked(system, samples, horizon, cost, constraints, critic, estimate)
     test = test.by(judge, bound).starting_at(params)
     failure = failure_probability(confidence)
     ascent = Ascent(optimizer, steps, trainable, project, LONGEST_STEP)
@@ -213,7 +220,7 @@ def improve(
     else:
         learner = _constrained(propose, ascent)
     return_key, attempt_key = jax.random.split(checked_key(key))
-    basis = test.basis(params)
+    basis = test.sampling.basis
     standing = None
     if bound is not None:
         standing = checked_certificate(bound(system, params, params, return_key))
@@ -252,6 +259,7 @@ def improve(
             basis,
             refused=run.refused[-1].reached.decision.certificate if run.refused else None,
             margins=np.array(margins) if test.floors else None,
+            certificates=run.certificates,
         )
 
     def record(run: Run) -> None:

@@ -11,12 +11,11 @@ from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 from confbound.continuous._adapters import on_observations
 from confbound.continuous._certify import answer, check_system, checked_sampling, posed
 from confbound.continuous._floors import Floor, Standing, checked_floors
-from confbound.continuous._limits import basis_of
+from confbound.continuous._limits import require_limits
 from confbound.continuous._params import Stack, check_params
 from confbound.continuous._sampling import Sampling
-from confbound.continuous._system import System, declared_constants
+from confbound.continuous._system import System
 from confbound.numerics import (
-    Basis,
     Certificate,
     Compliance,
     checked_certificate,
@@ -82,10 +81,13 @@ class Judge(NamedTuple):
         cost: Cost | None,
         constraints: Iterable[Constraint],
         critic: Any = None,
+        estimate: bool = False,
     ) -> "Judge":
         check_system(system)
         floors = on_observations(system, checked_floors(system, constraints))
-        sampling = checked_sampling(system, samples, horizon, critic, floors=floors)
+        sampling = checked_sampling(
+            system, samples, horizon, critic, floors=floors, estimate=estimate
+        )
         if any(floor.tail for floor in floors) and samples < 2:
             raise ValueError("samples must be at least 2 for a constraint on a tail.")
         return Judge(system, sampling, floors, Price.of(cost))
@@ -99,16 +101,12 @@ class Judge(NamedTuple):
         return self._replace(bound=bound if judge == "bound" else None)
 
     def starting_at(self, params: PyTree) -> "Judge":
-        """Checks the params that a run starts from."""
+        """Checks the params that a run starts from, and that the system declares enough."""
         check_params("params", params, params)
+        if self.bound is None and not self.sampling.estimate:
+            require_limits(self.system, params)
         self.price.check(params)
         return self
-
-    def basis(self, params: PyTree) -> Basis:
-        """That of its paired episodes."""
-        constants = self.system.constants
-        declared = eqx.filter_eval_shape(declared_constants, constants, params, params, float)
-        return basis_of(self.system, declared)
 
     def __call__(
         self, params: PyTree, candidate: PyTree, key: PRNGKeyArray, failure: Array
@@ -137,8 +135,10 @@ def _decided(
     net = price.net(gross, old_cost, new_cost)
     mean = gross.details.get("mean", gross.estimate)
     net = widened(net, 0, details={"mean": mean - (new_cost - old_cost)})
+    # An estimate never `improves`, but it judges only if the user has asked for that.
+    gains = net.lower > 0
     if not standings:
-        return Decision(net, None, jnp.array(True), net.improves)
+        return Decision(net, None, jnp.array(True), gains)
     margins, breaches, rises = map(jnp.stack, zip(*standings, strict=True))
     margins = jnp.where(net.applies, margins, -jnp.inf)
     breaches = jnp.where(net.applies, breaches, 0)
@@ -146,5 +146,5 @@ def _decided(
     is_eased = (breaches > 0) & (is_met | (rises > 0))
     is_allowed = (is_met | is_eased).all()
     repairs = is_allowed & is_eased.any()
-    is_accepted = repairs | is_allowed & net.improves
+    is_accepted = repairs | is_allowed & gains
     return Decision(net, Compliance(margins, breaches, repairs), is_allowed, is_accepted)

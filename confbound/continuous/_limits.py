@@ -7,13 +7,14 @@ min(reward_span, reward_shift + reward_slope·d_t). A short audit names a consta
 
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from confbound.continuous._simulator import Position, Simulator, flattened
-from confbound.continuous._system import System
-from confbound.numerics import Basis, finite_or_zero, round_up
+from confbound.continuous._system import System, declared_constants
+from confbound.numerics import finite_or_zero, round_up
 
 SMOOTHNESS = ("stretch", "reward_slope", "state_shift", "reward_shift")
 NAMES = ("reward_span", *SMOOTHNESS)
@@ -45,10 +46,31 @@ def smoothness_counts(system: System) -> bool:
     return system.terminated is None and system.carry is None and "reset" not in system.takes_params
 
 
-def basis_of(system: System, declared: dict[str, Array]) -> Basis:
+def declares_limits(system: System, params: PyTree) -> bool:
+    """Whether the system says enough to limit the difference between two paired returns."""
+    if system.return_range is not None:
+        return True
+    declared = eqx.filter_eval_shape(declared_constants, system.constants, params, params, float)
     smooth = smoothness_counts(system) and declared.keys() >= set(SMOOTHNESS)
-    limited = smooth or "reward_span" in declared or system.return_range is not None
-    return "statistical" if limited else "estimated"
+    return smooth or "reward_span" in declared
+
+
+def require_limits(system: System, params: PyTree) -> None:
+    """Raises unless paired episodes can give a guarantee, and says what to declare."""
+    if declares_limits(system, params):
+        return
+    smoothness = (
+        f"All four of {', '.join(SMOOTHNESS)} would do too."
+        if smoothness_counts(system)
+        else "The other Constants do not count here, since episodes can terminate, reset takes the "
+        "params, or the policy has a carry."
+    )
+    raise ValueError(
+        "Nothing can be certified on a system that declares no limit on its returns, since a rare "
+        "loss can go unseen in any number of episodes. Give it return_range=(least, greatest), or "
+        f"constants=Constants(reward_span=...). {smoothness} For an estimate with no guarantee, "
+        "pass estimate=True to certify, certify_batch, safe_update or improve."
+    )
 
 
 def declared_limits(simulator: Simulator, constants: dict[str, Array], steps: int) -> Limits:

@@ -17,6 +17,7 @@ from confbound.continuous._params import Stack
 from confbound.continuous._simulator import Position, Simulator
 from confbound.continuous._system import still_possible
 from confbound.numerics import (
+    Basis,
     Interval,
     anywhere,
     finite_or_zero,
@@ -206,6 +207,11 @@ class Sampling(eqx.Module):
     stop_at_width: Float[Array, ""] | None = None
     ends_by: int | None = eqx.field(static=True, default=None)
     shortest: int = eqx.field(static=True, default=1)
+    estimate: bool = eqx.field(static=True, default=False)
+
+    @property
+    def basis(self) -> Basis:
+        return "estimated" if self.estimate else "statistical"
 
     @property
     def rounds(self) -> int:
@@ -270,7 +276,6 @@ class Experiment(NamedTuple):
 
     Attributes:
         failure: The chance with which one end of one candidate's interval may fail.
-        guaranteed: Whether the limits were declared, and not measured.
     """
 
     simulator: Simulator
@@ -279,7 +284,6 @@ class Experiment(NamedTuple):
     limits: Limits
     failure: Float[Array, ""]
     sampling: Sampling
-    guaranteed: bool
 
     def run(self, key: PRNGKeyArray) -> Draws:
         sampling = self.sampling
@@ -308,13 +312,13 @@ class Experiment(NamedTuple):
     def interval(self, draws: Draws) -> Interval:
         """By betting if there is a guarantee. The slope is that of a smooth forecast of it."""
         limit = finite_or_zero(self.limits.whole)
-        if not self.guaranteed:
+        if self.sampling.estimate:
             limit = magnitude(draws.gains).max(-1)
         margin = likely_margin(draws.spread, limit, draws.drawn, self.failure)
         forecast = Interval(
             draws.mean(draws.ends.lower) - margin, draws.mean(draws.ends.upper) + margin
         )
-        if not self.guaranteed:
+        if self.sampling.estimate:
             return forecast
 
         def bound(samples: Array, floor: Array, edges: Array) -> Array:
@@ -382,7 +386,7 @@ class Experiment(NamedTuple):
         if self.sampling.horizon is not None:
             return self.sampling.horizon
         tails = jax.lax.stop_gradient(self.limits.tails)
-        limit = tails[:, 0] if self.guaranteed else jnp.abs(draws.gains).max(-1)
+        limit = jnp.abs(draws.gains).max(-1) if self.sampling.estimate else tails[:, 0]
         margin = likely_margin(draws.spread, limit, self.sampling.samples, self.failure)
         # With no margin at all, as at the current params, only the gradient is left to serve.
         needed = (tails[:, :-1] > _TAIL_SHARE * margin[:, None]) | (margin[:, None] == 0)

@@ -157,8 +157,8 @@ def coupled(
         >>> plane = cb.problems.tilted_plane()
         >>> shifted = plane.params | {"config": jax.numpy.array([0.03, 0.0])}
         >>> found = cb.continuous.coupled(plane.system, plane.params, shifted, jax.random.key(0))
-        >>> bool(found.improves), found.basis
-        (True, 'estimated')
+        >>> bool(found.lower > 0), bool(found.improves), found.basis
+        (True, False, 'estimated')
     """
     effort = samples, horizon, probes, rollouts, critic, states
     return _sampled(_coupled, _no_claim, system, params, new_params, key, confidence, *effort)
@@ -200,7 +200,7 @@ def decoupled(
         >>> room = cb.problems.continuous_thermostat()
         >>> warmer = room.params | {"policy": jax.numpy.array([0.3, 0.0])}
         >>> found = cb.continuous.decoupled(room.system, room.params, warmer, jax.random.key(0))
-        >>> bool(found.applies), bool(found.improves)
+        >>> bool(found.applies), bool(found.lower > 0)
         (True, False)
     """
     effort = samples, horizon, probes, rollouts, critic, states

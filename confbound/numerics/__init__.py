@@ -45,6 +45,7 @@ from confbound.numerics._certificate import (
     between_floats as between_floats,
     checked_certificate as checked_certificate,
     complying as complying,
+    is_guaranteed as is_guaranteed,
     violated_names as violated_names,
     widened as widened,
     with_limits as with_limits,

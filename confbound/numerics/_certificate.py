@@ -20,6 +20,11 @@ Basis = Literal["proved", "statistical", "estimated", "as printed"]
 Subject = Literal["model", "worlds", "simulator", "log"]
 
 
+def is_guaranteed(basis: Basis) -> bool:
+    """Whether a claim on this basis may be called certified."""
+    return basis in ("proved", "statistical")
+
+
 class Interval(NamedTuple):
     """Two ends that enclose an exact value.
 
@@ -78,7 +83,8 @@ class Certificate(eqx.Module):
         estimate: The middle of the interval, in units of return.
         penalty: Its half-width.
         applies: Whether the input was valid and the bound's hypothesis held.
-        basis: What the claim rests on. A bound of your own is "estimated" until you say more.
+        basis: What the claim rests on. Only "proved" and "statistical" are guarantees, and on any
+            other basis `improves` is false. A bound of your own is "estimated" until you say more.
         about: Whose return it brackets: the "model" that was given, all the "worlds" in a set
             around it, a "simulator", or whatever produced a "log" of steps or returns.
         details: The constants that were used, by name. Not a stable interface.
@@ -90,9 +96,11 @@ class Certificate(eqx.Module):
 
     Examples:
         >>> import confbound as cb
-        >>> certificate = cb.Certificate(estimate=2.0, penalty=0.5)
+        >>> certificate = cb.Certificate(estimate=2.0, penalty=0.5, basis="proved")
         >>> float(certificate.lower), float(certificate.upper), bool(certificate.improves)
         (1.5, 2.5, True)
+        >>> bool(cb.Certificate(estimate=2.0, penalty=0.5, basis="estimated").improves)
+        False
     """
 
     estimate: Float[Array, "*batch"]
@@ -146,8 +154,8 @@ class Certificate(eqx.Module):
 
     @property
     def improves(self) -> Bool[Array, "*batch"]:
-        """Whether the candidate is certified to be strictly better."""
-        return self.lower > 0
+        """Whether the candidate is certified to be strictly better. An estimate never is."""
+        return (self.lower > 0) & is_guaranteed(self.basis)
 
     def __len__(self) -> int:
         if not self.applies.ndim:
@@ -252,7 +260,7 @@ def widened(
 
 def complying(certificate: Certificate, compliance: Compliance, is_allowed: Array) -> Certificate:
     """A candidate that its constraints rule out must not look like an improvement."""
-    is_ruled_out = certificate.improves & ~is_allowed
+    is_ruled_out = (certificate.lower > 0) & ~is_allowed
     unmet = {f"constraints[{i}]": is_ruled_out & (x < 0) for i, x in enumerate(compliance.margins)}
     violated = certificate.details.get("violated", {}) | unmet
     details = certificate.details | {"margins": compliance.margins, "violated": violated}

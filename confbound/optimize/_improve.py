@@ -61,7 +61,8 @@ def safe_update(
         mdp: The problem.
         family: A function `params -> Pair`.
         params: Any pytree. Only floating arrays are trained.
-        bound: `certify` by default.
+        bound: `certify` by default. If you choose one whose basis is no guarantee, the params move
+            when its lower end is positive, but its certificate never `improves`.
         optimizer: Any optax optimiser, Adam by default. It gives the directions, and the step
             size is searched for, so its learning rate does not matter.
         steps: The most optimiser steps that are taken.
@@ -75,8 +76,8 @@ def safe_update(
             directions, so no `optimizer` can.
 
     Returns:
-        The new params and their certificate. If nothing is certified, the params are unchanged,
-        and the certificate does not improve.
+        The new params and their certificate. The params are unchanged unless its lower end is
+        positive.
 
     Examples:
         >>> import jax, confbound as cb
@@ -101,7 +102,7 @@ def safe_update(
         margins = jnp.stack(requirements.under(gross).margins(pair, recompiled=True))
         compliance = Compliance(margins, jnp.zeros_like(margins), jnp.array(False))
         certificate = complying(certificate, compliance, (margins >= 0).all())
-    return select(certificate.improves, best, params), certificate
+    return select(certificate.lower > 0, best, params), certificate
 
 
 def improve(
@@ -135,7 +136,8 @@ def improve(
         mdp: The problem.
         family: A function `params -> Pair`.
         params: Where to start. Only floating arrays are trained.
-        bound: `certify` by default.
+        bound: `certify` by default. If you choose one whose basis is no guarantee, updates are made
+            on its claims, which are in `certificates`, and `certified` is `-inf`.
         optimizer: As in `safe_update`, like `steps`, `trainable`, `project`, `cost` and
             `constraints`. A plan needs neither it nor `steps`.
         max_updates: The most updates to make.
@@ -176,6 +178,7 @@ def improve(
             judge.outline.basis,
             margins=np.array(margins),
             gain_by_state=None if run.reason == "in progress" else gain_by_state(start, reached),
+            certificates=run.certificates,
         )._with_gap_from(functools.partial(policy_gap, reached))
 
     def record(run: Run) -> None:

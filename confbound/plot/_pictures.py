@@ -9,7 +9,7 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 
-from confbound.numerics import Basis, Certificate
+from confbound.numerics import Basis, Certificate, is_guaranteed
 from confbound.plot._axes import (
     Labels,
     by_state,
@@ -29,6 +29,9 @@ _BINS = 30
 
 def returns(result: Improvement, *, ax: Axes | None = None, costs: bool = False) -> Axes:
     """The return after each update, over its floor: the start plus the gains certified so far.
+
+    If the run's basis is no guarantee, the floor adds up the lower ends that were claimed, and the
+    legend says so.
 
     Args:
         result: From `improve` or `continuous.improve`.
@@ -50,9 +53,11 @@ def returns(result: Improvement, *, ax: Axes | None = None, costs: bool = False)
     ax = given_or_new(ax)
     sign, total, limit = (-1, "cost", "ceiling") if costs else (1, "return", "floor")
     updates, reached = np.arange(len(result.returns)), sign * result.returns
-    promised = reached[0] + sign * np.concatenate([[0], np.cumsum(result.certified)])
+    claimed = [float(certificate.lower) for certificate in result.certificates]
+    gains = result.certified if is_guaranteed(result.basis) else claimed
+    promised = reached[0] + sign * np.concatenate([[0], np.cumsum(gains)])
     name = f"estimated {total}" if result.pair is None else total
-    promise = _with_basis(f"certified {limit}", result.basis)
+    promise = _with_basis(f"{_standing(result.basis)} {limit}", result.basis)
     ax.plot(updates, reached, "o-", color="C0", markersize=4, label=name)
     ax.plot(updates, promised, "--", color="C1", label=promise)
     ax.fill_between(updates, reached[0], promised, color="C1", alpha=0.15, linewidth=0)
@@ -172,6 +177,10 @@ def _smallest_decade(values: np.ndarray) -> float:
     return 10.0 ** np.floor(np.log10(sizes.min())) if sizes.size else 1.0
 
 
+def _standing(basis: Basis) -> str:
+    return "certified" if is_guaranteed(basis) else "claimed"
+
+
 def _with_basis(name: str, basis: Basis) -> str:
     """The name of a claim, with a caveat unless it is proved."""
     if basis == "proved":
@@ -213,7 +222,8 @@ def robustness(
         'size of the error'
     """
     sizes = np.asarray(sizes, float)
-    named = certificates if isinstance(certificates, Mapping) else {"certified gain": certificates}
+    is_named = isinstance(certificates, Mapping)
+    named = certificates if is_named else {"certificates": certificates}
     rows = {str(name): list(row) for name, row in named.items()}
     for name, row in rows.items():
         if not row or sizes.shape != (len(row),):
@@ -227,7 +237,8 @@ def robustness(
         ends = np.where(np.isfinite(ends), ends, np.nan)
         ax.plot(sizes[order], ends, ".-", color=f"C{number}", markersize=4)
         band = ax.fill_between(sizes[order], *ends.T, color=f"C{number}", alpha=0.2, linewidth=0)
-        entries.append((band, _with_basis(name, row[0].basis)))
+        basis = row[0].basis
+        entries.append((band, _with_basis(name if is_named else f"{_standing(basis)} gain", basis)))
     ax.set(xlabel="size of the error", ylabel="gain in return")
     side_legend(ax, entries)
     return ax
@@ -340,7 +351,7 @@ def intervals(certificates: Mapping[str, Certificate], ax: Axes, gain: str) -> N
     ax.axvline(0, color="0.3", linewidth=0.8)
     for row, certificate in enumerate(certificates.values()):
         lower, upper = float(certificate.lower), float(certificate.upper)
-        if np.isfinite(lower) and certificate.basis in ("proved", "statistical"):
+        if np.isfinite(lower) and is_guaranteed(certificate.basis):
             colour = "C2" if lower > 0 else "C3" if upper < 0 else "0.5"
             ax.barh(row, np.clip(0, lower, upper), height=0.5, color=colour, alpha=0.25)
             ax.plot([lower, upper], [row, row], "|-", color=colour, markersize=14, linewidth=3)

@@ -11,7 +11,7 @@ from jax.core import eval_context
 from jaxtyping import Float, PyTree
 
 from confbound.model import Pair
-from confbound.numerics import Basis, Certificate
+from confbound.numerics import Basis, Certificate, is_guaranteed
 
 Reason = Literal[
     "converged",
@@ -49,15 +49,16 @@ jax.tree_util.register_pytree_node(
 
 
 class Improvement(eqx.Module):
-    """The outcome of a run of certified updates.
+    """The outcome of a run of updates.
 
     Attributes:
-        params: The parameters after the last certified update.
+        params: The parameters after the last update.
         pair: Their policy and configuration. None for a continuous system.
         returns: The return at the start and after each update. It is net of any cost, and an
             estimate for a continuous system.
         certified: The gain that was certified for each update. It is positive, except for a step
-            on a simulator that reduces a breach of a constraint.
+            on a simulator that reduces a breach of a constraint. If the basis is neither "proved"
+            nor "statistical", nothing was certified, and every entry is `-inf`.
         reason: Why the run stopped. "converged" means that no further gain could be certified.
             On a simulator it means that no better candidate was found, and "could not certify" that
             one was. On a model, the latter means that the policy is not yet deterministic as
@@ -74,6 +75,9 @@ class Improvement(eqx.Module):
         gain_by_state: How much of the gain each state's change of policy brings, under the final
             configuration. None while in progress, for a continuous system, or if the starting
             policy may never end under that configuration.
+        certificates: The certificate of each update as the judge gave it, on any basis, net of any
+            cost and without its `worlds`. On a model, its lower end can be a rounding error above
+            `certified`, which is cut to the rise in `returns`.
 
     Examples:
         >>> import confbound as cb
@@ -94,6 +98,11 @@ class Improvement(eqx.Module):
     samples_needed: int | None = None
     margins: Float[np.ndarray, "updates+1 constraints"] | None = None
     gain_by_state: Float[np.ndarray, " S"] | None = None
+    certificates: tuple[Certificate, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not is_guaranteed(self.basis):
+            self.certified = np.full(len(self.certified), -np.inf)
 
     def _with_gap_from(self, compute: Callable[[], float]) -> "Improvement":
         """The gap takes programs of its own to compile, and few callers read it."""

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import equinox as eqx
+
 from confbound.numerics import Certificate, positive_integer
 from confbound.search._improvement import Reason
 
@@ -38,12 +40,14 @@ class Run(NamedTuple):
 
     Attributes:
         point: The start, or what the last update reached.
-        certified: The gain of each update.
+        certified: The gain that the judge credited to each update.
+        certificates: The certificate of each update.
         refused: Once it has stopped, the verdicts that led to no update.
     """
 
     point: Any
     certified: tuple[float, ...] = ()
+    certificates: tuple[Certificate, ...] = ()
     reason: Reason = "in progress"
     refused: tuple[Verdict, ...] = ()
 
@@ -93,7 +97,9 @@ def search(
                 break
         if best is None:
             return run._replace(reason=_why_none_passed(verdicts), refused=tuple(verdicts))
-        run = Run(best.reached, (*run.certified, best.gain))
+        # The worlds of a robust certificate can be as large as the model, so they are not kept.
+        kept = eqx.tree_at(lambda x: x.worlds, best.certificate, None, is_leaf=lambda x: x is None)
+        run = Run(best.reached, (*run.certified, best.gain), (*run.certificates, kept))
 
 
 def _why_none_passed(verdicts: list[Verdict]) -> Reason:

@@ -51,10 +51,10 @@ class Alternative(NamedTuple):
 def compare(
     current: Evaluation, alternatives: Iterable[Alternative], *, bound: Bound | None = None
 ) -> dict[str, Certificate]:
-    """Ranks alternatives by their certified gain, net of their costs.
+    """Ranks alternatives by the lower end of their gain, net of their costs.
 
-    One alternative is certain to beat another only if their intervals do not overlap. Sorting
-    needs concrete values, so this does not run under `jit`.
+    One alternative is certain to beat another only if the bound's basis is a guarantee and their
+    intervals do not overlap. Sorting needs concrete values, so this does not run under `jit`.
 
     Args:
         current: The result of `evaluate`.

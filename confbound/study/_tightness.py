@@ -59,11 +59,6 @@ ALL_BOUNDS: dict[str, Bound] = {
 }
 
 
-ON_A_SIMULATOR: dict[str, Any] = {
-    "paired episodes": continuous.certify,
-    "coupled": continuous.coupled,
-    "decoupled": continuous.decoupled,
-}
 _TRUTH_EPISODES = 2**15
 
 
@@ -101,7 +96,8 @@ def tightness(
         candidate: The far end of the step: a pair, or params that differ only in their floats.
         bounds: Bounds by name. By default all of the paper's, and `certify` at three lookaheads.
             On a simulator each is `(system, params, new_params, key) -> Certificate`, and by
-            default they are `certify`, `coupled` and `decoupled` of `continuous`.
+            default they are `certify`, `coupled` and `decoupled` of `continuous`. The first gives
+            an estimate if the system declares no limit on its returns.
         sizes: Fractions of the step, in [0, 1]. By default 13, from 0.001 to 1.
         key: For a simulator. It is `jax.random.key(0)` by default.
 
@@ -124,8 +120,7 @@ def tightness(
         raise ValueError("bounds must be a dict from names to bounds.")
     if isinstance(current, continuous.Problem):
         key = jax.random.key(0) if key is None else checked_key(key)
-        chosen = ON_A_SIMULATOR if bounds is None else bounds
-        return _on_simulator(current, candidate, chosen, _checked_sizes(sizes, float), key)
+        return _on_simulator(current, candidate, bounds, _checked_sizes(sizes, float), key)
     current, candidate = conform_step(current, candidate, "candidate")
     check_pair(current.mdp, candidate, "candidate")
     sizes = _checked_sizes(sizes, candidate.policy.dtype)
@@ -156,7 +151,7 @@ def _checked_sizes(sizes: Any, dtype: Any) -> Float[Array, " sizes"]:
 def _on_simulator(
     problem: continuous.Problem,
     candidate: PyTree,
-    bounds: Mapping[str, Any],
+    bounds: Mapping[str, Any] | None,
     sizes: Array,
     key: PRNGKeyArray,
 ) -> Tightness:
@@ -164,10 +159,14 @@ def _on_simulator(
     system, params = problem.system, problem.params
     truth_key, bound_key = jax.random.split(key)
     continuous.check_alike("candidate", params, candidate)
+    paired = partial(continuous.certify, estimate=not continuous.declares_limits(system, params))
+    if bounds is None:
+        theorems = {"coupled": continuous.coupled, "decoupled": continuous.decoupled}
+        bounds = {"paired episodes": paired, **theorems}
 
     def judge(size: Array) -> tuple[dict[str, Any], dict[str, Certificate]]:
         new = continuous.part_way(params, candidate, size)
-        truth = continuous.certify(system, params, new, truth_key, samples=_TRUTH_EPISODES).details
+        truth = paired(system, params, new, truth_key, samples=_TRUTH_EPISODES).details
         claims = ((name, bound(system, params, new, bound_key)) for name, bound in bounds.items())
         return truth, OrderedDict((name, checked_certificate(claim)) for name, claim in claims)
 

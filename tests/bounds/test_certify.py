@@ -114,6 +114,7 @@ def test_a_certificate_is_never_nan():
     certificate = cb.Certificate(
         estimate=np.array([1, np.nan, 1, 1, np.inf]),
         penalty=np.array([0.25, 0, np.nan, -1, np.inf]),
+        basis="proved",
     )
     assert certificate.applies.tolist() == certificate.improves.tolist() == [True] + [False] * 4
     assert certificate.lower.tolist() == [0.75] + [-np.inf] * 4

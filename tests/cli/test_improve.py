@@ -17,6 +17,14 @@ def certified_gains(*arguments):
     return {entry["name"]: entry["lower"] for entry in report["candidates"]}
 
 
+def test_the_bound_as_printed_is_never_worded_or_keyed_as_certified():
+    command = "improve", *PUMP, "--discount", 0.1, "--bound", "decoupled-as-printed"
+    outcome = confbound(*command, "--max-updates", 0)
+    assert "no guarantee" in outcome.fact("Claimed gain") and "Certified" not in outcome.out
+    report = confbound(*command, "--max-updates", 0, "--json").json
+    assert (report["certified"], report["certified_gain"], report["claimed"]) == (None, None, [])
+
+
 def test_the_report_says_what_was_gained_and_what_changed():
     outcome = confbound("improve", *PUMP, "--plot", "returns.png", "--save", "new.npz")
     assert outcome.fact("Starting return") == "1534.3813"

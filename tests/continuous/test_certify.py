@@ -10,7 +10,7 @@ import pytest
 from jax.tree_util import Partial
 
 import confbound as cb
-from benchmarks.continuous import both_bases, linear_return, linear_trial
+from benchmarks.continuous import linear_return, linear_trial
 from confbound.continuous import Constants, System, certify
 
 KEY = jax.random.key(0)
@@ -64,13 +64,14 @@ def claims_nothing(certificate):
 @pytest.mark.parametrize("basis", ["statistical", "estimated"])
 @pytest.mark.sliced
 def test_coverage_on_the_linear_system(basis):
-    system = both_bases(cb.problems.linear_system().system)[basis]
+    system = cb.problems.linear_system().system
     trials = [linear_trial(seed) for seed in range(200)]
     truth = np.array([linear_return(new) - linear_return(old) for old, new in trials])
     olds, news = jax.tree.map(lambda *leaves: np.stack(leaves), *trials)
     keys = jax.vmap(jax.random.key)(np.arange(200))
     # Fewer samples than the default make both claims harder to meet.
-    found = jax.lax.map(lambda trial: certify(system, *trial, samples=600), (olds, news, keys))
+    judge = functools.partial(certify, system, samples=600, estimate=basis == "estimated")
+    found = jax.lax.map(lambda trial: judge(*trial), (olds, news, keys))
     lower, upper = np.asarray(found.lower), np.asarray(found.upper)
     assert (found.basis, found.about) == (basis, "simulator")
     assert np.mean((lower > truth) | (upper < truth)) <= 0.05
@@ -90,7 +91,9 @@ def test_both_kinds_of_key_agree():
 
 @pytest.mark.parametrize("basis", ["statistical", "estimated"])
 def test_a_short_horizon_is_paid_for(basis):
-    certificate = certify(both_bases(LEAK)[basis], OLD, NEW, KEY, horizon=2, samples=512)
+    certificate = certify(
+        LEAK, OLD, NEW, KEY, horizon=2, samples=512, estimate=basis == "estimated"
+    )
     assert certificate.estimate < 0.2 * 0.01 * LEAK_SLOPE
     assert covers(certificate, 0.01 * LEAK_SLOPE)
 
@@ -114,7 +117,8 @@ def test_expanding_dynamics_need_only_the_span():
 
 @pytest.mark.parametrize("rate", [1.12, 3])
 def test_an_infinite_loss_gets_no_certificate(rate):
-    assert claims_nothing(certify(line(rate, sign=-1), ZERO, SMALL, KEY, horizon=2, samples=512))
+    system = line(rate, sign=-1)
+    assert claims_nothing(certify(system, ZERO, SMALL, KEY, horizon=2, samples=512, estimate=True))
 
 
 def test_a_critic_is_accepted_and_changes_nothing():
@@ -134,7 +138,7 @@ def test_the_gradient_of_an_estimate():
     @jax.jit
     @functools.partial(jax.value_and_grad, has_aux=True)
     def lower(new):
-        certificate = certify(system, OLD, new, KEY, samples=64)
+        certificate = certify(system, OLD, new, KEY, samples=64, estimate=True)
         return certificate.lower, certificate.details
 
     assert lower(OLD)[1] == pytest.approx(LEAK_SLOPE, rel=1e-3)

@@ -112,7 +112,8 @@ def test_a_range_that_an_episode_breaks_is_named():
 def test_smoothness_says_nothing_across_an_end_and_the_span_holds_the_zero_after_it():
     careful = RECKLESS | {"caution": 1.0}
     smooth = dataclasses.replace(GAME, return_range=None, constants=Constants(None, 0, 0, 0, 0))
-    assert eqx.filter_eval_shape(certify, smooth, RECKLESS, careful, KEY).basis == "estimated"
+    with pytest.raises(ValueError, match="The other Constants do not count here"):
+        certify(smooth, RECKLESS, careful, KEY)
     flat = dataclasses.replace(smooth, constants=Constants(reward_span=0.5))
     assert "violated=['reward_span']" in repr(certify(flat, RECKLESS, careful, KEY, samples=64))
 
@@ -147,7 +148,8 @@ def test_a_batch_holds_together_in_either_form():
 def test_rare_large_rewards_are_covered(stop):
     system, gain = jackpot(0.00105)
     stakes = np.zeros(200), np.ones(200)
-    high, low, void = misses(system, stakes, np.full(200, gain), np.array(0.5), 512, stop)
+    truth = np.full(200, gain)
+    high, low, void = misses(system, stakes, truth, np.array(0.5), 512, stop_at_sign=stop)
     assert void == 0 and 0 < max(high, low) <= 65
 
 
@@ -211,7 +213,9 @@ def test_a_longer_pole_falls_later():
         (lambda: from_gymnax(gymnax.make("CartPole-v1"), called, 0.9), "gymnax.make returns"),
         (lambda: cb.continuous.from_brax(None, called, 0.9), "must be a brax environment"),
         (
-            lambda: certify(from_gymnax(gymnax.make("CartPole-v1")[0], called, 0.9), 0, 0, KEY),
+            lambda: certify(
+                from_gymnax(gymnax.make("CartPole-v1")[0], called, 0.9), 0, 0, KEY, estimate=True
+            ),
             'params must be {"policy"',
         ),
         (lambda: dataclasses.replace(GAME, takes_params=["step"]), "takes_params must list"),

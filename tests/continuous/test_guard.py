@@ -195,7 +195,7 @@ def test_the_sum_of_the_gains_is_rounded_down():
         (lambda: guard(dials.SYSTEM, attempts=0), "attempts must be a positive"),
         (
             lambda: guard(dataclasses.replace(LEAKY, return_range=None), attempts=1).init(0.0),
-            "declares its",
+            "declares no limit",
         ),
         (lambda: guard(None, attempts=1), "must be a continuous.System"),
         (lambda: GUARD.init(jnp.full(2, jnp.nan)), "must be finite"),

@@ -58,7 +58,8 @@ def test_smoothness_says_nothing_of_a_memory():
     smooth = Constants(stretch=1, reward_slope=0, state_shift=0, reward_shift=0)
     system = paid_its_action(lambda aim, carry, s, key: (aim, carry), carry=0.0, constants=smooth)
     system = dataclasses.replace(system, return_range=None)
-    assert jax.eval_shape(lambda: certify(system, 0.0, 1.0, KEY)).basis == "estimated"
+    with pytest.raises(ValueError, match="The other Constants do not count here"):
+        certify(system, 0.0, 1.0, KEY)
 
 
 class Coin(NamedTuple):

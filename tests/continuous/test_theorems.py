@@ -231,7 +231,7 @@ def test_a_bound_of_ones_own_may_propose_and_judge():
     system = line(shrinking, return_range=(-20, 40))
     new, certificate = safe_update(system, jnp.zeros(()), KEY, bound=parabola, judge="bound")
     assert 0.3 < new < 0.7 and certificate.penalty == pytest.approx(0.05)
-    assert certificate.basis == "estimated"
+    assert certificate.basis == "estimated" and not certificate.improves
     with pytest.raises(ValueError, match='judge="bound" needs a bound'):
         safe_update(system, jnp.zeros(()), KEY, judge="bound")
     ending = dataclasses.replace(system, time_limit=3)

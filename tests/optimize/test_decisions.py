@@ -270,7 +270,8 @@ def test_a_level_of_zero_says_never_and_is_kept_exactly(options):
     assert cb.improve(mdp, family, params).pair.policy[1, 2] == 1
     result = cb.improve(mdp, family, params, constraints=[never], **options)
     np.testing.assert_array_equal(result.pair.policy, best.policy)
-    assert result.certified.sum() == pytest.approx(oracle.improvement(mdp, start, best))
+    claimed = sum(certificate.lower for certificate in result.certificates)
+    assert claimed == pytest.approx(oracle.improvement(mdp, start, best))
     assert result.margins.tolist() == [[0], [0]] and result.reason == "converged"
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 from functools import partial
 
 import equinox as eqx
@@ -20,6 +21,11 @@ KNOWN = {
 }
 
 
+def claimed(result):
+    """The certificates' own lower ends, so that no test passes because a claim was cut to fit."""
+    return np.array([certificate.lower for certificate in result.certificates])
+
+
 def improve_truthfully(mdp, family, params, **options):
     """`improve`, with each claim checked against NumPy. The loop's own check must not act."""
     pairs = []
@@ -29,7 +35,8 @@ def improve_truthfully(mdp, family, params, **options):
     centred = eqx.tree_at(lambda mdp: mdp.reward, mdp, np.asarray(mdp.reward, float) - level)
     gains = np.diff([oracle.solve(centred, pair).J for pair in pairs])
     assert result.reason != "the bound was wrong"
-    assert len(gains) and (result.certified <= gains).all()
+    assert len(gains) and (claimed(result) <= gains).all()
+    assert (result.certified <= claimed(result)).all()
     return result
 
 
@@ -123,7 +130,7 @@ def test_a_tabular_policy_reaches_the_optimum_in_one_update(problem, wide):
         result = cb.improve(mdp, *cb.families.tabular(mdp, pair, change="policy"))
     start, reached = (oracle.solve(mdp, x).J for x in (pair, result.pair))
     gap = oracle.best_return(mdp, pair.config) - reached
-    (certified,) = result.certified
+    (certified,) = claimed(result)
     assert result.reason == "converged"
     assert (1 - (1e-8 if wide else 0.2)) * (reached - start) < certified <= reached - start
     assert gap <= result.policy_gap and gap < (1e-6 if wide else 1e-3) * certified
@@ -233,7 +240,24 @@ def test_nothing_moves_without_a_true_certificate_and_the_reason_says_why(bound,
     assert result.reason == reason and len(result.returns) == 1
     np.testing.assert_array_equal(result.params, start)
     params, certificate = cb.safe_update(MDP, softmax_policy, start, bound=bound)
-    assert (params != start).any() == certificate.improves == (bound is boastful)
+    assert (params != start).any() == (bound is boastful) and not certificate.improves
+
+
+@pytest.mark.parametrize("basis", ["estimated", "as printed"])
+def test_a_bound_that_is_no_guarantee_makes_updates_and_certifies_none(basis):
+    def unproved(current, candidate):
+        return dataclasses.replace(QUICK(current, candidate), basis=basis)
+
+    result = improve_truthfully(
+        MDP, softmax_policy, jnp.zeros((5, 3)), bound=unproved, max_updates=1
+    )
+    (claim,) = result.certificates
+    assert claim.lower > 0 and not claim.improves
+    assert (result.basis, result.certified.tolist()) == (basis, [-np.inf])
+    better = cb.Alternative("better", result.pair)
+    start = cb.evaluate(MDP, softmax_policy(jnp.zeros((5, 3))))
+    (net,) = cb.compare(start, [better], bound=unproved).values()
+    assert net.lower > 0 and not net.improves
 
 
 def test_the_frozen_lake_is_gymnasiums():
@@ -259,11 +283,14 @@ def test_an_equal_bound_makes_the_same_run():
     assert runs[0].returns[-1] == pytest.approx(0.542026, abs=1e-6)
 
 
-@pytest.mark.clamped
 def test_no_certified_gain_is_above_the_rise_in_the_rounded_returns():
     """At this level the returns are rounded more coarsely than the certificate."""
     mdp = eqx.tree_at(lambda mdp: mdp.reward, MDP, MDP.reward + 1e9)
+    excesses = []
     for seed in range(8):
         start = cb.Pair(np.random.default_rng(seed).dirichlet([1, 1, 1], 5), PAIR.config)
         result = cb.improve(mdp, *cb.families.tabular(mdp, start, change="policy"))
         assert len(result.certified) and (np.diff(result.returns) >= result.certified).all()
+        assert (result.certified <= claimed(result)).all()
+        excesses.extend(claimed(result) - np.diff(result.returns))
+    assert min(excesses) < 0 < max(excesses)

@@ -45,6 +45,16 @@ def test_returns_lie_over_their_floor(ax):
     assert legend(ax) == ["estimated return", "certified floor (statistical)"]
 
 
+def test_an_estimate_is_not_drawn_as_certified(ax):
+    claim = cb.Certificate(2.0, 0.5)
+    history = np.array([1.0, 3.0]), np.array([1.5])
+    result = cb.Improvement(None, None, *history, "converged", "estimated", certificates=(claim,))
+    cb.plot.returns(result, ax=ax)
+    assert list(ax.lines[1].get_ydata()) == [1, 2.5]
+    assert legend(ax) == ["estimated return", "claimed floor (estimated)"]
+    assert legend(cb.plot.robustness([0.1], [claim], ax=ax)) == ["claimed gain (estimated)"]
+
+
 def test_costs_fall_under_their_ceiling(ax):
     history = np.array([-9.0, -7.0, -6.0]), np.array([1.5, 0.5])
     cb.plot.returns(cb.Improvement(None, None, *history, "converged", "proved"), ax=ax, costs=True)

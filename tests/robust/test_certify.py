@@ -172,7 +172,7 @@ def test_improve_does_not_carry_limits_to_another_configuration():
 
     def rebuilt(current, candidate):
         found = certify(current, candidate, uncertainty=exact)
-        return cb.Certificate(found.estimate, found.penalty, applies=found.applies)
+        return cb.Certificate(found.estimate, found.penalty, applies=found.applies, basis="proved")
 
     result = cb.improve(mdp, chain, start, bound=rebuilt)
     assert result.reason == "the bound does not apply"
