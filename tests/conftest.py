@@ -66,6 +66,20 @@ def in_32_bits():
 
 
 @pytest.fixture
+def compilations():
+    """The name of each program that is compiled, or loaded from the cache, during the test."""
+    names = []
+
+    def note(event, seconds, fun_name=None, **_):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(note)
+
+
+@pytest.fixture
 def run_page(tmp_path, monkeypatch):
     """Runs a page's Python blocks as one script, beside the first table that it shows."""
 

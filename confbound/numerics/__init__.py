@@ -32,6 +32,7 @@ from confbound.numerics._batches import (
     for_each_row as for_each_row,
     map_chunks as map_chunks,
     over_devices as over_devices,
+    padded_length as padded_length,
     refuse_large as refuse_large,
     unsplit as unsplit,
 )

@@ -17,6 +17,7 @@ MAX_ELEMENTS = 2**29
 MAX_OPERATIONS = 2**36
 # A batch size so large that only arrays with a batch axis can be the largest. Nothing is allocated.
 _PROBE = 2**20
+_SHORTEST_PADDED = 2**10
 
 
 def refuse_large(what: str, alternative: str, *, elements: int = 0, operations: int = 0) -> None:
@@ -35,6 +36,15 @@ def refuse_large(what: str, alternative: str, *, elements: int = 0, operations: 
 def chunk_elements() -> int:
     """A CPU wants its arrays in the cache. An accelerator wants enough work for each launch."""
     return 2**20 if jax.default_backend() == "cpu" else 2**26
+
+
+def padded_length(count: int) -> int:
+    """The length to pad so many rows to: the next power of two, and at least 1,024.
+
+    JAX compiles a function anew for each shape, and never frees the result. With padding, a list
+    that keeps growing needs one more compilation only when its length has doubled.
+    """
+    return max(_SHORTEST_PADDED, 1 << (count - 1).bit_length())
 
 
 def pad_rows(tree: Any, multiple: int) -> Any:

@@ -31,7 +31,10 @@ def as_array(name: str, value: Any, dtype: DTypeLike | None = None) -> Array:
         with jax.ensure_compile_time_eval():
             if not (is_traced(value) or _is_native(value)):
                 value = _representable(name, value, dtype)
-            array = jnp.asarray(value)
+            # `jnp.asarray` would compile a program for each shape of NumPy array. The copy keeps
+            # the user's later edits out of the result.
+            is_numpy = isinstance(value, np.ndarray)
+            array = jax.device_put(np.array(value)) if is_numpy else jnp.asarray(value)
             if jnp.iscomplexobj(array):
                 raise TypeError(f"they must be real, not {array.dtype}")
             if dtype is None or (array.dtype == dtype and not array.weak_type):

@@ -56,6 +56,8 @@ def grid_lower_bound(
     floor: Array,
     failure: Array,
     counts: Float[Array, "looks n"] | None = None,
+    *,
+    where: Bool[Array, " n"] | bool = True,
 ) -> Array:
     """Spreads the wealth over a fixed grid of constant bets.
 
@@ -65,12 +67,13 @@ def grid_lower_bound(
     Args:
         counts: How often each sample had been seen, at each look at the wealth. By default there
             is one look, at the end, and the order of the samples does not matter.
+        where: Which entries are samples. The others are padding, on which nothing is won or lost.
     """
-    above = jnp.maximum(samples - floor, 0)
+    above = jnp.where(where, jnp.maximum(samples - floor, 0), 0)
     target = -jnp.log(failure)
 
     def wins(height: Array) -> Array:
-        return _log_wealth(above / height, counts).max() >= target
+        return _log_wealth(jnp.where(where, above / height, 1), counts).max() >= target
 
     height = _highest_win(lambda heights: jax.lax.map(wins, heights), above.max(), 1)
     return _raised(floor, height)

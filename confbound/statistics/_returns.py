@@ -1,13 +1,14 @@
 """A certificate from two arrays of returns, and the checks on a confidence and a range."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float, Int
 
 from confbound.numerics import (
     Certificate,
@@ -17,10 +18,16 @@ from confbound.numerics import (
     concrete,
     finite_or_zero,
     float_dtype,
+    frozen,
     growth,
+    is_traced,
+    numpy_unless_traced,
+    padded_length,
+    underflow,
     with_slope_of,
 )
 from confbound.statistics._betting import grid_lower_bound
+from confbound.statistics._order import are_both_sorted
 
 
 def certify_returns(
@@ -34,15 +41,17 @@ def certify_returns(
     """Brackets the gain in expected return, from episodes that were run anywhere.
 
     The episodes of each side must be independent and alike, none may be left out for its outcome,
-    and none may have helped to choose the candidate. Their order does not matter. You may certify
-    again as more come in, and stop when you like: all of the intervals hold together.
+    and none may have helped to choose the candidate. You may certify again as more come in, and
+    stop when you like: all of the intervals hold together.
 
     Args:
         current: The returns `[episodes]` of the current side.
         candidate: Those of the candidate.
         return_range: The least and greatest return that is possible, not just that was seen.
         paired: Whether entry i of both arrays comes from the same seed or subject. That is much
-            tighter if it makes them alike.
+            tighter if it makes them alike. Sorting each array breaks the pairs, so if both are
+            sorted, whole or in batches, the interval also takes in the unpaired one, and
+            `details["paired"]` is false. If they are true pairs, shuffle them together.
         confidence: The chance that both ends hold.
 
     Returns:
@@ -61,7 +70,11 @@ def certify_returns(
         raise ValueError(
             f"Paired returns must be equally many, but there are {len(old):,} and {len(new):,}."
         )
-    return _certify(old, new, limits, failure_probability(confidence), bool(paired))
+    length = max(len(old), len(new))
+    if not is_traced((old, new)):
+        length = padded_length(length)
+    sides = _padded(old, length), _padded(new, length)
+    return _certify(*sides, limits, failure_probability(confidence), bool(paired))
 
 
 def failure_probability(confidence: Any) -> Array:
@@ -107,40 +120,71 @@ def _narrowest(returns: Array, limits: Interval) -> np.dtype:
     return min(float_dtype(returns), limits.lower.dtype, key=lambda dtype: dtype.itemsize)
 
 
+class _Returns(NamedTuple):
+    """One side's returns, followed by padding, and how many of the entries are returns."""
+
+    values: Float[Array, " n"]
+    episodes: Int[Array, ""]
+
+    @property
+    def where(self) -> Bool[Array, " n"]:
+        return jnp.arange(len(self.values)) < self.episodes
+
+    @property
+    def mean(self) -> Float[Array, ""]:
+        return self.values.mean(where=self.where)
+
+
+def _padded(returns: Array, length: int) -> _Returns:
+    """The padding repeats the last return, so it is within the range if the returns are."""
+    xp, returns = numpy_unless_traced(returns)
+    return _Returns(xp.pad(returns, (0, length - len(returns)), "edge"), xp.asarray(len(returns)))
+
+
 @eqx.filter_jit
 def _certify(
-    current: Array, candidate: Array, limits: Interval, failure: Array, paired: bool
+    current: _Returns, candidate: _Returns, limits: Interval, failure: Array, paired: bool
 ) -> Certificate:
-    coarse = min(
-        (_narrowest(x, limits) for x in (current, candidate)), key=lambda dtype: dtype.itemsize
-    )
-    dtype = float_dtype(current, candidate)
+    sides = current, candidate
+    coarse = min((_narrowest(x.values, limits) for x in sides), key=lambda dtype: dtype.itemsize)
+    dtype = float_dtype(current.values, candidate.values)
     least, greatest = (end.astype(dtype) for end in limits)
-    # Storing and subtracting round, relative to the ends of the range.
+    # Storing and subtracting round, relative to the ends of the range, and flush tiny numbers to 0.
     rounding = growth(16, coarse).astype(dtype) * (jnp.abs(least) + jnp.abs(greatest))
-    both = jnp.concatenate([current, candidate]).astype(dtype)
+    rounding += underflow(coarse)
+    both = jnp.stack([side.values.astype(dtype) for side in sides])
     valid = ((least - rounding <= both) & (both <= greatest + rounding)).all()
     valid &= (failure > 0) & (failure < 1)
-    current, candidate = jnp.split(finite_or_zero(both), [len(current)])
+    failure = failure.astype(dtype)
+    both = _Returns(finite_or_zero(both), jnp.stack([side.episodes for side in sides]))
+    old, new = map(_Returns, *both)
 
-    def mean_within(samples: Array, low: Array, high: Array, failure: Array) -> Interval:
-        frozen = jax.lax.stop_gradient((jnp.stack([samples, -samples]), jnp.stack([low, -high])))
-        lower, negated = jax.vmap(grid_lower_bound, (0, 0, None))(
-            *frozen, failure.astype(dtype) / 2
-        )
-        mean = samples.mean()
-        return Interval(with_slope_of(lower, mean), with_slope_of(-negated, mean))
+    def unpaired_gain() -> Interval:
+        lower, upper = jax.vmap(lambda x: _mean_within(x, least, greatest, failure / 2))(both)
+        return Interval(lower[1] - upper[0], upper[1] - lower[0])
 
-    width = greatest - least
+    details = {"mean": new.mean - old.mean, "paired": jnp.array(paired)}
     if paired:
-        gain = mean_within(candidate - current, -width, width, failure)
+        width = greatest - least
+        differences = _Returns(new.values - old.values, old.episodes)
+        gain = _mean_within(differences, -width, width, failure)
+        # Taking in both intervals, and not switching to the other one, means that a false alarm
+        # costs no confidence.
+        details["paired"] = ~are_both_sorted(frozen(both.values), old.episodes)
+        other = jax.lax.cond(details["paired"], lambda: gain, unpaired_gain)
+        gain = Interval(jnp.minimum(gain.lower, other.lower), jnp.maximum(gain.upper, other.upper))
     else:
-        old = mean_within(current, least, greatest, failure / 2)
-        new = mean_within(candidate, least, greatest, failure / 2)
-        gain = Interval(new.lower - old.upper, new.upper - old.lower)
+        gain = unpaired_gain()
     lower = gain.lower - rounding
     upper = gain.upper + rounding
-    details = {"mean": candidate.mean() - current.mean()}
     return between_ends(
         lower, upper, applies=valid, basis="statistical", about="log", details=details
     )
+
+
+def _mean_within(samples: _Returns, low: Array, high: Array, failure: Array) -> Interval:
+    """Encloses the mean of samples in [low, high]. Each end gets half of the chance of failure."""
+    signed, floors = frozen((jnp.stack([samples.values, -samples.values]), jnp.stack([low, -high])))
+    bound = functools.partial(grid_lower_bound, failure=failure / 2, where=samples.where)
+    lower, negated = jax.vmap(bound)(signed, floors)
+    return Interval(with_slope_of(lower, samples.mean), with_slope_of(-negated, samples.mean))

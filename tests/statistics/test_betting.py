@@ -1,4 +1,4 @@
-"""Betting, and `certify_returns`, against binomial probabilities and plain NumPy."""
+"""Betting, against binomial probabilities and plain NumPy."""
 
 from functools import partial
 
@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import scipy.stats
 
-import confbound as cb
 from benchmarks.paired import hedged_interval
 from confbound.statistics import adaptive_lower_bound, grid_lower_bound, samples_needed
 
@@ -72,53 +71,8 @@ def test_the_forecast_of_samples_is_about_what_it_takes():
     assert passes[0] < 0.5 < passes[1]
 
 
-@pytest.mark.parametrize("paired", [False, True])
-@pytest.mark.sliced
-def test_returns_with_rare_large_values_are_covered(paired):
-    random = np.random.default_rng(0)
-    old = 1.0 + (random.random((1000, 200)) < 0.5)
-    new = 100.0 * (random.random((1000, 200)) < 0.004)
-
-    @jax.jit
-    def judge_all(old, new, confidence):
-        options = {"return_range": (0, 100), "paired": paired, "confidence": confidence}
-        return jax.vmap(partial(cb.certify_returns, **options))(old, new)
-
-    for confidence in (0.5, 0.95):
-        found = judge_all(old, new, confidence)
-        assert (found.basis, found.about) == ("statistical", "log") and found.applies.all()
-        assert np.mean((found.lower > 0.4 - 1.5) | (found.upper < 0.4 - 1.5)) <= 1 - confidence
-
-
-def test_pairing_helps_order_does_not_matter_and_nothing_impossible_is_claimed():
-    old = np.random.default_rng(0).uniform(0, 0.9, 2000)
-    judge = partial(cb.certify_returns, return_range=(0, 1))
-    paired, apart = judge(old, old + 0.01, paired=True), judge(old, old + 0.01)
-    assert apart.lower < 0 < paired.lower < 0.01 < paired.upper < apart.upper
-    assert judge(np.sort(old), np.sort(old)[::-1] + 0.01).lower == pytest.approx(apart.lower)
-    single = judge([0], [1])
-    assert -1 <= single.lower < 0 and 1 <= single.upper < 1 + 1e-14
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"candidate": [0, 1.5]}, r"candidate\[1\] is 1.5, outside return_range \(0, 1\)"),
-        ({"current": [np.nan]}, r"current\[0\] is nan"),
-        ({"current": []}, "one return for each episode"),
-        ({"current": [0], "paired": True}, "equally many, but there are 1 and 2"),
-        ({"return_range": (1, 0)}, "least first"),
-        ({"return_range": (0, np.inf)}, "must be finite"),
-        ({"return_range": 1}, "two numbers"),
-        ({"confidence": 95}, "strictly between"),
-    ],
-)
-def test_bad_returns_are_named(changes, message):
-    arguments = {"current": [0, 1], "candidate": [1, 1], "return_range": (0, 1)}
-    with pytest.raises(ValueError, match=message):
-        cb.certify_returns(**arguments | changes)
-
-
-def test_traced_returns_outside_the_range_claim_nothing():
-    judge = jax.jit(partial(cb.certify_returns, return_range=(0, 1)))
-    assert not any(judge(np.zeros(2), np.array([1, x])).applies for x in (2, np.nan))
+def test_padding_changes_nothing():
+    samples = np.random.default_rng(0).random(500)
+    padded, where = np.r_[samples[:300], np.full(200, 9.0)], np.arange(500) < 300
+    found = grid_lower_bound(padded, ZERO, TWO_AND_A_HALF_PERCENT, where=where)
+    assert found == pytest.approx(grid_lower_bound(samples[:300], ZERO, TWO_AND_A_HALF_PERCENT))

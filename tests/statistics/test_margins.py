@@ -52,6 +52,13 @@ def test_returns_that_float32_cannot_tell_apart():
     assert cb.certify_returns(old, new, return_range=(1e6, 1e6 + 1), paired=True).upper >= 0.03
 
 
+@pytest.mark.parametrize("paired", [False, True])
+def test_returns_that_are_flushed_to_zero(paired):
+    old, new = np.zeros(500), np.full(500, 1e-39)
+    certificate = cb.certify_returns(old, new, return_range=(0, 2e-39), paired=paired)
+    assert wide(certificate.lower) <= 1e-39 <= wide(certificate.upper) < 1e-20
+
+
 def limit(discount, *constants, steps):
     simulator = Simulator(paying(lambda action: action, discount), jnp.zeros(()))
     return declared_limits(simulator, dict(zip(NAMES, constants, strict=True)), steps).whole

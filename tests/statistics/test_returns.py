@@ -1,0 +1,135 @@
+"""`certify_returns`, against binomial probabilities and known gains."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.stats
+
+import confbound as cb
+from confbound.statistics._order import are_both_sorted
+
+pytestmark = pytest.mark.optimised
+
+judge = partial(cb.certify_returns, return_range=(0, 1))
+
+
+@pytest.mark.parametrize("paired", [False, True])
+@pytest.mark.sliced
+def test_returns_with_rare_large_values_are_covered(paired):
+    random = np.random.default_rng(0)
+    old = 1.0 + (random.random((1000, 200)) < 0.5)
+    new = 100.0 * (random.random((1000, 200)) < 0.004)
+
+    @jax.jit
+    def judge_all(old, new, confidence):
+        options = {"return_range": (0, 100), "paired": paired, "confidence": confidence}
+        return jax.vmap(partial(cb.certify_returns, **options))(old, new)
+
+    for confidence in (0.5, 0.95):
+        found = judge_all(old, new, confidence)
+        assert (found.basis, found.about) == ("statistical", "log") and found.applies.all()
+        assert np.mean((found.lower > 0.4 - 1.5) | (found.upper < 0.4 - 1.5)) <= 1 - confidence
+
+
+def test_pairing_helps_order_does_not_matter_and_nothing_impossible_is_claimed():
+    old = np.random.default_rng(0).uniform(0, 0.9, 2000)
+    paired, apart = judge(old, old + 0.01, paired=True), judge(old, old + 0.01)
+    assert apart.lower < 0 < paired.lower < 0.01 < paired.upper < apart.upper
+    assert judge(np.sort(old), np.sort(old)[::-1] + 0.01).lower == pytest.approx(apart.lower)
+    single = judge([0], [1])
+    assert -1 <= single.lower < 0 and 1 <= single.upper < 1 + 1e-14
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"candidate": [0, 1.5]}, r"candidate\[1\] is 1.5, outside return_range \(0, 1\)"),
+        ({"current": [np.nan]}, r"current\[0\] is nan"),
+        ({"current": []}, "one return for each episode"),
+        ({"current": [0], "paired": True}, "equally many, but there are 1 and 2"),
+        ({"return_range": (1, 0)}, "least first"),
+        ({"return_range": (0, np.inf)}, "must be finite"),
+        ({"return_range": 1}, "two numbers"),
+        ({"confidence": 95}, "strictly between"),
+    ],
+)
+def test_bad_returns_are_named(changes, message):
+    arguments = {"current": [0, 1], "candidate": [1, 1], "return_range": (0, 1)}
+    with pytest.raises(ValueError, match=message):
+        cb.certify_returns(**arguments | changes)
+
+
+def test_traced_returns_outside_the_range_claim_nothing():
+    judge = jax.jit(partial(cb.certify_returns, return_range=(0, 1)))
+    assert not any(judge(np.zeros(2), np.array([1, x])).applies for x in (2, np.nan))
+
+
+@pytest.mark.parametrize("paired", [False, True])
+@pytest.mark.parametrize("container", [list, np.array])
+def test_a_list_that_grows_is_not_compiled_again(paired, container, compilations):
+    old, new = np.random.default_rng(0).random((2, 1024))
+    judge(container(old[:5]), container(new[:5]), paired=paired)
+    compilations.clear()
+    for count in (6, 77, 500, 1024):
+        found = judge(container(old[:count]), container(new[: count - 1 + paired]), paired=paired)
+        mean = new[: count - 1 + paired].mean() - old[:count].mean()
+        assert float(found.details["mean"]) == pytest.approx(mean)
+    assert not compilations
+
+
+def test_both_ends_have_the_slope_of_the_mean():
+    old, new = np.random.default_rng(0).random((2, 50))
+    slopes = jax.jit(jax.grad(lambda x: judge(old[:30], x).lower))(jnp.asarray(new))
+    np.testing.assert_allclose(slopes, 1 / 50)
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        np.sort,
+        lambda x: np.sort(x)[::-1],
+        lambda x: np.sort(x.reshape(-1, 20)).ravel(),
+        lambda x: np.roll(np.sort(x), 30),
+    ],
+)
+def test_sorted_lists_are_not_paired_by_position(arrange):
+    old, new = np.arange(100) % 10 < 5.0, np.arange(100) % 10 < 6.0
+    found = judge(arrange(1.0 * old), arrange(1.0 * new), paired=True)
+    apart = judge(1.0 * old, 1.0 * new)
+    assert not found.details["paired"] and found.lower < 0
+    np.testing.assert_allclose([found.lower, found.upper], [apart.lower, apart.upper])
+
+
+@pytest.mark.parametrize("count", [16, 5, 8, 12, 30, 100])
+@pytest.mark.sliced
+def test_sorted_successes_are_covered(count):
+    """Exact probabilities, for every two counts of successes in independent lists."""
+    lists = np.tri(count + 1, count, -1)
+    by_candidate = jax.vmap(partial(judge, paired=True), (None, 0))
+    found = jax.jit(jax.vmap(by_candidate, (0, None)))(lists, lists)
+    chances = np.linspace(0.02, 0.98, 25)
+    weights = scipy.stats.binom.pmf(np.arange(count + 1), count, chances[:, None])
+    for i, j in np.ndindex(25, 25):
+        gain = chances[j] - chances[i]
+        misses = (np.asarray(found.lower) > gain) | (np.asarray(found.upper) < gain)
+        assert weights[i] @ misses @ weights[j] <= 0.05
+
+
+def test_true_pairs_that_were_sorted_together_stay_paired():
+    random = np.random.default_rng(0)
+    old = np.sort(random.uniform(0, 0.9, 1000))
+    new = old + random.uniform(0, 0.04, 1000)
+    found = judge(old, new, paired=True)
+    assert found.details["paired"] and 0 < found.lower < 0.02 < found.upper
+
+
+@pytest.mark.parametrize(("count", "levels"), [(12, 1000), (24, 2), (100, 3), (300, 1000)])
+@pytest.mark.sliced
+def test_honest_pairs_are_seldom_taken_for_sorted(count, levels):
+    """Equal lists are the hardest case, since one of them looks sorted whenever the other does."""
+    draws = np.random.default_rng(0).integers(levels, size=(50_000, 1, count)).astype(float)
+    alarms = jax.jit(jax.vmap(are_both_sorted, (0, None)))(draws.repeat(2, 1), count)
+    assert alarms.mean() <= 1e-4
