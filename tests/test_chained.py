@@ -114,7 +114,7 @@ def test_a_log_to_counts_to_a_robust_certificate(steps):
     assert_holds(certificate, true_gain(BEST), 0.8)
     world = cb.robust.worst_world(*step, uncertainty=limits)
     assert certificate.lower <= world.gain <= true_gain(BEST)
-    with pytest.warns(UserWarning, match="are taken to be the model's"):
+    with pytest.raises(ValueError, match="Give read_log `states`"):
         cb.robust.from_counts(MDP, cb.io.read_log(steps))
 
 

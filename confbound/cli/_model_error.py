@@ -16,7 +16,7 @@ import confbound as cb
 from confbound.cli._report import Report, nearest
 from confbound.cli._request import Request, finite_number
 from confbound.cli._terminal import wait_for
-from confbound.model import Pair, Problem, dense
+from confbound.model import Pair, Problem, Sparse, dense, rewards, successors, weights
 from confbound.values import Evaluation
 
 _KINDS = {
@@ -155,22 +155,29 @@ class Worlds(NamedTuple):
 
     def _costliest_rows(self, pair: Pair, world: Any) -> list[dict[str, Any]]:
         """Each with the probability that rises most, before the change and after it."""
-        models = np.array([dense(self.current.pair.config), dense(pair.config)])
-        worlds = np.array([dense(jax.device_put(x)) for x in (world.current, world.candidate)])
+        configs = [self.current.pair.config, pair.config, world.current, world.candidate]
+        # The world is sparse only if outcomes have rewards of their own. They are then kept apart.
+        by_outcome = isinstance(world.current, Sparse)
+        tables = np.array([(weights if by_outcome else dense)(jax.device_put(x)) for x in configs])
+        next_state = np.broadcast_to(successors(world.current), tables[0].shape)
+        paid = np.broadcast_to(rewards(self.current.mdp, world.current), tables[0].shape)
         ranked = np.argsort(-world.loss, axis=None, kind="stable")[:_ROWS_SHOWN]
         ranked = ranked[world.loss.ravel()[ranked] > 1e-9 * np.abs(world.loss).max()]
         rows = []
         for state, action in zip(*np.unravel_index(ranked, world.loss.shape), strict=True):
-            before, after = models[:, state, action], worlds[:, state, action]
-            successor = (after - before).max(0).argmax()
+            before, after = np.split(tables[:, state, action], 2)
+            slot = (after - before).max(0).argmax()
             row = {
                 "state": self.problem.state_labels[state],
                 "action": self.problem.action_labels[action],
-                "next_state": self.problem.state_labels[successor],
-                "model": before[:, successor],
-                "world": after[:, successor],
+                "next_state": self.problem.state_labels[next_state[state, action, slot]],
+                "model": before[:, slot],
+                "world": after[:, slot],
                 "loss": world.loss[state, action],
             }
+            if by_outcome:
+                amount = paid[state, action, slot]
+                row |= {"cost": 0 - amount} if self.problem.costs else {"reward": amount}
             rows.append(row)
         return rows
 
@@ -213,4 +220,12 @@ def _row_in_words(row: dict[str, Any]) -> list[str]:
         " then ".join(dict.fromkeys(f"{probability:.4f}" for probability in row[key]))
         for key in ("model", "world")
     )
-    return [row["state"], row["action"], row["next_state"], model, world, nearest(row["loss"])]
+    paid = "".join(f" ({word} {row[word]:.6g})" for word in ("reward", "cost") if word in row)
+    return [
+        row["state"],
+        row["action"],
+        row["next_state"] + paid,
+        model,
+        world,
+        nearest(row["loss"]),
+    ]

@@ -2,7 +2,8 @@
 
 The reward r(s, a, s') belongs to the MDP, so it cannot differ between configurations. Where an
 alternative pays a reward of its own, it leads instead to a copy of s' that behaves just like s'.
-The return of every alternative, and of every mixture of them, is then exact.
+Where one alternative has several outcomes that lead to s' and pay differently, each becomes a slot
+of a `Sparse` configuration. The return of every alternative, and of every mixture, is then exact.
 """
 
 from collections.abc import Sequence
@@ -106,6 +107,25 @@ def _with_missing_states(model: Model, origins: list[str]) -> Model:
     loans = pd.DataFrame({"config": described.argmax(0)[state], "state": state, "to": borrower})
     borrowed = model.entries.merge(loans).drop(columns="config").rename(columns={"to": "config"})
     return model._replace(entries=pd.concat([model.entries, borrowed], ignore_index=True))
+
+
+def with_outcome_rewards(model: Model) -> Model:
+    """Splits the reward of outcomes that share a transition into its mean and the rest.
+
+    The mean is that of the first alternative in which the transition can happen, and becomes the
+    MDP's reward. The column `outcome_reward` holds the rest, which becomes `Sparse.reward`.
+    """
+    entries = model.entries
+    if not (repeated := entries.duplicated(["config", *TRANSITION])).any():
+        return model
+    config, probability, reward = entries["config"], entries["probability"], entries["reward"]
+    transition = entries.groupby(TRANSITION).ngroup()
+    first = config.where(probability > 0).groupby(transition).transform("min")
+    weight = probability.where(config == first, 0).mask(first.isna(), 1)
+    share = weight / weight.groupby(transition).transform("sum")
+    mean = (share * reward).groupby(transition).transform("sum")
+    common = reward.mask(transition.isin(transition[repeated]), mean)
+    return model._replace(entries=entries.assign(reward=common, outcome_reward=reward - common))
 
 
 def with_one_reward(model: Model) -> Model:

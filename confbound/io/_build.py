@@ -13,7 +13,12 @@ import numpy as np
 import pandas as pd
 
 from confbound import families, metrics
-from confbound.io._alternatives import aligned, with_common_labels, with_one_reward
+from confbound.io._alternatives import (
+    aligned,
+    with_common_labels,
+    with_one_reward,
+    with_outcome_rewards,
+)
 from confbound.io._episodes import restarting, terminal_states, with_episode_ends
 from confbound.io._files import PATH, FilePath, listing, shown
 from confbound.io._headings import Wanted
@@ -54,7 +59,7 @@ def build(
     elif episodic or is_undiscounted(discount):
         sources = with_episode_ends(with_common_labels(sources), infer=is_undiscounted(discount))
         terminal = terminal_states(sources)
-    plain = aligned([tidied(source) for source in sources])
+    plain = with_outcome_rewards(aligned([tidied(source) for source in sources]))
     own = len(plain.states) - sources[0].added
     model = with_one_reward(plain)
     if terminal is not None and model is not plain:

@@ -54,11 +54,6 @@ def read_config(path: FilePath, problem: Problem, *, columns: Names = None) -> d
         [1.0, 0.0]
     """
     _support.require_problem(problem)
-    if model.outcome_rewards(problem.pair.config) is not None:
-        raise ValueError(
-            "The problem has rewards on outcomes, which a table read as a candidate would lose. "
-            "Give the candidate as a Sparse with its rewards, or as a saved problem."
-        )
     wanted = Wanted(COLUMNS, ["reward", "config"], costs=problem.costs)
     sheet = read_about(path, problem.state_labels, wanted.naming(columns, ["terminated"]))
     states, actions = problem.state_labels, problem.action_labels
@@ -115,16 +110,16 @@ def _warn_of_gaps(source: Source, problem: Problem, gaps: np.ndarray) -> None:
 def _routed(source: Source, problem: Problem, original: np.ndarray) -> pd.DataFrame:
     """Sends each entry to the next state, or the copy of it, for which the problem pays right."""
     entries = source.entries
-    routes = _routes(entries, problem, original)
+    routes = _with_outcomes(_routes(entries, problem, original), problem)
     stated = bool(entries["reward"].notna().all())
-    fitting = (_paying_as_stated if stated else _with_one_known_reward)(routes, problem.mdp)
+    fitting = (_paying_as_stated if stated else _with_one_known_reward)(routes, problem)
     chosen = fitting.sort_values("known", ascending=False, kind="stable")
     chosen = chosen.drop_duplicates("entry")
     if len(stranded := np.setdiff1d(entries.index, chosen["entry"])):
         first = int(stranded[0])
         cause = _cause(routes[routes["entry"] == first], source, stated, problem.costs)
         raise ValueError(f"{source.place(first)}: {cause}")
-    return chosen[entries.columns]
+    return chosen.filter([*entries.columns, "outcome_reward"])
 
 
 def _routes(entries: pd.DataFrame, problem: Problem, original: np.ndarray) -> pd.DataFrame:
@@ -137,19 +132,32 @@ def _routes(entries: pd.DataFrame, problem: Problem, original: np.ndarray) -> pd
     return routes.assign(known=_known(problem, routes), paid=paid)
 
 
-def _paying_as_stated(routes: pd.DataFrame, mdp: model.ConfMDP) -> pd.DataFrame:
-    tolerance = max(1e-12, 2 * float(jnp.finfo(mdp.initial.dtype).eps))
-    return routes[np.isclose(routes["paid"], routes["reward"], rtol=tolerance, atol=0)]
+def _with_outcomes(routes: pd.DataFrame, problem: Problem) -> pd.DataFrame:
+    """Each route once for each of the rewards that the problem's outcomes pay on it."""
+    if model.outcome_rewards(problem.pair.config) is None:
+        return routes
+    outcomes = _current_entries(problem)[[*TRANSITION, "outcome_reward"]].drop_duplicates()
+    routes = routes.merge(outcomes, how="left").fillna({"outcome_reward": 0.0})
+    return routes.assign(paid=routes["paid"] + routes["outcome_reward"])
 
 
-def _with_one_known_reward(routes: pd.DataFrame, mdp: model.ConfMDP) -> pd.DataFrame:
-    known = routes[routes["known"] | _pays_everywhere(mdp)]
+def _paying_as_stated(routes: pd.DataFrame, problem: Problem) -> pd.DataFrame:
+    """The routes that pay the table's reward, to within the rounding of the problem's."""
+    tolerance = max(1e-12, 2 * float(jnp.finfo(problem.mdp.initial.dtype).eps))
+    size = routes["reward"].abs() + np.abs(routes.get("outcome_reward", 0))
+    return routes[(routes["paid"] - routes["reward"]).abs() <= tolerance * size]
+
+
+def _with_one_known_reward(routes: pd.DataFrame, problem: Problem) -> pd.DataFrame:
+    known = routes[routes["known"] | _pays_everywhere(problem)]
     return known[known.groupby("entry")["paid"].transform("nunique") == 1]
 
 
-def _pays_everywhere(mdp: model.ConfMDP) -> bool:
+def _pays_everywhere(problem: Problem) -> bool:
     """In a table by next state, the reward of an impossible transition may be a mere filler."""
-    reward = mdp.reward
+    if model.outcome_rewards(problem.pair.config) is not None:
+        return False
+    reward = problem.mdp.reward
     while isinstance(reward, model.RepeatedReward):
         reward = reward.reward
     if callable(reward):
@@ -230,12 +238,13 @@ def _completed(problem: Problem, entries: pd.DataFrame, final: np.ndarray) -> pd
     current = _current_entries(problem)
     kept = current[~_among(current, entries)]
     moves = pd.concat([entries, kept.assign(ends=final[kept["next_state"]])], ignore_index=True)
-    return moves.fillna({"reward": pd.Series(_support.rewards_at(problem.mdp, moves))})
+    paid = pd.Series(_support.rewards_at(problem.mdp, moves))
+    return moves.fillna({"reward": paid.add(moves.get("outcome_reward", 0), fill_value=0)})
 
 
 def _leading_to(source: Source, end: int) -> Source:
     ends = source.entries["ends"]
-    # The problem knows only the mean reward of the ways in which an action ends the episode.
+    # The problem does not record which of its ways of ending the episode this row is.
     source.refuse(
         ends & source.entries["reward"].isna(),
         "the row is terminated, and the problem does not know its reward. Add a reward column.",

@@ -13,12 +13,14 @@ _MAX_ENTRIES = 2**28
 
 
 class Layout:
-    """A slot `[S, A, K]` for each entry. Entries for one transition share theirs.
+    """A slot `[S, A, K]` for each entry. Entries for one outcome share theirs.
 
-    A state and action with no entries repeats the state's first action that has some.
+    An outcome is a transition, with the entry's `outcome_reward` if there is such a column. A state
+    and action with no entries repeats the state's first action that has some.
 
     Args:
         dense: Whether there is a slot for every state. By default, if that costs little room.
+            Configurations with rewards on outcomes are sparse even so.
     """
 
     def __init__(
@@ -26,10 +28,12 @@ class Layout:
     ) -> None:
         self.entries, self.states, self.actions = entries, states, actions
         row = entries["state"].to_numpy() * actions + entries["action"].to_numpy()
-        keys, self._transition = np.unique(
-            row * states + entries["next_state"].to_numpy(), return_inverse=True
-        )
-        self._row, self._successor = np.divmod(keys, states)
+        keys = pd.DataFrame({"row": row, "successor": entries["next_state"].to_numpy()})
+        if "outcome_reward" in entries:
+            keys["reward"] = entries["outcome_reward"].to_numpy()
+        self._outcome = keys.groupby(list(keys)).ngroup().to_numpy()
+        self._outcomes = keys.iloc[np.unique(self._outcome, return_index=True)[1]]
+        self._row, self._successor = (self._outcomes[x].to_numpy() for x in ("row", "successor"))
         counts = np.bincount(self._row, minlength=states * actions).reshape(states, actions)
         self.width = int(counts.max())
         used = counts > 0
@@ -42,23 +46,26 @@ class Layout:
 
     def configs(self, count: int) -> Sequence[Config]:
         """The first `count` configurations. Sparse ones share their support."""
-        self._check_size(count)
+        paid = self._outcomes.get("reward")
+        dense = self.dense and paid is None
+        self._check_size(count, dense)
         config, probability = self.entries["config"], self.entries["probability"]
-        tables = (self._summed(np.where(config == i, probability, 0)) for i in range(count))
+        tables = (self._summed(np.where(config == i, probability, 0), dense) for i in range(count))
         weights = [as_array("probability", table) for table in tables]
-        if self.dense:
+        if dense:
             return weights
         support = as_array("next_state", self._padded(self._successor), "int32")
-        return [Sparse(support, each) for each in weights]
+        reward = None if paid is None else as_array("reward", self._padded(paid.to_numpy()))
+        return [Sparse(support, each, reward) for each in weights]
 
     def reward(self, elsewhere: float | None = None) -> np.ndarray | TransitionReward:
         """r(s, a, s'). By default a transition with no entry pays the middle of its row's range.
 
         That widens no range of rewards, and is right whenever the next state does not matter.
         """
-        self._check_size(1)
+        self._check_size(1, self.dense)
         likeliest_first = np.argsort(-self.entries["probability"].to_numpy(), kind="stable")
-        _, first = np.unique(self._transition[likeliest_first], return_index=True)
+        _, first = np.unique(self._outcome[likeliest_first], return_index=True)
         rewards = self.entries["reward"].to_numpy()[likeliest_first[first]]
         padded = self._padded(rewards)
         middle = padded.min(-1) / 2 + padded.max(-1) / 2
@@ -68,10 +75,10 @@ class Layout:
         support = as_array("next_state", self._padded(self._successor), "int32")
         return TransitionReward(support, as_array("reward", padded), as_array("reward", rest))
 
-    def _summed(self, values: np.ndarray) -> np.ndarray:
+    def _summed(self, values: np.ndarray, dense: bool) -> np.ndarray:
         """In each slot, the total of its entries' values."""
-        totals = np.bincount(self._transition, values)
-        if self.dense:
+        totals = np.bincount(self._outcome, values)
+        if dense:
             return self._dense(totals, 0.0)
         return self._padded(totals) * (np.arange(self.width) < self._counts[..., None])
 
@@ -85,8 +92,8 @@ class Layout:
         table[self._row, self._successor] = values
         return table[self._stand_in]
 
-    def _check_size(self, count: int) -> None:
-        width = self.states if self.dense else self.width
+    def _check_size(self, count: int, dense: bool) -> None:
+        width = self.states if dense else self.width
         if (size := count * self.states * self.actions * width) > _MAX_ENTRIES:
             raise ValueError(
                 f"The model is too large: {count} x {self.states:,} states x {self.actions:,} "

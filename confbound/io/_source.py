@@ -12,6 +12,7 @@ from confbound.numerics import SUM_TOLERANCE
 
 ROW = ["state", "action"]
 TRANSITION = [*ROW, "next_state"]
+OUTCOME = [*TRANSITION, "reward"]
 
 # Both leave room for rounding: three times 0.33 is a little more than 0.01 away from 1.
 _CLOSE_ENOUGH = 0.9 * SUM_TOLERANCE
@@ -25,7 +26,8 @@ class Source(NamedTuple):
         name: Its label among the alternatives.
         origin: Where it came from, for messages.
         entries: Columns state, action and next_state index the labels; probability and reward are
-            floats. Entries from a file also have its row.
+            floats. Entries from a file also have its row. Entries for one transition that pay
+            different rewards are separate outcomes.
         reward: The reward of every transition, possible or not, where the source defines it.
         added: How many of the last states are the loader's, and not the user's.
         costs: Whether the rewards were given as costs.
@@ -103,7 +105,7 @@ def distributions(values: np.ndarray, group: np.ndarray, place: Callable[[int], 
 
 
 def tidied(source: Source) -> Source:
-    """The source with checked probabilities and one entry for each transition."""
+    """The source with checked probabilities and one entry for each outcome."""
     entries = source.entries
     group = entries.groupby(ROW).ngroup().to_numpy()
     probability = distributions(entries["probability"].to_numpy(), group, source.place)
@@ -117,17 +119,15 @@ def check_rewards(source: Source) -> None:
 
 
 def _merged(entries: pd.DataFrame) -> pd.DataFrame:
-    """Adds up repeated transitions, and averages their rewards by probability."""
-    if not entries.duplicated(TRANSITION).any():
+    """Adds up the probabilities of entries that lead to the same state for the same reward.
+
+    Rewards are never averaged. An error in the model can move probability from one outcome to
+    another, so their mean is not known.
+    """
+    if not (repeated := entries.duplicated(OUTCOME)).any():
         return entries
-    groups = entries.groupby(TRANSITION).ngroup().to_numpy()
-    _, first = np.unique(groups, return_index=True)
-    probability, reward = entries["probability"].to_numpy(), entries["reward"].to_numpy()
-    mass = np.bincount(groups, probability)
-    # Averaging the offsets from the first reward leaves equal rewards exactly as they are.
-    offset = np.bincount(groups, probability * (reward - reward[first][groups]))
-    mean = reward[first] + offset / np.where(mass > 0, mass, 1)
-    return entries.iloc[first].assign(probability=mass, reward=mean)
+    totals = entries.groupby(OUTCOME, dropna=False)["probability"].transform("sum")
+    return entries.assign(probability=totals)[~repeated]
 
 
 def check_same_size(sources: Sequence[Source]) -> None:

@@ -26,10 +26,13 @@ def available_actions(problem: model.Problem) -> np.ndarray:
 def entries_of(config: model.Config) -> pd.DataFrame:
     """Every slot of a sparse configuration, or the positive entries of a dense one."""
     values = np.asarray(model.weights(config), float)
-    if isinstance(config, model.Sparse):
-        state, action, _ = np.indices(values.shape).reshape(3, -1)
-        return entry_table(state, action, np.ravel(config.next_state), values.ravel(), np.nan)
-    return entry_table(*np.nonzero(values > 0), values[values > 0], np.nan)
+    if not isinstance(config, model.Sparse):
+        return entry_table(*np.nonzero(values > 0), values[values > 0], np.nan)
+    state, action, _ = np.indices(values.shape).reshape(3, -1)
+    entries = entry_table(state, action, np.ravel(config.next_state), values.ravel(), np.nan)
+    if config.reward is None:
+        return entries
+    return entries.assign(outcome_reward=np.asarray(config.reward, float).ravel())
 
 
 def possible_transitions(problem: model.Problem) -> pd.DataFrame:

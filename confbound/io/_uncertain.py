@@ -123,7 +123,13 @@ class _Table(NamedTuple):
         entries = self.source.entries
         state, action, slot = entries[TRANSITION].to_numpy().T
         if isinstance(self.layout, model.Sparse):
-            slot = (np.asarray(self.layout.next_state)[state, action] == slot[:, None]).argmax(-1)
+            leads_there = np.asarray(self.layout.next_state)[state, action] == slot[:, None]
+            # Outcomes that share a next state are told apart by their rewards.
+            paid = np.broadcast_to(
+                model.rewards(self.mdp, self.layout), self.layout.next_state.shape
+            )
+            mismatch = np.abs(paid[state, action] - entries[["reward"]].to_numpy())
+            slot = np.where(leads_there, mismatch, np.inf).argmin(-1)
         table = np.zeros(model.weights(self.layout).shape)
         np.add.at(table, (state, action, slot), entries[name].to_numpy(float))
         available = np.asarray(self.mdp.available)
@@ -190,9 +196,7 @@ def _read(path: FilePath, discount: Any, names: Names, *, has_start: bool, avera
     source = source._replace(entries=source.entries.assign(probability=probability))
     (source,) = with_episode_ends([source], infer=is_undiscounted(discount) and not average)
     entries = source.entries.assign(added=source.entries["row"].isna())
-    source = source._replace(entries=entries.fillna(dict.fromkeys(amounts, 1.0)))
-    _check_one_reward(source)
-    return source
+    return source._replace(entries=entries.fillna(dict.fromkeys(amounts, 1.0)))
 
 
 def _amounts(sheet: Sheet) -> list[str]:
@@ -251,19 +255,17 @@ def _warn_of_strays(source: Source) -> None:
         )
 
 
-def _check_one_reward(source: Source) -> None:
-    """Their mean would depend on the probabilities, which are not known."""
-    rewards = source.entries.groupby(TRANSITION)["reward"]
-    source.refuse(
-        source.entries["reward"] != rewards.transform("first"),
-        "an earlier row pays another reward on the way to the same state, but rewards must be "
-        "known. Give each outcome a next state of its own. Where episodes end, let those be "
-        "states that have no rows.",
-    )
-
-
 def _check_unlisted(source: Source, unlisted: Unlisted | None, terminal: np.ndarray) -> None:
     entries = source.entries[~source.entries["added"]]
+    listed = source._replace(entries=entries)
+    if unlisted != "impossible":
+        listed.refuse(
+            entries["reward"] != entries.groupby(TRANSITION)["reward"].transform("first"),
+            "an earlier row pays another reward on the way to the same state, so there may be "
+            "further rewards that have not been seen yet. If the table lists every outcome, with "
+            'a count of 0 where it has not happened, give unlisted="impossible" (--unlisted). '
+            "Otherwise read the steps as a log.",
+        )
     lengths = entries.drop_duplicates(TRANSITION).groupby(ROW).size()
     if unlisted is None and (lengths < len(source.states)).any():
         raise ValueError(
@@ -275,7 +277,6 @@ def _check_unlisted(source: Source, unlisted: Unlisted | None, terminal: np.ndar
     is_number = isinstance(unlisted, Real) and not isinstance(unlisted, bool)
     if unlisted != "same-reward" and not (is_number and np.isfinite(float(unlisted))):
         raise ValueError(f"unlisted cannot be {unlisted!r}. Give {_CHOICES}.")
-    listed = source._replace(entries=entries)
     listed.refuse(
         terminal[entries["state"]],
         "nothing is earned from this state on, but an unlisted transition could change that. If "

@@ -1,7 +1,6 @@
 """A model fitted to counts or to a log, with limits that hold the world with some confidence."""
 
 import math
-import warnings
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax.numpy as jnp
@@ -9,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from confbound.model import Config, ConfMDP, Sparse, live_states, on_support
-from confbound.numerics import locate, refuse_large
+from confbound.numerics import as_floats, locate, refuse_large
 from confbound.robust._uncertainty import AXES, Uncertainty, used_rows
 from confbound.statistics import failure_probability, probability_limits
 
@@ -38,11 +37,13 @@ class _Tally(NamedTuple):
     Attributes:
         next_state: None if the layout is dense.
         unknown: The steps of each row whose successor was not recorded.
+        reward: The outcomes' own rewards, if they have any.
     """
 
     counts: Float[np.ndarray, "S A K"]
     next_state: Int[np.ndarray, "S A K"] | None
     unknown: Float[np.ndarray, "S A"]
+    reward: Float[Array, "S A K"] | None = None
 
 
 def from_counts(
@@ -61,7 +62,8 @@ def from_counts(
         counts: How often each transition was seen: `[S, A, S]`, a `Sparse` with counts in place of
             probabilities, or a `logs.Log` of one configuration. A step that terminates leads to its
             next state if that is terminal, and otherwise to the one terminal state of `mdp`. The
-            log's states and actions must be in the model's order, so give `read_log` both.
+            log's states and actions must be in the model's order, so give `read_log` both. With
+            `possible`, a `Sparse` may count outcomes that have rewards of their own.
         possible: Booleans in the shape of the counts, or `[S, A, S]` for a log, that mark all that
             can happen. They must come from knowledge of the system, and not from the counts. By
             default any row may lead to any state.
@@ -84,7 +86,7 @@ def from_counts(
     if isinstance(counts, _Steps):
         tally = _tally_of_steps(mdp, counts, dense=possible is not None)
     else:
-        tally = _tally_of_counts(mdp, counts)
+        tally = _tally_of_counts(mdp, counts, listed=possible is not None)
     actions = tally.counts.shape[1]
     if mdp.action_metric is not None and mdp.action_metric.size != actions:
         raise ValueError(f"counts has {actions} actions, but mdp has {mdp.action_metric.size}.")
@@ -112,14 +114,15 @@ def from_counts(
         basis="statistical",
     )
     next_state = None if tally.next_state is None else jnp.asarray(tally.next_state, "int32")
-    return on_support(next_state, jnp.asarray(_frequencies(tally, allowed), dtype)), uncertainty
+    frequencies = jnp.asarray(_frequencies(tally, allowed), dtype)
+    reward = None if tally.reward is None else as_floats("counts.reward", tally.reward, dtype)
+    return on_support(next_state, frequencies, reward), uncertainty
 
 
-def _tally_of_counts(mdp: ConfMDP, given: Any) -> _Tally:
+def _tally_of_counts(mdp: ConfMDP, given: Any, *, listed: bool) -> _Tally:
+    """`listed` says whether the slots hold every outcome that can happen."""
     states = len(mdp.initial)
     is_sparse = isinstance(given, Sparse)
-    if is_sparse and given.reward is not None:
-        raise ValueError("counts cannot have rewards on outcomes. Put the rewards in mdp.")
     counts = np.asarray(given.probability if is_sparse else given)
     if counts.dtype.kind not in "iuf":
         raise ValueError(f"counts must be numbers, a Sparse of them or a Log, not {counts.dtype}.")
@@ -128,20 +131,31 @@ def _tally_of_counts(mdp: ConfMDP, given: Any) -> _Tally:
     if (bad := ~np.isfinite(counts) | (counts < 0) | (counts != counts.round())).any():
         index, place = locate(bad, AXES)
         raise ValueError(f"counts is {counts[index]:g}{place}, but must be 0, 1, 2 and so on.")
-    next_state = _checked_successors(given.next_state, counts) if is_sparse else None
-    return _Tally(counts.astype(float), next_state, np.zeros(counts.shape[:2]))
-
-
-def _checked_successors(given: Any, counts: np.ndarray) -> np.ndarray:
-    next_state = np.asarray(given)
-    states = len(counts)
+    unknown = np.zeros(counts.shape[:2])
+    if not is_sparse:
+        return _Tally(counts.astype(float), None, unknown)
+    next_state = np.asarray(given.next_state)
     if next_state.shape != counts.shape or not np.isin(next_state, np.arange(states)).all():
         raise ValueError(f"counts.next_state must be {counts.shape}, from 0 to {states - 1}.")
-    seen = np.sort(np.where(counts > 0, next_state, states), -1)
+    tally = _Tally(counts.astype(float), next_state, unknown, given.reward)
+    if not listed:
+        _check_outcomes_are_states(tally)
+    return tally
+
+
+def _check_outcomes_are_states(tally: _Tally) -> None:
+    """The limit on unseen outcomes takes a union bound over sets of next states."""
+    if tally.reward is not None:
+        raise ValueError(
+            "counts has rewards on outcomes, so nothing says what an unseen outcome pays. Give "
+            "every outcome that can happen a slot, and mark them with `possible`."
+        )
+    assert tally.next_state is not None
+    states = len(tally.counts)
+    seen = np.sort(np.where(tally.counts > 0, tally.next_state, states), -1)
     if (again := ((np.diff(seen) == 0) & (seen[..., 1:] < states)).any(-1)).any():
         place = locate(again, AXES[:2])[1]
         raise ValueError(f"counts has one successor in two slots{place}. Add them up in one.")
-    return next_state
 
 
 def _tally_of_steps(mdp: ConfMDP, log: _Steps, *, dense: bool) -> _Tally:
@@ -154,7 +168,7 @@ def _tally_of_steps(mdp: ConfMDP, log: _Steps, *, dense: bool) -> _Tally:
             "The log covers several configurations, and a model is of one. Make a Log of the "
             "episodes in one of them."
         )
-    _check_order(mdp, log)
+    _check_order(log)
     following = _successors(mdp, log)
     known = following >= 0
     row = log.state.astype(np.int64) * actions + log.action
@@ -174,30 +188,16 @@ def _tally_of_steps(mdp: ConfMDP, log: _Steps, *, dense: bool) -> _Tally:
     return _Tally(counts, next_state, unknown)
 
 
-def _check_order(mdp: ConfMDP, log: _Steps) -> None:
+def _check_order(log: _Steps) -> None:
     """A model has no labels, so an order that only the reader chose may not be the model's."""
     for kind, labels in (("states", log.state_labels), ("actions", log.action_labels)):
-        if kind not in log.inferred or labels == tuple(map(str, range(len(labels)))):
-            continue
-        shown = ", ".join(map(repr, labels[:5])) + ", ..." * (len(labels) > 5)
-        remedy = f"Give read_log `{kind}`: all of the model's labels in its order, or their number."
-        if kind == "states" and _may_skip_states(mdp, labels):
+        if kind in log.inferred and labels != tuple(map(str, range(len(labels)))):
+            shown = ", ".join(map(repr, labels[:5])) + ", ..." * (len(labels) > 5)
             raise ValueError(
-                f"The log shows the states {shown}, and nothing says which of the "
-                f"{len(mdp.initial)} in mdp they are. {remedy}"
+                f"The log shows the {kind} {shown}, and nothing says which of those in mdp they "
+                f"are. Give read_log `{kind}`: all of the model's labels in its order, or their "
+                "number."
             )
-        warnings.warn(
-            f"The log's {kind} {shown} are taken to be the model's 0, 1 and so on, in that order. "
-            + remedy,
-            stacklevel=4,
-        )
-
-
-def _may_skip_states(mdp: ConfMDP, labels: tuple[str, ...]) -> bool:
-    """A model may add terminal states after the log's own, unless those read as its indices."""
-    live = np.asarray(live_states(mdp))
-    are_indices = set(labels) <= set(map(str, range(len(live))))
-    return are_indices or bool(live[len(labels) :].any())
 
 
 def _successors(mdp: ConfMDP, log: _Steps) -> np.ndarray:

@@ -75,6 +75,12 @@ def _rewards_are_known(mdp: ConfMDP, uncertainty: Uncertainty, actions: int) -> 
 
 def sets_of(change: Change, uncertainty: Uncertainty) -> Sets:
     old, new = change.old.config, change.new.config
+    if outcome_rewards(old) is not None and outcome_rewards(new) is None:
+        raise ValueError(
+            "The current configuration has rewards on outcomes, and the candidate's has none, so "
+            "an error could not move probability between them. Give the candidate as a Sparse "
+            "with `reward`, as io.read_config does. If it pays only the MDP's reward, give zeros."
+        )
     shape = change.old.policy.shape
     given, uncertainty = uncertainty, cast_floats(uncertainty, change.scale.dtype)
     paid = _rewards_are_known(change.mdp, uncertainty, shape[1])
@@ -226,7 +232,8 @@ def _reward_drop(mdp: ConfMDP, config: Config, radius: Array) -> Array:
     if outcome_rewards(config) is not None:
         raise ValueError(
             "A Wasserstein error says nothing of outcomes that share a successor, so it cannot be "
-            "used with Sparse.reward. Use relative or total_variation."
+            "used with Sparse.reward, or with a table that pays several rewards for one transition. "
+            "Use relative or total_variation."
         )
     table = finite_or_zero(_reward_table(mdp, radius.shape[1]))
     if table.shape[-1] == 1:

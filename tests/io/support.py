@@ -48,9 +48,13 @@ def dense(config):
 
 def tables(problem, config=None):
     """Transition probabilities [S, A, S] and expected rewards [S, A]."""
-    p, reward = dense(problem.pair.config if config is None else config), problem.mdp.reward
+    config = problem.pair.config if config is None else config
+    p, reward = dense(config), problem.mdp.reward
     reward = np.asarray(reward(*np.indices(p.shape, sparse=True)) if callable(reward) else reward)
-    return p, (p * reward.reshape(reward.shape + (1,) * (3 - reward.ndim))).sum(-1)
+    expected = (p * reward.reshape(reward.shape + (1,) * (3 - reward.ndim))).sum(-1)
+    if getattr(config, "reward", None) is not None:
+        expected = expected + (np.asarray(config.probability) * np.asarray(config.reward)).sum(-1)
+    return p, expected
 
 
 def solve(p, r, discount, policy):

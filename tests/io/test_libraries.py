@@ -52,7 +52,9 @@ def episodic_return(env, discount, initial=None):
 def test_toy_text(name, states, best):
     problem = cb.io.from_gymnasium(name, 0.99)
     assert problem.state_labels == tuple(map(str, range(states)))
-    assert isinstance(problem.pair.config, cb.Sparse) == (name == "Taxi-v4")
+    assert isinstance(problem.pair.config, cb.Sparse) == (
+        name in ("Taxi-v4", "CliffWalkingSlippery-v1")
+    )
     assert best_return(problem) == pytest.approx(best, abs=1e-6)
     uniform = episodic_return(gymnasium.make(name), 0.99)
     assert problem.mdp.initial @ values(problem) == pytest.approx(uniform)

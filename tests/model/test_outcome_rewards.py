@@ -105,7 +105,7 @@ def test_the_fixture():
     assert cb.evaluate(problem.mdp, problem.pair).expected_return == pytest.approx(2 / (1 - 0.5))
 
 
-def test_what_needs_a_reward_by_next_state_says_so(step, tmp_path):
+def test_what_needs_a_reward_by_next_state_says_so(step):
     mdp, old, new = step
     current = cb.evaluate(mdp, old)
     for bound in (cb.bounds.decoupled, cb.bounds.decoupled_as_printed):
@@ -114,8 +114,6 @@ def test_what_needs_a_reward_by_next_state_says_so(step, tmp_path):
     assert cb.lipschitz.reward(mdp, old) == np.inf
     with pytest.raises(ValueError, match="rewards on outcomes"):
         _ = current.u
-    with pytest.raises(ValueError, match="rewards on outcomes"):
-        cb.io.read_config(tmp_path / "table.csv", next(problems(*step)))
 
 
 def test_bad_rewards(step):

@@ -130,7 +130,7 @@ ENDING = cb.ConfMDP(np.zeros(3), 0.9, [1, 0, 0], terminal=[False, False, True])
 
 @pytest.mark.parametrize(("mdp", "states"), [(MDP, (1, 2)), (ENDING, (1, 2)), (MDP, "ba")])
 def test_labels_that_may_skip_some_of_the_models_states_are_not_positions(mdp, states):
-    with pytest.raises(ValueError, match="nothing says which of the 3.*Give read_log `states`"):
+    with pytest.raises(ValueError, match="nothing says which of those.*Give read_log `states`"):
         from_counts(mdp, logged(states))
 
 
@@ -141,10 +141,10 @@ def test_labels_in_the_models_order_give_its_rows(seen, states):
     assert config[1, 1].tolist() == [0, 0.95, 0.05]
 
 
-def test_an_order_that_the_reader_chose_is_pointed_out():
-    with pytest.warns(UserWarning, match="states 'a', 'b' are taken to be the model's 0, 1"):
+def test_an_order_that_the_reader_chose_is_refused():
+    with pytest.raises(ValueError, match="states 'a', 'b', and nothing says.*read_log `states`"):
         from_counts(ENDING, logged("ba"))
-    with pytest.warns(UserWarning, match="actions '1', '2' are taken to be the model's 0, 1"):
+    with pytest.raises(ValueError, match="actions '1', '2', and nothing says.*read_log `actions`"):
         from_counts(MDP, logged((0, 1), (1, 2)))
 
 
