@@ -6,15 +6,15 @@ Where one alternative has several outcomes that lead to s' and pay differently, 
 of a `Sparse` configuration. The return of every alternative, and of every mixture, is then exact.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from confbound.io._cells import ordered, positions
-from confbound.io._files import listing, warn
-from confbound.io._source import ROW, TRANSITION, Source, entry_table
+from confbound.io._cells import comparable_form, ordered, positions
+from confbound.io._files import warn
+from confbound.io._source import ROW, TRANSITION, Source
 from confbound.io._support import originals, with_copied_rows
 
 # Rewards that agree in this many bits differ only by the rounding of an average.
@@ -44,9 +44,8 @@ def aligned(sources: Sequence[Source]) -> Model:
     names = tuple(source.name for source in sources)
     pooled = pd.concat(entries, ignore_index=True)
     model = Model(names, sources[0].states, sources[0].actions, pooled)
-    origins = [source.origin for source in sources]
-    _check_same_actions(model, origins)
-    return _with_missing_states(_with_dead_ends(model, origins), origins)
+    _check_same_actions(model, [source.origin for source in sources])
+    return _with_missing_states(model)
 
 
 def with_common_labels(sources: Sequence[Source]) -> list[Source]:
@@ -81,28 +80,29 @@ def _check_same_actions(model: Model, origins: list[str]) -> None:
         )
 
 
-def _with_dead_ends(model: Model, origins: list[str]) -> Model:
-    """A state that can be entered but has no entries of its own keeps the process, for nothing."""
-    dead = model.has("config", "next_state") & ~model.has("config", "state")
-    for config in np.flatnonzero(dead.any(1)):
-        labels = listing(model.states[state] for state in np.flatnonzero(dead[config]))
-        warn(f"{origins[config]}: no row leaves {labels}: taken as absorbing, with reward 0.")
-    available = model.has(*ROW)
-    available |= ~available.any(1, keepdims=True)
-    config, state, action = np.nonzero(dead[:, :, None] & available)
-    loops = entry_table(state, action, state, 1.0, 0.0, config=config)
-    return model._replace(entries=pd.concat([model.entries, loops], ignore_index=True))
+def check_borrowed_states(sources: Sequence[Source], start: Mapping[str, float]) -> None:
+    """An alternative never enters a state that it leaves out, and must not start there either.
+
+    Args:
+        start: The start probability of each state that any alternative has.
+    """
+    for source in sources if len(sources) > 1 else ():
+        described = {source.states[state] for state in source.entries["state"].unique()}
+        alike = {comparable_form(label): label for label in described}
+        for label in (label for label in start if label not in described):
+            missing = f"{source.origin} never mentions the state {label!r} of another alternative"
+            if (twin := alike.get(comparable_form(label))) is not None:
+                raise ValueError(f"{missing}, but has {twin!r}. Spell them alike, or rename one.")
+            if start[label] > 0:
+                raise ValueError(
+                    f"{missing}, and an episode may start there. Give it rows, or give a start "
+                    "that avoids it as `initial` (--initial)."
+                )
 
 
-def _with_missing_states(model: Model, origins: list[str]) -> Model:
+def _with_missing_states(model: Model) -> Model:
     """An alternative that never mentions a state borrows its entries from the first that does."""
     described = model.has("config", "state")
-    for config in np.flatnonzero(~described.all(1)):
-        labels = listing(model.states[state] for state in np.flatnonzero(~described[config]))
-        warn(
-            f"{origins[config]} never mentions {labels}: the rows are taken from the first "
-            "alternative that does. To keep them out of its return, give `initial`."
-        )
     borrower, state = np.nonzero(~described)
     loans = pd.DataFrame({"config": described.argmax(0)[state], "state": state, "to": borrower})
     borrowed = model.entries.merge(loans).drop(columns="config").rename(columns={"to": "config"})

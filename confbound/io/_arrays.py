@@ -11,16 +11,15 @@ from jaxtyping import Array
 from confbound.io import _build
 from confbound.io._cells import numbered
 from confbound.io._episodes import ending_at
-from confbound.io._files import warn
 from confbound.io._layout import Layout
 from confbound.io._source import (
     Source,
     check_same_size,
-    distributions,
     entry_table,
     named,
     real_array,
 )
+from confbound.io._sums import distributions
 from confbound.model import ConfMDP, Problem, Sparse
 from confbound.numerics import map_chunks, refuse_large
 
@@ -210,15 +209,11 @@ def _from_vectors(vectors: Any, states: int, actions: int) -> np.ndarray:
         return rows.T if len(rows) == actions else rows
     if rows.shape != (states, actions) or np.array_equal(rows, rows.T, equal_nan=True):
         return rows
-    ambiguity = (
+    raise ValueError(
         f"With {states} states and {actions} actions, reward could hold a vector for each action, "
         "as a solver's .R does, or one for each state. Pass np.column_stack(reward) for the "
         "first, and np.array(reward) for the second."
     )
-    if isinstance(vectors, tuple) or vectors[0].ndim == 2:
-        raise ValueError(ambiguity)
-    warn(f"{ambiguity} The second is assumed.")
-    return rows
 
 
 def _matrix(name: str, matrix: Any) -> Any:

@@ -15,6 +15,7 @@ import pandas as pd
 from confbound import families, metrics
 from confbound.io._alternatives import (
     aligned,
+    check_borrowed_states,
     with_common_labels,
     with_one_reward,
     with_outcome_rewards,
@@ -26,7 +27,8 @@ from confbound.io._layout import Layout, check_row_count
 from confbound.io._policy import as_probabilities, checked_policy, read_policy
 from confbound.io._rows import read_about
 from confbound.io._sheet import Sheet
-from confbound.io._source import ROW, Source, check_rewards, distributions, real_array, tidied
+from confbound.io._source import ROW, Source, check_rewards, merged, real_array, with_distributions
+from confbound.io._sums import distributions
 from confbound.io._support import originals
 from confbound.model import Config, ConfMDP, Pair, Problem, allowed_actions
 from confbound.numerics import as_array, by_label, known_true
@@ -53,13 +55,14 @@ def build(
     for source in sources:
         check_row_count(source.origin, len(source.states), len(source.actions))
         check_rewards(source)
+    sources = [with_distributions(source) for source in sources]
     terminal = None
     if options.average:
         sources = _endless(sources, options.initial, episodic)
     elif episodic or is_undiscounted(discount):
         sources = with_episode_ends(with_common_labels(sources), infer=is_undiscounted(discount))
         terminal = terminal_states(sources)
-    plain = with_outcome_rewards(aligned([tidied(source) for source in sources]))
+    plain = with_outcome_rewards(aligned([merged(source) for source in sources]))
     own = len(plain.states) - sources[0].added
     model = with_one_reward(plain)
     if terminal is not None and model is not plain:
@@ -67,10 +70,12 @@ def build(
     layout = Layout(model.entries, len(model.states), len(model.actions))
     configs = layout.configs(len(sources))
     reward = _common_reward(sources) if model is plain else None
+    start = start_distribution(options.initial, model.states, own)
+    check_borrowed_states(sources, dict(zip(plain.states, start, strict=False)))
     mdp = ConfMDP(
         layout.reward() if reward is None else reward,
         discount,
-        start_distribution(options.initial, model.states, own),
+        start,
         state_metric(options.coordinates, model.states, own, terminal),
         available=model.has(*ROW),
         terminal=terminal,
@@ -232,16 +237,15 @@ def _read_initial(path: FilePath, states: Sequence[str]) -> np.ndarray:
     sheet = read_about(path, states, Wanted(["state"], ["probability"]))
     state = _each_once(sheet, states)
     if "probability" in sheet.cells:
-        values = sheet.numbers("probability")[0]
+        values, decimals = sheet.numbers("probability")[0], sheet.decimals("probability")
     elif sheet.others.empty:
-        values = np.full(len(state), 1 / len(state))
+        values, decimals = np.full(len(state), 1 / len(state)), 0
     else:
         raise ValueError(
             f"{sheet.origin}: no column for 'probability' among {listing(sheet.others)}."
         )
     sheet.warn_of_unused()
-    rows = sheet.cells.index
-    values = distributions(values, np.zeros_like(state), lambda i: f"{sheet.origin}, row {rows[i]}")
+    values = distributions(values, np.zeros_like(state), sheet.place, decimals)
     return np.bincount(state, values, len(states))
 
 

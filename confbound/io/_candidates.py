@@ -8,19 +8,18 @@ from confbound import model
 from confbound.io import _support
 from confbound.io._csv import COLUMNS, by_config, entries_in
 from confbound.io._episodes import ADDED_LABEL, carries_on, earns_after, final_states, leading_to
-from confbound.io._files import FilePath, warn
-from confbound.io._formats import table_name
+from confbound.io._files import warn
 from confbound.io._headings import Names, Wanted
 from confbound.io._layout import Layout
-from confbound.io._rows import read_about
-from confbound.io._source import ROW, TRANSITION, Source, tidied
+from confbound.io._rows import Table, read_about, table_name
+from confbound.io._source import ROW, TRANSITION, Source, merged, with_distributions
 from confbound.model import Config, Problem
 from confbound.numerics import cast_floats
 
 _LOAD_BOTH = "To compare models that pay differently, load them together as alternatives."
 
 
-def read_config(path: FilePath, problem: Problem, *, columns: Names = None) -> dict[str, Config]:
+def read_config(path: Table, problem: Problem, *, columns: Names = None) -> dict[str, Config]:
     """Reads candidate configurations for an existing problem from a table of transitions.
 
     The reward column is optional, and must agree with the problem. States and actions that the
@@ -33,7 +32,7 @@ def read_config(path: FilePath, problem: Problem, *, columns: Names = None) -> d
 
     Returns:
         Configurations by name, dense or sparse as the problem's is. They are named after the values
-        of the `config` column, or else after the file.
+        of the `config` column, or else after the file. That of a DataFrame is "table".
 
     Examples:
         >>> from pathlib import Path
@@ -83,7 +82,7 @@ def _entries(source: Source, problem: Problem, current: pd.DataFrame) -> pd.Data
     live = np.asarray(model.live_states(problem.mdp))
     source = source._replace(entries=source.entries[live[source.entries["state"]]])
     source.refuse(~_at(available, source.entries), "the action is not available there.")
-    entries = tidied(_with_ends_in(problem, source)).entries.drop(columns="ends", errors="ignore")
+    entries = merged(_with_ends_in(problem, with_distributions(source))).entries
     original = _support.originals(problem.state_labels, problem.config_labels)
     entries = _support.with_copied_rows(entries[entries["probability"] > 0], original)
     entries = _routed(source._replace(entries=entries), problem, original)
@@ -185,7 +184,7 @@ def _with_ends_in(problem: Problem, source: Source) -> Source:
     end = _added_terminal_state(problem, entries)
     if "ends" not in entries:
         if end is not None:
-            _warn_of_lost_ends(problem, source, end)
+            _check_no_lost_ends(problem, source, end)
         return source
     original = _support.originals(problem.state_labels, problem.config_labels)
     final = final_states(entries, len(original))[original]
@@ -252,14 +251,14 @@ def _leading_to(source: Source, end: int) -> Source:
     return source._replace(entries=leading_to(source.entries, end))
 
 
-def _warn_of_lost_ends(problem: Problem, source: Source, end: int) -> None:
+def _check_no_lost_ends(problem: Problem, source: Source, end: int) -> None:
     moves = _support.possible_transitions(problem)
     can_end = _among(source.entries, moves[moves["next_state"] == end])
-    if (doubtful := can_end & ~_known(problem, source.entries)).any():
-        warn(
-            f"{source.place(int(doubtful.argmax()))}: in the problem this action can end the "
-            "episode, but here it does not. If it should, add a 'terminated' column."
-        )
+    source.refuse(
+        can_end & ~_known(problem, source.entries),
+        "in the problem this action can end the episode, and the table does not say whether this "
+        "row does. Add a column 'terminated', with true or false.",
+    )
 
 
 def _known(problem: Problem, entries: pd.DataFrame) -> np.ndarray:

@@ -4,7 +4,7 @@ import contextlib
 import re
 import sys
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -24,6 +24,9 @@ _TRUE = "true t yes y x ✓ ✔ wahr ja vrai oui verdadero sí si vero verdadeir
 _FALSE = "false f no n falsch nein faux non falso não onwaar nee"
 _WORDS: dict[str, bool] = {word: word in _TRUE.split() for word in f"{_TRUE} {_FALSE}".split()}
 _CURRENCY = r"\s*[$€£¥₹]\s*"
+_SEPARATOR = r"[,;|\t\r\n]"
+# How a formula may start. A signed number, as in the label (3, -1), is not one.
+_FORMULA = rf"""[\s"']*(?:[=@]|[-+](?![0-9.]+[)\]]*(?:{_SEPARATOR}|$)))"""
 _EXPONENT = r"(?:[eE][-+]?[0-9]+)?"
 
 
@@ -108,21 +111,40 @@ def comparable_form(label: str) -> Decimal | str:
     return " ".join(composed(label).casefold().split())
 
 
+def lookalikes(labels: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Pairs of labels that differ only as two people's spellings of one label might."""
+    seen: dict[object, str] = {}
+    for label in labels:
+        form = comparable_form(unicodedata.normalize("NFKC", label).removesuffix("."))
+        if (twin := seen.setdefault(form, label)) != label:
+            yield twin, label
+
+
 def composed(label: str) -> str:
     """An accent can be stored with its letter or after it, and nobody can see which."""
     return unicodedata.normalize("NFC", label)
 
 
 def escaped(label: str) -> str:
-    """A cell that no spreadsheet takes for a formula. Different labels give different cells."""
-    if not label or label != label.strip() or "'" in (label[0], label[-1]):
-        return f"'{label}'"
-    return f"'{label}" if label[0] in "=+-@" and not _NUMBER.fullmatch(label) else label
+    """A cell that no spreadsheet takes for a formula. Different labels give different cells.
+
+    A spreadsheet that expects another separator splits the line inside the label, whatever the
+    quotation marks. So a formula is disarmed after each possible separator too.
+    """
+    return _guarded(re.sub(f"({_SEPARATOR})(?={_FORMULA})", r"\1'", label))
 
 
 def unescaped(cell: str) -> str:
     """The label that `escaped` would write as this cell, or else the cell itself."""
-    return next((label for label in (cell[1:-1], cell[1:]) if escaped(label) == cell), cell)
+    label = next((text for text in (cell[1:-1], cell[1:]) if _guarded(text) == cell), cell)
+    return re.sub(f"({_SEPARATOR})'(?={_FORMULA})", r"\1", label)
+
+
+def _guarded(text: str) -> str:
+    """The text with apostrophes, if it would otherwise be trimmed or start a formula."""
+    if not text or text != text.strip() or "'" in (text[0], text[-1]):
+        return f"'{text}'"
+    return f"'{text}" if text[0] in "=+-@" and not _NUMBER.fullmatch(text) else text
 
 
 def flag(text: str) -> bool | None:

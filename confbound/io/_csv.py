@@ -8,21 +8,26 @@ import pandas as pd
 
 from confbound.io._alternatives import with_common_labels
 from confbound.io._build import Options, build
-from confbound.io._cells import by_distinct, comparable_form, composed, ordered, positions
+from confbound.io._cells import (
+    by_distinct,
+    comparable_form,
+    composed,
+    lookalikes,
+    ordered,
+    positions,
+)
 from confbound.io._episodes import with_episode_ends
-from confbound.io._files import FilePath, warn
-from confbound.io._formats import table_name
 from confbound.io._headings import AMOUNTS, Names, Wanted
-from confbound.io._rows import read_sheet
+from confbound.io._rows import Table, read_sheet, table_name
 from confbound.io._sheet import Sheet, no_wildcard
-from confbound.io._source import Source, entry_table, named
+from confbound.io._source import Source, check_dead_ends, entry_table, named
 from confbound.model import Problem
 
 COLUMNS = ("state", "action", "next state", "probability")
 
 
 def read_csv(
-    path: FilePath | Sequence[FilePath] | Mapping[str, FilePath],
+    path: Table | Sequence[Table] | Mapping[str, Table],
     discount: float,
     *,
     policy: Any = None,
@@ -35,12 +40,13 @@ def read_csv(
     """Reads a problem from a table of transitions.
 
     The columns are state, action, next state, probability, and reward or cost. Nothing is earned
-    after a row that is true in an optional column `terminated`.
+    after a row that is true in an optional column `terminated`. The next state of every other row
+    must have rows of its own. Rows for one transition that pay differently are separate outcomes.
 
     Args:
-        path: A file, or a list or dict of files. Several files, or several values in a `config`
-            column, are alternative configurations, aligned by label. A file is delimited text,
-            unless its name ends in .gz, .xlsx or .parquet.
+        path: A file or a DataFrame, or a list or dict of them. Several tables, or several values in
+            a `config` column, are alternative configurations, aligned by label. A file is delimited
+            text, unless its name ends in .gz, .xlsx or .parquet.
         discount: γ in [0, 1]. At 1, episodes end in the states that terminated rows lead to, and
             in those that are never left and pay nothing.
         policy: The current policy: probabilities `[S, A]`, an action's position for each state, or
@@ -75,15 +81,17 @@ def read_csv(
         >>> problem.pair.policy.tolist()
         [[1.0, 0.0], [0.5, 0.5]]
     """
-    files = named("path", path, table_name)
+    files = named("path", path, lambda table: table_name(table, for_frames=""))
     wanted = Wanted([*COLUMNS, "reward"], ["config"], costs=True).naming(columns, ["terminated"])
     sources = []
     for name, file in files.items():
-        sheet = read_sheet(file, wanted)
+        sheet = read_sheet(file, wanted, frame_name=name if len(files) > 1 else None)
         source = source_in(sheet, name)
-        probability = source.entries["probability"].to_numpy()
-        check_wildcards(sheet, probability, may_start=initial is not None)
+        check_wildcards(sheet, source.entries["probability"].to_numpy())
+        _check_lookalike_states(sheet, source)
         sources += by_config(sheet, source, f"{name}/" if len(files) > 1 else "")
+    for source in sources:
+        check_dead_ends(source)
     if not average and any("ends" in source.entries for source in sources):
         sources = with_episode_ends(with_common_labels(sources))
     return build(sources, discount, Options(policy, initial, coordinates, weights, average))
@@ -96,6 +104,8 @@ def entries_in(sheet: Sheet, transitions: Sequence[np.ndarray]) -> pd.DataFrame:
     amounts = [name for name in sheet.cells if name in ("probability", "reward", *AMOUNTS)]
     numbers = dict(zip(amounts, sheet.numbers(*amounts), strict=True))
     entries = entry_table(*transitions, np.nan, np.nan, row=sheet.cells.index).assign(**numbers)
+    if "probability" in amounts:
+        entries["decimals"] = sheet.decimals("probability")
     return entries if ends is None else entries.assign(ends=ends)
 
 
@@ -116,16 +126,14 @@ def source_in(sheet: Sheet, name: str) -> Source:
     cells = [by_distinct(column, lambda labels: labels.map(composed)) for column in written]
     # Each label at the row where it first appears.
     state, action, following = (column.drop_duplicates() for column in cells)
-    _check_dead_ends(sheet, state, following)
-    _warn_of_disabled_rows(sheet, state, following)
+    _check_lookalike_dead_ends(sheet, state, following)
+    _check_no_disabled_rows(sheet, state, following)
     states, actions = ordered([*state, *following]), ordered(action)
-    sheet.warn_of_lookalikes("states", states)
-    sheet.warn_of_lookalikes("actions", actions)
     entries = entries_in(sheet, list(map(positions, cells, [states, actions, states])))
     return Source(name, sheet.origin, states, actions, entries, costs=sheet.costs)
 
 
-def _check_dead_ends(sheet: Sheet, state: pd.Series, following: pd.Series) -> None:
+def _check_lookalike_dead_ends(sheet: Sheet, state: pd.Series, following: pd.Series) -> None:
     """A dead end named 1.0 beside a state named 1 is more likely a slip than a second state."""
     dead_ends = following[~following.isin(state)]
     alike = {comparable_form(label): label for label in state} if len(dead_ends) else {}
@@ -138,23 +146,38 @@ def _check_dead_ends(sheet: Sheet, state: pd.Series, following: pd.Series) -> No
             )
 
 
-def _warn_of_disabled_rows(sheet: Sheet, state: pd.Series, following: pd.Series) -> None:
+def _check_lookalike_states(sheet: Sheet, source: Source) -> None:
+    """Two spellings of one state would divide its actions between them, and no sum shows that.
+
+    Labels that look alike are two states if both have rows for some action. A misspelt action
+    either upsets a sum or changes no return.
+    """
+    entries = source.entries
+    for pair in lookalikes(source.states):
+        one, other = (entries["action"][entries["state"] == source.states.index(x)] for x in pair)
+        if not one.empty and not other.empty and not one.isin(other).any():
+            raise ValueError(
+                f"{sheet.origin}: the states {pair[0]!r} and {pair[1]!r} look alike, and have no "
+                "action in common. Spell them alike, or rename one if they are two states."
+            )
+    sheet.warn_of_lookalikes("states", source.states)
+    sheet.warn_of_lookalikes("actions", source.actions)
+
+
+def _check_no_disabled_rows(sheet: Sheet, state: pd.Series, following: pd.Series) -> None:
     """A # in front of a complete row does not make it a comment, though it may be meant to."""
     known = {*state, *following}
     for row, label in state[~state.isin(following)].items():
         if label.startswith("#") and (label.startswith("# ") or label.lstrip("# ") in known):
-            return warn(
-                f"{sheet.origin}, row {row}: {label!r} is read as a state, since its row is "
-                "complete. If the row is meant as a comment, delete it."
+            raise sheet.error(
+                row,
+                f"{label!r} could start a comment, or be a state that no row enters. Delete the "
+                "row if it is a comment, and otherwise rename the state.",
             )
 
 
-def check_wildcards(sheet: Sheet, probability: np.ndarray, *, may_start: bool) -> None:
-    """Refuses what looks like a wildcard of R's packages, or warns if it may be a label.
-
-    Args:
-        may_start: Whether the user gave a start, which may lie in a state that no row enters.
-    """
+def check_wildcards(sheet: Sheet, probability: np.ndarray) -> None:
+    """Refuses what looks like a wildcard of R's packages."""
     rows = pd.DataFrame({name: sheet.labels(name) for name in ("state", "action", "next state")})
     from_r = sheet.words["state"] == "startstate"
     for wildcard in ["*", "NA"] if from_r else ["*"]:
@@ -162,7 +185,7 @@ def check_wildcards(sheet: Sheet, probability: np.ndarray, *, may_start: bool) -
         if not marked.any(axis=None):
             continue
         if not _has_other_symbols(rows["state"], wildcard):
-            _check_state(sheet, marked, wildcard, may_start)
+            _check_state(sheet, marked, wildcard)
         if not _has_other_symbols(rows["action"], wildcard):
             _check_action(sheet, rows, marked["action"], wildcard)
         _check_next_state(sheet, rows.assign(probability=probability), wildcard)
@@ -174,27 +197,21 @@ def _has_other_symbols(labels: pd.Series, wildcard: str) -> bool:
     return any(not any(map(str.isalnum, label)) for label in others)
 
 
-def _check_state(sheet: Sheet, marked: pd.DataFrame, wildcard: str, may_start: bool) -> None:
-    entered = (marked["next state"] & ~marked["state"]).any()
-    if entered or not marked["state"].any():
-        return
-    refusal = sheet.error(
-        marked["state"].idxmax(),
-        f"no row enters the state {wildcard!r}. {no_wildcard(wildcard, 'state')} If it is a state "
-        "of its own, rename it, or list a transition into it with probability 0.",
-    )
-    if not may_start:
-        raise refusal
-    warn(str(refusal))
+def _check_state(sheet: Sheet, marked: pd.DataFrame, wildcard: str) -> None:
+    if not (marked["next state"] & ~marked["state"]).any():
+        sheet.refuse(
+            marked["state"],
+            f"no row enters the state {wildcard!r}. {no_wildcard(wildcard, 'state')} If it is a "
+            "state of its own, rename it, or list a transition into it with probability 0.",
+        )
 
 
 def _check_action(sheet: Sheet, rows: pd.DataFrame, marked: pd.Series, wildcard: str) -> None:
     """Where it is the state's only action, both readings give the same values."""
-    if (beside := marked & rows["state"].isin(rows.loc[~marked, "state"])).any():
-        warn(
-            f"{sheet.origin}, row {beside.idxmax()}: {wildcard!r} is read as an action of its own. "
-            f"{no_wildcard(wildcard, 'action')}"
-        )
+    sheet.refuse(
+        marked & rows["state"].isin(rows.loc[~marked, "state"]),
+        f"{no_wildcard(wildcard, 'action')} If it is an action of its own, rename it.",
+    )
 
 
 def _check_next_state(sheet: Sheet, rows: pd.DataFrame, wildcard: str) -> None:

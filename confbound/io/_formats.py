@@ -8,12 +8,13 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from confbound.io._cells import by_distinct
-from confbound.io._files import FilePath, as_path, replacing, require, shown
+from confbound.io._files import FilePath, as_path, listing, replacing, require, shown
 from confbound.io._headings import HEADER_WITHIN, Header
 
 EXCEL = ".xlsx"
@@ -33,11 +34,6 @@ def ending(path: FilePath) -> str:
         return PARQUET
     suffixes = [suffix.lower() for suffix in as_path(path).suffixes]
     return "".join(suffixes[-2:] if suffixes[-1:] == [".gz"] else suffixes[-1:])
-
-
-def table_name(path: FilePath) -> str:
-    """The name of the file without its ending."""
-    return re.sub(f"(?i){re.escape(ending(path))}$", "", as_path(path).name)
 
 
 def read_text(path: FilePath) -> str:
@@ -106,17 +102,53 @@ def read_parquet(path: FilePath) -> pd.DataFrame:
     # A file that cannot be opened is not a damaged one.
     opened = contextlib.nullcontext() if as_path(path).is_dir() else as_path(path).open("rb")
     with opened as file, _decoding(path):
-        table = parquet.read_table(file) if file else _parts(str(as_path(path).resolve()))
-        # Or else long integers would pass through floats, in a column that has an empty cell.
-        return table.to_pandas(integer_object_nulls=True)
+        parts = {path: _frame(parquet.read_table(file))} if file else _parts(as_path(path))
+    return _joined(path, parts)
 
 
-def _parts(folder: str) -> Any:
-    from pyarrow.dataset import dataset
+def _frame(table: Any) -> pd.DataFrame:
+    # Or else long integers would pass through floats, in a column that has an empty cell.
+    return with_index_as_columns(table.to_pandas(integer_object_nulls=True))
 
-    files = dataset(folder).files
-    files.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(32), name))
-    return dataset(files, partitioning="hive", partition_base_dir=folder).to_table()
+
+def with_index_as_columns(frame: pd.DataFrame) -> pd.DataFrame:
+    """Each named level of the index becomes a column."""
+    levels = [name for name in frame.index.names if name is not None and name not in frame]
+    return frame.reset_index(levels) if levels else frame
+
+
+def _parts(folder: Path) -> dict[FilePath, pd.DataFrame]:
+    """Each part with its own columns and types. Arrow would give all of them the first one's."""
+    from pyarrow.dataset import dataset, get_partition_keys
+
+    def in_order(part: Any) -> str:
+        return re.sub(r"\d+", lambda digits: digits[0].zfill(32), part.path)
+
+    folder = folder.resolve()
+    return {
+        Path(part.path).relative_to(folder): _frame(part.to_table()).assign(
+            **get_partition_keys(part.partition_expression)
+        )
+        for part in sorted(dataset(folder, partitioning="hive").get_fragments(), key=in_order)
+    }
+
+
+def _joined(path: FilePath, parts: dict[FilePath, pd.DataFrame]) -> pd.DataFrame:
+    """The rows of all the parts, which must have the same columns."""
+    parts = {name: part for name, part in parts.items() if len(part)} or parts
+    if not parts:
+        return pd.DataFrame()
+    (first_name, first), *others = parts.items()
+    for name, part in others:
+        if len(strays := first.columns.symmetric_difference(part.columns)):
+            raise ValueError(
+                f"{shown(path)}: only one of the parts {shown(first_name)} and {shown(name)} has "
+                f"the column {listing(strays)}, and nothing says what it holds in the other. Give "
+                "every part the same columns."
+            )
+    # A common type could round a value, so a column whose type varies keeps each cell as it is.
+    mixed = {x: object for _, part in others for x in first if part[x].dtype != first[x].dtype}
+    return pd.concat([part.astype(mixed) for part in parts.values()], ignore_index=True)
 
 
 def write_table(path: FilePath, rows: Sequence[Any]) -> None:

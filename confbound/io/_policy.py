@@ -14,10 +14,11 @@ from confbound.io._formats import write_table
 from confbound.io._headings import Wanted
 from confbound.io._rows import read_about
 from confbound.io._sheet import Sheet
-from confbound.io._source import distributions, real_array
+from confbound.io._source import real_array
+from confbound.io._sums import distributions
 from confbound.logs import Log
 from confbound.model import Problem, absorbing_policy, check_policy, live_states
-from confbound.numerics import SUM_TOLERANCE, as_array, by_label, warn_if_like_labels
+from confbound.numerics import SUM_TOLERANCE, as_array, by_label, refuse_if_like_labels
 
 _POLICY = Wanted(["state", "action"], ["probability"])
 
@@ -115,7 +116,7 @@ def as_probabilities(policy: Any, actions: Sequence[str], *states: int) -> np.nd
     """`[S, A]` from that, or from an action's position for each state. S is any of `states`."""
     given = real_array("policy", policy)
     if given.ndim == 1 and np.isin(given, np.arange(len(actions))).all():
-        warn_if_like_labels("policy", given, actions)
+        refuse_if_like_labels("policy", given, actions)
         given = np.eye(len(actions))[given.astype(int)]
     if given.shape not in [(count, len(actions)) for count in states]:
         raise ValueError(
@@ -171,7 +172,8 @@ def _probabilities(sheet: Sheet, state: np.ndarray, action: np.ndarray) -> np.nd
         return np.ones(len(state))
     if (again := pd.MultiIndex.from_arrays([state, action]).duplicated()).any():
         raise ValueError(f"{sheet.place(int(again.argmax()))}: the action is listed twice.")
-    return distributions(sheet.numbers("probability")[0], state, sheet.place)
+    values = sheet.numbers("probability")[0]
+    return distributions(values, state, sheet.place, sheet.decimals("probability"))
 
 
 def _check_decided(origin: str, undecided: np.ndarray, states: Sequence[str]) -> None:

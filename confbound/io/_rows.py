@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from confbound.io import _cells, _formats
-from confbound.io._files import FilePath, listing, shown, warn
+from confbound.io._files import FilePath, as_path, listing, shown
 from confbound.io._headings import HEADER_WITHIN, Header, Wanted, bare
 from confbound.io._sheet import NO_VALUE, Sheet
 
@@ -19,15 +19,22 @@ _Opened = tuple[list[Header], Callable[[Header], pd.DataFrame]]
 _Known = Callable[[str], bool] | None
 
 
-def read_sheet(source: Table, wanted: Wanted, is_state: _Known = None) -> Sheet:
-    """`is_state` knows the labels of the states, which keeps their rows from being comments."""
-    origin = _origin(source)
+def read_sheet(
+    source: Table, wanted: Wanted, is_state: _Known = None, *, frame_name: str | None = None
+) -> Sheet:
+    """The wanted columns of a file or a DataFrame.
+
+    Args:
+        is_state: Knows the labels of the states, which keeps their rows from being comments.
+        frame_name: Tells a DataFrame from others in messages.
+    """
+    origin = _origin(source, frame_name)
     rows, below = _opened(source, wanted)
     header = wanted.likeliest_header(origin, rows)
     positions = wanted.positions(origin, header)
     body = below(header)
     first = {column: parts[0] for column, parts in positions.items()}
-    body = body.drop(_comment_rows(origin, body, first, is_state))
+    body = body.drop(_comment_rows(body, first, is_state))
     body = _data_rows(origin, header, body)
     titles = np.array(header.headings, object)
     parts = {column: body[at].set_axis(titles[at], axis=1) for column, at in positions.items()}
@@ -50,7 +57,14 @@ def read_sheet(source: Table, wanted: Wanted, is_state: _Known = None) -> Sheet:
     )
 
 
-def read_about(path: FilePath, states: Iterable[str], wanted: Wanted) -> Sheet:
+def table_name(source: Table, for_frames: str = "table") -> str:
+    """The name of the file without its ending."""
+    if isinstance(source, pd.DataFrame):
+        return for_frames
+    return re.sub(f"(?i){re.escape(_formats.ending(source))}$", "", as_path(source).name)
+
+
+def read_about(path: Table, states: Iterable[str], wanted: Wanted) -> Sheet:
     """A table about states that are already known."""
     cells = [form for label in states for form in (label, _cells.escaped(label))]
     known = set(map(_cells.comparable_form, cells))
@@ -87,8 +101,10 @@ def _as_part(column: pd.Series) -> pd.Series:
     return cells.map({x: repr(x) if set(x) & set(",'\"") else x for x in distinct})
 
 
-def _origin(source: Table) -> str:
-    return "The DataFrame" if isinstance(source, pd.DataFrame) else shown(source)
+def _origin(source: Table, frame_name: str | None = None) -> str:
+    if not isinstance(source, pd.DataFrame):
+        return shown(source)
+    return "The DataFrame" if frame_name is None else f"The DataFrame {frame_name!r}"
 
 
 def _opened(source: Table, wanted: Wanted) -> _Opened:
@@ -104,8 +120,7 @@ def _opened(source: Table, wanted: Wanted) -> _Opened:
 
 def _from_frame(frame: pd.DataFrame) -> _Opened:
     """The names of the columns are the headings, and count as row 1."""
-    levels = [name for name in frame.index.names if name is not None and name not in frame]
-    frame = frame.reset_index(levels) if levels else frame
+    frame = _formats.with_index_as_columns(frame)
     return [Header(1, [str(name).strip() for name in frame])], lambda _: _frame_cells(frame)
 
 
@@ -164,9 +179,7 @@ def _bad_row(origin: str, body: pd.DataFrame, bad: pd.Series, cause: str) -> Val
     return ValueError(f"{origin}, row {bad.idxmax()}: {cause}")
 
 
-def _comment_rows(
-    origin: str, body: pd.DataFrame, at: dict[str, int], is_state: _Known
-) -> pd.Index:
+def _comment_rows(body: pd.DataFrame, at: dict[str, int], is_state: _Known) -> pd.Index:
     """The rows that are comments. One with a state or a number stays, to be read or refused.
 
     Args:
@@ -188,18 +201,11 @@ def _comment_rows(
         columns = [rest[at[column]] for column in at.keys() & {"state", "next state"}]
         is_state = (set().union(*map(_cells.as_text, columns)) - {""}).__contains__
     prose = worded[~worded[at["state"]].map(is_state).astype(bool)] if "state" in at else worded
-    _warn_if_unspaced(origin, prose[0])
-    return marked.index[alone].union(prose.index)
-
-
-def _warn_if_unspaced(origin: str, starts: pd.Series) -> None:
-    """`#3,go` could also be what is left of a row."""
-    for row, cell in starts.items():
-        if not re.match(r"#+(\s|$)", cell):
-            return warn(
-                f"{origin}, row {row}: {cell!r} is taken to start a comment, and the row is "
-                "skipped. To say that it is one, put a space after the #."
-            )
+    # Without a space after the #, it is data if it fills the columns, or if other labels start so.
+    spaced = prose[0].str.match(r"#+(\s|$)")
+    complete = (prose[list(at.values())] != "").all(axis=1)
+    labels_start_so = len(marked) > alone.sum() + len(prose)
+    return marked.index[alone].union(prose.index[spaced | ~(complete | labels_start_so)])
 
 
 def _could_be_prose(rows: pd.DataFrame, positions: Mapping[str, int]) -> pd.Series:

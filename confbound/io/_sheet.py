@@ -1,7 +1,6 @@
 """A table's columns under their standard names, read as labels, flags or numbers."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -122,9 +121,10 @@ class Sheet(NamedTuple):
                 "column does not say where episodes end, rename it.",
             )
         if not strangers and "" in flags and any(x and not flags[x] for x in flags):
-            warn(
-                f"{self.origin}, row {(cells == '').idxmax()}: the empty cell in column "
-                f"{column.name!r} is taken as false, though other rows spell that out."
+            raise self.error(
+                (cells == "").idxmax(),
+                f"the cell in column {column.name!r} is empty, though other rows spell out false, "
+                "so its value may have been lost. Fill it in.",
             )
         return None if strangers else cells.map(flags).to_numpy(bool)
 
@@ -173,13 +173,20 @@ class Sheet(NamedTuple):
         numbers = np.where(np.isnan(preferred), other, preferred)
         return np.where(costs, 0 - numbers, numbers).T
 
+    def decimals(self, column: str) -> np.ndarray:
+        """How many decimals each cell is written with. It is 0 unless the cell is such text."""
+
+        def count(cell: object) -> int:
+            found = isinstance(cell, str) and re.search(r"[.,](\d+)\s*(%?)$", cell)
+            return len(found[1]) + 2 * len(found[2]) if found else 0
+
+        cells = self.cells[column]
+        return _cells.by_distinct(cells, lambda distinct: [*map(count, distinct)]).to_numpy(int)
+
     def warn_of_lookalikes(self, kind: str, labels: Sequence[str]) -> None:
-        seen: dict[object, str] = {}
-        for label in labels:
-            form = _cells.comparable_form(unicodedata.normalize("NFKC", label).removesuffix("."))
-            if (twin := seen.setdefault(form, label)) != label:
-                pair = f"{twin!r} and {label!r}"
-                return warn(f"{self.origin}: {pair} look alike, but are read as two {kind}.")
+        for one, other in _cells.lookalikes(labels):
+            pair = f"{one!r} and {other!r}"
+            return warn(f"{self.origin}: {pair} look alike, but are read as two {kind}.")
 
     def warn_of_unused(self) -> None:
         """Beside a model, notes are harmless. Numbers, flags and some headings are not."""

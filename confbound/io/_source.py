@@ -6,17 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from confbound.io._files import warn
+from confbound.io._sums import distributions
 from confbound.model import TransitionReward
-from confbound.numerics import SUM_TOLERANCE
 
 ROW = ["state", "action"]
 TRANSITION = [*ROW, "next_state"]
 OUTCOME = [*TRANSITION, "reward"]
-
-# Both leave room for rounding: three times 0.33 is a little more than 0.01 away from 1.
-_CLOSE_ENOUGH = 0.9 * SUM_TOLERANCE
-_RESCALABLE = 0.01 + 1e-12
 
 
 class Source(NamedTuple):
@@ -26,8 +21,8 @@ class Source(NamedTuple):
         name: Its label among the alternatives.
         origin: Where it came from, for messages.
         entries: Columns state, action and next_state index the labels; probability and reward are
-            floats. Entries from a file also have its row. Entries for one transition that pay
-            different rewards are separate outcomes.
+            floats. Entries from a file also have its row, and the decimals that their probability
+            was written with. Entries for one transition that pay differently are separate outcomes.
         reward: The reward of every transition, possible or not, where the source defines it.
         added: How many of the last states are the loader's, and not the user's.
         costs: Whether the rewards were given as costs.
@@ -86,30 +81,27 @@ def real_array(name: str, value: Any) -> np.ndarray:
         raise ValueError(f"{name} must be an array of real numbers: {error}") from None
 
 
-def distributions(values: np.ndarray, group: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
-    """Probabilities that sum to 1 in each group. Sums that look like rounding are rescaled."""
-    if (bad := ~(np.isfinite(values) & (values >= -4 * np.finfo(float).eps))).any():
-        first = int(bad.argmax())
-        raise ValueError(f"{place(first)}: {values[first]:g} is not a probability.")
-    values = np.maximum(values, 0)
-    sums = np.bincount(group, values)[group]
-    if (bad := np.abs(sums - 1) > _RESCALABLE).any():
-        first = int(bad.argmax())
-        hint = " Write percentages with a % sign." if abs(sums[first] - 100) <= 1 else ""
-        raise ValueError(f"{place(first)}: the probabilities sum to {sums[first]:g}, not 1.{hint}")
-    if (off := np.abs(sums - 1) > _CLOSE_ENOUGH).any():
-        first, others = int(off.argmax()), len(np.unique(group[off])) - 1
-        also = f", as were {others:,} more such sums" if others else ""
-        warn(f"{place(first)}: the probabilities sum to {sums[first]:g} and were rescaled{also}.")
-    return np.where(off, values / sums, values)
-
-
-def tidied(source: Source) -> Source:
-    """The source with checked probabilities and one entry for each outcome."""
+def with_distributions(source: Source) -> Source:
+    """The source with probabilities that have been checked, and that sum to 1 in each row."""
     entries = source.entries
     group = entries.groupby(ROW).ngroup().to_numpy()
-    probability = distributions(entries["probability"].to_numpy(), group, source.place)
-    return source._replace(entries=_merged(entries.assign(probability=probability)))
+    decimals = np.nan_to_num(entries.get("decimals", 0))
+    probability = distributions(entries["probability"].to_numpy(), group, source.place, decimals)
+    return source._replace(entries=entries.assign(probability=probability))
+
+
+def check_dead_ends(source: Source) -> None:
+    """A state with no rows may be misspelt or forgotten, so to take it as absorbing is a guess."""
+    entries = source.entries
+    dead = ~(entries["next_state"].isin(entries["state"]) | entries.get("ends", False))
+    if dead.any():
+        label = source.states[entries["next_state"][dead].iloc[0]]
+        source.refuse(
+            dead,
+            f"no row leaves the next state {label!r}. Check its spelling, or give it rows. If "
+            "nothing more happens there, give it a row that stays there and pays 0, or mark the "
+            "rows that enter it as true in a column 'terminated'.",
+        )
 
 
 def check_rewards(source: Source) -> None:
@@ -118,16 +110,17 @@ def check_rewards(source: Source) -> None:
         source.refuse(bad, f"the reward is {rewards[bad][0]}, not finite.")
 
 
-def _merged(entries: pd.DataFrame) -> pd.DataFrame:
+def merged(source: Source) -> Source:
     """Adds up the probabilities of entries that lead to the same state for the same reward.
 
     Rewards are never averaged. An error in the model can move probability from one outcome to
     another, so their mean is not known.
     """
+    entries = source.entries
     if not (repeated := entries.duplicated(OUTCOME)).any():
-        return entries
+        return source
     totals = entries.groupby(OUTCOME, dropna=False)["probability"].transform("sum")
-    return entries.assign(probability=totals)[~repeated]
+    return source._replace(entries=entries.assign(probability=totals)[~repeated])
 
 
 def check_same_size(sources: Sequence[Source]) -> None:

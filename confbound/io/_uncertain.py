@@ -10,15 +10,15 @@ import numpy as np
 
 from confbound import model
 from confbound.io._build import Options, build, is_undiscounted
+from confbound.io._cells import lookalikes
 from confbound.io._csv import check_wildcards, source_in
 from confbound.io._episodes import terminal_states, with_episode_ends
-from confbound.io._files import FilePath, listing, warn
-from confbound.io._formats import table_name
+from confbound.io._files import FilePath, listing
 from confbound.io._headings import AMOUNTS, Names, Wanted
 from confbound.io._log_columns import is_log
-from confbound.io._rows import columns_in, read_sheet
+from confbound.io._rows import Table, columns_in, read_sheet, table_name
 from confbound.io._sheet import Sheet
-from confbound.io._source import ROW, TRANSITION, Source
+from confbound.io._source import ROW, TRANSITION, Source, check_dead_ends
 from confbound.model import Config, ConfMDP, Problem
 from confbound.numerics import SUM_TOLERANCE
 from confbound.robust import Uncertainty, from_counts
@@ -34,7 +34,7 @@ _CHOICES = (
 
 
 def read_uncertain(
-    path: FilePath,
+    path: Table,
     discount: float,
     *,
     unlisted: Unlisted | None = None,
@@ -82,7 +82,7 @@ def read_uncertain(
         >>> bool(0.8 < limits.lower[0, 0, 0] < 0.9 < limits.upper[0, 0, 0])
         True
     """
-    source = _read(path, discount, columns, has_start=initial is not None, average=average)
+    source = _read(path, discount, columns, average=average)
     terminal = terminal_states([source])
     is_counted = "count" in source.entries
     if is_counted:
@@ -93,6 +93,7 @@ def read_uncertain(
     problem = build([source], discount, options, any(terminal))
     table = _Table(source, problem.mdp, problem.pair.config)
     if is_counted:
+        _check_no_strays(source, np.asarray(problem.mdp.initial) * (initial is not None))
         config, limits = table.fitted(unlisted, 0.95 if confidence is None else confidence)
         mdp = table.paying(unlisted)
     else:
@@ -104,7 +105,7 @@ def read_uncertain(
 
 def read_counts(path: FilePath, problem: Problem, columns: Names = None) -> np.ndarray:
     """How often each state and action `[S, A]` occurs in the problem's own table of counts."""
-    source = _read(path, problem.mdp.discount, columns, has_start=True, average=problem.mdp.average)
+    source = _read(path, problem.mdp.discount, columns, average=problem.mdp.average)
     entries = source.entries.query("not added")
     counts = np.zeros((len(problem.state_labels), len(problem.action_labels)))
     np.add.at(counts, (entries["state"], entries["action"]), entries["count"])
@@ -179,21 +180,22 @@ def uncertain_columns(path: FilePath, names: Names = None) -> list[str]:
     return amounts if amounts and not is_log(path, names) else []
 
 
-def _read(path: FilePath, discount: Any, names: Names, *, has_start: bool, average: bool) -> Source:
+def _read(path: Table, discount: Any, names: Names, *, average: bool) -> Source:
     """The entries have the table's amounts, and `added` marks those that are not from the table.
 
     Their probabilities are positive wherever the world's can be, which decides where episodes end.
+    The column `named` keeps the table's next state, even if a terminated row is led elsewhere.
     """
     wanted = Wanted(_REQUIRED, [*AMOUNTS, "config"], costs=True).naming(names, ["terminated"])
     sheet = read_sheet(path, wanted)
     amounts = _amounts(sheet)
     source = source_in(sheet, table_name(path))
     probability = _uniform(source) if "count" in amounts else _between_limits(source)
-    check_wildcards(sheet, probability, may_start=has_start)
-    _check_dead_ends(source)
-    if "count" in amounts and not has_start:
-        _warn_of_strays(source)
-    source = source._replace(entries=source.entries.assign(probability=probability))
+    check_wildcards(sheet, probability)
+    check_dead_ends(source)
+    _check_no_lookalikes(source)
+    entries = source.entries.assign(probability=probability, named=source.entries["next_state"])
+    source = source._replace(entries=entries)
     (source,) = with_episode_ends([source], infer=is_undiscounted(discount) and not average)
     entries = source.entries.assign(added=source.entries["row"].isna())
     return source._replace(entries=entries.fillna(dict.fromkeys(amounts, 1.0)))
@@ -235,24 +237,25 @@ def _between_limits(source: Source) -> np.ndarray:
     return (lower + share * (upper - lower)).to_numpy()
 
 
-def _check_dead_ends(source: Source) -> None:
-    """To take a state that was never seen to be left as absorbing would be a guess."""
-    entries = source.entries
-    source.refuse(
-        ~(entries["next_state"].isin(entries["state"]) | entries.get("ends", False)),
-        "no row leaves its next state. If the episode ends there, say so in a column 'terminated'. "
-        "Otherwise give that state rows, whose counts may be 0.",
+def _check_no_lookalikes(source: Source) -> None:
+    """A second spelling takes outcomes away from the first, and no sum gives that away."""
+    for kind, labels in (("states", source.states), ("actions", source.actions)):
+        for one, other in lookalikes(labels):
+            raise ValueError(
+                f"{source.origin}: the {kind} {one!r} and {other!r} look alike. Spell them alike, "
+                f"or rename one if they are two {kind}."
+            )
+
+
+def _check_no_strays(source: Source, start: np.ndarray) -> None:
+    """Steps from a state that is neither entered nor a declared start suggest a misspelling."""
+    entries = source.entries.query("not added")
+    state = entries["state"]
+    source._replace(entries=entries).refuse(
+        ~state.isin(entries["named"]) & (start[state] == 0) & (entries["count"] > 0),
+        "no row enters this state. Check its spelling. If episodes start there, say so with "
+        "`initial` (--initial), or else list a transition into it with a count of 0.",
     )
-
-
-def _warn_of_strays(source: Source) -> None:
-    """A misspelt state takes counts away from the real one, and no sum gives that away."""
-    entries = source.entries
-    if strays := np.setdiff1d(entries["state"], entries["next_state"]).tolist():
-        warn(
-            f"{source.origin}: no row enters {listing(source.states[i] for i in strays)}. "
-            "Check the spelling, or give `initial` if episodes start there."
-        )
 
 
 def _check_unlisted(source: Source, unlisted: Unlisted | None, terminal: np.ndarray) -> None:

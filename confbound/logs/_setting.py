@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from confbound.logs._log import Log
-from confbound.numerics import by_label, check_rows, checked_key, is_traced, warn_if_like_labels
+from confbound.numerics import by_label, check_rows, checked_key, is_traced, refuse_if_like_labels
 from confbound.statistics import as_range, failure_probability
 
 Progress = Callable[[str, float], object]
@@ -96,7 +96,7 @@ def as_policy(log: Log, name: str, policy: Any) -> Float[np.ndarray, "S A"]:
                 f"{name} is {table[state]:g} at state {state}, but the actions are 0 to "
                 f"{log.actions - 1}."
             )
-        warn_if_like_labels(name, table, log.action_labels)
+        refuse_if_like_labels(name, table, log.action_labels)
         return chosen.astype(float)
     if table.shape != (log.states, log.actions):
         raise ValueError(

@@ -66,9 +66,9 @@ from confbound.numerics._inputs import (
     by_label as by_label,
     checked_key as checked_key,
     positive_integer as positive_integer,
+    refuse_if_like_labels as refuse_if_like_labels,
     refuse_narrowing as refuse_narrowing,
     refuse_wrapping as refuse_wrapping,
-    warn_if_like_labels as warn_if_like_labels,
 )
 from confbound.numerics._programs import (
     Snapshot as Snapshot,

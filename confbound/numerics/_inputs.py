@@ -162,14 +162,14 @@ def by_label(name: str, value: Any, *labels: Sequence[str]) -> Any:
     return value
 
 
-def warn_if_like_labels(name: str, positions: np.ndarray, actions: Sequence[str]) -> None:
-    """Warns if the positions of the chosen actions could be their labels, with another meaning."""
+def refuse_if_like_labels(name: str, positions: np.ndarray, actions: Sequence[str]) -> None:
+    """Raises if the positions of the chosen actions could be their labels, with another meaning."""
     chosen = [str(position) for position in np.unique(positions).astype(int)]
     if set(chosen) <= set(actions) and any(actions[int(x)] != x for x in chosen):
-        warnings.warn(
-            f"The numbers in {name} are read as positions from 0 among the actions "
-            f"{list(actions[:5])}, not as their labels. To be sure, give probabilities [S, A].",
-            stacklevel=5,
+        raise ValueError(
+            f"The numbers in {name} could be positions from 0 among the actions "
+            f"{list(actions[:5])}, or their labels. Give probabilities [S, A], such as "
+            "np.eye(A)[positions]."
         )
 
 

@@ -232,7 +232,7 @@ def _reward_drop(mdp: ConfMDP, config: Config, radius: Array) -> Array:
     if outcome_rewards(config) is not None:
         raise ValueError(
             "A Wasserstein error says nothing of outcomes that share a successor, so it cannot be "
-            "used with Sparse.reward, or with a table that pays several rewards for one transition. "
+            "used with Sparse.reward, or with a table that has two rewards for one transition. "
             "Use relative or total_variation."
         )
     table = finite_or_zero(_reward_table(mdp, radius.shape[1]))

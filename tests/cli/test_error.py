@@ -33,7 +33,7 @@ broken,replace,new,1,1,-500
 FILES = {
     "model.csv": MODEL,
     "fined.csv": MODEL.replace("0.4,60", "0.4,-200"),
-    "ending.csv": MODEL.replace("broken,replace,new,1,-500\n", ""),
+    "ending.csv": MODEL.replace("new,1,-500", "broken,1,0"),
     "counts.csv": COUNTS,
     "limits.csv": LIMITS,
     "log.csv": "episode,state,action,reward\n1,new,run,1\n2,new,run,1\n",

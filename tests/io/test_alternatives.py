@@ -98,8 +98,11 @@ def test_alternatives_must_offer_the_same_actions(tmp_path):
 
 def test_a_state_in_one_alternative_only(tmp_path):
     spare = MACHINE.replace("replace,new", "replace,spare") + "spare,run,new,1,7\n"
-    with pytest.warns(UserWarning, match="a.csv never mentions 'spare'"):
-        problem = read(tmp_path, MACHINE, spare)
+    with pytest.raises(ValueError, match="a.csv never mentions the state 'spare'.*`initial`"):
+        read(tmp_path, MACHINE, spare)
+    with pytest.raises(ValueError, match="a.csv never mentions the state 'Worn'.*has 'worn'"):
+        read(tmp_path, MACHINE, MACHINE.replace("worn", "Worn"), initial=[1, 0, 0, 0])
+    problem = read(tmp_path, MACHINE, spare, initial=[1, 0, 0, 0])
     assert values(problem)[:3] == pytest.approx(values(read(tmp_path, MACHINE)))
     second = values(problem, problem.family.config.vertex(1))
     assert second == pytest.approx(values(read(tmp_path, spare)))

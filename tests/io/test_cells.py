@@ -100,8 +100,8 @@ def test_labels_that_look_alike_are_pointed_out(twin):
         assert cb.io.read_log(bandit(state=["ill", twin])).states == 2
 
 
-def test_an_empty_flag_among_spelled_out_ones_is_pointed_out():
-    with pytest.warns(UserWarning, match="row 3: the empty cell in column 'terminated'"):
+def test_an_empty_flag_among_spelled_out_ones_is_refused():
+    with pytest.raises(ValueError, match="row 3: the cell in column 'terminated' is empty"):
         cb.io.read_log(bandit(terminated=[False, None, True]))
 
 
@@ -121,11 +121,12 @@ def test_a_sheet_of_notes_is_no_rival(tmp_path):
     assert cb.io.read_log(tmp_path / "t.xlsx").reward.tolist() == [2]
 
 
-def test_numbers_in_a_policy_that_could_be_labels_are_pointed_out(tmp_path):
+def test_numbers_in_a_policy_that_could_be_labels_are_refused(tmp_path):
     path = write(tmp_path, "s,a,next,p,r\n0,1,0,1,0\n0,2,0,1,5\n")
-    with pytest.warns(UserWarning, match=r"positions from 0 among the actions \['1', '2'\]"):
-        assert cb.io.read_csv(path, 0.9, policy=[1]).pair.policy.tolist() == [[0, 1]]
-    with pytest.warns(UserWarning, match="not as their labels"):
+    with pytest.raises(ValueError, match=r"positions from 0 among the actions \['1', '2'\]"):
+        cb.io.read_csv(path, 0.9, policy=[1])
+    assert cb.io.read_csv(path, 0.9, policy=np.eye(2)[[1]]).pair.policy.tolist() == [[0, 1]]
+    with pytest.raises(ValueError, match="or their labels"):
         cb.io.write_policy(path, cb.io.read_log(bandit(action=[1, 2])), [1])
 
 

@@ -127,20 +127,6 @@ def test_a_state_that_is_never_a_destination_loads(tmp_path):
     assert values(problem) == pytest.approx([12, 10])
 
 
-def test_a_state_that_is_never_a_source_is_absorbing(tmp_path):
-    with pytest.warns(UserWarning, match="no row leaves 'end': taken as absorbing"):
-        problem = read(tmp_path, HEADER + "start,go,end,1,3\n")
-    assert values(problem) == pytest.approx([3, 0])
-
-
-@pytest.mark.parametrize("third", ["0.333", "0.33"])
-def test_rounded_probabilities_are_rescaled(tmp_path, third):
-    rows = "".join(f"{s},go,{t},{third},1\n" for s in "abc" for t in "abc")
-    with pytest.warns(UserWarning, match="row 2.*rescaled, as were 2 more"):
-        problem = read(tmp_path, HEADER + rows)
-    assert np.asarray(problem.pair.config) == pytest.approx(np.full((3, 1, 3), 1 / 3), abs=1e-15)
-
-
 def test_a_large_table_stays_sparse_and_evaluates(tmp_path):
     problem = read(tmp_path, ring(800))
     assert problem.pair.config.next_state.shape == (800, 2, 2)
@@ -185,7 +171,7 @@ def test_options_from_arrays(tmp_path):
         ("initial", "state\nnew\nold\n", "row 3: the state 'old' is not in the problem"),
         ("initial", "state\nnew\nnew\n", "row 3: the state 'new' is listed twice"),
         ("initial", "state,share\nnew,0.9\nworn,0.1\n", "no column for 'probability'"),
-        ("initial", "state,p\nnew,0.9\n", "row 2: the probabilities sum to 0.9"),
+        ("initial", "state,p\nnew,0.9\n", "row 2.*the probabilities sum to 0.9"),
         ("coordinates", "state,x\nnew,0\nworn,1\n", "no row places the state 'broken'"),
         ("coordinates", "state\nnew\n", "a column for each coordinate"),
         ("coordinates", "state,x\nnew,0\nworn,\nbroken,2\n", "row 3: the x '' is not"),

@@ -90,8 +90,7 @@ def test_a_column_that_is_never_true_changes_nothing(tmp_path):
 
 def test_a_state_in_which_episodes_end_needs_no_rows(tmp_path):
     text = FLAGGED + "a,go,end,1,3,True\na,wait,a,1,0,False\n"
-    with pytest.warns(UserWarning, match="no row leaves"):
-        unflagged = read(tmp_path, without_flags(text))
+    unflagged = read(tmp_path, without_flags(text) + "end,go,end,1,0\nend,wait,end,1,0\n")
     assert same_problem(read(tmp_path, text), unflagged)
 
 
@@ -133,9 +132,9 @@ def test_a_candidate_whose_ends_cannot_be_kept_is_refused(tmp_path):
         candidate(tmp_path, "s,a,next,p,done\nstock,sell,sold,1,1\n", read(tmp_path, SHOP))
 
 
-def test_a_candidate_that_forgets_the_column_gets_a_warning(tmp_path):
+def test_a_candidate_that_forgets_the_column_is_refused(tmp_path):
     text = FLAGGED + "a,go,b,1,1,True\nb,go,a,1,0,False\n"
-    with pytest.warns(UserWarning, match="row 2.*add a 'terminated' column"):
+    with pytest.raises(ValueError, match="row 2.*Add a column 'terminated'"):
         candidate(tmp_path, without_flags(text), read(tmp_path, text))
 
 

@@ -37,5 +37,5 @@ def test_a_policy_on_a_log_whose_actions_start_at_one():
     options = {"discount": 1, "return_range": (0, 1)}
     certificate = cb.logs.certify(log, pd.DataFrame({2: [0.0], 1: [1.0]}), key, **options)
     assert certificate.lower <= -0.5 <= certificate.upper < 0
-    with pytest.warns(UserWarning, match="positions from 0"):
+    with pytest.raises(ValueError, match="positions from 0"):
         cb.logs.certify(log, [1], key, **options)

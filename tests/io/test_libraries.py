@@ -183,8 +183,8 @@ def test_vectors_that_could_be_read_both_ways_are_not_transposed_in_silence():
     solver = mdptoolbox.mdp.MDP(np.array([np.eye(2)] * 2), reward, 0.9, None, None)
     with pytest.raises(ValueError, match="column_stack"):
         cb.io.from_mdptoolbox(solver.P, solver.R, 0.9)
-    with pytest.warns(UserWarning, match="column_stack"):
-        assert np.array_equal(cb.io.from_mdptoolbox(solver.P, list(reward), 0.9).mdp.reward, reward)
+    with pytest.raises(ValueError, match="column_stack"):
+        cb.io.from_mdptoolbox(solver.P, list(reward), 0.9)
 
 
 def test_small_integers_do_not_wrap_as_they_are_added():

@@ -42,14 +42,19 @@ def test_what_may_be_a_row_is_never_skipped(tmp_path, row):
         read(tmp_path, NUMBERED + row)
 
 
-def test_a_comment_that_starts_like_a_label_is_skipped_with_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="row 8: '#slow' is taken to start a comment"):
-        problem = read(tmp_path, MACHINE + "#slow, but cheap\n")
-    assert same_problem(problem, read(tmp_path, MACHINE))
+def test_a_comment_needs_no_space_unless_it_could_be_a_row(tmp_path):
+    assert same_problem(read(tmp_path, MACHINE + "#slow, but cheap\n"), read(tmp_path, MACHINE))
+    with pytest.raises(ValueError, match="row 5: .* is empty.*If the row is a comment"):
+        read(tmp_path, NUMBERED + "#slow, but cheap\n")
 
 
-def test_a_complete_row_behind_a_hash_gets_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="row 8: '#new' is read as a state"):
+def test_a_row_whose_first_cell_starts_with_a_hash_is_not_lost_for_want_of_numbers(tmp_path):
+    rows = "case,state,action,reward,terminated\n#1,ill,treat,yes,1\n#2,old,treat,no,1\n"
+    assert cb.io.read_log(write(tmp_path, rows)).reward.tolist() == [1, 0]
+
+
+def test_a_complete_row_behind_a_hash_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="row 8: '#new' could start a comment"):
         read(tmp_path, MACHINE + "#new,run,new,1,5\n")
 
 
@@ -78,11 +83,13 @@ def test_a_wildcard_for_states_is_refused(tmp_path, text):
         read(tmp_path, text)
 
 
-def test_a_star_that_could_be_either_gets_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match='row 8.*"every action"'):
+def test_a_star_that_could_be_either_is_refused(tmp_path):
+    with pytest.raises(ValueError, match='row 8.*"every action"'):
         read(tmp_path, MACHINE + "worn,*,new,1,0\n")
-    with pytest.warns(UserWarning, match='row 2.*"every state"'):
-        problem = read(tmp_path, HEADER + "*,go,x,1,3\nx,go,x,1,1\n", initial=[1, 0])
+    starred = HEADER + "*,go,x,1,3\nx,go,x,1,1\n"
+    with pytest.raises(ValueError, match='row 2.*"every state".*probability 0'):
+        read(tmp_path, starred, initial=[1, 0])
+    problem = read(tmp_path, starred + "x,go,*,0,1\n")
     assert values(problem) == pytest.approx([4, 2])
 
 

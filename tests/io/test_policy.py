@@ -1,11 +1,15 @@
 """Policies as labelled files."""
 
 import csv
+import re
 
 import numpy as np
+import pandas as pd
 import pytest
+from hypothesis import given, settings, strategies as st
 
 import confbound as cb
+from confbound.io._cells import escaped, unescaped
 from tests.io.support import HEADER, MACHINE, write
 
 AWKWARD = ["=1+1", "'=1+1", "+x", "-x", "@x", "-1", "1.50", "01", "1", " a", "a", "a ", "'a '", ""]
@@ -101,3 +105,26 @@ def test_a_bad_policy_leaves_the_old_file(tmp_path, machine, policy, cause):
 def test_the_problem_must_be_a_problem(tmp_path, machine):
     with pytest.raises(ValueError, match="must be a Problem, not ConfMDP"):
         cb.io.read_policy(tmp_path / "policy.csv", machine.mdp)
+
+
+@pytest.mark.parametrize(
+    "label", ["a;=1+1", "a; @x", 'a;"+1+cmd', "a\t-2*3", "a,=1", "a\n=1", "a;'=1"]
+)
+@pytest.mark.parametrize("ending", [".csv", ".tsv"])
+def test_no_separator_turns_part_of_a_label_into_a_formula(tmp_path, label, ending):
+    rows = {"state": [label], "action": label, "next state": label, "probability": 1, "reward": 0}
+    problem, path = cb.io.read_csv(pd.DataFrame(rows), 0.9), tmp_path / f"policy{ending}"
+    cb.io.write_policy(path, problem, [[1.0]])
+    cells = re.split(r"[,;|\t\r\n]", path.read_text())
+    assert not any(cell.lstrip(' "').startswith(tuple("=+-@")) for cell in cells)
+    assert cb.io.read_policy(path, problem).tolist() == [[1.0]]
+
+
+@settings(max_examples=500, derandomize=True, database=None)
+@given(st.text("a1;,\t \"'=-)", max_size=6))
+def test_every_escaped_label_reads_back(label):
+    assert unescaped(escaped(label)) == label
+
+
+def test_labels_made_of_numbers_are_written_as_they_are():
+    assert [escaped(x) for x in ("(3, -1)", "(-0.5,-2, 4)")] == ["(3, -1)", "(-0.5,-2, 4)"]

@@ -120,6 +120,7 @@ def test_rows_that_the_loader_adds_are_certain(read):
         (COUNTS.replace("900", "-9"), {}, "row 2.*0, 1, 2"),
         (COUNTS + "new,run,new,5,99\n", {}, "row 9.*another reward"),
         (COUNTS + "new,run,gone,5,0\n", {}, "row 9.*no row leaves"),
+        (COUNTS.replace("worn,run,broken", "worn,Run,broken"), {}, "'run' and 'Run' look alike"),
         (COUNTS.replace("count", "p"), {}, "either a column 'count'"),
         (GAME.replace("lost", "play"), {}, "row 3.*another reward"),
         (GAME + "won,bet,won,3,0,false\n", {"unlisted": 0}, "row 5.*delete its rows"),
@@ -137,9 +138,18 @@ def test_faults_are_named(read, table, options, message):
         read(table, **options)
 
 
-def test_a_misspelt_state_is_pointed_out(read):
-    with pytest.warns(UserWarning, match="no row enters 'warn'"):
-        read(COUNTS.replace("worn,run,broken", "warn,run,broken"), unlisted="impossible")
+@pytest.mark.parametrize("initial", [None, [1, 0, 0, 0]])
+def test_counts_from_a_misspelt_state_are_refused(read, initial):
+    table = COUNTS.replace("worn,run,broken", "warn,run,broken")
+    with pytest.raises(ValueError, match=r"row 5 \(state 'warn'.*no row enters this state"):
+        read(table, unlisted="impossible", initial=initial)
+
+
+def test_a_state_that_no_row_enters_may_be_declared_as_a_start(read):
+    table = COUNTS + "boxed,run,new,10,0\n"
+    assert read(table, unlisted="impossible", initial=[0, 0, 0, 1])[0].mdp.initial[3] == 1
+    problem, _ = read(table + "new,run,boxed,0,100\n", unlisted="impossible")
+    assert problem.state_labels[3] == "boxed"
 
 
 def test_the_other_readers_point_here(tmp_path):

@@ -13,7 +13,9 @@ from tests.cli.support import confbound
 from tests.io.support import HEADER, MACHINE, ring, solve, tables, write
 
 # Waiting takes two steps on average, and paying takes one.
-QUEUE = HEADER + "in,wait,in,0.5,-2\nin,wait,out,0.5,-2\nin,pay,out,1,-3\nin,rest,in,1,-1\n"
+QUEUE = HEADER + (
+    "in,wait,in,0.5,-2\nin,wait,out,0.5,-2\nin,pay,out,1,-3\nin,rest,in,1,-1\nout,rest,out,1,0\n"
+)
 
 
 def terminal_labels(problem):
@@ -49,7 +51,6 @@ def test_improve_reaches_the_optimum_of_gymnasiums_problems(name, terminal, best
     ("text", "terminal", "expected"),
     [
         (QUEUE, ["out"], -4),
-        (QUEUE + "out,idle,out,1,0\n", ["out"], -4),
         (HEADER[:-1] + ",terminated\nin,go,out,1,-4,yes\n", ["out"], -4),
         (HEADER[:-1] + ",terminated\nin,go,in,.5,-2,no\nin,go,in,.5,-2,yes\n", ["terminal"], -4),
     ],
@@ -62,9 +63,9 @@ def test_the_terminal_states_of_a_table(text, terminal, expected, tmp_path):
 
 
 def test_a_state_that_ends_one_alternative_and_not_another(tmp_path):
-    short = write(tmp_path, HEADER + "a,go,b,1,1\n", "short.csv")
-    long = write(tmp_path, HEADER + "a,go,b,1,1\nb,go,c,1,2\n", "long.csv")
-    with pytest.warns(UserWarning, match="never mentions 'c'|pay different rewards"):
+    short = write(tmp_path, HEADER + "a,go,b,1,1\nb,go,b,1,0\n", "short.csv")
+    long = write(tmp_path, HEADER + "a,go,b,1,1\nb,go,c,1,2\nc,go,c,1,0\n", "long.csv")
+    with pytest.warns(UserWarning, match="pay different rewards"):
         problem = cb.io.read_csv([short, long], 1, initial=[1, 0, 0])
     pairs = (cb.Pair(problem.pair.policy, problem.family.config.vertex(i)) for i in range(2))
     assert [oracle.solve(problem.mdp, pair).J for pair in pairs] == [1, 3]
