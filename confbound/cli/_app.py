@@ -56,7 +56,8 @@ def _add_command(name: str, text: str, *fields: str) -> None:
 
 
 _COMMON = (
-    "problem discount average current_policy initial coordinates weights column horizon json plot"
+    "problem discount average current_policy initial coordinates weights column horizon "
+    "no_time_limit json plot"
 )
 _CANDIDATES = "policy configs saved"
 _JUDGING = (

@@ -16,7 +16,16 @@ import confbound as cb
 from confbound.cli._report import Report, nearest
 from confbound.cli._request import Request, finite_number
 from confbound.cli._terminal import wait_for
-from confbound.model import Pair, Problem, Sparse, dense, rewards, successors, weights
+from confbound.model import (
+    Pair,
+    Problem,
+    RepeatedReward,
+    Sparse,
+    dense,
+    rewards,
+    successors,
+    weights,
+)
 from confbound.values import Evaluation
 
 _KINDS = {
@@ -110,6 +119,11 @@ def stated_error(request: Request) -> ModelError | None:
 
 
 def check_rewards_are_known(problem: Problem, title: str) -> None:
+    if isinstance(problem.mdp.reward, RepeatedReward):
+        raise ValueError(
+            f"{title} has a time limit, so it takes only a relative --error. An environment's "
+            "limit can be lifted with --no-time-limit."
+        )
     if (guessed := cb.io.guessed_rewards(problem)).any():
         state, action = np.argwhere(guessed)[0]
         raise ValueError(

@@ -94,6 +94,9 @@ class Request:
     horizon: Annotated[
         int | None, _option("--horizon STEPS", "End a finite problem after so many steps.", min=1)
     ] = None
+    no_time_limit: Annotated[
+        bool, _option("--no-time-limit", "Let episodes outlast a gym: time limit.", _MODEL)
+    ] = False
 
     policy: Annotated[
         list[str] | None,

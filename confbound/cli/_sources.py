@@ -159,6 +159,8 @@ def _refuse_misfits(request: Request, source: Source) -> None:
         refuse("--weights", f"{title} is one configuration")
         refuse("--horizon", "in such a table, put the step in the state")
         refuse("--save", "the file would lose the table's limits")
+    if source != "environment":
+        refuse("--no-time-limit", "it is for gym: environments")
     if source != "counts":
         refuse("--unlisted", "it is for a table of counts")
 
@@ -187,7 +189,8 @@ def _with_probabilities(request: Request, source: Source) -> Model:
     else:
         names = [name.removeprefix(_GYM) for name in request.problem]
         read_csv = partial(cb.io.read_csv, columns=request.columns)
-        problem = (read_csv if source == "table" else cb.io.from_gymnasium)(
+        from_gymnasium = partial(cb.io.from_gymnasium, time_limit=not request.no_time_limit)
+        problem = (read_csv if source == "table" else from_gymnasium)(
             names if len(names) > 1 else names[0],
             request.required_discount(),
             # With a horizon the policy may name steps, so it is read once those exist.
@@ -262,6 +265,10 @@ def begin_report(request: Request, source: Source, loaded: Any) -> Report:
     report.fact("Log" if source in LOGS else "Problem", request.title, costs=report.costs)
     if average:
         report.fact("Horizon", "endless: figures are long-run averages per step", average=True)
+    if source == "environment" and isinstance(loaded.mdp.reward, RepeatedReward):
+        steps = len(loaded.state_labels) // loaded.mdp.reward.period - 1
+        if request.horizon is None or steps < request.horizon:
+            report.fact("Horizon", f"the environment's time limit of {steps:,} steps")
     baseline = _baseline(request, source)
     report.fact("Baseline", baseline, baseline=baseline)
     if isinstance(loaded, Problem) and (mix := mixture_weights(loaded)):
@@ -337,7 +344,7 @@ def _configs(typed: str, problem: Problem) -> dict[str, Config]:
     if isinstance(problem.mdp.reward, RepeatedReward):
         raise ValueError(
             f"--config {typed} cannot be read once there is a horizon. Give the table as one more "
-            "PROBLEM, and its name to --config."
+            "PROBLEM, and its name to --config. For an environment, see --no-time-limit."
         )
     configs = cb.io.read_config(typed, problem)
     return {

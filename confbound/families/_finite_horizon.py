@@ -43,7 +43,7 @@ def with_horizon(problem: Problem, steps: int) -> Problem:
 
     Returns:
         A `Problem` whose state t·S + s stands for state s at step t. Those of the last step are
-        terminal.
+        terminal. A problem that already has a horizon keeps its states, and ends at the earlier.
 
     Examples:
         >>> import confbound as cb
@@ -61,6 +61,10 @@ def with_horizon(problem: Problem, steps: int) -> Problem:
     layers = as_count("steps", steps) + 1
     mdp, pair = conform(problem.mdp, problem.pair, "problem.pair")
     check_pair(mdp, pair, "problem.pair")
+    if isinstance(mdp.reward, RepeatedReward) and mdp.terminal is not None:
+        # The step is in the state already, so the earlier of the two limits ends the episode.
+        late = jnp.arange(len(mdp.initial)) // mdp.reward.period >= layers - 1
+        return eqx.tree_at(lambda x: x.mdp.terminal, problem, mdp.terminal | late)
     if isinstance(problem.family, Family):
         family, params = _timed_family(problem.family, problem.params, pair, layers)
     else:

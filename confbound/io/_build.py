@@ -131,6 +131,13 @@ def problem_of(
     return starting_from(_starting_policy(options.policy, uniform, own))
 
 
+def with_policy(problem: Problem, policy: Any) -> Problem:
+    """The problem, starting from a policy file, or from an array that covers all of its states."""
+    rows = _starting_policy(policy, problem, len(problem.state_labels))
+    logits = families.to_logits(as_array("policy", rows, problem.mdp.initial.dtype))
+    return eqx.tree_at(lambda x: x.params["policy"], problem, logits)
+
+
 def is_undiscounted(discount: Any) -> bool:
     with jax.ensure_compile_time_eval():
         return known_true(as_array("discount", discount) == 1)

@@ -1,39 +1,25 @@
 """Gymnasium environments that publish their transition table, as the toy-text ones do."""
 
-import copy
-import inspect
-import itertools
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from confbound.io._build import Options, build, start_distribution
+from confbound.families import with_horizon
+from confbound.io._build import Options, build, start_distribution, with_policy
 from confbound.io._episodes import with_episode_ends
-from confbound.io._files import PATH, require, shown, warn
+from confbound.io._files import PATH, require, shown
 from confbound.io._source import Source, check_same_size, entry_table, named, real_array
+from confbound.io._wrappers import own_start, step_limit, table_holder
 from confbound.model import Problem
+from confbound.numerics import as_array, known_true
 
 # A table holds states, which hold actions, which hold outcomes, which hold numbers.
 _TABLE_DEPTH = 4
-# These leave states, actions and rewards alone. A time limit is not part of a discounted model.
-_PASSIVE_WRAPPERS = {
-    "HumanRendering",
-    "OrderEnforcing",
-    "PassiveEnvChecker",
-    "RecordEpisodeStatistics",
-    "RecordVideo",
-    "RenderCollection",
-    "TimeLimit",
-}
-_TRIAL_RESETS = 200
-# Gymnasium's name for the start distribution, and that of the old Gym.
-_STARTS = ("initial_state_distrib", "isd")
-_LIKE_A_START = re.compile(
-    r"(init(ial)?|start(ing)?)_?(state|dist|prob|pos)|^_?(s|mu|p|rho)_?0$|^start$"
-)
+# Steps whose weight is below this change no digit of a return, nor of its rounding error.
+_NEGLIGIBLE = np.finfo(float).eps ** 2
+_WITHOUT_LIMIT = "If episodes may go on beyond it, give time_limit=False (--no-time-limit)."
 
 
 def from_gymnasium(
@@ -45,42 +31,88 @@ def from_gymnasium(
     coordinates: Any = None,
     weights: Any = None,
     average: bool = False,
+    time_limit: bool = True,
 ) -> Problem:
-    """Makes a problem from an environment's table `P`. Nothing is earned after a termination.
+    """Makes a problem from an environment's table `P`, its start and its time limit.
+
+    Nothing is earned after an episode is terminated or truncated. A time limit puts the step in the
+    state, as `with_horizon` does, so the best policy may depend on the time that is left.
 
     Args:
         env: An environment, its id or its table `P`, or a list or dict of them as alternative
             configurations.
-        discount: γ in [0, 1]. At 1, the states in which episodes end are `mdp.terminal`. Time
-            limits are ignored: `with_horizon` adds one.
-        policy: The current policy, as for `read_csv`.
+        discount: γ in [0, 1]. At 1, the states in which episodes end are `mdp.terminal`.
+        policy: The current policy, as for `read_csv`. One that names no step holds at every step.
         initial: The start distribution, as for `read_csv`. By default the environment's own.
         coordinates: The states' places, as for `read_csv`.
         weights: The current mixture of the alternatives, as for `read_csv`.
         average: Whether the return is the long-run reward for each step. The discount must be 1.
             An episode that ends is followed at once by a new one, from `initial`.
+        time_limit: False declares that episodes are not cut short, whatever `TimeLimit` wrapper the
+            environment has. With such a wrapper, `coordinates` and `average` need that.
 
     Returns:
         A `Problem` with the environment's numbering. If episodes can both end in a state and carry
-        on from it, there is one more state, `terminal`.
+        on from it, there is one more state, `terminal`. Under a time limit, state t·S + s stands
+        for state s at step t.
 
     Examples:
         >>> import confbound as cb
-        >>> cb.io.from_gymnasium("FrozenLake-v1", 0.99).pair.config.shape
+        >>> cb.io.from_gymnasium("FrozenLake-v1", 0.99).state_labels[-1]
+        'step 100: 15'
+        >>> cb.io.from_gymnasium("FrozenLake-v1", 0.99, time_limit=False).pair.config.shape
         (16, 4, 16)
     """
     given = named("env", [env] if _is_table(env) else env, _id)
     envs = {name: _environment(each) for name, each in given.items()}
-    holders = {name: _table_holder(shown(name), each) for name, each in envs.items()}
+    holders = {name: table_holder(shown(name), each) for name, each in envs.items()}
     sources = [_source(name, holder) for name, holder in holders.items()]
     check_same_size(sources)
     _check_numbering(sources, policy)
     if initial is None:
-        initial = _common_start({n: _own_start(shown(n), envs[n], holders[n]) for n in envs})
+        initial = _common_start({n: own_start(shown(n), envs[n], holders[n]) for n in envs})
     states = sources[0].states
     start = start_distribution(initial, states, len(states))
     sources = sources if average else with_episode_ends(sources, start)
-    return build(sources, discount, Options(policy, start, coordinates, weights, average))
+    options = Options(policy, start, coordinates, weights, average)
+    limits = {shown(n): step_limit(shown(n), envs[n], holders[n]) for n in envs if time_limit}
+    steps = _common_limit(limits, discount)
+    if steps is None:
+        return build(sources, discount, options)
+    return _with_time_limit(sources, discount, options, steps)
+
+
+def _common_limit(limits: dict[str, int | None], discount: Any) -> int | None:
+    """The time limit of all the alternatives. None if there is none, or if it comes too late."""
+
+    def matters(steps: int) -> bool:
+        return not known_true(as_array("discount", discount) < _NEGLIGIBLE ** (1 / steps))
+
+    felt = {steps if steps and matters(steps) else None for steps in limits.values()}
+    if len(felt) > 1:
+        each = ", ".join(f"{name} has {steps or 'none'}" for name, steps in limits.items())
+        raise ValueError(
+            f"Alternatives must have one time limit, but {each}. Give time_limit=False "
+            "(--no-time-limit), and any limit for all of them with `with_horizon` (--horizon)."
+        )
+    return next(iter(felt), None)
+
+
+def _with_time_limit(sources: list[Source], discount: Any, options: Options, steps: int) -> Problem:
+    limit = f"{sources[0].origin} has a time limit of {steps:,} steps"
+    if options.average or options.coordinates is not None:
+        option = "average" if options.average else "coordinates"
+        raise ValueError(f"{limit}, which cannot be combined with `{option}`. {_WITHOUT_LIMIT}")
+    # A policy that may name steps can be read only once those exist.
+    policy = options.policy
+    most_rows = steps * len(sources[0].states)
+    is_timed = isinstance(policy, PATH) or real_array("policy", policy).shape[:1] > (most_rows,)
+    problem = build(sources, discount, options._replace(policy=None) if is_timed else options)
+    try:
+        problem = with_horizon(problem, steps)
+    except ValueError as error:
+        raise ValueError(f"{limit}. {error} {_WITHOUT_LIMIT}") from None
+    return with_policy(problem, policy) if is_timed else problem
 
 
 def _id(env: Any) -> str:
@@ -194,146 +226,3 @@ def _common_start(starts: dict[str, Any]) -> Any:
                 "`initial`."
             )
     return starts[first]
-
-
-def _table_holder(name: str, env: Any) -> Any:
-    """The environment or wrapper whose table `P` describes the steps of `env`."""
-    layers = _layers(env)
-    depth = _holder_depth(name, layers)
-    holder = layers[depth]
-    for wrapper in layers[:depth]:
-        if _changes(wrapper, "step"):
-            raise ValueError(
-                f"{name} is wrapped in {type(wrapper).__name__}, whose effect is not in the table "
-                "`P`. To load the environment without it, pass env.unwrapped."
-            )
-    if getattr(holder, "fickle_passenger", False):
-        raise ValueError(
-            f"{name} has fickle_passenger=True, whose effect is in step() and not in the table "
-            "`P`, so the table is the wrong model."
-        )
-    inherited = [kind.__module__ for kind in _authors(holder, "step")[1:]]
-    if _patched(holder, "step") or any(m.startswith("gymnasium.envs.") for m in inherited):
-        raise ValueError(
-            f"{name} overrides step() of the environment that built its table `P`, so the table "
-            "may be the wrong model. If it is right, pass the table itself."
-        )
-    # A wrapper with steps of its own is expected to differ from what it wraps.
-    rivals = layers[:depth] if _changes(holder, "step") else layers
-    if not all(_same(layer.P, holder.P) for layer in rivals if _has_table(layer)):
-        warn(
-            f"{name} and a wrapper of it have different tables `P`. That of "
-            f"{type(holder).__name__} is read. To choose, pass the table itself."
-        )
-    return holder
-
-
-def _own_start(name: str, env: Any, holder: Any) -> Any:
-    """The distribution that `env.reset` draws from. None if the environment has none."""
-    layers = _layers(env)
-    outside = [layer is holder for layer in layers].index(True)
-    found = [(i, x) for i in range(outside, len(layers)) for x in _STARTS if _owns(layers[i], x)]
-    depth, start = found[0] if found else (outside, _STARTS[0])
-    layer = layers[depth]
-    refusal = ValueError(
-        f"{name} overrides reset(), so `{start}` may not say where it starts. Give "
-        "the start distribution as `initial`."
-    )
-    if any(_changes(wrapper, "reset") for wrapper in layers[:depth]) or _patched(layer, "reset"):
-        raise refusal
-    if not found:
-        if any(_changes(x, "reset") or any(map(_LIKE_A_START.search, dir(x))) for x in layers):
-            warn(
-                f"{name} has no `initial_state_distrib`, so the start is taken as uniform, "
-                "wherever episodes start. Give the start distribution as `initial`."
-            )
-        return None
-    if len(_authors(layer, "reset")) > 1:
-        if not _resets_like_its_parent(layer, start):
-            raise refusal
-        warn(
-            f"{name} overrides reset(). It kept to `{start}` in {_TRIAL_RESETS} "
-            "trials, so that is taken as the start. To be sure, give `initial`."
-        )
-    return getattr(layer, start)
-
-
-def _layers(env: Any) -> list[Any]:
-    """From the outermost wrapper to the bare environment."""
-    layers = [env]
-    while layers[-1] is not getattr(env, "unwrapped", env):
-        layers.append(layers[-1].env)
-    return layers
-
-
-def _holder_depth(name: str, layers: list[Any]) -> int:
-    depths = [i for i, layer in enumerate(layers) if _has_table(layer)]
-    if not depths:
-        raise ValueError(
-            f"{name} has no transition table `P`, so its probabilities are not known. For a "
-            "model that can only be sampled, see confbound.continuous."
-        )
-    for outer, inner in itertools.pairwise(depths):
-        # A wrapper that merely passes a table on does not vouch for it.
-        if not _is_passive(layers[outer]) and not _same(layers[outer].P, layers[inner].P):
-            return outer
-    return depths[-1]
-
-
-def _has_table(layer: Any) -> bool:
-    return _owns(layer, "P") and isinstance(layer.P, Mapping | Sequence)
-
-
-def _owns(layer: Any, attribute: str) -> bool:
-    """Some wrappers pass on the attributes of what they wrap, which are not their own."""
-    if getattr(layer, "unwrapped", layer) is layer:
-        return getattr(layer, attribute, None) is not None
-    return inspect.getattr_static(layer, attribute, None) is not None
-
-
-def _same(table: Any, other: Any) -> bool:
-    try:
-        return table is other or bool(table == other)
-    except ValueError:  # Arrays of outcomes have no single truth value.
-        return False
-
-
-def _is_passive(wrapper: Any) -> bool:
-    return type(wrapper).__name__ in _PASSIVE_WRAPPERS
-
-
-def _changes(wrapper: Any, method: str) -> bool:
-    return _patched(wrapper, method) or bool(not _is_passive(wrapper) and _authors(wrapper, method))
-
-
-def _patched(layer: Any, method: str) -> bool:
-    """Whether the instance has replaced the method of its class."""
-    return method in getattr(layer, "__dict__", {}) and hasattr(type(layer), method)
-
-
-def _authors(layer: Any, method: str) -> list[type]:
-    """The classes that define the method, the latest first, less the bare Env and Wrapper."""
-    return [
-        kind
-        for kind in type(layer).__mro__
-        if method in vars(kind)
-        and not (kind.__name__ in ("Env", "Wrapper") and kind.__module__.endswith(".core"))
-    ]
-
-
-def _resets_like_its_parent(env: Any, start: str) -> bool:
-    """Whether copies of `env` start alike under equal seeds, with and without the override."""
-    parent: Any = _authors(env, "reset")[-1]
-    try:
-        overridden = copy.deepcopy(env)
-        plain = copy.deepcopy(env)
-        for seed in range(_TRIAL_RESETS):
-            if overridden.reset(seed=seed)[0] != parent.reset(plain, seed=seed)[0]:
-                return False
-            if getattr(overridden, "s", None) != getattr(plain, "s", None):
-                return False
-        same_start = np.array_equal(getattr(overridden, start), getattr(env, start))
-        return same_start and _same(overridden.P, env.P)
-    # The user's code may fail in any way, and then it has shown nothing.
-    except Exception:
-        return False

@@ -45,9 +45,9 @@ def test_a_state_that_pays_nothing_for_ever_ends_no_episode():
 
 def test_episodes_restart():
     """The chance of success, over the length of an episode."""
-    episodic = cb.io.from_gymnasium("FrozenLake-v1", 1)
+    episodic = cb.io.from_gymnasium("FrozenLake-v1", 1, time_limit=False)
     once = cb.evaluate(episodic.mdp, episodic.pair)
-    rate = gain_of(cb.io.from_gymnasium("FrozenLake-v1", 1, average=True))
+    rate = gain_of(cb.io.from_gymnasium("FrozenLake-v1", 1, average=True, time_limit=False))
     assert rate == pytest.approx(float(once.expected_return / once.expected_steps))
 
     table = "state,action,next state,p,reward,terminated\na,go,a,0.75,0,0\na,go,end,0.25,8,1\n"

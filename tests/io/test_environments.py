@@ -49,12 +49,15 @@ class HeadStart(FrozenLakeEnv):
         return 14, {}
 
 
-class Counting(FrozenLakeEnv):
-    episodes = 0
-
+class RarelyAhead(FrozenLakeEnv):
     def reset(self, **options):
-        self.episodes += 1
-        return super().reset(**options)
+        super().reset(**options)
+        self.s = 14 * (self.np_random.random() < 1e-4)
+        return self.s, {}
+
+
+class TimeLimit(gymnasium.RewardWrapper):
+    """Has only its name in common with Gymnasium's."""
 
 
 class Restarting(gymnasium.Wrapper):
@@ -74,7 +77,7 @@ def having(env, **attributes):
         (corridor(), "01"),
         ([list(choices.values()) for choices in corridor().values()], "01"),
         (Tabled(Corridor(), corridor()), "01"),
-        (gymnasium.wrappers.TimeLimit(Tabled(Corridor(), corridor()), 5), "01"),
+        (gymnasium.wrappers.TimeLimit(Tabled(Corridor(), corridor()), 500), "01"),
         (Doubled(having(Corridor(), P=corridor(reward=2)), corridor()), "01"),
         (having(Corridor(1), P=corridor(1)), "12"),
         (having(Corridor(1), P=corridor()), "01"),
@@ -97,16 +100,11 @@ def test_a_wrapper_that_passes_a_table_on_does_not_vouch_for_it():
         cb.io.from_gymnasium(Doubled(lake, lake.P), 0.5)
 
 
-def test_rival_tables_get_a_warning():
-    env = Tabled(having(Corridor(), P=corridor(reward=2)), corridor())
-    with pytest.warns(UserWarning, match="different tables.*That of Tabled"):
-        assert values(cb.io.from_gymnasium(env, 0.5))[0] == pytest.approx(8 / 3)
-
-
 @pytest.mark.parametrize(
     "env",
     [
         HeadStart(),
+        RarelyAhead(),
         Restarting(FrozenLakeEnv()),
         having(FrozenLakeEnv(), reset=lambda **_: (14, {})),
         having(gymnasium.make("FrozenLake-v1"), reset=lambda **_: (14, {})),
@@ -115,20 +113,8 @@ def test_rival_tables_get_a_warning():
 def test_another_reset_needs_the_start_to_be_given(env):
     with pytest.raises(ValueError, match="overrides reset.*`initial`"):
         cb.io.from_gymnasium(env, 0.9)
-    problem = cb.io.from_gymnasium(env, 0.9, initial=np.eye(16)[14])
+    problem = cb.io.from_gymnasium(env, 0.9, initial=np.eye(16)[14], time_limit=False)
     assert problem.mdp.initial @ values(problem) == pytest.approx(0.39149, abs=1e-5)
-
-
-def test_a_reset_that_starts_as_before_is_accepted_and_left_alone():
-    env = Counting()
-    with pytest.warns(UserWarning, match="overrides reset"):
-        assert cb.io.from_gymnasium(env, 0.9).mdp.initial[0] == 1
-    assert env.episodes == 0
-
-
-def test_a_start_that_only_reset_knows_gets_a_warning():
-    with pytest.warns(UserWarning, match="taken as uniform.*`initial`"):
-        cb.io.from_gymnasium(having(Secretive(), P=corridor()), 0.5)
 
 
 @pytest.mark.parametrize(
@@ -137,6 +123,14 @@ def test_a_start_that_only_reset_knows_gets_a_warning():
         (having(FrozenLakeEnv(), step=print), {}, "overrides step"),
         (having(gymnasium.make("FrozenLake-v1"), step=print), {}, "wrapped in TimeLimit"),
         (having(Corridor(1), P=corridor(1)), {"policy": [1, 1]}, "actions or their positions"),
+        (TimeLimit(FrozenLakeEnv()), {}, "wrapped in TimeLimit"),
+        (Tabled(having(Corridor(), P=corridor(reward=2)), corridor()), {}, "different tables"),
+        (
+            Doubled(gymnasium.make("FrozenLake-v1"), corridor()),
+            {"initial": [1, 0]},
+            "time limit inside Doubled",
+        ),
+        (having(Secretive(), P=corridor()), {}, "where its episodes start.*`initial`"),
         ({0: {0: [(1, 0, 0, None)]}}, {}, "flag is missing"),
     ],
 )
@@ -149,5 +143,5 @@ def test_the_old_name_for_the_start_is_read():
     loops = {s: {0: [(1.0, s, s, False)]} for s in (0, 1)}
     problem = cb.io.from_gymnasium(SimpleNamespace(P=loops, isd=[1, 0]), 0.9)
     assert problem.mdp.initial @ values(problem) == 0
-    with pytest.warns(UserWarning, match="taken as uniform.*`initial`"):
+    with pytest.raises(ValueError, match="where its episodes start.*`initial`"):
         cb.io.from_gymnasium(SimpleNamespace(P=loops, start_state=0), 0.9)

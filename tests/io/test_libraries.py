@@ -50,7 +50,7 @@ def episodic_return(env, discount, initial=None):
     ],
 )
 def test_toy_text(name, states, best):
-    problem = cb.io.from_gymnasium(name, 0.99)
+    problem = cb.io.from_gymnasium(name, 0.99, time_limit=False)
     assert problem.state_labels == tuple(map(str, range(states)))
     assert isinstance(problem.pair.config, cb.Sparse) == (
         name in ("Taxi-v4", "CliffWalkingSlippery-v1")
@@ -90,7 +90,7 @@ def test_lakes_with_different_holes_are_each_exact():
 
 def test_environments_with_one_id_get_distinct_names():
     envs = [gymnasium.make("FrozenLake-v1", is_slippery=slips) for slips in (True, False)]
-    problem = cb.io.from_gymnasium(envs, 0.99)
+    problem = cb.io.from_gymnasium(envs, 0.99, time_limit=False)
     assert problem.config_labels == ("FrozenLake-v1 #1", "FrozenLake-v1 #2")
     assert best_return(problem) == pytest.approx(0.542026, abs=1e-6)
     assert best_return(problem, problem.family.config.vertex(1)) == pytest.approx(0.99**5)

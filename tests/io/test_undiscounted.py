@@ -36,9 +36,9 @@ def return_of(problem):
 )
 @pytest.mark.sliced
 def test_improve_reaches_the_optimum_of_gymnasiums_problems(name, terminal, best):
-    problem = cb.io.from_gymnasium(name, 1)
+    problem = cb.io.from_gymnasium(name, 1, time_limit=False)
     assert terminal_labels(problem) == list(map(str, terminal))
-    assert cb.io.from_gymnasium(name, 0.99).mdp.terminal is None
+    assert cb.io.from_gymnasium(name, 0.99, time_limit=False).mdp.terminal is None
     result = cb.improve(problem.mdp, problem.family, problem.params)
     assert result.returns[-1] == pytest.approx(best, abs=1e-6)
     p, r = tables(problem)

@@ -276,7 +276,7 @@ def test_the_frozen_lake_is_gymnasiums():
 
 
 def test_an_equal_bound_makes_the_same_run():
-    lake = cb.io.from_gymnasium("FrozenLake-v1", 0.99)
+    lake = cb.io.from_gymnasium("FrozenLake-v1", 0.99, time_limit=False)
     bounds = None, cb.certify, partial(cb.certify), lambda *step: cb.certify(*step)
     runs = [cb.improve(lake.mdp, lake.family, lake.params, bound=bound) for bound in bounds]
     assert [run.certified.tolist() for run in runs] == 4 * [[runs[0].certified[0]]]

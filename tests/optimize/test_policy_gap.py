@@ -24,7 +24,7 @@ def best_return(config, reward, live):
 
 @pytest.mark.parametrize(("name", "best"), [("4x4", 14 / 17), ("8x8", 1)])
 def test_the_lake_has_a_finite_gap_without_a_discount(name, best):
-    lake = cb.io.from_gymnasium(gymnasium.make("FrozenLake-v1", map_name=name), 1)
+    lake = cb.io.from_gymnasium(gymnasium.make("FrozenLake-v1", map_name=name).unwrapped, 1)
     before, after = (cb.improve(lake.mdp, lake.family, lake.params, max_updates=n) for n in (0, 1))
     assert after.returns[-1] == pytest.approx(best, abs=1e-6)
     for result in before, after:
