@@ -16,10 +16,11 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from confbound.continuous._floors import Floor
-from confbound.continuous._params import changed_leaves, mask_of, named_leaves
+from confbound.continuous._params import changed_leaves, is_float, mask_of, named_leaves
 from confbound.continuous._policies import is_statistic
 from confbound.continuous._simulator import Simulator
 from confbound.continuous._system import LONGEST_EPISODE, Constants, ConstantsFunction, System
+from confbound.continuous._tracing import USE_RETURNS, refuse_gymnasium
 from confbound.numerics import MAX_COUNT, as_function, concrete, same_values, select
 
 Policy = Callable[..., Any]
@@ -37,6 +38,7 @@ class _Outcome(NamedTuple):
 class _Gymnax:
     def __init__(self, env: Any) -> None:
         self.env = env
+        self.defaults = getattr(env, "default_params", None)
 
     def reset(self, params: PyTree, key: PRNGKeyArray) -> _Outcome:
         return _outcome(*self.env.reset(key, _config(params)))
@@ -52,8 +54,13 @@ class _Gymnax:
 
     def hides_last_observation(self) -> bool:
         """Before an episode's end it equals the observation, unless a wrapper has forgotten it."""
+        if self.defaults is None or not hasattr(self.env, "action_space"):
+            raise ValueError(
+                "With constraints, env needs gymnax's default_params and action_space. They serve "
+                "to try a step, which shows whether it keeps the last observation of an episode."
+            )
         with jax.ensure_compile_time_eval():
-            key, config = jax.random.key(0), self.env.default_params
+            key, config = jax.random.key(0), self.defaults
             action = self.env.action_space(config).sample(key)
             _, state = self.env.reset(key, config)
             observation, _, _, *flags, info = self.env.step(key, state, action, config)
@@ -62,7 +69,7 @@ class _Gymnax:
             return not (any(flags) or same_values(info["final_observation"], observation))
 
     def most_steps(self, config: Any) -> float:
-        config = self.env.default_params if config is None else config
+        config = self.defaults if config is None else config
         steps = concrete(getattr(config, "max_steps_in_episode", math.inf))
         return math.inf if steps is None else float(steps.max())
 
@@ -70,7 +77,7 @@ class _Gymnax:
         """The leaves that are arrays without the user's having made them so."""
         # A config that has been through `jit` or `device_put` has arrays even for its integers.
         converted = eqx.is_array(getattr(config, "max_steps_in_episode", None))
-        stock = config if converted else self.env.default_params
+        stock = config if converted or self.defaults is None else self.defaults
         return set(named_leaves({"config": eqx.filter(stock, eqx.is_array)}))
 
 
@@ -151,6 +158,7 @@ def from_gymnax(
     return_range: tuple[ArrayLike, ArrayLike] | None = None,
     constants: Constants | ConstantsFunction | None = None,
     carry: PyTree | None = None,
+    frozen_noise: bool = False,
 ) -> System:
     """A `System` whose params are `{"policy": ..., "config": env_params}`.
 
@@ -159,12 +167,14 @@ def from_gymnax(
     environment's params that are Python numbers in stock, and that you have made JAX arrays.
 
     Args:
-        env: The environment, with any wrappers. Its step may return five values or six.
+        env: The environment, with any wrappers, or any object with gymnax's `reset` and `step`. Its
+            step may return five values or six.
         policy: `policy(policy_params, observation, key)` gives an action, or a distribution.
         discount: γ in [0, 1].
-        return_range: As for `System`. It makes certificates statistical.
+        return_range: As for `System`. A certificate needs this, or a `reward_span`.
         constants: Episodes can end, so only `reward_span` counts.
         carry: As for `System`, with `policy(policy_params, carry, observation, key)`.
+        frozen_noise: As for `System`.
 
     Returns:
         A `System` for `certify` and `improve`.
@@ -180,13 +190,15 @@ def from_gymnax(
         >>> isinstance(system, cb.continuous.System)
         True
     """
-    if not all(hasattr(env, name) for name in ("reset", "step", "default_params")):
+    refuse_gymnasium("env", env)
+    if not (_takes(env, "reset", 2) and _takes(env, "step", 4)):
         raise ValueError(
-            f"env must be a gymnax environment, not {type(env).__name__}. gymnax.make returns the "
-            "environment and its params."
+            "env must have gymnax's reset(key, params) and step(key, state, action, params), and "
+            f"this {type(env).__name__} does not. gymnax.make returns the environment and its "
+            f"params. For brax, use from_brax. {USE_RETURNS}"
         )
     declared = {"return_range": return_range, "constants": constants, "carry": carry}
-    return _system(_Gymnax(env), policy, discount, **declared)
+    return _system(_Gymnax(env), policy, discount, frozen_noise=frozen_noise, **declared)
 
 
 def from_brax(
@@ -197,10 +209,12 @@ def from_brax(
     return_range: tuple[ArrayLike, ArrayLike] | None = None,
     constants: Constants | ConstantsFunction | None = None,
     carry: PyTree | None = None,
+    frozen_noise: bool = False,
 ) -> System:
     """A `System` whose params are `{"policy": ..., "config": env.sys}`.
 
-    The configuration may also be a dict of changes to `env.sys`, as its `tree_replace` takes them.
+    The configuration may also be a dict of changes to `env.sys`, as its `tree_replace` takes them,
+    or a `sys` that was loaded from another XML file, for `certify` to compare with `env.sys`.
     An episode ends when it is done, which includes the `episode_length` of `brax.envs.create`.
     `improve` leaves the configuration alone unless `trainable` names it.
 
@@ -211,9 +225,10 @@ def from_brax(
         env: The environment, with any wrappers, and with no `batch_size`.
         policy: `policy(policy_params, observation, key)` gives an action, or a distribution.
         discount: γ in [0, 1].
-        return_range: As for `System`. It makes certificates statistical.
+        return_range: As for `System`. A certificate needs this, or a `reward_span`.
         constants: Episodes can end, so only `reward_span` counts.
         carry: As for `System`, with `policy(policy_params, carry, observation, key)`.
+        frozen_noise: As for `System`.
 
     Returns:
         A `System` for `certify` and `improve`.
@@ -231,14 +246,24 @@ def from_brax(
         >>> system.trainable
         {'policy': True, 'config': False}
     """
+    refuse_gymnasium("env", env)
     if not hasattr(getattr(env, "unwrapped", None), "sys"):
         raise ValueError(f"env must be a brax environment, not {type(env).__name__}.")
     environment = _Brax(env)
     if any("Vmap" in type(layer).__name__ for layer in environment.layers):
         raise ValueError("env must run one episode at a time. Create it without a batch_size.")
     declared = {"return_range": return_range, "constants": constants, "carry": carry}
-    trainable = {"policy": True, "config": False}
-    return _system(environment, policy, discount, trainable=trainable, **declared)
+    options = {"trainable": {"policy": True, "config": False}, "frozen_noise": frozen_noise}
+    return _system(environment, policy, discount, **options, **declared)
+
+
+def _takes(env: Any, method: str, arguments: int) -> bool:
+    """Whether it has such a method, which can be called with so many arguments."""
+    try:
+        inspect.signature(getattr(env, method)).bind(*range(arguments))
+    except (AttributeError, TypeError):
+        return False
+    return True
 
 
 def episode_limit(system: System, all_params: tuple[PyTree, ...]) -> int | None:
@@ -266,8 +291,20 @@ def on_observations(system: System, floors: tuple[Floor, ...]) -> tuple[Floor, .
 
 
 def check_configuration(simulator: Simulator, *all_params: PyTree) -> None:
-    """Raises if a brax environment goes on with the configuration that it was built with."""
+    """Raises if an environment ignores all that the configuration changes."""
     environment = getattr(simulator.system, "environment", None)
+    if isinstance(environment, _Gymnax):
+        changed = changed_leaves(*({"config": _config(params)} for params in all_params))
+        leaves = named_leaves(all_params[-1])
+        floats = {name for name, known in changed.items() if known and is_float(leaves[name])}
+        # Numbers that are not traced can act only by changing the program itself.
+        is_read = not simulator.reads.isdisjoint(changed) or simulator.sides_differ
+        if floats and not is_read:
+            raise ValueError(
+                f"The two sides differ in params{min(floats)}, but the environment never reads it. "
+                "It may read another field that is worked out from this one, as CartPole reads "
+                "total_mass and not masscart. Change that field too."
+            )
     if not isinstance(environment, _Brax):
         return
     for params, start, step in zip(all_params, simulator.starts, simulator.steps, strict=True):

@@ -26,14 +26,16 @@ from confbound.continuous._limits import (
 from confbound.continuous._params import (
     Stack,
     as_stack,
-    check_alike,
+    check_candidate,
     check_params,
+    difference,
+    is_list_of,
     sanitised,
-    with_traced_floats,
 )
 from confbound.continuous._sampling import Draws, Experiment, Sampling, paired_episodes
-from confbound.continuous._simulator import Simulator, warn_of_frozen_noise, warn_of_idle_changes
+from confbound.continuous._simulator import Simulator, check_changes
 from confbound.continuous._system import System, horizon_for
+from confbound.continuous._tracing import refuse_gymnasium, with_traced_floats
 from confbound.numerics import (
     Certificate,
     as_array,
@@ -92,13 +94,13 @@ def certify(
     The system must declare a `return_range` or enough `Constants`, or else it is refused. The basis
     is "statistical": the interval holds with probability `confidence`. If an episode
     contradicts what was declared, the certificate does not apply, and its `repr` names the culprit.
-    It warns if the two sides differ in something that the simulator never reads, or if noise is
+    It is an error if the simulator reads nothing that differs between the two sides, or if noise is
     drawn from anything but the keys that the system's functions are given.
 
     Args:
         system: The simulator.
         params: The current policy and configuration, as any pytree.
-        new_params: The candidate, as the same pytree.
+        new_params: The candidate. It may have another structure, such as a larger network.
         key: A random key that played no part in choosing the candidate.
         samples: The most paired episodes to run.
         horizon: Cuts episodes off, and pays for what is left out. By default, they are cut where
@@ -129,14 +131,14 @@ def certify(
     check_params("params", params, params)
     if not estimate:
         require_limits(system, params)
-    check_alike("new_params", params, new_params)
-    check_params("new_params", new_params, params)
+    check_candidate("new_params", params, new_params)
     failure = failure_probability(confidence)
     question = posed(system, sampling, params, Stack.of_shared(new_params))
     certificate, _ = answer(question, checked_key(key), failure)
-    if callable(system.constants) and known_true(jnp.isinf(certificate.details["limit"])):
+    constants = question.simulator.system.constants
+    if callable(constants) and known_true(jnp.isinf(certificate.details["limit"])):
         # With concrete params, derived constants say why they are not finite.
-        system.constants(params, new_params)
+        constants(params, new_params)
     return certificate
 
 
@@ -161,7 +163,7 @@ def certify_batch(
         system: The simulator.
         params: The current policy and configuration, as any pytree.
         candidates: A list of params, or params in which some arrays have a leading axis. Up to 32
-            of them share each run of the current params.
+            of them share each run of the current params, if all have the same structure and shapes.
         key: A random key that played no part in choosing the candidates.
         samples: The most paired episodes for each candidate.
         horizon: Where episodes are cut off, as in `certify`.
@@ -187,8 +189,16 @@ def certify_batch(
     check_params("params", params, params)
     if not estimate:
         require_limits(system, params)
+    failure = failure_probability(confidence)
+    if is_list_of(params, candidates) and any(difference(params, x) for x in candidates):
+        # They cannot be stacked, so each is run by itself, with its share of the failure.
+        options = {"samples": samples, "horizon": horizon, "estimate": estimate}
+        options |= {"stop_at_sign": stop_at_sign, "stop_at_width": stop_at_width}
+        options["confidence"] = 1 - failure / len(candidates)
+        each = [certify(system, params, x, key, **options) for x in candidates]
+        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *each)
     stack = as_stack(params, candidates)
-    failure = failure_probability(confidence) / stack.size
+    failure /= stack.size
     question = posed(system, sampling, params, stack)
     shared = question._replace(candidates=question.candidates._replace(own=None))
     return over_devices(_in_groups, (shared, checked_key(key), failure), stack.own)
@@ -211,8 +221,7 @@ def posed(
 
     question = with_traced_floats(traced, system, params, candidates.shared)
     check_configuration(question.simulator, params, candidates.together())
-    warn_of_idle_changes(question.simulator, params, candidates.together())
-    warn_of_frozen_noise(question.simulator)
+    check_changes(question.simulator, params, candidates.together())
     return question
 
 
@@ -249,6 +258,7 @@ def _in_groups(common: tuple[Question, PRNGKeyArray, Array], own: PyTree) -> Cer
 
 
 def check_system(system: System) -> None:
+    refuse_gymnasium("system", system)
     if not isinstance(system, System):
         raise ValueError(f"system must be a continuous.System, not {type(system).__name__}.")
     refuse_narrowing("system", system)

@@ -13,6 +13,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from confbound.continuous._certify import check_system
 from confbound.continuous._limits import smoothness_counts
 from confbound.continuous._params import check_alike
+from confbound.continuous._policies import any_key
 from confbound.continuous._simulator import Position, Simulator
 from confbound.continuous._system import Constants, System
 from confbound.lipschitz import checked_box, culprits, survey_box
@@ -38,8 +39,8 @@ def constants_on_box(
 
     Returns:
         A function `(params, new_params) -> Constants`, to give to the system as its `constants`.
-        It is pure, and has no gradient. It is about the system as it is now, so derive it again
-        if you replace one of the system's functions.
+        It is pure, and has no gradient. If the system that gets it has other functions, the
+        constants are derived from those.
 
     Examples:
         >>> import dataclasses, jax
@@ -52,15 +53,19 @@ def constants_on_box(
         >>> system = dataclasses.replace(room.system, constants=derived)
     """
     check_system(system)
+    corners = (jax.tree.leaves(x, lambda part: isinstance(part, list)) for x in (low, high))
+    flat = (jnp.concatenate([jnp.ravel(jnp.asarray(x)) for x in parts]) for parts in corners)
+    return _OnBox(_bare(system), checked_box(*flat), as_count("cells", cells))
+
+
+def _bare(system: System) -> System:
+    """The system without its constants. Raises if none can be derived for it."""
     if system.distance is not None or not smoothness_counts(system):
         raise ValueError(
             "Constants are derived for the Euclidean distance, so the system can have no distance "
             "of its own. They say nothing if it has terminated or a carry, or reset takes params."
         )
-    bare = eqx.tree_at(lambda x: x.constants, system, None, is_leaf=lambda x: x is None)
-    corners = (jax.tree.leaves(x, lambda part: isinstance(part, list)) for x in (low, high))
-    flat = (jnp.concatenate([jnp.ravel(jnp.asarray(x)) for x in parts]) for parts in corners)
-    return _OnBox(bare, checked_box(*flat), as_count("cells", cells))
+    return eqx.tree_at(lambda x: x.constants, system, None, is_leaf=lambda x: x is None)
 
 
 class _OnBox(eqx.Module):
@@ -69,6 +74,10 @@ class _OnBox(eqx.Module):
     system: System
     box: Interval
     cells: int = eqx.field(static=True)
+
+    def for_system(self, system: System) -> "_OnBox":
+        """The same box, for the system that is about to be run."""
+        return _OnBox(_bare(system), self.box, self.cells)
 
     def __call__(self, params: PyTree, new_params: PyTree) -> Constants:
         check_alike("new_params", params, new_params)
@@ -91,7 +100,7 @@ def _floats_as_arrays(leaf: Any) -> Any:
 def _derived(
     simulator: Simulator, params: PyTree, new_params: PyTree, box: Interval, cells: int
 ) -> tuple[dict[str, Array], dict[str, Array], dict[str, Array]]:
-    state = simulator.start(params, jax.random.key(0)).state
+    state = simulator.start(params, any_key()).state
     if not all(eqx.is_inexact_array(x) for x in jax.tree.leaves(state)):
         raise ValueError("Constants are derived only for states that hold nothing but floats.")
     flat, unflatten = ravel_pytree(state)

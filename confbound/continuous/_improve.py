@@ -13,11 +13,12 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from confbound.continuous._certify import DEFAULT_SAMPLES
 from confbound.continuous._judge import Bound, Decision, Judge
-from confbound.continuous._params import Stack, check_alike, copied, either, with_traced_floats
+from confbound.continuous._params import Stack, check_alike, copied, either
 from confbound.continuous._race import LONGEST_STEP, Racer, settled
 from confbound.continuous._sampling import Sampling, returns_of
 from confbound.continuous._simulator import Simulator
 from confbound.continuous._system import System
+from confbound.continuous._tracing import with_traced_floats
 from confbound.numerics import (
     Certificate,
     as_function,

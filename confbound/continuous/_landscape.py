@@ -8,11 +8,10 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from confbound.continuous._params import (
-    Stack,
-)
+from confbound.continuous._params import Stack
 from confbound.continuous._sampling import returns_of
-from confbound.continuous._simulator import Program, Simulator
+from confbound.continuous._simulator import Simulator
+from confbound.continuous._tracing import Program
 from confbound.numerics import finite_or_zero
 from confbound.search import Ascent, Price
 

@@ -1,4 +1,4 @@
-"""Users' params: checking them, stacking them, and keeping their floats from recompiling."""
+"""Users' params: checking them, comparing them, and stacking them."""
 
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -50,15 +50,6 @@ class Stack(NamedTuple):
         return jax.vmap(one, axis_size=self.size)(self.own, *rows)
 
 
-def with_traced_floats(call: Callable[..., Result], *trees: PyTree) -> Result:
-    """Calls with arrays in place of Python floats, unless the user's code needs their values."""
-    traced = jax.tree.map(lambda x: jnp.asarray(x) if type(x) is float else x, trees)
-    try:
-        return call(*traced)
-    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError):
-        return call(*trees)
-
-
 def copied(params: PyTree) -> PyTree:
     """New containers, modules and arrays, since a learner may update its own in place."""
     return jax.tree.map(lambda leaf: leaf.copy() if eqx.is_array(leaf) else leaf, params)
@@ -83,18 +74,18 @@ def either(condition: Array, new_params: PyTree, params: PyTree) -> PyTree:
 def part_way(params: PyTree, new_params: PyTree, share: Array) -> PyTree:
     """On the straight line between them."""
     for name, is_known in changed_leaves(params, new_params).items():
-        if is_known and not _is_float(named_leaves(new_params)[name]):
+        if is_known and not is_float(named_leaves(new_params)[name]):
             raise ValueError(f"candidate{name} differs and is no float, so no line leads to it.")
 
     def between(old: Any, new: Any) -> Any:
-        if old is new or not _is_float(new):
+        if old is new or not is_float(new):
             return old
         return jnp.where(old == new, old, old + share * (new - old)).astype(jnp.result_type(new))
 
     return jax.tree.map(between, params, new_params)
 
 
-def _is_float(leaf: Any) -> bool:
+def is_float(leaf: Any) -> bool:
     return eqx.is_inexact_array(leaf) or isinstance(leaf, float)
 
 
@@ -112,7 +103,9 @@ def changed_leaves(params: PyTree, new_params: PyTree) -> dict[str, bool]:
     known = named_leaves(params)
     for name, new in named_leaves(new_params).items():
         old = known.get(name)
-        if old is not new and is_traced((old, new)):
+        if old is None:
+            changed[name] = True
+        elif old is not new and is_traced((old, new)):
             changed[name] = False
         elif old is not new and _differ(as_numbers(old), as_numbers(new)):
             changed[name] = True
@@ -128,9 +121,11 @@ def sanitised(params: PyTree, current: PyTree) -> tuple[PyTree, Bool[Array, ""]]
     """The params with 0 for bad numbers, to keep the gradient finite, and whether they had none."""
     floats, others = eqx.partition(params, eqx.is_inexact_array)
     known = named_leaves(current)
-    good = jax.tree.map_with_path(
-        lambda path, leaf: jnp.isfinite(leaf) | (leaf == known[jax.tree_util.keystr(path)]), floats
-    )
+
+    def is_good(path: Any, leaf: Array) -> Array:
+        return jnp.isfinite(leaf) | (leaf == _counterpart(known, jax.tree_util.keystr(path), leaf))
+
+    good = jax.tree.map_with_path(is_good, floats)
     floats = jax.tree.map(lambda leaf, good: jnp.where(good, leaf, 0), floats, good)
     valid = jnp.array([leaf.all() for leaf in jax.tree.leaves(good)], bool).all()
     return eqx.combine(floats, others), valid
@@ -142,34 +137,75 @@ def check_params(name: str, params: PyTree, current: PyTree) -> None:
     refuse_narrowing(name, params)
     known = named_leaves(current)
     for path, leaf in named_leaves(params).items():
-        old = known[path]
-        if _is_float(leaf) and not is_traced((leaf, old)):
+        old = _counterpart(known, path, leaf)
+        if is_float(leaf) and not is_traced((leaf, old)):
             values = np.asarray(leaf)
             if not (np.isfinite(values) | (values == np.asarray(old))).all():
                 raise ValueError(f"{name}{path} must be finite.")
 
 
+def _counterpart(known: dict[str, Any], name: str, leaf: Any) -> Any:
+    """The current params' leaf of this name, or NaN if they have none of a shape that fits."""
+    old = known.get(name, np.nan)
+    return old if np.shape(old) in (np.shape(leaf), np.shape(leaf)[1:]) else np.nan
+
+
+def difference(params: PyTree, new_params: PyTree) -> str | None:
+    """In a few words, the first way in which their structures or shapes differ, if they do."""
+    old, new = named_leaves(params), named_leaves(new_params)
+    for name in [*old, *new]:
+        if name not in old or name not in new:
+            return f"only one of them has an array or a number at params{name}"
+        if (shape := np.shape(old[name])) != np.shape(new[name]):
+            return f"params{name} has shape {shape} where it has {np.shape(new[name])}"
+    if jax.tree.structure(params) != jax.tree.structure(new_params):
+        return "they differ in a container's type, or in a static field such as brax's mj_model"
+    return None
+
+
 def check_alike(name: str, params: PyTree, new_params: PyTree) -> None:
-    _check_structure(name, params, new_params)
+    """For a candidate that has to take the place of the params in one compiled program."""
+    if (how := difference(params, new_params)) is not None:
+        raise ValueError(
+            f"{name} must have the structure and shapes of params, but {how}. continuous.certify "
+            "can compare params that are not alike. For brax, a dict of changes to env.sys keeps "
+            "the structure."
+        )
+
+
+def check_candidate(name: str, params: PyTree, new_params: PyTree) -> None:
+    """Each side is traced by itself, so the two may be networks of different sizes."""
+    if isinstance(new_params, list | tuple) and not isinstance(params, list | tuple):
+        raise ValueError(
+            f"{name} must be one candidate, in the structure of params. For a list of them, use "
+            "continuous.certify_batch."
+        )
     known = named_leaves(params)
     for path, new in named_leaves(new_params).items():
-        if (shape := np.shape(known[path])) != np.shape(new):
+        if path in known and np.ndim(known[path]) != np.ndim(new):
             raise ValueError(
-                f"{name}{path} must have shape {shape}, as in params, not {np.shape(new)}. For a "
-                "batch, use continuous.certify_batch."
+                f"{name}{path} must have shape {np.shape(known[path])}, as in params, or another "
+                f"with as many axes, not {np.shape(new)}. For a batch, use "
+                "continuous.certify_batch."
             )
+    check_params(name, new_params, params)
+
+
+def is_list_of(params: PyTree, candidates: Any) -> bool:
+    """Whether it lists candidates, and is not itself params that happen to be a list."""
+    is_list = isinstance(candidates, list | tuple) and len(candidates) > 0
+    return is_list and jax.tree.structure(candidates) != jax.tree.structure(params)
 
 
 def as_stack(params: PyTree, candidates: PyTree | Sequence[PyTree]) -> Stack:
-    """From a list of params, or from one pytree in which some leaves have a leading axis."""
-    listed = isinstance(candidates, list | tuple) and len(candidates) > 0
-    if listed and jax.tree.structure(candidates) != jax.tree.structure(params):
-        for index, candidate in enumerate(candidates):
+    """From a list of params that are all alike, or from params with a leading axis."""
+    if is_list_of(params, candidates):
+        for candidate in candidates:
             refuse_wrapping("candidates", candidate)
             refuse_narrowing("candidates", candidate)
-            check_alike(f"candidates[{index}]", params, candidate)
         candidates = jax.tree.map(_stacked_unless_shared, *candidates)
-    _check_structure("candidates", params, candidates)
+    if jax.tree.structure(candidates) != jax.tree.structure(params):
+        check_alike("candidates", params, candidates)
     has_axis = jax.tree.map(lambda old, new: np.ndim(new) > np.ndim(old), params, candidates)
     stack = Stack(*eqx.partition(candidates, has_axis))
     sizes = {len(leaf) for leaf in jax.tree.leaves(stack.own)}
@@ -193,11 +229,3 @@ def _stacked_unless_shared(*leaves: Any) -> Any:
         f"candidates may differ only in arrays and floats, but not all have {leaves[0]!r}. Make "
         "such numbers arrays."
     )
-
-
-def _check_structure(name: str, params: PyTree, new_params: PyTree) -> None:
-    structure, new_structure = jax.tree.structure(params), jax.tree.structure(new_params)
-    if structure != new_structure:
-        raise ValueError(
-            f"{name} must have the structure of params, {structure}, not {new_structure}."
-        )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jaxtyping import PRNGKeyArray, PyTree
 
-from confbound.numerics import same_objects
+from confbound.numerics import checked_key, same_objects
 
 # Keys that are folded in with these meet none that a user gets from `split`.
 _FOR_SAMPLING = 2**31 - 1
@@ -50,8 +50,24 @@ class Opaque:
         raise TypeError("A distribution is no action.")
 
 
+def any_key() -> PRNGKeyArray:
+    """A key of the kind that episodes get, for tracing."""
+    return checked_key(jax.random.key(0))
+
+
 @contextlib.contextmanager
-def fresh_streams(params: PyTree, key: PRNGKeyArray) -> Iterator[PyTree]:
+def own_noise(params: PyTree, key: PRNGKeyArray) -> Iterator[PyTree]:
+    """The setting in which a system's functions are called, and the params to call them with.
+
+    Episodes get Threefry keys, which `vmap` keeps apart. A system that stores its key as plain
+    integers, as brax does, would read them as JAX's default kind, so that is Threefry here too.
+    """
+    with jax.default_prng_impl("threefry2x32"), _fresh_streams(params, key) as fresh:
+        yield fresh
+
+
+@contextlib.contextmanager
+def _fresh_streams(params: PyTree, key: PRNGKeyArray) -> Iterator[PyTree]:
     """The params with new keys for any `nnx.Rngs`, whose counts cannot go on between steps.
 
     Any other key among them may be meant to stay, as that of a fixed random map is.

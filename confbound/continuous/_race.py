@@ -16,14 +16,11 @@ from confbound.continuous._adapters import default_trainable
 from confbound.continuous._evolution import by_perturbation
 from confbound.continuous._judge import Bound, Judge
 from confbound.continuous._landscape import Flat, Landscape
-from confbound.continuous._params import (
-    check_params,
-    mask_of,
-    named_leaves,
-    with_traced_floats,
-)
-from confbound.continuous._simulator import Simulator, trace
+from confbound.continuous._params import check_params, mask_of, named_leaves
+from confbound.continuous._policies import any_key
+from confbound.continuous._simulator import Simulator
 from confbound.continuous._system import System, horizon_for
+from confbound.continuous._tracing import trace, with_traced_floats
 from confbound.numerics import checked_certificate, concrete
 from confbound.search import Ascent, Height, ascend
 
@@ -125,7 +122,7 @@ def _has_gradient(landscape: Landscape, start: Flat) -> bool:
     """JAX cannot differentiate backwards through a while loop or a callback."""
 
     def worth(point: Flat) -> Array:
-        return landscape.worths(point[None], jax.random.key(0)[None])[0]
+        return landscape.worths(point[None], any_key()[None])[0]
 
     try:
         jax.eval_shape(jax.grad(worth), start)

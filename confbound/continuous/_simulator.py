@@ -1,62 +1,34 @@
 """A system, traced for some params: the only place that calls the user's functions."""
 
-import hashlib
-import itertools
 import warnings
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Literal
-from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from confbound.continuous._floors import Floor, Tally
-from confbound.continuous._params import changed_leaves, named_leaves
+from confbound.continuous._params import changed_leaves, is_float, named_leaves
 from confbound.continuous._policies import (
     Opaque,
     Remembering,
-    fresh_streams,
+    any_key,
     is_distribution,
+    own_noise,
     sample_of,
 )
 from confbound.continuous._system import System, declared_constants, frozen_if_equal, is_discount
+from confbound.continuous._tracing import Program, check_noise, trace, trace_each
 from confbound.numerics import (
     Interval,
     as_array,
     detached,
-    digest_of_constants,
     float_dtype,
-    inner_programs,
     is_key,
     select,
 )
-
-_DRAWS = ("random_bits", "random_gamma")
-
-
-class Program(NamedTuple):
-    """What one of the user's functions computes just now, as far as a trace of it shows.
-
-    Attributes:
-        operations: A digest of its jaxpr.
-        numbers: A digest of the constants that it has captured.
-        inputs: The shapes and dtypes of its arguments, and those arguments that are not arrays.
-        reads: The names of the arrays among the params that its result depends on.
-        repeats_noise: Whether it draws random numbers that owe nothing to its key or its state.
-    """
-
-    operations: bytes
-    numbers: bytes
-    inputs: str
-    reads: frozenset[str]
-    repeats_noise: bool
-
-    def differs_from(self, other: "Program") -> bool:
-        return self.operations != other.operations or self.numbers != other.numbers
 
 
 class Position(NamedTuple):
@@ -76,6 +48,7 @@ class Simulator(eqx.Module):
 
     Attributes:
         dtype: That of the rewards, and of all that is computed from them.
+        reward_dtype: That in which the system computes its rewards, which may be narrower.
         state_dtypes: One for each leaf of a state.
         starts, steps: The programs of a start and of a step, for each of the params.
         declarations: The program of the system's `constants` and `distance`.
@@ -84,6 +57,7 @@ class Simulator(eqx.Module):
     system: System
     floors: tuple[Floor, ...]
     dtype: np.dtype = eqx.field(static=True)
+    reward_dtype: np.dtype = eqx.field(static=True)
     state_dtypes: tuple[Any, ...] = eqx.field(static=True)
     starts: tuple[Program, ...] = eqx.field(static=True)
     steps: tuple[Program, ...] = eqx.field(static=True)
@@ -91,23 +65,35 @@ class Simulator(eqx.Module):
 
     def __init__(self, system: System, *all_params: PyTree, floors: tuple[Floor, ...] = ()) -> None:
         """Finds the widest dtypes that any of these params computes in."""
-        key = jax.eval_shape(jax.random.key, 0)
-        self.starts, states = _trace_each(_start, system, all_params, key)
+        if derive_for := getattr(system.constants, "for_system", None):
+            # Constants that were derived from code must be about the code that is run.
+            system = eqx.tree_at(lambda x: x.constants, system, derive_for(system))
+        key = jax.eval_shape(any_key)
+        self.starts, states = trace_each(_start, system, all_params, key, varies=[True])
+        if len({str(_layout(state)) for state in states}) > 1:
+            raise ValueError("reset must return states of one shape for both params.")
         # A leaf that starts as an integer may take several steps to meet a float.
         state = jax.tree.map(_widest, *states)
+        # A key that the state carries is the episode's own only if reset made it from its key.
+        varies = [*map(all, zip(*(x.noise.varies for x in self.starts), strict=True)), True]
         rules = system, floors
         while True:
-            self.steps, results = _trace_each(_transition, rules, all_params, state, key)
+            self.steps, results = trace_each(
+                _transition, rules, all_params, state, key, varies=varies
+            )
             following, rewards, *_ = zip(*results, strict=True)
             widened = jax.tree.map(_widest, state, *following)
             if jax.tree.leaves(widened) == jax.tree.leaves(state):
                 break
             state = widened
+        check_noise(self.starts + self.steps, system.frozen_noise)
         self.declarations = trace(_declarations, system, all_params, state)[0]
         self.system = system
         self.state_dtypes = tuple(leaf.dtype for leaf in jax.tree.leaves(state))
         floats = [x for x in self.state_dtypes if jnp.issubdtype(x, jnp.floating)]
         self.dtype = float_dtype(*floats, *(reward.dtype for reward in rewards))
+        paid = [x.dtype for x in rewards if jnp.issubdtype(x.dtype, jnp.floating)]
+        self.reward_dtype = min([self.dtype, *paid], key=lambda dtype: dtype.itemsize)
         self.floors = tuple(floor.in_dtype(self.dtype) for floor in floors)
 
     @property
@@ -115,6 +101,16 @@ class Simulator(eqx.Module):
         """γ, or a harmless 0 in place of an invalid one."""
         discount = self.system.discount.astype(self.dtype)
         return jnp.where(is_discount(self.system, discount), discount, 0)
+
+    @property
+    def reads(self) -> frozenset[str]:
+        """The names of the arrays among the params that an episode of either side depends on."""
+        return frozenset().union(*(program.reads for program in self.starts + self.steps))
+
+    @property
+    def sides_differ(self) -> bool:
+        """Whether the two sides run different programs, and not just one on different arrays."""
+        return any(old.differs_from(new) for old, new in (self.starts, self.steps))
 
     def start(self, params: PyTree, key: PRNGKeyArray) -> Position:
         state = self._cast(detached(_start, self.system, params, key))
@@ -178,84 +174,35 @@ class Simulator(eqx.Module):
         return jax.tree.unflatten(structure, cast)
 
 
-def warn_of_frozen_noise(simulator: Simulator) -> None:
-    """`simulator` is of two sides, each of which was traced by itself."""
-    for old, new in simulator.starts, simulator.steps:
-        # Two traces with the same inputs differ only if Python drew a number in between.
-        impure = old.inputs == new.inputs and old.numbers != new.numbers
-        if impure or old.repeats_noise or new.repeats_noise:
-            warnings.warn(
-                "The system's noise is frozen: every step of every episode gets the same random "
-                "numbers, and the certificate is about that one draw. Draw them in JAX, from the "
-                "key that reset, policy or step is given, and not from NumPy or from a key that is "
-                "among the params or closed over. In Flax, keep nnx.Rngs among the params, pass "
-                'rngs=nnx.Rngs(key) to nnx.Dropout, or pass rngs={"dropout": key} to apply.',
-                stacklevel=4,
-            )
-            return
+def check_changes(simulator: Simulator, params: PyTree, new_params: PyTree) -> None:
+    """Looks for leaves that differ between the two sides, and that no program depends on.
 
-
-def warn_of_idle_changes(simulator: Simulator, params: PyTree, new_params: PyTree) -> None:
-    """Names the leaves that differ between the two sides, and that no program depends on."""
+    If the simulator reads none of the numbers that differ, it would certify that the change does
+    nothing, so that is an error. If it reads some, the rest may well be a value head or a counter
+    that a learner keeps beside its policy, so they are only pointed out.
+    """
     changed = changed_leaves(params, new_params)
-    reads = set().union(*(program.reads for program in simulator.starts + simulator.steps))
+    leaves = named_leaves(new_params)
+    reads = simulator.reads
     # A leaf that is not an array can act only by changing the program itself.
-    if any(old.differs_from(new) for old, new in (simulator.starts, simulator.steps)):
-        reads |= {name for name, x in named_leaves(new_params).items() if not eqx.is_array(x)}
+    if simulator.sides_differ:
+        reads |= {name for name, x in leaves.items() if not eqx.is_array(x)}
+    is_void = reads.isdisjoint(changed) and any(is_float(leaves[name]) for name in changed)
     # A traced leaf may be the same after all, so it is named only if nothing else can matter.
-    any_is_read = bool(changed.keys() & reads)
-    idle = [x for x, known in changed.items() if x not in reads and (known or not any_is_read)]
+    idle = [x for x, known in changed.items() if x not in reads and (known or is_void)]
+    names = ", ".join(f"params{name}" for name in idle[:3]) + " and more" * (len(idle) > 3)
+    if is_void:
+        raise ValueError(
+            f"The two sides differ only in {names}, which the simulator never reads, so there is "
+            "no change to judge. Have its functions read that from the params that they are given, "
+            "and not from a value that they close over."
+        )
     if idle:
         warnings.warn(
-            f"The two sides differ in {', '.join(f'params{name}' for name in idle[:3])}"
-            f"{' and more' if idle[3:] else ''}, which the simulator never reads, so that has no "
+            f"The two sides differ in {names}, which the simulator never reads, so that has no "
             "part in the gain. If it should, look for a function that closes over the old value.",
             stacklevel=4,
         )
-
-
-def _trace_each(
-    function: Callable[..., Any], system: PyTree, all_params: tuple[PyTree, ...], *inputs: PyTree
-) -> tuple[tuple[Program, ...], tuple[PyTree, ...]]:
-    traces = [trace(function, system, params, *inputs) for params in all_params]
-    programs, results = zip(*traces, strict=True)
-    return programs, results
-
-
-def trace(
-    function: Callable[..., Any], system: PyTree, params: PyTree, *inputs: PyTree
-) -> tuple[Program, PyTree]:
-    """The program, and the shapes and dtypes of its result."""
-    closed, result, _ = eqx.filter_make_jaxpr(function)(system, params, *inputs)
-    live, used = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))
-    arrays, others = eqx.partition(params, eqx.is_array)
-    first = len(jax.tree.leaves(eqx.filter(system, eqx.is_array)))
-    reads = frozenset(itertools.compress(named_leaves(arrays), used[first:]))
-    varying = closed.jaxpr.invars[first + len(jax.tree.leaves(arrays)) :]
-    program = Program(
-        operations=hashlib.sha256(f"{used}{live}".encode()).digest(),
-        numbers=digest_of_constants(ClosedJaxpr(live, closed.consts)),
-        inputs=str((closed.in_avals, jax.tree.leaves(others), jax.tree.structure(params))),
-        reads=reads,
-        repeats_noise=_repeats_noise(live, set(varying)),
-    )
-    return program, result
-
-
-def _repeats_noise(program: Any, varying: set[Any]) -> bool:
-    """Follows the variables that vary between steps, in search of a draw that uses none."""
-    for equation in program.eqns:
-        varies = [not isinstance(x, Literal) and x in varying for x in equation.invars]
-        if equation.primitive.name in _DRAWS and not any(varies):
-            return True
-        for inner in inner_programs(equation):
-            # Calls, branches and loops all pass their last operands on.
-            inputs = getattr(inner, "jaxpr", inner).invars
-            if _repeats_noise(inner, set(itertools.compress(inputs[::-1], varies[::-1]))):
-                return True
-        if any(varies):
-            varying.update(equation.outvars)
-    return False
 
 
 def _declarations(system: System, all_params: tuple[PyTree, ...], state: PyTree) -> PyTree:
@@ -280,7 +227,7 @@ def _call(system: System, name: str, params: PyTree, *arguments: Any) -> Any:
 def _start(system: System, params: PyTree, key: PRNGKeyArray) -> PyTree:
     # The steps fold the numbers from 0 up into the same key.
     key = jax.random.fold_in(key, np.uint32(2**32 - 1))
-    with fresh_streams(params, key) as params:
+    with own_noise(params, key) as params:
         state = _as_state("the state from reset", _call(system, "reset", params, key))
     if not any(leaf.size for leaf in jax.tree.leaves(state)):
         raise ValueError("reset must return a state with at least one number.")
@@ -305,7 +252,7 @@ def _transition(
     system = rules[0]
     # On a CPU each hash is a loop of its own to compile, so the two keys come from one.
     policy_key, step_key = jax.vmap(jax.random.fold_in, (None, 0))(key, 2 * time + jnp.arange(2))
-    with fresh_streams(params, policy_key) as params:
+    with own_noise(params, policy_key) as params:
         if system.carry is None:
             carry, action = None, system.policy(params, state, policy_key)
         else:
@@ -341,7 +288,7 @@ def _takes_whole(
 
 
 def _action(system: System, params: PyTree, state: PyTree, key: PRNGKeyArray) -> PyTree:
-    with fresh_streams(params, key) as params:
+    with own_noise(params, key) as params:
         action = system.policy(params, state, key)
         if is_distribution(action) and _takes_whole((system, ()), params, state, action, key):
             raise ValueError("The theorems need actions, so step must not take a distribution.")
@@ -351,7 +298,7 @@ def _action(system: System, params: PyTree, state: PyTree, key: PRNGKeyArray) ->
 def _reaction(
     system: System, params: PyTree, state: PyTree, action: Any, key: PRNGKeyArray
 ) -> _Step:
-    with fresh_streams(params, key) as params:
+    with own_noise(params, key) as params:
         return _taking((system, ()), params, state, action, key)
 
 

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from confbound.continuous._params import difference
+from confbound.continuous._tracing import refuse_gymnasium
 from confbound.numerics import (
     Interval,
     as_array,
@@ -87,13 +89,19 @@ def declared_constants(
 ) -> dict[str, Array]:
     """The constants that are declared for this update, by name."""
     if callable(source):
-        source = source(params, jax.tree.map(frozen_if_equal, new_params, params))
+        source = source(params, _frozen_where_equal(new_params, params))
         if not isinstance(source, Constants):
             raise ValueError(f"constants must return a Constants, not {type(source).__name__}.")
     given = {} if source is None else vars(source)
     return {
         name: as_array(name, value, dtype) for name, value in given.items() if value is not None
     }
+
+
+def _frozen_where_equal(new_params: PyTree, params: PyTree) -> PyTree:
+    if difference(params, new_params) is not None:
+        return new_params
+    return jax.tree.map(frozen_if_equal, new_params, params)
 
 
 def frozen_if_equal(value: Array, other: Array) -> Array:
@@ -125,6 +133,8 @@ class System(eqx.Module):
         trainable: What `improve` may change, unless it is told otherwise.
         carry: For a recurrent policy, its memory at the start of an episode. The policy is then
             `policy(params, carry, s, key) -> (carry, action)`.
+        frozen_noise: Declares that random numbers which are the same in every episode, such as a
+            fixed random map, are meant to be. Without it, a system that draws any is refused.
 
     Examples:
         A tank keeps 80% of its level at each step, and the params are the flow into it.
@@ -156,6 +166,7 @@ class System(eqx.Module):
     differentiable: bool = eqx.field(static=True)
     trainable: PyTree | None
     carry: PyTree | None
+    frozen_noise: bool = eqx.field(static=True)
     default_horizon: int | None = eqx.field(static=True, init=False)
 
     def __init__(
@@ -175,7 +186,10 @@ class System(eqx.Module):
         differentiable: bool = True,
         trainable: PyTree | None = None,
         carry: PyTree | None = None,
+        frozen_noise: bool = False,
     ) -> None:
+        refuse_gymnasium("reset", reset)
+        refuse_gymnasium("step", step)
         self.reset = as_function("reset", reset)
         self.policy = as_function("policy", policy)
         self.step = as_function("step", step)
@@ -189,6 +203,7 @@ class System(eqx.Module):
         self.differentiable = bool(differentiable)
         self.trainable = trainable
         self.carry = jax.tree.map(lambda x: x if is_key(x) else as_array("carry", x), carry)
+        self.frozen_noise = bool(frozen_noise)
         given = as_array("discount", discount)
         self.discount = as_array("discount", given, float_dtype(given))
         check_discount(self, self.discount)

@@ -11,7 +11,7 @@ from jax.scipy.special import ndtri
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from confbound.continuous._certify import Question, checked_sampling, posed
-from confbound.continuous._params import Stack, check_alike, check_params, sanitised
+from confbound.continuous._params import Stack, check_candidate, check_params, sanitised
 from confbound.continuous._system import System, has_episodes, horizon_for
 from confbound.continuous._terms import Advantage, Effort, Survey
 from confbound.numerics import (
@@ -227,8 +227,7 @@ def _sampled(
     if sampling.samples < _FEWEST_SAMPLES:
         raise ValueError(f"samples must be at least {_FEWEST_SAMPLES}, not {samples}.")
     check_params("params", params, params)
-    check_alike("new_params", params, new_params)
-    check_params("new_params", new_params, params)
+    check_candidate("new_params", params, new_params)
     failure, key = failure_probability(confidence), checked_key(key)
     question = posed(system, sampling, params, Stack.of_shared(new_params))
     simulator = question.simulator

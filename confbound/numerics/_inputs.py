@@ -174,12 +174,21 @@ def refuse_if_like_labels(name: str, positions: np.ndarray, actions: Sequence[st
 
 
 def checked_key(key: Any) -> PRNGKeyArray:
-    """One key of the typed kind, so that both kinds share a compilation."""
-    if eqx.is_array(key) and key.dtype == np.uint32 and key.shape == (2,):
-        return jax.random.wrap_key_data(key)
+    """One typed Threefry key, made from a key of any kind.
+
+    Under `vmap`, the "rbg" generators read only the first key of the batch, so samples that are
+    drawn with them need not be independent.
+    """
+    if eqx.is_array(key) and key.dtype == np.uint32 and key.shape in ((2,), (4,)):
+        key = jax.random.wrap_key_data(key, impl="threefry2x32" if key.size == 2 else "rbg")
     if not (eqx.is_array(key) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and not key.ndim):
         raise ValueError(f"key must be one random key, such as jax.random.key(0), not {key!r}.")
-    return key
+    if jax.random.key_impl(key) == "threefry2x32":
+        return key
+    threefry = jax.random.key(0, impl="threefry2x32")
+    for word in jax.random.key_data(key).ravel():
+        threefry = jax.random.fold_in(threefry, word)
+    return threefry
 
 
 def _is_numpy_table(value: Any) -> bool:

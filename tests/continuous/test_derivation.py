@@ -81,6 +81,25 @@ def test_the_limits_of_batched_noise_are_not_mixed_up():
         constants_on_box(system, 0, 1, cells=1)(0.0, 0.0)
 
 
+def test_constants_are_derived_anew_for_a_system_whose_functions_were_replaced():
+    """The rare loss shows in no episode, so only a new derivation can take it in."""
+    calm = cb.continuous.System(
+        lambda key: 0.0,
+        lambda aim, state, key: aim,
+        lambda aim, state, action, key: jax.random.uniform(key),
+        lambda state, action, following: action,
+        0.0,
+    )
+    calm = dataclasses.replace(calm, constants=constants_on_box(calm, 0, 1, cells=1))
+    risky = dataclasses.replace(
+        calm, reward=lambda s, a, following: a * (1 - 2e9 * jnp.maximum(following - 0.9999, 0))
+    )
+    certificate = certify(risky, 0.0, 1.0, KEY, samples=64)
+    assert certificate.applies and certificate.lower <= 1 - 2e9 * 1e-4**2 / 2
+    with pytest.raises(ValueError, match="if it has terminated"):
+        certify(dataclasses.replace(calm, terminated=lambda s: s > 0.5), 0.0, 1.0, KEY)
+
+
 def test_what_it_cannot_take():
     tanks = cb.problems.linear_system()
     with pytest.raises(ValueError, match="Euclidean distance"):

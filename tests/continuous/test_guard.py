@@ -199,7 +199,7 @@ def test_the_sum_of_the_gains_is_rounded_down():
         ),
         (lambda: guard(None, attempts=1), "must be a continuous.System"),
         (lambda: GUARD.init(jnp.full(2, jnp.nan)), "must be finite"),
-        (lambda: GUARD.step(GUARD.init(LOW), jnp.zeros(3), KEY), r"must have shape \(2,\)"),
+        (lambda: GUARD.step(GUARD.init(LOW), jnp.zeros(3), KEY), r"shape \(2,\) where it has"),
         (lambda: GUARD.step(GUARD.init(LOW), HIGH, 0), "one random key"),
     ],
 )

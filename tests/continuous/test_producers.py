@@ -4,8 +4,10 @@ import dataclasses
 import functools
 import re
 import warnings
+from pathlib import Path
 
 import equinox as eqx
+import gymnasium
 import gymnax
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,7 @@ import pytest
 from flax import nnx
 from gymnax.wrappers import LegacyStepAPIWrapper
 
+import confbound as cb
 from confbound.continuous import (
     Constants,
     System,
@@ -21,6 +24,7 @@ from confbound.continuous import (
     certify_batch,
     from_brax,
     from_gymnax,
+    guard,
     improve,
 )
 from confbound.continuous._adapters import default_trainable
@@ -28,6 +32,7 @@ from confbound.continuous._adapters import default_trainable
 # brax imports JAXopt, which warns that it is deprecated.
 with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
     from brax import envs
+    from brax.io import mjcf
 
 pytestmark = [
     pytest.mark.usefixtures("in_32_bits"),
@@ -146,6 +151,89 @@ def test_the_whole_of_a_brax_system_is_a_configuration(pendulum):
         traced(motor_system(motor), old, limited)
 
 
+def test_a_brax_system_may_be_loaded_from_an_edited_file(pendulum):
+    xml = (Path(envs.__file__).parent / "assets" / "inverted_pendulum.xml").read_text()
+    old, again, new = (
+        {"policy": None, "config": mjcf.loads(xml.replace('gear="100"', f'gear="{gear}"'))}
+        for gear in (10, 10, 60)
+    )
+    system = motor_system(Motor(old["config"]))
+    # MuJoCo keeps its own copy of the gear, which brax does not use.
+    with pytest.warns(UserWarning, match="actuator_gear"):
+        assert_brackets(judge(system, old, new), 2 * 0.5, 0.2)
+    traced(system, old, again)
+    gate = guard(system, attempts=1)
+    with pytest.raises(ValueError, match=r"mj_model.*a dict of changes") as caught:
+        gate.step(gate.init(old), new, KEY)
+    assert len(str(caught.value)) < 400
+
+
+def test_checkpoints_may_be_networks_of_different_sizes():
+    system = one_step(lambda network, state, key: network(state))
+    shapes = (2, 1), (5, 1), (3, 2)
+    small, *others = networks = [
+        eqx.nn.MLP(1, "scalar", *shape, final_activation=jnp.tanh, key=KEY) for shape in shapes
+    ]
+    before, *after = (float(network(jnp.zeros(1))) for network in networks)
+    batch = certify_batch(system, small, others, KEY, samples=256)
+    for certificate, reached in zip(batch, after, strict=True):
+        assert_brackets(certificate, reached - before, 0.1)
+    alone = judge(system, small, others[0])
+    assert_brackets(alone, after[0] - before, 0.1)
+    assert alone.penalty < batch.penalty[0]
+
+
+class Wage:
+    """It has gymnax's reset and step, and nothing else. Its one step pays the wage."""
+
+    def reset(self, key, params):
+        return jnp.zeros(1), 0
+
+    def step(self, key, state, action, params):
+        return jnp.zeros(1), state + 1, params["wage"], True, {}
+
+
+def test_an_environment_needs_no_default_params():
+    system = from_gymnax(Wage(), rest, 1, return_range=(0, 1))
+    old, new = ({"policy": jnp.zeros(1), "config": {"wage": jnp.array(x)}} for x in (0.2, 0.7))
+    assert_brackets(judge(system, old, new), 0.5, 0.1)
+    assert trained(system, old) == {"['policy']"}
+    floor = cb.Constraint(lambda *_: 0.0, -0.5, return_range=(-1, 0))
+    with pytest.raises(ValueError, match="With constraints, env needs gymnax's default_params"):
+        guard(system, attempts=1, constraints=[floor])
+
+
+def in_gymnasium(name):
+    """A system that calls a Gymnasium environment from its own functions."""
+    env = gymnasium.make(name)
+    return dataclasses.replace(
+        one_step(lambda aim, state, key: (aim > 0).astype(int)),
+        reset=lambda key: env.reset(seed=0)[0],
+        step=lambda params, state, action, key: env.step(action)[0],
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*WARN")
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda env: judge(env, 0.0, 1.0),
+        lambda env: from_gymnax(env, rest, 0.9),
+        lambda env: from_gymnax("CartPole-v1", rest, 0.9),
+        lambda env: from_brax(env, rest, 0.9),
+        lambda env: System(env.reset, rest, env.step, rest, 0.9),
+        lambda env: judge(in_gymnasium("CartPole-v1"), 0.0, 1.0),
+        lambda env: judge(in_gymnasium("FrozenLake-v1"), 0.0, 1.0),
+        lambda env: judge(one_step(lambda aim, s, key: aim * np.tanh(s)), 0.0, 1.0),
+        lambda env: judge(one_step(lambda aim, s, key: aim if s[0] > 0 else 0), 0.0, 1.0),
+        lambda env: improve(one_step(lambda aim, s, key: np.dot(aim, s)), jnp.ones(1), KEY),
+    ],
+)
+def test_code_that_is_not_jax_is_told_what_to_use(call):
+    with pytest.raises(ValueError, match=r"confbound\.certify_returns"):
+        call(gymnasium.make("CartPole-v1"))
+
+
 def balance(gain, observation, key):
     return (gain * (observation[2] + observation[3]) > 0).astype(int)
 
@@ -160,6 +248,13 @@ def test_gymnax_limits_the_steps_of_an_undiscounted_episode_in_either_interface(
     env = LegacyStepAPIWrapper(gymnax.make("CartPole-v1")[0])
     system = from_gymnax(env, balance, 1, constants=Constants(reward_span=1))
     assert_brackets(judge(system, cart_pole(0.0, 20), cart_pole(1.0, 30)), 30 - 9.35, 2)
+
+
+def test_a_configuration_that_gymnax_ignores_is_refused_beside_a_change_of_policy():
+    system = from_gymnax(gymnax.make("CartPole-v1")[0], balance, 1, return_range=(0, 30))
+    heavy = {"policy": 1.0, "config": cart_pole(1.0)["config"].replace(masscart=5.0)}
+    with pytest.raises(ValueError, match=r"masscart, but the environment never reads it"):
+        traced(system, cart_pole(0.0), heavy)
 
 
 class Endless(LegacyStepAPIWrapper):
@@ -223,7 +318,7 @@ def test_what_the_constants_close_over_is_read_afresh_in_a_batch_too():
     assert_brackets(certify_batch(system, 0.0, [0.5], KEY, samples=256)[0], 0.5, 0.1)
 
 
-def test_dropout_is_fresh_if_its_stream_is_among_the_params_and_else_is_pointed_out():
+def test_dropout_is_fresh_if_its_stream_is_among_the_params_and_else_is_refused():
     graph, rngs = nnx.split(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
 
     def policy(closes_over, params, state, key):
@@ -231,22 +326,9 @@ def test_dropout_is_fresh_if_its_stream_is_among_the_params_and_else_is_pointed_
         return params["aim"] * (dropout(jnp.ones(())) - 1)
 
     old, new = ({"aim": aim, "rngs": rngs} for aim in (0.0, 1.0))
-    with pytest.warns(UserWarning, match=r"noise is frozen.*rngs=nnx.Rngs\(key\)"):
+    with pytest.raises(ValueError, match=r"noise is frozen.*rngs=nnx.Rngs\(key\)"):
         traced(one_step(functools.partial(policy, True)), old, new)
     assert_brackets(judge(one_step(functools.partial(policy, False)), old, new), 0, 0.35)
-
-
-@pytest.mark.parametrize(
-    "noise",
-    [
-        lambda state: jax.random.normal(jax.random.PRNGKey(0)),
-        lambda state: jax.random.bernoulli(KEY, state[0]),
-        lambda state: np.random.default_rng().normal(),
-    ],
-)
-def test_other_noise_that_is_frozen(noise):
-    with pytest.warns(UserWarning, match="noise is frozen"):
-        traced(one_step(lambda aim, state, key: aim * noise(state)), 0.0, 1.0)
 
 
 def test_a_change_that_the_simulator_never_reads_is_named():
@@ -256,9 +338,11 @@ def test_a_change_that_the_simulator_never_reads_is_named():
         with pytest.warns(UserWarning, match=rf"differ in params\['{name}'\], which") as caught:
             traced(system, old, old | {"aim": np.array(0.5), name: value})
         assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="drag"):
+    with pytest.raises(ValueError, match=r"differ only in params\['drag'\]"):
+        traced(system, old, old | {"drag": np.array(1.0)})
+    with pytest.raises(ValueError, match="drag"):
         jax.eval_shape(lambda: certify_batch(system, old, old | {"drag": np.arange(2.0)}, KEY))
-    with pytest.warns(UserWarning, match="drag"):
+    with pytest.raises(ValueError, match="drag"):
         jax.eval_shape(lambda drag: judge(system, old, old | {"drag": drag}), 0.0)
     jax.eval_shape(functools.partial(judge, system), old, old)
     layered = dataclasses.replace(system, policy=lambda params, *_: params["layers"] / 2)

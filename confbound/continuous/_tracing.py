@@ -1,0 +1,210 @@
+"""What a trace shows of a user's function: what it reads, and where its random numbers come from.
+
+A certificate takes its episodes for independent samples. They are so only if each draws its noise
+from its own key, so a system that draws from anything else is refused here.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import pickle
+import random
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Literal
+from jax.interpreters.partial_eval import dce_jaxpr
+from jaxtyping import PyTree
+
+from confbound.continuous._params import named_leaves
+from confbound.numerics import digest_of_constants, inner_programs
+
+Result = TypeVar("Result")
+
+# These primitives take a key as their first operand, and give random numbers.
+_DRAWS = ("random_bits", "random_gamma", "rng_bit_generator")
+_LOOPS = ("scan", "while")
+_NOT_JAX = ("gym", "gymnasium", "torch")
+
+USE_RETURNS = (
+    "For a Gymnasium environment, or a policy in NumPy or PyTorch, run the episodes yourself and "
+    "give their returns to confbound.certify_returns. If the environment has a table of "
+    "transitions, confbound.io.from_gymnasium reads that."
+)
+
+
+class Noise(NamedTuple):
+    """Where a program's random numbers come from.
+
+    Attributes:
+        varies: For each array of its result, whether that depends on the episode's key.
+        is_frozen: Whether it draws from a key that is the same in every episode.
+        uses_rbg: Whether it draws with XLA's generator, which under `vmap` reads only the first key
+            of the batch.
+    """
+
+    varies: tuple[bool, ...]
+    is_frozen: bool
+    uses_rbg: bool
+
+
+class Program(NamedTuple):
+    """What one of the user's functions computes just now, as far as a trace of it shows.
+
+    Attributes:
+        operations: A digest of its jaxpr.
+        numbers: A digest of the constants that it has captured.
+        reads: The names of the arrays among the params that its result depends on.
+    """
+
+    operations: bytes
+    numbers: bytes
+    reads: frozenset[str]
+    noise: Noise
+
+    def differs_from(self, other: "Program") -> bool:
+        return self.operations != other.operations or self.numbers != other.numbers
+
+
+def trace(
+    function: Callable[..., Any],
+    system: PyTree,
+    params: PyTree,
+    *inputs: PyTree,
+    varies: Sequence[bool] = (),
+) -> tuple[Program, PyTree]:
+    """The program of `function(system, params, *inputs)`, and the shapes and dtypes of its result.
+
+    `varies` says which of the arrays among the inputs depend on the episode's key.
+    """
+    closed, result, _ = eqx.filter_make_jaxpr(function)(system, params, *inputs)
+    live, used = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))
+    arrays = named_leaves(eqx.filter(params, eqx.is_array))
+    first = len(jax.tree.leaves(eqx.filter(system, eqx.is_array)))
+    varying = itertools.compress(closed.jaxpr.invars[first + len(arrays) :], varies)
+    program = Program(
+        operations=hashlib.sha256(f"{used}{live}".encode()).digest(),
+        numbers=digest_of_constants(ClosedJaxpr(live, closed.consts)),
+        reads=frozenset(itertools.compress(arrays, used[first:])),
+        noise=_noise_of(live, set(varying)),
+    )
+    return program, result
+
+
+def trace_each(
+    function: Callable[..., Any],
+    system: PyTree,
+    all_params: Sequence[PyTree],
+    *inputs: PyTree,
+    varies: Sequence[bool],
+) -> tuple[tuple[Program, ...], tuple[PyTree, ...]]:
+    """`trace` for each of the params. Raises if Python draws random numbers while it traces.
+
+    Such a draw would be compiled in as a constant. It shows as a change in a global generator, or
+    as a difference between two traces. Either may have an innocent cause, such as an import or
+    params of another shape, so it counts only if tracing the same params again shows it too.
+    """
+
+    def attempt() -> tuple[tuple[Program, ...], tuple[PyTree, ...], bool]:
+        before = _global_generators()
+        traces = [trace(function, system, params, *inputs, varies=varies) for params in all_params]
+        programs, results = zip(*traces, strict=True)
+        return programs, results, _global_generators() != before
+
+    programs, results, has_drawn = attempt()
+    if has_drawn or len({program.numbers for program in programs}) > 1:
+        again, _, has_drawn = attempt()
+        if has_drawn or [x.numbers for x in programs] != [x.numbers for x in again]:
+            raise ValueError(
+                "The system's noise is frozen: it draws random numbers outside JAX, so every "
+                "episode would get the one draw that was compiled. Draw them with jax.random, from "
+                f"the key that reset, policy or step is given. {USE_RETURNS}"
+            )
+    return programs, results
+
+
+def check_noise(programs: Sequence[Program], may_be_frozen: bool) -> None:
+    """Raises unless each episode draws from its own key, or the user has declared otherwise."""
+    if any(program.noise.uses_rbg for program in programs):
+        raise ValueError(
+            'The system draws from a key of the kind "rbg" or "unsafe_rbg", which vmap does not '
+            "keep apart between episodes. Derive its keys from the one that reset, policy or step "
+            "is given, and do not pass impl= to jax.random."
+        )
+    if not may_be_frozen and any(program.noise.is_frozen for program in programs):
+        raise ValueError(
+            "The system's noise is frozen: it draws from a key that is the same in every episode, "
+            "such as one that is closed over, among the params, or made from a fixed seed. Draw "
+            "from the key that reset, policy or step is given. In Flax, keep nnx.Rngs among the "
+            'params, pass rngs=nnx.Rngs(key) to nnx.Dropout, or pass rngs={"dropout": key} to '
+            "apply. If the draw is meant to stay, as a fixed random map is, give the system "
+            "frozen_noise=True. The certificate is then about that one draw."
+        )
+
+
+def with_traced_floats(call: Callable[..., Result], *trees: PyTree) -> Result:
+    """Calls with arrays in place of Python floats, unless the user's code needs their values.
+
+    If that code cannot be traced either way, the error says what to use instead.
+    """
+    traced = jax.tree.map(lambda x: jnp.asarray(x) if type(x) is float else x, trees)
+    needs_floats = jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError
+    try:
+        with contextlib.suppress(*needs_floats):
+            return call(*traced)
+        return call(*trees)
+    except Exception as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        libraries = {str(frame.f_globals.get("__name__")).split(".")[0] for frame, _ in frames}
+        needs_values = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
+        if not needs_values and libraries.isdisjoint(_NOT_JAX):
+            raise
+        raise ValueError(
+            f"JAX could not trace the system's functions, and raised {type(error).__name__}. They "
+            f"must be written in jax.numpy, with no Python branch on a state. {USE_RETURNS}"
+        ) from error
+
+
+def refuse_gymnasium(name: str, value: Any) -> None:
+    """Raises if it is a Gymnasium environment, or a method of one."""
+    kinds = type(getattr(value, "__self__", value)).__mro__
+    # Gymnasium's functional environments are written in JAX, and have another base class.
+    bases = (kind for kind in kinds if kind.__name__ in ("Env", "VectorEnv"))
+    if any(kind.__module__.split(".")[0] in _NOT_JAX for kind in bases):
+        raise ValueError(f"{name} is from Gymnasium, but it must be written in JAX. {USE_RETURNS}")
+
+
+def _global_generators() -> bytes:
+    return pickle.dumps((np.random.get_state(legacy=False), random.getstate()))
+
+
+def _noise_of(program: Any, varying: set[Any]) -> Noise:
+    """Follows the variables that depend on the episode's key through a jaxpr, to each draw."""
+
+    def vary(variables: Sequence[Any]) -> tuple[bool, ...]:
+        return tuple(not isinstance(x, Literal) and x in varying for x in variables)
+
+    is_frozen = uses_rbg = False
+    for equation in program.eqns:
+        name, inputs = equation.primitive.name, vary(equation.invars)
+        if name in _DRAWS:
+            is_frozen |= not inputs[0]
+            uses_rbg |= name == "rng_bit_generator" or "rbg" in str(equation.invars[0].aval.dtype)
+        outputs = (any(inputs),) * len(equation.outvars)
+        bodies = [getattr(inner, "jaxpr", inner) for inner in inner_programs(equation)]
+        for body in bodies:
+            # Calls, branches and loops all pass their last operands on.
+            inner = _noise_of(body, set(itertools.compress(body.invars[::-1], inputs[::-1])))
+            is_frozen |= inner.is_frozen
+            uses_rbg |= inner.uses_rbg
+            # A plain call, such as a jitted reset, is followed output by output.
+            is_call = len(bodies) == 1 and name not in _LOOPS and len(body.invars) == len(inputs)
+            if is_call and len(inner.varies) == len(outputs):
+                outputs = inner.varies
+        varying.update(itertools.compress(equation.outvars, outputs))
+    return Noise(vary(program.outvars), is_frozen, uses_rbg)

@@ -1,0 +1,113 @@
+"""Each episode draws from its own key, whatever kind of key the user works with."""
+
+import dataclasses
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from confbound.continuous import System, certify, coupled, guard, improve
+
+KEY = jax.random.key(0)
+
+
+def survive(chance, state, action, key):
+    """Like brax, it ignores the key that it is given, and keeps one in its state."""
+    kept, used = jax.random.split(state["key"])
+    return {"key": kept, "done": jax.random.uniform(used) < chance}
+
+
+def mortal(first_key):
+    """Each step pays 1, and the params are the chance that it is the last."""
+    return System(
+        jax.jit(lambda key: {"key": first_key(key), "done": jax.random.uniform(key) > 1}),
+        lambda *_: 0.0,
+        survive,
+        lambda *_: 1.0,
+        0.9,
+        terminated=lambda state: state["done"],
+        return_range=(0, 10),
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "make", "stored"),
+    [
+        ("rbg", jax.random.key, jax.random.key_data),
+        ("unsafe_rbg", jax.random.key, lambda key: key),
+        ("rbg", jax.random.PRNGKey, jax.random.key_data),
+    ],
+)
+@pytest.mark.sliced
+def test_keys_that_vmap_does_not_keep_apart_give_true_intervals(kind, make, stored):
+    system, truth = mortal(stored), 1 / (1 - 0.9 * 0.6) - 1 / (1 - 0.9 * 0.5)
+    with jax.default_prng_impl(kind):
+        keys = jax.random.split(make(0), 100)
+        found = jax.lax.map(lambda key: certify(system, 0.5, 0.4, key, samples=1024), keys)
+    assert ((found.lower > truth) | (found.upper < truth)).sum() <= 10
+    assert found.improves.all() and np.ptp(found.estimate) > 0
+
+
+def test_a_system_that_makes_such_keys_itself_is_refused():
+    system = mortal(
+        lambda key: jax.random.wrap_key_data(jax.random.bits(key, (4,), "uint32"), impl="rbg")
+    )
+    with pytest.raises(ValueError, match="vmap does not keep apart"):
+        certify(system, 0.5, 0.4, KEY)
+
+
+def bet(wins):
+    """A stake of 1 wins 1 one time in five, and else loses 1. So it is worth -0.6."""
+    return System(
+        lambda key: {"time": 0, "won": False},
+        lambda stake, state, key: stake,
+        lambda stake, state, action, key: {"time": state["time"] + 1, "won": wins(state, key)},
+        lambda state, stake, following: stake * jnp.where(following["won"], 1, -1),
+        1,
+        time_limit=1,
+        return_range=(-1, 1),
+    )
+
+
+def rarely(key):
+    return jax.random.uniform(key) < 0.2
+
+
+FROZEN = {
+    "closed over": lambda state, key: rarely(KEY),
+    "a fixed seed": lambda state, key: jax.jit(rarely)(jax.random.PRNGKey(0)),
+    "folded with the time": lambda state, key: rarely(jax.random.fold_in(KEY, state["time"])),
+    "only the shape is fresh": lambda state, key: jax.random.gamma(KEY, 1.0 + rarely(key)) > 1,
+    "a NumPy generator": lambda state, key: jnp.less(np.random.default_rng().random(), 0.2),
+    "NumPy's own, unchanged": lambda state, key: np.random.random() < 2,
+    "Python's, unchanged": lambda state, key: random.random() < 2,
+}
+
+
+@pytest.mark.parametrize("name", FROZEN)
+def test_noise_that_is_the_same_in_every_episode_is_refused_on_every_way_in(name):
+    system, gate = bet(FROZEN[name]), guard(bet(FROZEN[name]), attempts=1)
+    calls = [
+        lambda: certify(system, 0.0, 1.0, KEY),
+        lambda: jax.jit(gate.step)(gate.init(0.0), 1.0, KEY),
+        lambda: improve(system, jnp.zeros(()), KEY),
+        lambda: coupled(system, 0.0, 1.0, KEY),
+    ]
+    for call in calls:
+        with pytest.raises(ValueError, match="noise is frozen"):
+            call()
+
+
+def test_a_key_in_the_state_must_come_from_the_episodes_own():
+    with pytest.raises(ValueError, match="noise is frozen"):
+        certify(mortal(lambda key: jax.random.PRNGKey(0)), 0.5, 0.4, KEY)
+
+
+def test_fresh_noise_gets_the_true_gain_and_a_declared_draw_gets_its_own():
+    fresh = certify(bet(lambda state, key: rarely(key)), 0.0, 1.0, KEY, samples=1024)
+    assert fresh.lower <= -0.6 <= fresh.upper < 0
+    meant = dataclasses.replace(bet(FROZEN["closed over"]), frozen_noise=True)
+    fixed = certify(meant, 0.0, 1.0, KEY, samples=1024)
+    assert fixed.lower <= (1 if rarely(KEY) else -1) <= fixed.upper and fixed.penalty < 0.05
