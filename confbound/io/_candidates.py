@@ -1,5 +1,7 @@
 """Transition tables read as candidate configurations for a problem that already exists."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -19,7 +21,9 @@ from confbound.numerics import cast_floats
 _LOAD_BOTH = "To compare models that pay differently, load them together as alternatives."
 
 
-def read_config(path: Table, problem: Problem, *, columns: Names = None) -> dict[str, Config]:
+def read_config(
+    path: Table, problem: Problem, *, columns: Names = None, ignore: Sequence[str] = ()
+) -> dict[str, Config]:
     """Reads candidate configurations for an existing problem from a table of transitions.
 
     The reward column is optional, and must agree with the problem. States and actions that the
@@ -29,6 +33,7 @@ def read_config(path: Table, problem: Problem, *, columns: Names = None) -> dict
         path: A table as for `read_csv`, in the problem's labels.
         problem: The problem that the candidates are for.
         columns: The heading for each role that has one of its own, as for `read_csv`.
+        ignore: The headings of columns that do not count, as for `read_csv`.
 
     Returns:
         Configurations by name, dense or sparse as the problem's is. They are named after the values
@@ -58,7 +63,8 @@ def read_config(path: Table, problem: Problem, *, columns: Names = None) -> dict
     states, actions = problem.state_labels, problem.action_labels
     labels = {"state": states, "action": actions, "next state": states}
     indices = [sheet.find(column, labels[column]) for column in labels]
-    whole = Source(table_name(path), sheet.origin, states, actions, entries_in(sheet, indices))
+    listed = entries_in(sheet, indices, ignore)
+    whole = Source(table_name(path), sheet.origin, states, actions, listed)
     sources = by_config(sheet, whole)
     current = _current_entries(problem)
     entries = [_entries(x, problem, current).assign(config=i) for i, x in enumerate(sources)]

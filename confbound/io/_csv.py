@@ -21,6 +21,7 @@ from confbound.io._headings import AMOUNTS, Names, Wanted
 from confbound.io._rows import Table, read_sheet, table_name
 from confbound.io._sheet import Sheet, no_wildcard
 from confbound.io._source import Source, check_dead_ends, entry_table, named
+from confbound.io._unused import check_unused
 from confbound.model import Problem
 
 COLUMNS = ("state", "action", "next state", "probability")
@@ -36,6 +37,7 @@ def read_csv(
     weights: Any = None,
     columns: Names = None,
     average: bool = False,
+    ignore: Sequence[str] = (),
 ) -> Problem:
     """Reads a problem from a table of transitions.
 
@@ -61,6 +63,8 @@ def read_csv(
             A label that is made of several columns takes a list of headings.
         average: Whether the return is the long-run reward for each step. The discount must be 1.
             An episode that ends is followed at once by a new one, from `initial`.
+        ignore: The headings of columns that do not count, though they look as if they might, such
+            as a cost beside the reward.
 
     Returns:
         A `Problem` whose policy can change, and with alternatives, their mixture too. Costs become
@@ -86,7 +90,7 @@ def read_csv(
     sources = []
     for name, file in files.items():
         sheet = read_sheet(file, wanted, frame_name=name if len(files) > 1 else None)
-        source = source_in(sheet, name)
+        source = source_in(sheet, name, ignore)
         check_wildcards(sheet, source.entries["probability"].to_numpy())
         _check_lookalike_states(sheet, source)
         sources += by_config(sheet, source, f"{name}/" if len(files) > 1 else "")
@@ -97,10 +101,12 @@ def read_csv(
     return build(sources, discount, Options(policy, initial, coordinates, weights, average))
 
 
-def entries_in(sheet: Sheet, transitions: Sequence[np.ndarray]) -> pd.DataFrame:
+def entries_in(
+    sheet: Sheet, transitions: Sequence[np.ndarray], ignore: Sequence[str]
+) -> pd.DataFrame:
     """A probability or reward that the table lacks is NaN. A `terminated` column becomes `ends`."""
     sheet, ends = sheet.take_terminated()
-    sheet.warn_of_unused()
+    check_unused(sheet, ignore)
     amounts = [name for name in sheet.cells if name in ("probability", "reward", *AMOUNTS)]
     numbers = dict(zip(amounts, sheet.numbers(*amounts), strict=True))
     entries = entry_table(*transitions, np.nan, np.nan, row=sheet.cells.index).assign(**numbers)
@@ -120,7 +126,7 @@ def by_config(sheet: Sheet, whole: Source, prefix: str = "") -> list[Source]:
     ]
 
 
-def source_in(sheet: Sheet, name: str) -> Source:
+def source_in(sheet: Sheet, name: str, ignore: Sequence[str]) -> Source:
     """The whole table, in the labels that it has."""
     written = [sheet.labels(column) for column in COLUMNS[:3]]
     cells = [by_distinct(column, lambda labels: labels.map(composed)) for column in written]
@@ -129,7 +135,7 @@ def source_in(sheet: Sheet, name: str) -> Source:
     _check_lookalike_dead_ends(sheet, state, following)
     _check_no_disabled_rows(sheet, state, following)
     states, actions = ordered([*state, *following]), ordered(action)
-    entries = entries_in(sheet, list(map(positions, cells, [states, actions, states])))
+    entries = entries_in(sheet, list(map(positions, cells, [states, actions, states])), ignore)
     return Source(name, sheet.origin, states, actions, entries, costs=sheet.costs)
 
 

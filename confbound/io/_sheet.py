@@ -21,16 +21,9 @@ _TERMINATED = spellings("terminated", "terminal", "done")
 # Matched against bare headings, with what to do instead.
 _REMEDIES = {
     "|".join(_TERMINATED): "Episodes end by one column of true and false, in a transition table.",
-    "|".join(spellings("truncated")): "A discounted model has no time limit.",
-    r"discount(factor|rate)?|gamma|γ|beta|β": "One discount holds for the whole problem.",
     r"t|time|timestep|step|(decision)?epoch|stage|period|horizon|year|season|month|day": (
         "If it matters, make it part of the state."
     ),
-    r"duration|sojourn(time)?": "Every transition takes one step.",
-    r".*(costs?|penalty|penalties|bonus)": "If it counts, include it in the reward.",
-    r"(is)?(available|allowed|feasible|valid|legal|enabled)": "Leave out rows that do not apply.",
-    r"(is)?(absorbing|final|goal|end)(state)?": "To end episodes, name the column 'terminated'.",
-    r"(is)?(initial|start)(state)?": "The start is given by `initial`.",
     r"obs|observations?": "States are taken to be observed.",
 }
 
@@ -189,7 +182,7 @@ class Sheet(NamedTuple):
             return warn(f"{self.origin}: {pair} look alike, but are read as two {kind}.")
 
     def warn_of_unused(self) -> None:
-        """Beside a model, notes are harmless. Numbers, flags and some headings are not."""
+        """Notes pass in silence. Numbers, flags and some headings may have been meant to count."""
         columns = [(repr(name), cells, _remedy(name)) for name, cells in self.others.items()]
         columns += [(f"{n}, which has no heading,", cells, "") for n, cells in self.unnamed.items()]
         for name, cells, remedy in columns:

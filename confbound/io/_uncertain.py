@@ -1,6 +1,7 @@
 """Transition tables with counts, or with lower and upper limits, in place of probabilities."""
 
 import dataclasses
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
@@ -44,6 +45,7 @@ def read_uncertain(
     coordinates: Any = None,
     columns: Names = None,
     average: bool = False,
+    ignore: Sequence[str] = (),
 ) -> tuple[Problem, Uncertainty]:
     """Reads a problem and its uncertainty from a table of counts, or of limits.
 
@@ -65,6 +67,7 @@ def read_uncertain(
         coordinates: The states' places, as for `read_csv`.
         columns: The heading for each role that has one of its own, as for `read_csv`.
         average: Whether the return is the long-run reward for each step. The discount must be 1.
+        ignore: The headings of columns that do not count, as for `read_csv`.
 
     Returns:
         The `Problem`, and a `robust.Uncertainty` with limits on each probability.
@@ -82,7 +85,7 @@ def read_uncertain(
         >>> bool(0.8 < limits.lower[0, 0, 0] < 0.9 < limits.upper[0, 0, 0])
         True
     """
-    source = _read(path, discount, columns, average=average)
+    source = _read(path, discount, columns, ignore, average=average)
     terminal = terminal_states([source])
     is_counted = "count" in source.entries
     if is_counted:
@@ -103,9 +106,11 @@ def read_uncertain(
     return problem, limits
 
 
-def read_counts(path: FilePath, problem: Problem, columns: Names = None) -> np.ndarray:
+def read_counts(
+    path: FilePath, problem: Problem, columns: Names = None, ignore: Sequence[str] = ()
+) -> np.ndarray:
     """How often each state and action `[S, A]` occurs in the problem's own table of counts."""
-    source = _read(path, problem.mdp.discount, columns, average=problem.mdp.average)
+    source = _read(path, problem.mdp.discount, columns, ignore, average=problem.mdp.average)
     entries = source.entries.query("not added")
     counts = np.zeros((len(problem.state_labels), len(problem.action_labels)))
     np.add.at(counts, (entries["state"], entries["action"]), entries["count"])
@@ -180,7 +185,9 @@ def uncertain_columns(path: FilePath, names: Names = None) -> list[str]:
     return amounts if amounts and not is_log(path, names) else []
 
 
-def _read(path: Table, discount: Any, names: Names, *, average: bool) -> Source:
+def _read(
+    path: Table, discount: Any, names: Names, ignore: Sequence[str], *, average: bool
+) -> Source:
     """The entries have the table's amounts, and `added` marks those that are not from the table.
 
     Their probabilities are positive wherever the world's can be, which decides where episodes end.
@@ -189,7 +196,7 @@ def _read(path: Table, discount: Any, names: Names, *, average: bool) -> Source:
     wanted = Wanted(_REQUIRED, [*AMOUNTS, "config"], costs=True).naming(names, ["terminated"])
     sheet = read_sheet(path, wanted)
     amounts = _amounts(sheet)
-    source = source_in(sheet, table_name(path))
+    source = source_in(sheet, table_name(path), ignore)
     probability = _uniform(source) if "count" in amounts else _between_limits(source)
     check_wildcards(sheet, probability)
     check_dead_ends(source)

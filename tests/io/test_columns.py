@@ -22,10 +22,11 @@ def test_a_cost_is_minus_the_reward(tmp_path):
     assert cb.with_horizon(problem, 2).costs
 
 
-def test_beside_a_reward_a_cost_is_not_used(tmp_path):
+def test_beside_a_reward_a_cost_must_be_declared_not_to_count(tmp_path):
     path = write(tmp_path, "state,action,next state,probability,cost,reward\na,go,a,1,5,2\n")
-    with pytest.warns(UserWarning, match="'cost' are not used"):
-        problem = cb.io.read_csv(path, 0.9)
+    with pytest.raises(ValueError, match="'cost' would change the model.*`ignore`"):
+        cb.io.read_csv(path, 0.9)
+    problem = cb.io.read_csv(path, 0.9, ignore=["cost"])
     assert (problem.costs, tables(problem)[1].item()) == (False, 2)
     with pytest.warns(UserWarning, match="'reward' are not used"):
         problem = cb.io.read_csv(path, 0.9, columns={"cost": "cost"})

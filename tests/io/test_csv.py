@@ -113,7 +113,7 @@ def test_an_accent_is_the_same_however_it_is_stored(tmp_path):
     "text, message",
     [
         (MACHINE.replace("service", "Run"), "'run' and 'Run' look alike"),
-        (MACHINE.replace("reward", "reward,cost").replace("800", "800,5"), "'cost' are not used"),
+        (MACHINE.replace("reward", "reward,hours").replace("800", "800,5"), "'hours' are not used"),
     ],
 )
 def test_likely_slips_get_a_warning_at_the_caller(tmp_path, text, message):

@@ -1,5 +1,8 @@
 """Tables that say where episodes end, and other columns that could change their meaning."""
 
+import re
+from functools import partial
+
 import gymnasium
 import numpy as np
 import pytest
@@ -143,26 +146,48 @@ def test_a_flag_must_be_true_or_false(tmp_path):
         read(tmp_path, SHOP.replace("True", "maybe"))
 
 
+def with_column(heading, cells):
+    rows = zip(SHOP.splitlines(), [heading, *cells.split()], strict=True)
+    return "".join(row.replace(",", f",{cell},", 1) + "\n" for row, cell in rows)
+
+
 @pytest.mark.parametrize(
-    "heading, cell",
+    "heading, cells",
     [
-        ("truncated", "True"),
-        ("done", "True"),
-        ("terminal", "B"),
-        ("epoch", "first"),
-        ("discount", "9/10"),
-        ("repair cost", "high"),
-        ("fee", "$5"),
-        ("safe", "yes"),
-        ("", "5"),
+        ("truncated", "False True False"),
+        ("Discount", "0.5 0.5 0.9"),
+        ("duration (days)", "1 1 30"),
+        ("repair cost", "0 0 $5"),
+        ("is_available", "1 1 0"),
+        ("goal", "no no yes"),
+        ("start", "1 1 0"),
     ],
 )
-def test_no_column_that_could_matter_is_dropped_in_silence(tmp_path, heading, cell):
-    header, *rows = SHOP.splitlines()
-    lines = [
-        header.replace(",", f",{heading},", 1),
-        *(x.replace(",", f",{cell},", 1) for x in rows),
-    ]
+def test_a_column_that_would_change_the_model_needs_a_declaration(tmp_path, heading, cells):
+    path, problem = write(tmp_path, with_column(heading, cells), "more.csv"), read(tmp_path, SHOP)
+    for load in (partial(cb.io.read_csv, path, 0.5), partial(cb.io.read_config, path, problem)):
+        with pytest.raises(ValueError, match=f"{re.escape(heading)}' would change the model"):
+            load()
+        load(ignore=heading)
+    assert same_problem(cb.io.read_csv(path, 0.5, ignore=[heading]), problem)
+
+
+@pytest.mark.parametrize(
+    "heading, cells",
+    [
+        ("truncated", "False False False"),
+        ("done", "True False False"),
+        ("terminal", "A B B"),
+        ("epoch", "first first second"),
+        ("discount", "0.5 0.50 0.5"),
+        ("repair cost", "0 0.0 0"),
+        ("available", "yes yes yes"),
+        ("start", "2024 2025 2025"),
+        ("fee", "$5 $5 $5"),
+        ("", "5 5 5"),
+    ],
+)
+def test_other_columns_that_may_be_meant_to_count_get_a_warning(tmp_path, heading, cells):
     with pytest.warns(UserWarning, match=f"column '?{heading or 2}.* are not used"):
-        problem = read(tmp_path, "\n".join(lines))
+        problem = read(tmp_path, with_column(heading, cells))
     assert values(problem)[:2] == pytest.approx(shop_values(0.5))
