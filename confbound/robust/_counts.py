@@ -14,6 +14,9 @@ from confbound.statistics import failure_probability, probability_limits
 
 Mask = Bool[np.ndarray, "S A K"]
 
+# Rewards that agree to this share of their size differ only by rounding.
+_SAME_REWARD = 1e-9
+
 
 @runtime_checkable
 class _Steps(Protocol):
@@ -21,6 +24,7 @@ class _Steps(Protocol):
 
     state: np.ndarray
     action: np.ndarray
+    reward: np.ndarray
     next_state: np.ndarray
     terminated: np.ndarray
     states: int
@@ -47,7 +51,12 @@ class _Tally(NamedTuple):
 
 
 def from_counts(
-    mdp: ConfMDP, counts: Any, *, possible: Any = None, confidence: float = 0.95
+    mdp: ConfMDP,
+    counts: Any,
+    *,
+    possible: Any = None,
+    confidence: float = 0.95,
+    known_means: bool = False,
 ) -> tuple[Config, Uncertainty]:
     """The observed frequencies, and limits that hold all of the world's rows with `confidence`.
 
@@ -58,7 +67,7 @@ def from_counts(
 
     Args:
         mdp: Its reward is taken as known, for every possible transition, seen or not. A log's own
-            rewards are not read. Do not pass a loader's, which fills in what a table leaves out.
+            rewards are not used. Do not pass a loader's, which fills in what a table leaves out.
         counts: How often each transition was seen: `[S, A, S]`, a `Sparse` with counts in place of
             probabilities, or a `logs.Log` of one configuration. A step that terminates leads to its
             next state if that is terminal, and otherwise to the one terminal state of `mdp`. The
@@ -68,6 +77,9 @@ def from_counts(
             can happen. They must come from knowledge of the system, and not from the counts. By
             default any row may lead to any state.
         confidence: The chance that all of the limits hold.
+        known_means: Declares that `mdp` has the true mean of each transition's reward, and not an
+            estimate of it. Without that, a log in which one transition pays several rewards is
+            refused, since the limits say nothing of how often each is paid.
 
     Returns:
         The configuration of frequencies, and an `Uncertainty` whose basis is "statistical".
@@ -85,6 +97,8 @@ def from_counts(
     log_failure = math.log1p(-confidence)
     if isinstance(counts, _Steps):
         tally = _tally_of_steps(mdp, counts, dense=possible is not None)
+        if not known_means:
+            _check_one_reward(mdp, counts)
     else:
         tally = _tally_of_counts(mdp, counts, listed=possible is not None)
     actions = tally.counts.shape[1]
@@ -198,6 +212,22 @@ def _check_order(log: _Steps) -> None:
                 f"are. Give read_log `{kind}`: all of the model's labels in its order, or their "
                 "number."
             )
+
+
+def _check_one_reward(mdp: ConfMDP, log: _Steps) -> None:
+    """Refuses a log that shows outcomes which `mdp` has merged into one transition."""
+    transitions = np.stack([log.state, log.action, _successors(mdp, log)], -1)
+    _, first, transition = np.unique(transitions, axis=0, return_index=True, return_inverse=True)
+    earlier = first[transition.ravel()]
+    differs = ~np.isclose(log.reward, log.reward[earlier], rtol=_SAME_REWARD, atol=0)
+    if (differs := differs & (transitions[:, -1] >= 0)).any():
+        step = differs.argmax()
+        raise ValueError(
+            f"Steps {earlier[step]} and {step} of the log make the same transition, but pay "
+            f"{log.reward[earlier[step]]:g} and {log.reward[step]:g}, and mdp has one reward for "
+            "it. Use logs.certify, which allows for random rewards. If that reward is the true "
+            "mean, and was not estimated from data, say known_means=True."
+        )
 
 
 def _successors(mdp: ConfMDP, log: _Steps) -> np.ndarray:

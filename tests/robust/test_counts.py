@@ -116,6 +116,18 @@ def test_a_log_gives_the_frequencies_of_its_steps():
     assert config.probability[0, 0].tolist() == [0.25, 0.5, 0.25]
 
 
+@pytest.mark.parametrize("ends", [False, True])
+def test_a_log_of_outcomes_that_the_model_has_merged_needs_a_declaration(ends):
+    # Steps that end their episode all lead to the one terminal state, whatever the log calls it.
+    following = [0, 0, 1 * ends]
+    steps = [0] * 3, [0] * 3, [10, 10, -110], following, [ends] * 3, [0, 1, 2]
+    log = cb.logs.Log(*steps, states=2, actions=1)
+    with pytest.raises(ValueError, match="Steps 0 and 2.*pay 10 and -110.*known_means=True"):
+        from_counts(ENDING, log)
+    config, _ = from_counts(ENDING, log, known_means=True)
+    assert config.next_state[0, 0].tolist() == [2 * ends]
+
+
 def logged(states, actions=(0, 1), /, **labels):
     """The second action keeps the first state 19 times in 20."""
     first, second = states
