@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from confbound.cli._cache import mend_cache
 from confbound.cli._report import Report, render
 from confbound.cli._request import Request
 from confbound.cli._terminal import print_line, print_notice, stdout_kept_clear
@@ -131,6 +132,8 @@ def _build(command: str, request: Request) -> Report:
 
 
 def _show_warning(message: Warning | str) -> None:
+    if mend_cache(str(message)):
+        return
     # Gymnasium colours its warnings.
     plain = re.sub(r"(?s)\A\x1b\[33m(WARN: .*)\x1b\[0m\Z", r"\1", str(message))
     print_notice(f"Warning: {plain}")

@@ -15,7 +15,6 @@ import confbound as cb
 from confbound._text import visible
 from confbound.cli._request import DEFAULT_CONFIDENCE, Request
 from confbound.cli._terminal import OUT, print_line, print_notice
-from confbound.numerics import is_guaranteed
 
 Panel = Callable[[Any], object]
 """Draws on the matplotlib axes that it is given."""
@@ -174,6 +173,9 @@ def basis_in_words(basis: str, confidence: float | None = None, intervals: int =
 
 
 def verdict(certificate: "cb.Certificate") -> str:
+    # JAX must not be imported before `main` has turned on its cache.
+    from confbound.numerics import is_guaranteed
+
     if not certificate.applies:
         return "does not apply"
     if not is_guaranteed(certificate.basis):

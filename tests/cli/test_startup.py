@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from confbound.cli import _keep_compiled_code
+from confbound.cli._cache import keep_compiled_code
 from tests.cli.support import OLD_RULE, PUMP
 
 SETTINGS = "JAX_COMPILATION_CACHE_DIR", "JAX_COMPILATION_CACHE_MAX_SIZE", "TF_CPP_MIN_LOG_LEVEL"
@@ -43,7 +43,7 @@ def test_compiled_code_is_kept_and_found_again():
 
 
 def test_the_cache_drops_old_entries_to_stay_within_its_size():
-    _keep_compiled_code()
+    keep_compiled_code()
     folder = Path(os.environ["JAX_COMPILATION_CACHE_DIR"])
     limit = int(os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"])
     (folder / "old-cache").write_bytes(bytes(limit))
@@ -53,14 +53,42 @@ def test_the_cache_drops_old_entries_to_stay_within_its_size():
     assert 0 < sum(entries().values()) < limit
 
 
+@pytest.mark.parametrize("damage", ["cut short", "no time of last use"])
+def test_a_damaged_entry_is_replaced_without_a_word(damage):
+    def compile_programs(count):
+        """A command whose work is swapped for so many small programs."""
+        script = f"""
+import sys, confbound.cli as cli
+def build(*_):
+    import jax
+    for function in (abs, jax.lax.neg, jax.lax.exp)[:{count}]:
+        jax.jit(function)(1.0)
+    sys.exit()
+cli._app._build = build
+cli.main()
+"""
+        command = [sys.executable, "-c", script, "inspect", "thermostat"]
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ)
+        assert (done.returncode, done.stderr) == (0, "")
+
+    compile_programs(1)
+    (entry,) = entries()
+    if damage == "cut short":
+        entry.write_bytes(entry.read_bytes()[:10])
+    else:
+        (entry.parent / "orphan-cache").write_bytes(b"code")
+    compile_programs(3)
+    assert entry.exists() and len(entries()) >= 2 and min(entries().values()) > 10
+
+
 def test_a_cache_folder_that_cannot_be_made_is_done_without():
     Path("cache").touch()
-    _keep_compiled_code()
+    keep_compiled_code()
     assert not os.environ.keys() & SETTINGS
 
 
 def test_a_folder_of_the_users_own_is_not_trimmed():
     os.environ["JAX_COMPILATION_CACHE_DIR"] = "mine"
-    _keep_compiled_code()
+    keep_compiled_code()
     assert os.environ["JAX_COMPILATION_CACHE_DIR"] == "mine"
     assert "JAX_COMPILATION_CACHE_MAX_SIZE" not in os.environ
