@@ -8,8 +8,10 @@ PYTEST := pytest -q -n auto --maxprocesses 8 --dist loadfile
 demo: $(INSTALLED)
 	$(BIN)/confbound improve thermostat
 
+# XLA reads its flags once, so the tests that are compiled as for a user need processes of their own.
 test: $(INSTALLED)
-	OPENBLAS_NUM_THREADS=1 $(BIN)/$(PYTEST) -m "not slow"
+	OPENBLAS_NUM_THREADS=1 $(BIN)/$(PYTEST) -m "not slow and not optimised"
+	OPENBLAS_NUM_THREADS=1 $(BIN)/$(PYTEST) -m "not slow and optimised" --jax-defaults
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -23,7 +25,8 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks
 
 soak: $(INSTALLED)
-	OPENBLAS_NUM_THREADS=1 $(BIN)/$(PYTEST) -m slow
+	OPENBLAS_NUM_THREADS=1 $(BIN)/$(PYTEST) -m "slow and not optimised"
+	OPENBLAS_NUM_THREADS=1 $(BIN)/$(PYTEST) -m "slow and optimised" --jax-defaults
 	$(BIN)/python -m tests.mutation
 	$(BIN)/python -m tests.soak
 	$(BIN)/python -m tests.soak_average

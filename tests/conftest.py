@@ -18,13 +18,24 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Test workers and the commands that they start share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# Compiling is nearly all of the tests' time, and this halves it. Later versions lack the flag.
-if jax.__version_info__ < (0, 11):
-    flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-    os.environ.setdefault("XLA_FLAGS", flags)
 # Tracing makes millions of small objects, and would record where each operation came from.
 gc.set_threshold(100_000)
 jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--jax-defaults",
+        action="store_true",
+        help="compile everything as JAX does for a user, which takes several times as long",
+    )
+
+
+def pytest_configure(config):
+    """Compiling is most of the tests' time, and these flags halve it. Later versions lack them."""
+    if not config.getoption("jax_defaults") and jax.__version_info__ < (0, 11):
+        flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        os.environ.setdefault("XLA_FLAGS", flags)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -46,7 +57,11 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def optimisation(request, monkeypatch):
     """XLA's optimisations take most of the rest. They stay on where rounding or speed matters."""
-    disabled = request.node.get_closest_marker("optimised") is None
+    is_marked = request.node.get_closest_marker("optimised") is not None
+    disabled = not (is_marked or request.config.getoption("jax_defaults"))
+    if not disabled and jax.config.read("jax_disable_most_optimizations"):
+        # This setting is not in jit's cache key, so the test would reuse unoptimised programs.
+        jax.clear_caches()
     jax.config.update("jax_disable_most_optimizations", disabled)
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(disabled))
 

@@ -256,6 +256,7 @@ def test_bad_policies_and_baselines():
 
 
 @pytest.mark.sliced
+@pytest.mark.optimised
 @pytest.mark.parametrize("kind", soak_offpolicy.KINDS)
 def test_a_slice_of_the_soak(kind):
     assert max(soak_offpolicy.misses(kind, logs=200)) <= soak_offpolicy.allowed(200)

@@ -56,6 +56,7 @@ def test_the_width_shrinks_with_the_change_and_with_the_error(current):
 
 
 @pytest.mark.parametrize("shape", soak_robust.SHAPES[:4], ids=lambda shape: shape.kind)
+@pytest.mark.optimised
 @pytest.mark.sliced
 def test_no_world_breaks_a_certificate(shape):
     tally = soak_robust.soak(shape, 100, 0)
