@@ -1,6 +1,6 @@
 """Removes each rounding margin in turn, and reports those that no test misses.
 
-A margin is a line of the library that calls `growth`, `round_up` or `underflow`.
+A margin is a line of the library that calls one of the functions in `WITHOUT`.
 """
 
 import ast
@@ -28,6 +28,7 @@ WITHOUT = {
     "growth": lambda margin, *_: 0 * margin,
     "round_up": lambda _, value, *__: value,
     "underflow": lambda *_: 0.0,
+    "narrowing": lambda *_: 0.0,
 }
 
 
@@ -66,7 +67,7 @@ class Mutator:
 
     def passes(self, tests):
         with contextlib.redirect_stdout(io.StringIO()):
-            options = "-x", "--assert=plain", "--disable-plugin-autoload"
+            options = "-x", "--assert=plain", "--disable-plugin-autoload", "--jax-defaults"
             return pytest.main([*options, *tests], [self]) == pytest.ExitCode.OK
 
 

@@ -260,10 +260,6 @@ def truth(steps):
     return expected_return(steps["candidate"]) - expected_return(steps["pair"])
 
 
-def without_subnormals(array):
-    return array * (np.abs(array) >= np.finfo(np.float32).tiny)
-
-
 def exact_truth(step):
     """Δ as a fraction, by Gaussian elimination."""
     rational = np.vectorize(lambda x: Fraction(float(x)), [object])
@@ -316,8 +312,6 @@ def soak(shape, count, seed, *, exact=False, names=tuple(BOUNDS)):
         )
     else:
         truths = truth(steps)
-        # The guarantee reads a subnormal weight as 0, even if it is the only way into a trap.
-        truths = np.where(np.isnan(truths), truth(jax.tree.map(without_subnormals, steps)), truths)
     tally = Counter()
     for name, ends in results.items():
         # Python compares a float with a fraction exactly.

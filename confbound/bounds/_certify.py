@@ -22,6 +22,7 @@ from confbound.numerics import (
     as_array,
     between_ends,
     concrete,
+    frozen,
     with_slope_of,
 )
 from confbound.values import (
@@ -63,8 +64,8 @@ def certify(
             to rounding.
         kernel_lipschitz: ℓ, the Lipschitz constant of the candidate's state kernel. "compute",
             None for unknown, "auto" to compute it if that is cheap and `lookahead` is given, or an
-            upper bound that you vouch for. With terminal states it is not used, but None still
-            builds no S×S array.
+            upper bound that you vouch for. On a small line or discrete metric, one that is too low
+            is raised to ℓ. With terminal states it is not used, but None still builds no S×S array.
 
     Returns:
         A proved `Certificate`. Without a `lookahead`, `details["solver"]` is like the `solver`
@@ -189,12 +190,17 @@ def _stretch(change: Change, option: Array | str | None, lookahead: int | None) 
     """ℓ, or None if it is unknown."""
     if option is None or change.mdp.terminal is not None:
         return None
-    if not isinstance(option, str):
-        return option.astype(change.scale.dtype)
     metric = change.mdp.state_metric
     per_pair = metric.size * (1 if metric.bracket_is_cheap else metric.size * _SINKHORN_ITERATIONS)
+    is_cheap = metric.pair_count * per_pair <= _CHEAP_OPERATIONS
+    if not isinstance(option, str):
+        given = option.astype(change.scale.dtype)
+        if not (is_cheap and metric.bracket_is_cheap):
+            return given
+        # The exact constant is at hand, so a number that is too small need not be trusted.
+        exact = frozen(kernel_constant(change.mdp, change.new))
+        return jnp.where((given >= 0) & (given < exact), exact, given)
     # After a full lookahead ℓ has nothing left to gain, and it is slow to compile.
-    is_worthwhile = lookahead is not None and metric.pair_count * per_pair <= _CHEAP_OPERATIONS
-    if option == "auto" and not is_worthwhile:
+    if option == "auto" and not (is_cheap and lookahead is not None):
         return None
     return kernel_constant(change.mdp, change.new)

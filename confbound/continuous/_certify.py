@@ -51,6 +51,8 @@ from confbound.numerics import (
     over_devices,
     refuse_large,
     refuse_narrowing,
+    underflow,
+    widened,
 )
 from confbound.statistics import failure_probability
 
@@ -366,7 +368,8 @@ def _sampled_bounds(question: Question, key: PRNGKeyArray, failure: Array) -> An
         about="simulator",
         details=details,
     )
-    return certificate, standings
+    # Differences of rewards that are below the least normal number have been flushed to 0.
+    return widened(certificate, underflow(certificate.penalty.dtype)), standings
 
 
 def _usable(system: System, declared: dict[str, Array], unknown: Array) -> dict[str, Array]:

@@ -15,5 +15,6 @@ from confbound.families._finite_horizon import (
     STEP_PREFIX as STEP_PREFIX,
     with_horizon as with_horizon,
 )
+from confbound.families._zeros import with_exact_zeros as with_exact_zeros
 
 __all__ = ["Family", "mixture", "tabular"]

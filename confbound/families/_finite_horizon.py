@@ -23,8 +23,10 @@ from confbound.model import (
     check_pair,
     conform,
     outcome_rewards,
+    storage_error_of,
     successors,
     weights,
+    with_error,
 )
 from confbound.numerics import as_count, is_traced, refuse_large
 
@@ -88,7 +90,7 @@ def _timed_mdp(mdp: ConfMDP, layers: int) -> ConfMDP:
     if mdp.terminal is not None:
         terminal |= _repeat(mdp.terminal, layers)
     available = allowed_actions(mdp)
-    return ConfMDP(
+    timed = ConfMDP(
         RepeatedReward(mdp.reward, states),
         mdp.discount,
         jnp.pad(mdp.initial, (0, (layers - 1) * states)),
@@ -96,6 +98,7 @@ def _timed_mdp(mdp: ConfMDP, layers: int) -> ConfMDP:
         available=None if available is None else _repeat(available, layers),
         terminal=terminal,
     )
+    return with_error(timed, storage_error_of(mdp))
 
 
 class _Stationary(eqx.Module):

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from confbound.model import Config, Sparse, TransitionReward
-from confbound.numerics import as_array
+from confbound.numerics import as_array, as_weights
 
 _ALWAYS_DENSE = 1_000_000
 _MAX_ENTRIES = 2**28
@@ -51,7 +51,7 @@ class Layout:
         self._check_size(count, dense)
         config, probability = self.entries["config"], self.entries["probability"]
         tables = (self._summed(np.where(config == i, probability, 0), dense) for i in range(count))
-        weights = [as_array("probability", table) for table in tables]
+        weights = [as_weights("probability", table) for table in tables]
         if dense:
             return weights
         support = as_array("next_state", self._padded(self._successor), "int32")

@@ -173,8 +173,9 @@ class _Table(NamedTuple):
         if isinstance(reward, model.TransitionReward):
             reward = dataclasses.replace(reward, elsewhere=jnp.full_like(reward.elsewhere, paid))
         else:
-            reward = jnp.where(self.listed, np.asarray(reward), paid)
-        return eqx.tree_at(lambda mdp: mdp.reward, self.mdp, reward)
+            reward = np.where(self.listed, np.asarray(reward, float), paid)
+        edited = eqx.tree_at(lambda mdp: mdp.reward, self.mdp, reward)
+        return model.with_dtype(edited, self.mdp.discount.dtype)
 
 
 def uncertain_columns(path: FilePath, names: Names = None) -> list[str]:

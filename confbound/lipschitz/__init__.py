@@ -21,5 +21,6 @@ from confbound.lipschitz._layers import (
     layers_of as layers_of,
     operator_norm as operator_norm,
 )
+from confbound.lipschitz._walk import Symbol as Symbol, evaluated as evaluated, walk as walk
 
 __all__ = ["config", "function", "kernel", "policy", "reward", "seminorm", "value_bounds"]

@@ -69,6 +69,12 @@ def power(x: Enclosure, exponent: int) -> Enclosure:
     return Enclosure(value, _times(iv.scaled(iv.power(x.value, exponent - 1), exponent), x.slope))
 
 
+def constant_power(x: Enclosure, exponent: Array) -> Enclosure:
+    """The exponent must be so small that subtracting 1 from it is exact."""
+    factor = iv.multiply(iv.point(exponent), iv.constant_power(x.value, exponent - 1))
+    return Enclosure(iv.constant_power(x.value, exponent), _times(factor, x.slope))
+
+
 def add(x: Enclosure, y: Enclosure) -> Enclosure:
     return Enclosure(iv.add(x.value, y.value), iv.add(x.slope, y.slope))
 

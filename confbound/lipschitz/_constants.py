@@ -40,6 +40,7 @@ from confbound.numerics import (
     locate,
     pinned,
     round_up,
+    storage_error,
 )
 from confbound.values import Critic
 
@@ -64,12 +65,12 @@ def seminorm(values: ArrayLike, metric: Metric | Sequence[Metric]) -> Float[Arra
     metrics = list(metric) if isinstance(metric, Sequence) else [metric]
     for one in metrics:
         require_metric("metric", one)
-    values = as_floats("values", values)
+    given, values = values, as_floats("values", values)
     if values.shape != (sizes := tuple(one.size for one in metrics)):
         raise ValueError(f"values has shape {values.shape}, but the metric calls for {sizes}.")
     if (known := concrete(values)) is not None and (bad := ~np.isfinite(known)).any():
         raise ValueError(f"values is not finite{locate(bad, ['point'] * known.ndim)[1]}.")
-    return _seminorm(values, metrics)
+    return _seminorm(values, metrics, storage_error(given, values))
 
 
 def reward(mdp: ConfMDP, pair: Pair) -> Float[Array, ""]:
@@ -153,9 +154,9 @@ def kernel(mdp: ConfMDP, pair: Pair) -> Float[Array, ""]:
 
 
 @eqx.filter_jit
-def _seminorm(values: Array, metrics: list[Metric]) -> Array:
+def _seminorm(values: Array, metrics: list[Metric], error: Array) -> Array:
     valid = jnp.stack([jnp.isfinite(values).all(), *(one.is_valid() for one in metrics)])
-    constant = product_seminorm(finite_or_zero(values), metrics)
+    constant = product_seminorm(finite_or_zero(values), metrics, error)
     return jnp.where(valid.all(), constant, jnp.inf)
 
 

@@ -101,8 +101,8 @@ class Encloser:
         unknown = [self.anything(x.aval, moves | flips) for x in equation.outvars]
         has_rule = name in ("scan", "cond") or not is_impure(equation)
         results = (has_rule and self._ruled(name, equation, operands, given)) or unknown
-        if (place := _divisor(name, equation)) is not None:
-            slope = iv.unbounded_where(operands[place].may_flip[..., None], results[0].slope)
+        if (flips := _divisor_may_flip(name, equation, operands)) is not None:
+            slope = iv.unbounded_where(flips[..., None], results[0].slope)
             results = [dataclasses.replace(results[0], slope=slope)]
         takes_nan = _any([x.may_be_nan for x in operands])
         results = [_after_nan(*each, takes_nan) for each in zip(results, unknown, strict=True)]
@@ -288,11 +288,8 @@ class Encloser:
             return calculus.multiply(x, calculus.power(y, -1))
         if name == "integer_pow" and equation.params["y"] != 0:
             return calculus.power(x, equation.params["y"])
-        if name == "pow" and jnp.issubdtype(y.value.lower.dtype, jnp.floating):
-            raised = calculus.unary("exp", calculus.multiply(y, calculus.unary("log", x)))
-            return calculus.where(
-                x.value.lower > 0, raised, self.anything(raised.value.lower, x.moves | y.moves)
-            )
+        if name == "pow":
+            return self._power(x, y)
         if name == "clamp":
             return calculus.smaller(calculus.larger(operands[1], x), y)
         if name in ("reduce_max", "reduce_min"):
@@ -301,6 +298,19 @@ class Encloser:
                 return calculus.largest(x, axes)
             return calculus.negative(calculus.largest(calculus.negative(x), axes))
         return None
+
+    def _power(self, x: Enclosure, y: Enclosure) -> Enclosure:
+        """A base that may not be positive needs a constant exponent, such as the 2.0 in x**2.0."""
+        logarithm = calculus.multiply(self._as_floats(y), calculus.unary("log", x))
+        raised = calculus.unary("exp", logarithm)
+        exponent = self._wide(y.value.lower)
+        is_whole = exponent % 1 == 0
+        # For these exponents, subtracting 1 is exact.
+        is_plain = (is_whole | (exponent >= 1)) & (jnp.abs(exponent) < 2**23)
+        is_plain &= y.is_settled & ~y.moves & (is_whole | (x.value.lower >= 0))
+        unknown = self.anything(raised.value.lower, x.moves | y.moves)
+        otherwise = calculus.where(is_plain, calculus.constant_power(x, exponent), unknown)
+        return calculus.where(x.value.lower > 0, raised, otherwise)
 
     def _bilinear(
         self, equation: JaxprEqn, operands: list[Enclosure], given: list[Any]
@@ -356,10 +366,13 @@ class Encloser:
         return [*last, *(Enclosure(x.value, x.slope, x.may_be_nan.any()) for x in stacked)]
 
 
-def _divisor(name: str, equation: JaxprEqn) -> int | None:
-    """The operand, if any, whose zero gives an infinity of the same sign."""
-    is_inverted = name in ("pow", "rsqrt") or (name == "integer_pow" and equation.params["y"] < 0)
-    return 1 if name == "div" else 0 if is_inverted else None
+def _divisor_may_flip(name: str, equation: JaxprEqn, operands: list[Enclosure]) -> Array | None:
+    """Where a zero whose sign may change gives an infinity of that sign. None if none divides."""
+    if name == "pow":
+        return operands[0].may_flip & (operands[1].value.lower < 0)
+    if name == "rsqrt" or (name == "integer_pow" and equation.params["y"] < 0):
+        return operands[0].may_flip
+    return operands[1].may_flip if name == "div" else None
 
 
 def _is_real(dtype: Any) -> bool:
@@ -371,7 +384,7 @@ def _any(flags: Sequence[Array]) -> Array:
 
 
 def _is_unbounded(enclosures: Sequence[Enclosure]) -> Array:
-    return _any([jnp.isinf(x.slope.upper).any() for x in enclosures])
+    return _any([jnp.isinf(end).any() for x in enclosures for end in x.slope])
 
 
 def _after_nan(result: Enclosure, unknown: Enclosure, takes_nan: Array) -> Enclosure:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from confbound.numerics import Interval, growth, round_up
+from confbound.numerics import Interval, growth, log1p_roundings, round_up, select
 
 Unary = Callable[[Interval], Interval]
 
@@ -177,6 +177,23 @@ def sqrt(x: Interval) -> Interval:
     return unbounded_where(x.lower < 0, _root(x))
 
 
+def _log1p(x: Interval) -> Interval:
+    return outwards(*_rising(jnp.log1p)(x), log1p_roundings(x.lower.dtype))
+
+
+def constant_power(x: Interval, exponent: Array) -> Interval:
+    """x to a power that is a float. Unless that is a whole number, x must not be negative."""
+
+    def of_size(size: Interval) -> Interval:
+        least = jnp.finfo(size.upper.dtype).tiny
+        size = Interval(jnp.maximum(size.lower, 0), jnp.maximum(size.upper, least))
+        return exp(multiply(point(exponent), log(size)))
+
+    above, below = of_size(x), of_size(negative(x))
+    below = select(exponent % 2 == 1, negative(below), below)
+    return select(x.lower >= 0, above, select(x.upper <= 0, below, hull(above, below)))
+
+
 def _rsqrt(x: Interval) -> Interval:
     return _positive_reciprocal(sqrt(x))
 
@@ -188,7 +205,7 @@ UNARY: dict[str, tuple[Unary, Unary]] = {
     "exp": (exp, exp),
     "expm1": (_rising(jnp.expm1, -1), exp),
     "log": (log, _positive_reciprocal),
-    "log1p": (_rising(jnp.log1p), lambda x: _positive_reciprocal(shifted(x, 1))),
+    "log1p": (_log1p, lambda x: _positive_reciprocal(shifted(x, 1))),
     "sqrt": (sqrt, lambda x: scaled(_rsqrt(x), 0.5)),
     "rsqrt": (_rsqrt, lambda x: scaled(power(_rsqrt(x), 3), -0.5)),
     "sin": (_sin, _cos),

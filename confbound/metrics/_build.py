@@ -32,6 +32,7 @@ from confbound.numerics import (
     as_limit,
     concrete,
     float_dtype,
+    is_traced,
     numpy_unless_traced,
     positive_integer,
 )
@@ -73,7 +74,8 @@ def line(points: ArrayLike | Sequence[float]) -> Metric:
         >>> round(float(cb.lipschitz.seminorm([0.0, 1.0, 7.0], metric)), 3)
         3.0
     """
-    return Line(*_distinct_points(_floats("points", points, "[n]", 1)))
+    stored = _floats("points", points, "[n]", 1)
+    return Line(*_distinct_points(stored), _remainders(points, stored))
 
 
 def euclidean(points: ArrayLike | Sequence[Any], *, iterations: int | None = None) -> Metric:
@@ -92,8 +94,8 @@ def euclidean(points: ArrayLike | Sequence[Any], *, iterations: int | None = Non
         >>> round(float(cb.lipschitz.seminorm([0.0, 1.0], metric)), 3)
         0.2
     """
-    points, _, valid = _distinct_points(_floats("points", points, "[n, dimension]", 2))
-    return Euclidean(valid, _iterations(iterations), points)
+    stored, _, valid = _distinct_points(_floats("points", points, "[n, dimension]", 2))
+    return Euclidean(valid, _iterations(iterations), stored, _remainders(points, stored))
 
 
 def grid(
@@ -231,6 +233,13 @@ def _floats(name: str, value: Any, layout: str, ndim: int) -> Array:
     if array.ndim != ndim or array.size == 0:
         raise ValueError(f"{name} must have shape {layout} and not be empty; got {array.shape}.")
     return array
+
+
+def _remainders(given: Any, stored: Array) -> Array | None:
+    """What the points lost on being stored, or None if they lost nothing that can be seen."""
+    if is_traced(given) or not (lost := np.asarray(given, np.float64) - np.asarray(stored)).any():
+        return None
+    return as_array("points", lost, stored.dtype)
 
 
 def _lengths(name: str, value: Any, count: int) -> tuple[Array, Array]:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from confbound import transport
 from confbound.metrics._metric import Metric
-from confbound.numerics import Interval, depth, magnitude, round_up, total, with_slope_of
+from confbound.numerics import Interval, depth, frozen, magnitude, round_up, total, with_slope_of
 
 # The most points for which a table of all distances is built.
 MAX_TABLE_POINTS = 4096
@@ -53,19 +53,23 @@ class Discrete(_ClosedForm):
 
 
 class Line(_ClosedForm):
-    """Points on the real line. W₁ is the area between the distribution functions."""
+    """Points on the real line. W₁ is the area between the distribution functions.
+
+    Attributes:
+        remainders: What the points lost on being stored as float32, if anything.
+    """
 
     points: Float[Array, " n"]
     order: Int[Array, " n"]
     valid: Bool[Array, ""]
+    remainders: Float[Array, " n"] | None = None
 
     @property
     def size(self) -> int:
         return self.points.shape[-1]
 
     def distance(self, i: Array, j: Array) -> Array:
-        points = self.points.astype(float)
-        return magnitude(points[i] - points[j])
+        return magnitude(_differences(self, i, j))
 
     def diameter(self) -> Array:
         return self.distance(self.order[0], self.order[-1])
@@ -82,7 +86,8 @@ class Line(_ClosedForm):
         return total(magnitude(crossing) * self._gaps().astype(signed.dtype))
 
     def restrict(self, points: Int[Array, " k"]) -> Metric:
-        return Line(self.points[points], jnp.argsort(self.points[points]), self.valid)
+        remainders = None if self.remainders is None else self.remainders[points]
+        return Line(self.points[points], jnp.argsort(self.points[points]), self.valid, remainders)
 
     @property
     def pair_count(self) -> int:
@@ -93,7 +98,7 @@ class Line(_ClosedForm):
         return first, second, self.distance(first, second)
 
     def _gaps(self) -> Array:
-        return jnp.diff(self.points.astype(float)[self.order])
+        return _differences(self, self.order[1:], self.order[:-1])
 
 
 def refuse_large_table(size: int) -> None:
@@ -150,22 +155,34 @@ class Table(_General):
 
 
 class Euclidean(_General):
+    """Points in space. `remainders` are as for a `Line`."""
+
     points: Float[Array, "n dimension"]
+    remainders: Float[Array, "n dimension"] | None = None
 
     @property
     def size(self) -> int:
         return self.points.shape[-2]
 
     def distance(self, i: Array, j: Array) -> Array:
-        points = self.points.astype(float)
-        return _norm(points[i] - points[j])
+        return _norm(_differences(self, i, j))
 
     def diameter(self) -> Array:
-        points = self.points.astype(float)
-        return _norm(points.max(0) - points.min(0))
+        return _norm(sum(jnp.ptp(part, 0) for part in _parts(self)))  # pyright: ignore[reportArgumentType]
 
     def roundings(self, dtype: DTypeLike) -> float:
         return self.points.shape[-1] + 12
+
+
+def _parts(metric: Line | Euclidean) -> list[Array]:
+    """The arrays that add up to the points as they were given."""
+    return [x.astype(float) for x in (metric.points, frozen(metric.remainders)) if x is not None]
+
+
+def _differences(metric: Line | Euclidean, i: Array, j: Array) -> Array:
+    """Each part is subtracted on its own, so close points far from 0 keep their distance."""
+    first, *rest = (part[i] - part[j] for part in _parts(metric))
+    return sum(rest, first)
 
 
 def _norm(vectors: Array) -> Array:

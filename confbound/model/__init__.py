@@ -36,11 +36,15 @@ from confbound.model._horizon import (
 from confbound.model._mdp import (
     ConfMDP as ConfMDP,
     action_metric as action_metric,
+    hangs_on_zeros as hangs_on_zeros,
     live_states as live_states,
     mdp_is_valid as mdp_is_valid,
     metrics_are_valid as metrics_are_valid,
     safe_discount as safe_discount,
     safe_initial as safe_initial,
+    storage_error_of as storage_error_of,
+    with_dtype as with_dtype,
+    with_error as with_error,
 )
 from confbound.model._pair import (
     Chain as Chain,

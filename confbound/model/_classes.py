@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from confbound.model._config import successors, weights
+from confbound.model._config import successors, weights, with_weights
 from confbound.model._mdp import ConfMDP
 from confbound.model._pair import Chain
 from confbound.numerics import every, frozen, is_traced, some
@@ -27,12 +27,15 @@ class Classes(NamedTuple):
         recurrent: The states that lie in a closed class.
         visited: Those that can be reached from the start.
         depth: About the most steps that it takes to cross the chain.
+        lingering: The transient states that are reached, and can be left for a closed class only
+            by a probability that may be a rounding error. Only a traced chain has any.
     """
 
     root: Int[Array, " S"]
     recurrent: States
     visited: States
     depth: Int[Array, ""]
+    lingering: States
 
     @property
     def settled(self) -> States:
@@ -65,7 +68,8 @@ def _on_the_host(initial: Array, chain: Chain) -> Classes:
     steps = csgraph.dijkstra(moves, indices=start, unweighted=True, min_only=True)
     visited = np.isfinite(steps)
     depth = np.int32(steps[visited].max(initial=0) + 1)
-    return Classes(np.where(recurrent, last[group], states), recurrent, visited, depth)  # pyright: ignore[reportArgumentType]
+    root = np.where(recurrent, last[group], states)
+    return Classes(root, recurrent, visited, depth, np.zeros_like(visited))  # pyright: ignore[reportArgumentType]
 
 
 @jax.jit
@@ -94,7 +98,22 @@ def _by_sweeps(initial: Array, chain: Chain) -> Classes:
     recurrent, across = closure(best_reachable(last, -1) == states, onward)
     visited, inward = closure(initial > 0, onward)
     depth = jnp.maximum(across, inward).astype(np.int32)
-    return Classes(jnp.where(recurrent, last, states), recurrent, visited, depth)
+    config = with_weights(chain.config, _is_certain(weights(chain.config)))
+    certain = Chain(_is_certain(chain.policy), config, chain.row_terms, chain.column_terms)
+    leaving, _ = closure(recurrent, lambda x: certain.backup(x.astype(initial.dtype)) > 0)
+    root = jnp.where(recurrent, last, states)
+    return Classes(root, recurrent, visited, depth, visited & ~leaving)
+
+
+def _is_certain(probabilities: Array) -> Array:
+    """1 where a probability is positive however the code that computed it is compiled, or else 0.
+
+    A difference such as 0.4 - 0.6t can be 0 outside `jit`, and leave a remainder inside it, where
+    the product is not rounded. Such a remainder is below ε, and a multiple of about ε².
+    """
+    eps = float(jnp.finfo(probabilities.dtype).eps)
+    may_be_remainder = (eps**3 < probabilities) & (probabilities < eps)
+    return ((probabilities > 0) & ~may_be_remainder).astype(probabilities.dtype)
 
 
 def closure(start: States, neighbours: Callable[[States], States]) -> tuple[States, Array]:

@@ -303,7 +303,8 @@ class LongRun(Clock):
         size = peak(gains)
         each_step = peak(drift) + growth(roundings, size.dtype) * size + underflow(size.dtype)
         sums = growth(2 * depth(len(gains)) + 24, size.dtype) * size
-        self.doubt = frozen(jnp.where(entry.valid, each_step * entry.length.upper + sums, jnp.inf))
+        enters = entry.valid & ~some(classes.lingering)
+        self.doubt = frozen(jnp.where(enters, each_step * entry.length.upper + sums, jnp.inf))
 
     def rates(self, residual: ByState) -> Interval:
         together = self._ends(residual)
@@ -313,11 +314,16 @@ class LongRun(Clock):
         return Interval(lower, upper)
 
     def _ends(self, values: ByState) -> Interval:
-        settled = self.outlook.classes.settled
-        return Interval(*extremes(jnp.where(settled, values, values[settled.argmax()])))
+        lasting = self._lasting
+        return Interval(*extremes(jnp.where(lasting, values, values[lasting.argmax()])))
+
+    @property
+    def _lasting(self) -> States:
+        """The states that may have a share of the long run, however the pair was compiled."""
+        return self.outlook.classes.settled | self.outlook.classes.lingering
 
     def where_visited(self, values: ByState) -> ByState:
-        return jnp.where(self.outlook.classes.settled, values, 0)
+        return jnp.where(self._lasting, values, 0)
 
     def covers(self, other: Clock) -> Bool[Array, ""]:
         return jnp.array(True)
@@ -327,4 +333,5 @@ class LongRun(Clock):
 
     def as_visits(self, guess: ByState) -> ByState:
         settled = self.outlook.classes.settled
-        return as_distribution(self.where_visited(guess), settled / settled.sum(dtype=guess.dtype))
+        evenly = settled / settled.sum(dtype=guess.dtype)
+        return as_distribution(jnp.where(settled, guess, 0), evenly)

@@ -1,9 +1,8 @@
 """The part of a problem that stays fixed."""
 
 import functools
-import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -14,10 +13,8 @@ from jaxtyping import Array, Bool, Float
 
 from confbound.metrics import Metric, discrete, require_metric
 from confbound.numerics import (
-    ENABLE_FLOAT64,
     are_distributions,
     as_array,
-    as_floats,
     as_function,
     check_rows,
     concrete,
@@ -29,13 +26,18 @@ from confbound.numerics import (
     refuse_narrowing,
     same_objects,
     snapshot,
+    storage_error,
 )
 
 RewardFunction = Callable[[Array, Array, Array], Array]
 AXES = ("state", "action", "next state")
 
-# From here on, storing a model in float32 can move its return by a part in ten thousand.
-_FLOAT32_DISCOUNT = 0.9989
+
+class StorageError(NamedTuple):
+    """The most that a reward, and that the discount, has moved on being stored as float32."""
+
+    reward: Float[Array, ""]
+    discount: Float[Array, ""]
 
 
 class ConfMDP(eqx.Module):
@@ -72,6 +74,7 @@ class ConfMDP(eqx.Module):
     available: Bool[Array, "S A"] | None
     terminal: Bool[Array, " S"] | None
     average: bool = eqx.field(static=True)
+    _storage_error: StorageError
 
     def __init__(
         self,
@@ -90,6 +93,7 @@ class ConfMDP(eqx.Module):
             reward = as_function("reward", reward)
         dtype = widest_dtype(reward, discount, initial)
         self.reward, self.discount, self.initial = _stored(reward, discount, initial, dtype)
+        self._storage_error = _measured_error((reward, discount), (self.reward, self.discount))
         self.available = _mask("available", available)
         self.terminal = _mask("terminal", terminal)
         self.state_metric = discrete(len(self.initial)) if state_metric is None else state_metric
@@ -97,7 +101,6 @@ class ConfMDP(eqx.Module):
         if (actions := check_shapes(self)) and action_metric is None:
             self.action_metric = discrete(actions)
         check_mdp(self)
-        _warn_if_narrowed(self, [discount, initial] + [reward] * (not callable(reward)))
 
 
 def widest_dtype(reward: Any, discount: Any, initial: Any) -> np.dtype:
@@ -123,7 +126,27 @@ def with_dtype(mdp: ConfMDP, dtype: np.dtype) -> ConfMDP:
     stored = *_stored(mdp.reward, mdp.discount, mdp.initial, dtype), *masks
     if same_objects(stored, parts(mdp)):
         return mdp
-    return eqx.tree_at(parts, mdp, stored, is_leaf=lambda part: part is None)
+    error = _measured_error(parts(mdp)[:2], stored[:2])
+    return with_error(eqx.tree_at(parts, mdp, stored, is_leaf=lambda part: part is None), error)
+
+
+def storage_error_of(mdp: ConfMDP) -> StorageError:
+    return mdp._storage_error
+
+
+def with_error(mdp: ConfMDP, error: StorageError) -> ConfMDP:
+    """For a problem that is made of numbers which have been rounded before, by this much."""
+    with jax.ensure_compile_time_eval():
+        larger = jax.tree.map(jnp.maximum, mdp._storage_error, error)
+    return eqx.tree_at(lambda x: x._storage_error, mdp, larger)
+
+
+def _measured_error(given: tuple[Any, Any], stored: tuple[Any, Array]) -> StorageError:
+    """Compares rewards and discounts. A reward function has no stored numbers to compare."""
+    rewards = (0.0, as_array("reward", 0.0, stored[1].dtype))
+    if not callable(given[0]):
+        rewards = given[0], stored[0]
+    return StorageError(storage_error(*rewards), storage_error(given[1], stored[1]))
 
 
 def _stored(reward: Any, discount: Any, initial: Any, dtype: np.dtype) -> tuple[Any, Array, Array]:
@@ -133,7 +156,7 @@ def _stored(reward: Any, discount: Any, initial: Any, dtype: np.dtype) -> tuple[
     if callable(reward):
         reward = snapshot(as_function("reward", reward), *_indices())
     else:
-        reward = as_floats("reward", reward, dtype)
+        reward = as_array("reward", reward, dtype)
     return reward, as_array("discount", discount, dtype), initial
 
 
@@ -157,25 +180,6 @@ def _mask(name: str, flags: Any) -> Array | None:
             "np.isin(np.arange(S), states)."
         )
     return as_array(name, array, bool)
-
-
-def _warn_if_narrowed(mdp: ConfMDP, given: list[Any]) -> None:
-    # Python's own floats, alone or in lists, are float64 too.
-    wide = any(getattr(value, "dtype", np.float64) == np.float64 for value in given)
-    discount = concrete(mdp.discount)
-    if (
-        wide
-        and discount is not None
-        and discount.dtype == np.float32
-        and discount > _FLOAT32_DISCOUNT
-        and concrete(given[0]) != 1
-    ):
-        warnings.warn(
-            f"float64 input is stored as float32, which matters at discount {discount:g}: "
-            "certificates will be about the rounded model. To keep float64, first call "
-            f"{ENABLE_FLOAT64}, and pass float64 arrays.",
-            stacklevel=4,
-        )
 
 
 def check_shapes(mdp: ConfMDP) -> int | None:
@@ -248,6 +252,11 @@ def _is_discount(mdp: ConfMDP, discount: Any) -> Any:
     if mdp.average:
         return discount == 1
     return (discount >= 0) & (discount < 1 if mdp.terminal is None else discount <= 1)
+
+
+def hangs_on_zeros(mdp: ConfMDP) -> bool:
+    """Whether the least positive probability can decide the return, by leading into a trap."""
+    return mdp.average or mdp.terminal is not None
 
 
 def live_states(mdp: ConfMDP) -> Bool[Array, " S"]:

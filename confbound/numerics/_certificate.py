@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float
 
 from confbound.numerics._arrays import concrete, float_dtype, is_traced
 from confbound.numerics._inputs import as_array
-from confbound.numerics._rounding import growth
+from confbound.numerics._rounding import growth, underflow
 
 Basis = Literal["proved", "statistical", "estimated", "as printed"]
 Subject = Literal["model", "worlds", "simulator", "log"]
@@ -230,7 +230,7 @@ def between_ends(
 def between_floats(lower: float, upper: float, basis: Basis) -> Certificate:
     """`between_ends`, for float64 ends that must still be enclosed in JAX's default dtype."""
     dtype = canonicalize_dtype(float)
-    rounding = float(growth(8, dtype)) * max(abs(lower), abs(upper))
+    rounding = float(growth(8, dtype)) * max(abs(lower), abs(upper)) + underflow(dtype)
     penalty = abs(upper - lower) / 2 + rounding
     return Certificate(
         np.float64((lower + upper) / 2), np.float64(penalty), basis=basis, about="log"

@@ -1,7 +1,6 @@
 """Users' numbers on their way into JAX, which would wrap or narrow them without a word."""
 
 import numbers
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -18,8 +17,6 @@ from confbound.numerics._arrays import float_dtype, is_traced, locate
 # Loops count in int32, and some overshoot their limit by a round.
 MAX_COUNT = 2**30
 ENABLE_FLOAT64 = 'jax.config.update("jax_enable_x64", True)'
-# Rounding is worth a warning once it moves a difference by this share of the largest one.
-_NOTICEABLE = 1e-3
 
 
 def as_array(name: str, value: Any, dtype: DTypeLike | None = None) -> Array:
@@ -45,22 +42,10 @@ def as_array(name: str, value: Any, dtype: DTypeLike | None = None) -> Array:
 
 
 def as_floats(name: str, value: Any, dtype: DTypeLike | None = None) -> Array:
-    """Floats whose differences matter, such as rewards. Warns if rounding blurs those."""
+    """`as_array`, with integers and half precision turned into floats of 32 bits or more."""
     if dtype is None:
         dtype = float_dtype(as_array(name, value))
-    stored = as_array(name, value, dtype)
-    if getattr(value, "dtype", None) == stored.dtype or is_traced(value) or not stored.size:
-        return stored
-    given = np.asarray(value, np.float64)
-    if np.isfinite(given).all() and np.ptp(np.asarray(stored) - given) > _NOTICEABLE * np.ptp(
-        given
-    ):
-        warnings.warn(
-            f"{name} is stored as {stored.dtype}, which blurs the differences between its values. "
-            f"Subtract a constant, or call {ENABLE_FLOAT64} and pass float64 arrays.",
-            stacklevel=3,
-        )
-    return stored
+    return as_array(name, value, dtype)
 
 
 def as_weights(name: str, value: Any) -> Array:

@@ -4,7 +4,7 @@ docs/guarantee.md derives every count of roundings that is passed in here.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,16 @@ from jaxtyping import Array, Bool, Float
 
 from confbound.numerics._arrays import (
     concrete,
+    finite_or_zero,
     float_dtype,
     is_positive,
+    is_traced,
     locate,
     numpy_unless_traced,
+    peak,
     pinned,
 )
+from confbound.numerics._inputs import as_array
 
 # GPUs and TPUs round the factors of a matrix product unless told not to.
 FULL = jax.lax.Precision.HIGHEST
@@ -48,6 +52,35 @@ def growth(roundings: ArrayLike, dtype: DTypeLike) -> Array:
 def round_up(value: Array, roundings: ArrayLike) -> Array:
     """An upper bound on a non-negative quantity that was computed with so many roundings."""
     return value * (1 + growth(roundings + 2, value.dtype))
+
+
+def log1p_roundings(dtype: DTypeLike) -> int:
+    """What `log1p` adds to the roundings of other elementary functions, relative to its value.
+
+    In float64 on a CPU, XLA uses a rational approximation a little beyond its range. Near -0.414,
+    the result is off by 240 roundings.
+    """
+    return 512 if dtype == np.float64 else 0
+
+
+def narrowing(dtype: DTypeLike) -> float:
+    """The relative error of a number of this dtype that the user may have given as float64."""
+    return float(growth(1, dtype)) if dtype == np.float32 else 0.0
+
+
+def storage_error(given: Any, stored: Array) -> Array:
+    """The most that any finite number has moved on being stored.
+
+    Traced input may have been rounded by `jit` already, so it counts as rounded once.
+    """
+    if is_traced(given):
+        return narrowing(stored.dtype) * peak(finite_or_zero(stored))
+    error = 0.0
+    if getattr(given, "dtype", None) != stored.dtype:
+        with np.errstate(invalid="ignore"):
+            moves = np.abs(np.asarray(given, np.float64) - np.asarray(stored))
+        error = moves.max(initial=0, where=np.isfinite(moves))
+    return as_array("error", np.asarray(error, stored.dtype))
 
 
 def underflow(dtype: DTypeLike) -> float:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from confbound.bounds import Bound, as_bound
+from confbound.families import with_exact_zeros
 from confbound.model import ConfMDP
 from confbound.numerics import Certificate, Compliance, complying, refuse_wrapping, select
 from confbound.optimize._climbing import Climber
@@ -98,6 +99,7 @@ def safe_update(
     gross = bound(start, pair)
     costs = requirements.cost(params), requirements.cost(best)
     certificate, _ = net_certificate(requirements, gross, start, *costs)
+    certificate = with_exact_zeros(certificate, start.mdp, family, params, best)
     if requirements.starts:
         margins = jnp.stack(requirements.under(gross).margins(pair, recompiled=True))
         compliance = Compliance(margins, jnp.zeros_like(margins), jnp.array(False))

@@ -10,7 +10,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
-from confbound.model import ConfMDP, Pair, closure, live_states, rewards, weights, without_rewards
+from confbound.model import (
+    ConfMDP,
+    Pair,
+    closure,
+    live_states,
+    rewards,
+    storage_error_of,
+    weights,
+    with_error,
+    without_rewards,
+)
 from confbound.numerics import Certificate, as_array, growth, known_true
 from confbound.robust import least_return
 from confbound.search import Constraint, Cost, Price, each_constraint
@@ -140,5 +150,5 @@ def _evaluated(start: Evaluation, constraint: Constraint) -> tuple[Evaluation, A
         mdp.terminal,
         average=mdp.average,
     )
-    evaluation = evaluate(problem, _unpaid(start.pair))
+    evaluation = evaluate(with_error(problem, storage_error_of(mdp)), _unpaid(start.pair))
     return evaluation, as_array("at_least", constraint.at_least, evaluation.v.dtype)

@@ -223,7 +223,7 @@ def _certify(
         worlds=WorldSet(uncertainty, new.q[0]),
     )
     scale = change.scale + jnp.abs(jnp.stack([old.v, new.v])).max()
-    allowance = robust_allowance(change, gains, scale, clocks[1].longest)
+    allowance = robust_allowance(change, gains, scale, jnp.maximum(*(x.longest for x in clocks)))
     return allowance.widen(exact), uncovered, sets.paid
 
 
@@ -266,7 +266,9 @@ def _least_return(
     allowance = robust_allowance(change, sizes[None], scale, longest).total()
     # Rewards are centred only if no episode ends, so the offset is paid alike in every world.
     level = change.baseline.critic.offset * change.baseline.clock.steps
-    rounding = growth(8, level.dtype) * jax.lax.stop_gradient(jnp.abs(level))
+    storage = change.baseline.storage
+    share = growth(8, level.dtype) + storage.discount * storage.steps(longest, longest)
+    rounding = jax.lax.stop_gradient(share * jnp.abs(level))
     least = centred - allowance + (level - rounding)
     applies = usable & sets.valid & timed & ~_is_uncovered(change, visited, sets)
     return jnp.where(applies & jnp.isfinite(least), least, -jnp.inf)

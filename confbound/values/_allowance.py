@@ -13,6 +13,7 @@ from confbound.model import Chain, Clock, ConfMDP, safe_discount, safe_initial
 from confbound.numerics import Certificate, depth, growth, peak, round_up, span, total, widened
 from confbound.values._baseline import Baseline, flushed, residual_error
 from confbound.values._change import Change
+from confbound.values._storage import Storage
 
 
 class Allowance(NamedTuple):
@@ -29,6 +30,7 @@ class Allowance(NamedTuple):
         occupancy: The paper's bounds use the evaluated occupancy, which is inexact.
         split: The policy's and the configuration's advantages are rounded apart from A.
         penalty: The rounding of a penalty in the paper's formulas.
+        storage: The rounding of the user's numbers to float32, on their way in.
     """
 
     advantage: Array
@@ -41,6 +43,7 @@ class Allowance(NamedTuple):
     occupancy: Array | float = 0.0
     split: Array | float = 0.0
     penalty: Array | float = 0.0
+    storage: Array | float = 0.0
 
     def total(self) -> Array:
         """Each term holds a few products and quotients that no count of roundings covers."""
@@ -79,6 +82,7 @@ def residual_allowance(change: Change, clock: Clock, values: Array, residual: Ar
     return step_allowance(change, clock)._replace(
         residual=backup * largest_value * length,
         sums=sums * (largest_value + largest_residual * length),
+        storage=_stored(change, clock, largest_value, residual, backup * largest_value),
     )
 
 
@@ -93,6 +97,7 @@ def paper_allowance(change: Change, penalty: Array, *, decoupled: bool) -> Allow
         occupancy=occupancy_error(change) * spread * clock.steps,
         split=2 * step.advantage * decoupled,
         penalty=penalty_error(change, penalty),
+        storage=_stored(change, clock, 0.0, change.advantage, 0.0),
     )
 
 
@@ -108,6 +113,7 @@ def long_run_allowance(old: Baseline, new: Baseline) -> Allowance:
         underflow=flushed(scale, one, one),
         residual=residual_error(new),
         sums=growth(16, scale.dtype) * scale,
+        storage=old.storage.per_step(old.scale) + new.storage.per_step(new.scale),
     )
 
 
@@ -116,11 +122,12 @@ def robust_allowance(change: Change, gains: Array, scale: Array, longest: Array)
 
     Args:
         gains: The ends of v' - v.
-        scale, longest: At least the centred values, and the candidate's steps, in any world.
+        scale, longest: At least the centred values, and either pair's steps, in any world.
     """
     none = jnp.zeros_like(scale)
     sums = growth(2 * depth(gains.shape[-1]) + 16, scale.dtype)
     steps = jnp.maximum(longest, 1)
+    old, new = change.baseline.storage, _candidate_storage(change)
     return Allowance(
         advantage=none,
         solver=none,
@@ -128,6 +135,7 @@ def robust_allowance(change: Change, gains: Array, scale: Array, longest: Array)
         recomputation=_recomputed(scale, steps),
         underflow=flushed(scale, steps, steps),
         sums=sums * total(safe_initial(change.mdp) * jnp.abs(gains)).max(),
+        storage=(old.per_step(scale) + new.per_step(scale)) * new.steps(longest, longest),
     )
 
 
@@ -213,3 +221,41 @@ def _moved_visits(change: Change, clock: Clock) -> Float[Array, ""]:
     by_step = old_length * change.discount * largest_move(change) / 2 * clock.longest
     by_step = jnp.where(clock.covers(change.baseline.clock), by_step, jnp.inf)
     return jnp.minimum(by_step, jnp.maximum(old_length, clock.length.upper))
+
+
+def _candidate_storage(change: Change) -> Storage:
+    return Storage.of(change.mdp, change.new.config, change.baseline.critic.offset, change.scale)
+
+
+def _stored(
+    change: Change, clock: Clock, values: Array | float, residual: Array, rounding: Array | float
+) -> Float[Array, ""]:
+    """How far the gain under the numbers that were given is from that in the stored model.
+
+    First the rewards are changed to the given ones, which acts linearly. Then the probabilities and
+    the discount are, one pair at a time, and that acts on each pair's values less a constant.
+
+    Args:
+        clock: The candidate's.
+        values: The size of a guess w at the candidate's values with the advantage as its reward.
+        residual: That guess's residual e.
+        rounding: The error in e that is relative to w.
+    """
+    baseline, old_clock = change.baseline, change.baseline.clock
+    old, new = baseline.storage, _candidate_storage(change)
+    old_length, length = old_clock.length.upper, clock.length.upper
+    # The pairs share the problem's rewards, so only the transitions that the step moves count.
+    moved = 2 * _moved_visits(change, clock) + largest_move(change) * length
+    rewards = new.reward * jnp.minimum(moved, old_length + length)
+    rewards += old.outcomes * old_length + new.outcomes * length
+
+    # The exact values differ from the computed ones by the sum of the residuals still to come.
+    old_doubt = old_clock.spread(baseline.residual) + 2 * residual_error(baseline)
+    new_doubt = old_doubt + clock.spread(residual) + 2 * (advantage_error(change) + rounding)
+    old_scale = baseline.scale + (old_doubt + new.reward + old.outcomes) * old_clock.longest
+    new_scale = change.scale + values + (new_doubt + new.reward + new.outcomes) * clock.longest
+    # The discount also acts on the two constants, which differ by about the gain.
+    gain = peak(clock.where_visited(residual)) * length
+    before = old.kernel * old_scale * old.steps(old_length, old_clock.longest)
+    after = (new.kernel * new_scale + new.discount * gain) * new.steps(length, clock.longest)
+    return rewards + before + after

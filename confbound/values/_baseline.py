@@ -18,6 +18,7 @@ from confbound.model import (
     weights,
 )
 from confbound.numerics import depth, growth, peak, total, totals, underflow
+from confbound.values._storage import Storage
 
 
 def mean_reward(config: Config, rewards: Float[Array, "S #A #K"]) -> Float[Array, "S #A"]:
@@ -86,6 +87,7 @@ class Baseline(NamedTuple):
         scale: The critic's, under this configuration. For the average reward, only in the classes
             that can be reached.
         residual: The critic's Bellman residual. An inexact solve shows here.
+        storage: How far the problem and the pair can be from the numbers that the user gave.
     """
 
     chain: Chain
@@ -94,6 +96,7 @@ class Baseline(NamedTuple):
     q: Float[Array, "S A"]
     scale: Float[Array, ""]
     residual: Float[Array, " S"]
+    storage: Storage
 
     @staticmethod
     def of(
@@ -103,7 +106,8 @@ class Baseline(NamedTuple):
         residual = total(chain.policy * q) - values
         # The bias on the way to a closed class may be huge, and the gain does not read it.
         scale = payments.scale(clock.where_visited(values) if mdp.average else values)
-        return Baseline(chain, clock, Critic(payments.offset, values), q, scale, residual)
+        storage = Storage.of(mdp, chain.config, payments.offset, payments.size)
+        return Baseline(chain, clock, Critic(payments.offset, values), q, scale, residual, storage)
 
     @property
     def unvisited_residual(self) -> Float[Array, " S"]:
@@ -122,7 +126,8 @@ def gain_error(baseline: Baseline) -> Float[Array, ""]:
     roundings = 4 * (baseline.chain.backup_roundings() + 6) + 4 * depth(len(baseline.q)) + 48
     rounding = growth(roundings, baseline.q.dtype) * baseline.scale
     lost = flushed(baseline.scale, baseline.clock.length.upper, baseline.clock.longest)
-    return baseline.clock.spread(baseline.residual) + rounding + lost
+    stored = 2 * baseline.storage.per_step(baseline.scale)
+    return baseline.clock.spread(baseline.residual) + rounding + lost + stored
 
 
 def value_error(baseline: Baseline, unsolved: Array, level: Array) -> Float[Array, ""]:
@@ -130,11 +135,11 @@ def value_error(baseline: Baseline, unsolved: Array, level: Array) -> Float[Arra
     accumulated = (unsolved + residual_error(baseline)) * baseline.clock.longest
     sums = growth(2 * depth(len(baseline.residual)) + 16, level.dtype)
     rounding = sums * (accumulated + baseline.scale + jnp.abs(level))
-    return (
-        accumulated
-        + rounding
-        + flushed(baseline.scale, baseline.clock.length.upper, baseline.clock.longest)
-    )
+    storage, longest = baseline.storage, baseline.clock.longest
+    each_step = storage.per_step(baseline.scale + accumulated) + storage.discount * jnp.abs(level)
+    stored = each_step * storage.steps(longest, longest)
+    lost = flushed(baseline.scale, baseline.clock.length.upper, longest)
+    return accumulated + rounding + stored + lost
 
 
 def flushed(scale: Array, length: Array, longest: Array) -> Float[Array, ""]:

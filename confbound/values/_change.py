@@ -26,6 +26,7 @@ from confbound.model import (
     check_pair,
     config_is_valid,
     conform,
+    hangs_on_zeros,
     metrics_are_valid,
     outcome_rewards,
     respects_available,
@@ -112,7 +113,7 @@ class Change(eqx.Module):
         self.scale = side.scale
         self.row_terms = side.row_terms
         self.new = side.chain.with_policy(
-            as_rows(mdp, policy) if mdp.average else self.policy_step.new
+            as_rows(mdp, policy) if hangs_on_zeros(mdp) else self.policy_step.new
         )
         advantage, config_reach = totals(
             self.policy_step.rows * side.q + self.old.policy * side.advantage,

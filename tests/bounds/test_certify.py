@@ -144,3 +144,12 @@ def test_a_batch_is_indexed_like_an_array():
         one[0]
     traced = jax.jit(lambda index: batch[0][index].lower)(np.array([2, 3]))
     assert traced.tolist() == [1, -np.inf]
+
+
+def test_a_kernel_constant_that_is_too_low_is_raised_where_it_can_be_computed():
+    """Each state keeps to itself, nearly, so ℓ is near 1. Taken on trust, 0 would miss the gain."""
+    mdp = cb.ConfMDP([0.0, 1.0], 0.9, [1.0, 0.0])
+    old, new = (cb.Pair([0, 0], [[[1 - x, x]], [[0.0, 1.0]]]) for x in (0.01, 0.1))
+    certificate = cb.certify(cb.evaluate(mdp, old), new, lookahead=0, kernel_lipschitz=0.0)
+    assert certificate.details["L_kernel_new"] == pytest.approx(0.9)
+    assert certificate.lower <= 9 * (0.1 / 0.19 - 0.01 / 0.109) <= certificate.upper

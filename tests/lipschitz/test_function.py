@@ -41,6 +41,27 @@ def test_closed_forms(f, low, high, constant):
 
 
 @pytest.mark.parametrize(
+    ("exponent", "low", "high", "constant"),
+    [
+        (2.0, -1, 1, 2),
+        (0.5, 0, 1, np.inf),
+        (1.5, 0, 4, 3),
+        (3.0, -2, 1, 12),
+        (1.0, -1, 1, 1),
+        (-2.0, -2, -1, 2),
+        (-1.0, -1, 1, np.inf),
+        (1.5, -1, 1, np.inf),
+        (np.array([2, 3]), -1, 1, 13**0.5),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:No upper bound was found. pow")
+@pytest.mark.sliced
+def test_a_constant_power_of_a_base_that_may_not_be_positive(exponent, low, high, constant):
+    lower, upper = function(lambda x: x**exponent, low, high, boxes=512)
+    assert lower <= constant <= upper <= 1.03 * constant
+
+
+@pytest.mark.parametrize(
     ("f", "name"),
     [
         (jnp.floor, "floor"),

@@ -1,5 +1,6 @@
 """The rounding margins of intervals and of networks, in float32 against float64."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -24,9 +25,7 @@ EXACT = {
 def test_elementary_functions():
     points = np.float32(np.geomspace(1e-6, 80, 20_000))
     points = np.r_[points, -points]
-    found = batched(
-        lambda x: {k: y[0](_intervals.point(x)) for k, y in _intervals.UNARY.items()}, points
-    )
+    found = batched(_enclosures_at, points)
     for name, (lower, upper) in found.items():
         with np.errstate(all="ignore"):
             exact = (EXACT.get(name) or getattr(np, name))(wide(points))
@@ -54,3 +53,22 @@ def test_layers_whose_product_is_lost_in_rounding():
         return layer_by_layer([Layer(x, jnp.zeros(1), IDENTITY) for x in (first, second)])
 
     assert (batched(bound, columns, rows) >= np.abs(wide(rows) @ wide(columns))[:, 0, 0]).all()
+
+
+def test_elementary_functions_in_float64():
+    """Among these points are those near -0.414, where XLA's `log1p` is at its worst."""
+    if np.finfo(np.longdouble).eps == np.finfo(float).eps:
+        pytest.skip("NumPy has nothing more precise than float64 on this machine.")
+    points = np.r_[np.linspace(-1, 1, 20_001), np.linspace(-40, 40, 20_000)]
+    exact = EXACT | {"logistic": lambda x: 1 / (1 + np.exp(-x))}
+    with jax.enable_x64():
+        found = batched(_enclosures_at, points)
+    # SciPy's error functions are no more precise than float64 either.
+    for name in found.keys() - {"erf", "erfc"}:
+        with np.errstate(all="ignore"):
+            truth = (exact.get(name) or getattr(np, name))(points.astype(np.longdouble))
+        assert not ((truth < found[name].lower) | (truth > found[name].upper)).any(), name
+
+
+def _enclosures_at(x):
+    return {name: values(_intervals.point(x)) for name, (values, _) in _intervals.UNARY.items()}

@@ -118,11 +118,13 @@ def test_narrow_indices_are_widened_before_they_are_compared():
     assert current.expected_return == pytest.approx(0.5)
 
 
-def test_rounding_that_blurs_differences_is_announced(in_32_bits):
-    with pytest.warns(UserWarning, match="reward is stored as float32, which blurs"):
-        cb.ConfMDP([[2**24, 2**24 + 1]], 0.5, [1])
-    with pytest.warns(UserWarning, match="values is stored as float32"):
-        cb.lipschitz.seminorm(np.array([1e6, 1e6 + 0.01]), cb.metrics.discrete(2))
+def test_float32_does_not_blur_slopes_and_distances(in_32_bits):
+    assert cb.lipschitz.seminorm(np.array([1e6, 1e6 + 0.01]), cb.metrics.discrete(2)) >= 0.01
+    points = np.array([1e6 + 0.03, 1e6 + 0.1])
+    for metric in cb.metrics.line(points), cb.metrics.euclidean(points[:, None]):
+        lower, upper = cb.wasserstein([1, 0], [0, 1], metric)
+        assert 0.0699 < lower <= 0.07 <= upper < 0.0701
+        assert 1 / 0.07 <= cb.lipschitz.seminorm([0, 1], metric) < 1 / 0.0699
 
 
 @pytest.mark.parametrize("narrow", [jnp.bfloat16, jnp.float16, jnp.float32])

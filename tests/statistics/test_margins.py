@@ -12,6 +12,7 @@ from confbound.continuous._limits import NAMES, declared_limits
 from confbound.continuous._sampling import Experiment
 from confbound.continuous._simulator import Simulator
 from confbound.numerics import between_floats
+from confbound.statistics import Winnings
 from confbound.statistics._betting import _log_wealth, _raised, _settled
 from tests.single import batched, uniform, wide
 
@@ -86,6 +87,11 @@ def test_a_simulated_gain_that_is_lost_in_large_rewards():
     assert certificate.details["mean"] == 0 and certificate.upper >= 1e-4
 
 
+def test_a_simulated_gain_that_is_flushed_to_zero():
+    system = paying(lambda action: action, 0.0, constants=Constants(None, 0, 0, 0, 1e-39))
+    assert wide(certify(system, jnp.array(2e-38), jnp.array(2.1e-38), KEY).upper) >= 1e-39
+
+
 def test_a_simulated_gain_that_drifts_over_a_long_episode(monkeypatch):
     """The bets are left out, since their own margin would hide the drift."""
     monkeypatch.setattr(Experiment, "interval", lambda _, draws: [x[:, 0] for x in draws.ends])
@@ -95,7 +101,15 @@ def test_a_simulated_gain_that_drifts_over_a_long_episode(monkeypatch):
     assert certificate.lower <= 3000 * wide(reward) <= certificate.upper
 
 
-def test_float64_ends_are_enclosed():
-    for lower, upper in np.sort(np.random.default_rng(0).normal(size=(20, 2))):
+@pytest.mark.parametrize("size", [1, 1e-39])
+def test_float64_ends_are_enclosed(size):
+    for lower, upper in np.sort(np.random.default_rng(0).normal(scale=size, size=(20, 2))):
         certificate = between_floats(lower, upper, "statistical")
         assert wide(certificate.lower) <= lower and upper <= wide(certificate.upper)
+
+
+def test_the_wealth_where_log1p_is_at_its_worst_in_float64():
+    samples = np.full(64, -0.4142 / 0.99)
+    with jax.enable_x64():
+        won = jax.jit(Winnings.on)(samples, 64)
+    assert wide(won.logs)[0] <= 64 * np.log1p(0.99 * np.longdouble(samples[0]))

@@ -75,13 +75,6 @@ def test_results_follow_the_input_dtype_and_a_wider_candidate_widens_them():
     assert wide.lower <= oracle.improvement(narrow, narrow_pair, candidate) <= wide.upper
 
 
-def test_narrowing_float64_warns_only_at_a_discount_where_it_matters():
-    with jax.enable_x64(False):
-        assert cb.ConfMDP(np.ones(1), 0.9, np.ones(1)).reward.dtype == np.float32
-        with pytest.warns(UserWarning, match="jax_enable_x64"):
-            cb.ConfMDP(np.ones(1), 0.9999, np.ones(1))
-
-
 def test_a_slow_chain_in_float32_warns_and_states_its_error():
     states = np.arange(600)
     hops = np.clip(states[:, None, None] + np.array([-1, 0, 1]), 0, states[-1])

@@ -1,0 +1,122 @@
+"""Float64 input is stored as float32, but certificates are about the numbers that were given."""
+
+import jax
+import numpy as np
+import pytest
+
+import confbound as cb
+from tests import oracle
+from tests.single import UNIT, wide
+
+pytestmark = [pytest.mark.optimised, pytest.mark.usefixtures("in_32_bits")]
+
+STAY = np.ones((1, 2, 1))
+FIRST, SECOND = cb.Pair([0], STAY), cb.Pair([1], STAY)
+# Float32 rounds the first of these down to a million, and the second up by as much.
+BELOW, ABOVE = 1e6 + 0.031, 1e6 + 0.032
+
+
+def holds(certificate, truth):
+    return bool(((wide(certificate.lower) <= truth) & (truth <= wide(certificate.upper))).all())
+
+
+def assert_needs_storage(certificate, truth):
+    """The interval holds the truth, and would not without the term for storage."""
+    rest = wide(certificate.penalty) - wide(certificate.details["terms"].storage)
+    assert holds(certificate, truth) and abs(wide(certificate.estimate) - truth) > rest
+
+
+def switch(mdp, bound=cb.certify):
+    return bound(cb.evaluate(mdp, FIRST), SECOND)
+
+
+def test_rewards_on_a_cycle_whose_order_float32_reverses():
+    reward = 1e6 + np.array([[0.031, 0.032], [0.020, 0], [100, 100]])
+    moves = np.eye(3)[[[1, 1], [0, 0], [2, 2]]]
+    current = cb.evaluate(cb.ConfMDP(reward, 0.9, [1, 0, 0]), cb.Pair([0, 0, 0], moves))
+    certificate = cb.certify(current, cb.Pair([1, 1, 0], moves))
+    assert_needs_storage(certificate, (0.001 - 0.9 * 0.02) / (1 - 0.81))
+
+
+def robust(current, candidate):
+    return cb.robust.certify(current, candidate, uncertainty=cb.robust.Uncertainty(relative=0.0))
+
+
+@pytest.mark.parametrize("bound", [cb.certify, cb.bounds.coupled, robust])
+def test_every_bound_pays_for_rounded_rewards(bound):
+    assert_needs_storage(switch(cb.ConfMDP([[BELOW, ABOVE]], 0.5, [1]), bound), 0.002)
+
+
+def test_so_does_the_average_reward():
+    assert_needs_storage(switch(cb.ConfMDP([[BELOW, ABOVE]], 1, [1], average=True)), 0.001)
+
+
+def test_rewards_that_are_rounded_on_another_way_in():
+    table = np.array([[BELOW, ABOVE]])
+    assert_needs_storage(switch(cb.ConfMDP(lambda *_: table[..., None], 0.5, [1])), 0.002)
+    assert_needs_storage(jax.jit(lambda x: switch(cb.ConfMDP(x, 0.5, [1])))(table), 0.002)
+    paying = cb.Sparse(np.zeros((1, 2, 1), int), STAY, table[..., None])
+    current = cb.evaluate(cb.ConfMDP([0], 0.5, [1]), cb.Pair([0], paying))
+    assert_needs_storage(cb.certify(current, cb.Pair([1], paying)), 0.002)
+
+
+def test_a_discount_near_one():
+    mdp = cb.ConfMDP([[0, 1]], 0.9988, [1])
+    certificate = switch(mdp)
+    assert_needs_storage(certificate, 1 / 0.0012)
+    assert certificate.penalty < 0.03
+    reached = cb.evaluate(mdp, SECOND)
+    assert 0.01 < abs(wide(reached.expected_return) - 1 / 0.0012) <= reached.error_bound < 0.03
+
+
+def test_a_constraint_is_kept_under_the_discount_that_was_given():
+    """Float32 rounds this discount down, so that the stored model meets the level with room."""
+    mdp = cb.ConfMDP([[0, 1]], 0.9988, [1])
+    floor = cb.Constraint([-1.0], at_least=-833.33)
+    family, params = cb.families.tabular(mdp, FIRST, change="policy")
+    result = cb.improve(mdp, family, params, constraints=[floor], max_updates=1)
+    assert result.margins.max() <= 833.33 - 1 / 0.0012
+
+
+def test_probabilities_that_float32_cannot_tell_apart():
+    """Both policies are stored as halves. Each is almost half a unit in the last place off."""
+    lean = 0.49 * UNIT * np.array([[-1, 1]])
+    current = cb.evaluate(cb.ConfMDP([[-1, 1]], 0.5, [1]), cb.Pair(0.5 - lean, STAY))
+    certificate = cb.certify(current, cb.Pair(0.5 + lean, STAY))
+    assert certificate.details["terms"].storage >= 8 * 0.49 * UNIT
+
+
+def test_numbers_that_float32_holds_exactly_cost_nothing_for_their_level():
+    plain, shifted = (switch(cb.ConfMDP([[x, x + 1.0]], 0.5, [1])) for x in (0, 1e6))
+    assert holds(shifted, 2) and shifted.penalty <= 1.01 * plain.penalty
+
+
+def test_a_huge_reward_that_is_never_paid_costs_nothing():
+    mdp = cb.ConfMDP([[0.1, 1.1, -1e30]], 0.5, [1], available=[[True, True, False]])
+    stay = np.ones((1, 3, 1))
+    certificate = cb.certify(cb.evaluate(mdp, cb.Pair([0], stay)), cb.Pair([1], stay))
+    assert holds(certificate, 2) and certificate.penalty < 1e-4
+
+
+@pytest.mark.parametrize("discount", [0.9, 0.99])
+def test_ordinary_float64_input_keeps_tight_intervals(discount):
+    random = np.random.default_rng(0)
+    for _ in range(10):
+        reward, initial = random.normal(size=(5, 3)), random.dirichlet(np.ones(5))
+        config = random.dirichlet(np.ones(5), (5, 3))
+        pairs = [cb.Pair(random.dirichlet(np.ones(3), 5), config) for _ in range(2)]
+        with jax.enable_x64():
+            truth = oracle.improvement(cb.ConfMDP(reward, discount, initial), *pairs)
+        current = cb.evaluate(cb.ConfMDP(reward, discount, initial), pairs[0])
+        certificate = cb.certify(current, pairs[1])
+        assert holds(certificate, truth) and certificate.penalty < 1e-4 / (1 - discount)
+        assert certificate.details["terms"].storage < 0.2 * certificate.penalty
+
+
+@pytest.mark.parametrize("leak", [1e-40, 1e-60])
+def test_a_way_into_a_trap_that_float32_would_lose(leak):
+    mdp = cb.ConfMDP([0, -1, 0], 1, [1, 0, 0], terminal=[False, False, True])
+    safe, leaky = (
+        cb.Pair([0, 0, 0], np.array([[[0, x, 1]], [[0, 1, 0]], [[0, 0, 1]]])) for x in (0.0, leak)
+    )
+    assert not cb.certify(cb.evaluate(mdp, safe), leaky).applies
