@@ -33,6 +33,7 @@ soak: $(INSTALLED)
 	$(BIN)/python -m tests.soak_robust
 	$(BIN)/python -m tests.soak_logs
 	$(BIN)/python -m tests.soak_offpolicy
+	$(BIN)/python -m tests.soak_steps
 	$(BIN)/python -m tests.soak_function
 
 # Every ">=" in pyproject.toml, as a pin.

@@ -38,6 +38,7 @@ nav:
       - continuous-theorems.md
       - logs.md
       - log-files.md
+      - log-checks.md
       - offpolicy.md
   - Tools:
       - command-line.md

@@ -1,7 +1,6 @@
 """`make soak`: small logs from awkward loggers, at 50% confidence. The tests run a slice."""
 
 import sys
-import warnings
 
 import jax
 import numpy as np
@@ -63,8 +62,7 @@ def misses(seed, logger, *, looks=(ROWS,), improve=False):
     options["current"] = world.current if seed % 2 or "learns" in logger else None
     options["initial"] = world.initial if seed % 4 > 1 else None
     for length in looks:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            log = cb.logs.Log(*zip(*rows[:length], strict=True), states=2, actions=2)
+        log = cb.logs.Log(*zip(*rows[:length], strict=True), states=2, actions=2)
         if improve:
             found = cb.logs.improve(log, jax.random.key(seed), **options)
             policy, certificate = found.policy, found.certificate

@@ -60,22 +60,25 @@ _COMMON = (
     "problem discount average current_policy initial coordinates weights column horizon "
     "no_time_limit json plot"
 )
+_OF_LOGS = "ignore assume fitted categorical"
 _CANDIDATES = "policy configs saved"
 _JUDGING = (
     "bound lookahead seed cost step_cost error shared_error unlisted "
-    "return_range cost_range confidence train_rows current_config estimate categorical"
+    "return_range cost_range confidence train_rows current_config estimate " + _OF_LOGS
 )
 _add_command(
     "inspect",
     "Show the size, the return, the Lipschitz constants and the paper's hypothesis.\n\n"
     "Of a log or a table of counts, show what it covers.",
     _COMMON,
-    "seed features categorical",
+    "seed features",
+    _OF_LOGS,
 )
 _add_command(
     "certify",
     "Give each candidate an interval on its gain, and a verdict.\n\n"
-    "Repeat --policy, --config and --saved to rank several candidates.",
+    "Repeat --policy, --config and --saved to rank several candidates.\n"
+    "The status is 3 unless one of them is certified to be better.",
     _COMMON,
     _CANDIDATES,
     _JUDGING,
@@ -85,7 +88,8 @@ _add_command(
     "Make certified updates until none is left.\n\n"
     "Ctrl-C keeps, prints and writes the updates certified so far.\n"
     "From a log, choose one policy on the early rows, and judge it on the rest.\n"
-    "From a log with features, a random half chooses, and the status is 3 unless it is certified.",
+    "From a log with features, a random half chooses.\n"
+    "If nothing is certified, no policy is written and the status is 3.",
     _COMMON,
     _JUDGING,
     "change max_updates config at_least at_most allowed deterministic max_changes output save",
@@ -147,7 +151,7 @@ def _message(error: Exception) -> str:
 
 def _check_outputs(request: Request) -> None:
     """Finds now what would otherwise lose the result of long work, or destroy an input."""
-    taken = {path.resolve() for path in request.inputs}
+    inputs = [path for path in request.inputs if os.path.exists(path)]
     for flag, path, endings in (
         ("--output", request.output, (".csv",)),
         ("--save", request.save, (".npz",)),
@@ -157,7 +161,8 @@ def _check_outputs(request: Request) -> None:
             continue
         if path.suffix.lower() not in endings:
             raise ValueError(f"{flag} {path}: the name must end in {' or '.join(endings)}.")
-        if path.resolve() in taken:
+        # Two names can be one file, through a link or on a disk that ignores case.
+        if path.exists() and any(map(path.samefile, inputs)):
             raise ValueError(f"{flag} {path} would overwrite an input. Choose another name.")
         if fault := _why_unwritable(path):
             raise ValueError(f"{flag} {path} cannot be written: {fault}.")

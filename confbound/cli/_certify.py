@@ -27,6 +27,7 @@ def report(request: Request) -> Report:
     judge = {"log": _by_replay, "decisions": _by_weights}.get(source)
     report, judged = judge(request) if judge else _in_model(request, source)
     judged.sort(key=lambda each: -float(each.certificate.lower))
+    report.uncertified = all(verdict(each.certificate) != "better" for each in judged)
     entries, rows = [], []
     for name, certificate, findings in judged:
         lower, upper, word = certificate.lower, certificate.upper, verdict(certificate)

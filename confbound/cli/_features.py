@@ -17,8 +17,9 @@ import numpy as np
 import confbound as cb
 from confbound.cli import _logs, _sources
 from confbound.cli._report import Report, basis_in_words, nearest, verdict
-from confbound.cli._request import Request
+from confbound.cli._request import Request, between_commas
 from confbound.cli._terminal import wait_for
+from confbound.steps import BadRow, TrainingRows
 
 _ASSUMED = (
     "episodes are independent and alike, with none left out for its outcome; the logger's "
@@ -52,25 +53,33 @@ class Fitted(eqx.Module):
 
 def load(request: Request) -> Any:
     _logs.before_reading(request)
-    read = partial(cb.io.read_logged, request.title, request.columns, _listed(request.features))
-    return wait_for("Loading", partial(read, categorical=_listed(request.categorical)))
+    source = request.title, request.columns, between_commas(request.features)
+    return wait_for("Loading", partial(cb.io.read_logged, *source, **_reading(request)))
 
 
-def _listed(names: str | None) -> list[str]:
-    return [name.strip() for name in (names or "").split(",") if name.strip()]
+def _reading(request: Request) -> dict[str, Any]:
+    """Keyword arguments of the reader."""
+    categorical = between_commas(request.categorical)
+    return request.declarations | {"categorical": categorical, "fitted": request.fitted}
 
 
 def begin_report(request: Request, logged: Any) -> Report:
     report = _sources.begin_report(request, "decisions", logged.data)
     report.fact("An episode is", logged.grouping)
+    if (unit := logged.sheet.headings.get("unit")) is not None:
+        report.fact("A unit is", f"the episodes with one {unit!r}, and each counts equally")
     return report
 
 
-def steps_of(data: cb.offpolicy.Dataset) -> _logs.Steps:
+def steps_of(data: cb.offpolicy.Dataset) -> _logs.Rows:
     episodes = data.episodes
     step, terminated = np.asarray(episodes.step), np.asarray(episodes.terminated)
     reward = np.asarray(episodes.arranged(data.reward))
-    return _logs.Steps(np.cumsum(step == 0) - 1, step, reward, terminated, data.costs)
+    return _logs.Rows(np.cumsum(step == 0) - 1, step, reward, terminated, data.costs)
+
+
+def _counted(count: int, data: cb.offpolicy.Dataset) -> str:
+    return f"{count:,} {'episodes' if data.episodes.unit is None else 'units'}"
 
 
 def _taken(data: cb.offpolicy.Dataset) -> np.ndarray:
@@ -106,9 +115,10 @@ def _add_basis(report: Report, options: dict[str, Any], intervals: int, assumed:
     request = report.request
     least, most = request.cost_range or options["return_range"]
     in_range = f"every {report.total}, from any step on, is from {least:.15g} to {most:.15g}"
-    assumptions = "; ".join([_ASSUMED, in_range, assumed])
-    basis = basis_in_words("statistical", options["confidence"], intervals)
-    report.fact("Basis", basis, basis="statistical", **options)
+    assumptions = "; ".join([_ASSUMED, in_range, assumed, *_logs.declared(request)])
+    basis = "estimated" if request.fitted else "statistical"
+    in_words = basis_in_words(basis, options["confidence"], intervals)
+    report.fact("Basis", in_words, basis=basis, **options)
     report.fact("Assumes", assumptions, assumptions=assumptions)
 
 
@@ -116,11 +126,11 @@ def _add_basis(report: Report, options: dict[str, Any], intervals: int, assumed:
 def _naming_rows(logged: Any) -> Iterator[None]:
     try:
         yield
-    except cb.offpolicy.BadRow as fault:
+    except BadRow as fault:
         if "return_range" in fault.cause:
             flag = "--cost-range" if logged.data.costs else "--return-range"
             cause = f"it contradicts {flag}, which must hold all that is possible, from any step on"
-            fault = cb.offpolicy.BadRow(fault.row, cause)
+            fault = BadRow(fault.row, cause)
         raise logged.located(fault) from None
 
 
@@ -134,15 +144,15 @@ def judge_candidates(request: Request) -> tuple[Report, dict[str, cb.offpolicy.D
     names = list(_sources.once_each((name, None) for name in request.policy))
     current = [] if request.current_policy is None else [str(request.current_policy)]
     read = partial(cb.io.read_judged, request.title, request.columns, names + current)
-    logged, chances = wait_for("Loading", partial(read, _listed(request.categorical)))
-    # A column says nothing of the other actions.
-    fields = jnp.asarray(chances), jnp.asarray(_taken(logged.data))
-    data = eqx.tree_at(lambda x: (x.observation, x.probability), logged.data, fields)
+    logged, chances = wait_for("Loading", partial(read, **_reading(request)))
+    # A column says nothing of the other actions, and has been matched with the logged one already.
+    fields = jnp.asarray(chances), jnp.zeros(len(chances)), jnp.asarray(_taken(logged.data))
+    data = eqx.tree_at(lambda x: (x.observation, x.action, x.probability), logged.data, fields)
     options = _options(request, data)
 
     report = begin_report(request, logged)
     episodes = int(data.episodes.count)
-    report.fact("Judged on", f"{episodes:,} episodes", rows=len(data), episodes=episodes)
+    report.fact("Judged on", _counted(episodes, data), rows=len(data), episodes=episodes)
     _add_basis(report, options, len(names), "no policy was fitted or chosen on these rows")
     # Each takes an equal share of the chance to be wrong, so that the best can be picked.
     options["confidence"] = 1 - (1 - options["confidence"]) / len(names)
@@ -184,16 +194,20 @@ def fit_policy(request: Request) -> tuple[Report, Any, Callable[[Path], None]]:
         found = wait_for("Training and certifying", lambda: improve(**options))
 
     def write(path: Path) -> None:
-        network = found.params.network
-        inputs = [logged.inputs[column] for column in network.columns.tolist()]
+        (weights, biases), *later = found.params.network.unscaled_layers()
+        # An input that training never saw vary is listed too, so that the file knows its category.
+        every = np.zeros((len(logged.inputs), len(biases)))
+        every[found.params.network.columns] = weights
         actions = [labels[action] for action in found.params.shown.tolist()]
-        cb.io.write_rule(path, inputs, actions, network.unscaled_layers())
+        trained_on = TrainingRows.of(cb.offpolicy.keys_of(data))
+        layers = [(every, biases), *later]
+        cb.io.write_rule(path, cb.io.Rule(logged.inputs, actions, layers, trained_on))
 
     report = begin_report(request, logged)
     kind = "linear" if request.hidden is None else f"neural, with {request.hidden:,} hidden units"
     report.fact("Policy", kind, rows=len(data), inputs=data.feature_labels, actions=labels)
     chosen = found.train_episodes
-    report.fact("Chosen on", f"{chosen:,} episodes, drawn at random", train_episodes=chosen)
+    report.fact("Chosen on", f"{_counted(chosen, data)}, drawn at random", train_episodes=chosen)
     report.fact("Judged on", f"the other {found.diagnosis.episodes:,}")
     assumed = "the features were recorded before the action; this is the only try on this log"
     _add_basis(report, options, 1, assumed)

@@ -37,6 +37,7 @@ _VERDICTS = {
     "better": "better: the policy is certified",
     "undecided": "NOT CERTIFIED: the policy may be worse than the current one",
     "worse": "NOT CERTIFIED: the policy is worse than the current one",
+    "no guarantee": "NOT CERTIFIED: this is only an estimate",
     "does not apply": "NOT CERTIFIED: the certificate does not apply",
 }
 
@@ -165,6 +166,7 @@ def _add_updates(report: Report, result: Improvement, model: Model | None) -> No
         label, text = gain.capitalize(), nearest(last - first) + caveat
         scope = "in every world within the error"
     word, gains = _claims(result)
+    report.uncertified = not (gains and is_guaranteed(result.basis))
     whole = math.fsum(gains)
     report.record(certified=None, certified_gain=None)
     report.record(**{word: gains, f"{word}_gain": whole})
@@ -197,8 +199,8 @@ def _add_files(report: Report, problem: Problem, *, config_changed: bool) -> Non
     def write_policy(path: Path) -> None:
         cb.io.write_policy(path, problem, problem.pair.policy)
 
-    report.file(request.save, lambda path: cb.io.save(path, _as_tables(problem)))
-    report.file(request.output, write_policy, *caveats)
+    report.policy_file(request.save, lambda path: cb.io.save(path, _as_tables(problem)))
+    report.policy_file(request.output, write_policy, *caveats)
 
 
 def _as_tables(problem: Problem) -> Problem:
@@ -226,10 +228,9 @@ def _from_log(request: Request) -> Report:
     report.fact(report.gain.capitalize(), from_to(certificate))
     report.fact("Verdict", _VERDICTS[word], verdict=word)
     report.record(lower=certificate.lower, upper=certificate.upper, weights={})
-    # The file itself says neither whether it was certified, nor in which configuration.
+    report.uncertified = word != "better"
+    # The file does not say in which configuration the policy was judged.
     caveats = []
-    if word != "better":
-        caveats.append(f"the policy in {request.output} is NOT CERTIFIED to be an improvement.")
     if log.configs > 1:
         config = log.config_labels[found.config.argmax()]
         weights = dict(zip(log.config_labels, found.config, strict=True))
@@ -243,7 +244,9 @@ def _from_log(request: Request) -> Report:
     arguments |= {"policy": found.policy, "config": found.config, "train_rows": found.train_rows}
     _logs.add_diagnosis(report, "The policy", found.diagnosis, arguments)
 
-    report.file(request.output, lambda path: cb.io.write_policy(path, log, found.policy), *caveats)
+    report.policy_file(
+        request.output, lambda path: cb.io.write_policy(path, log, found.policy), *caveats
+    )
     judged = {"certified" if word == "better" else "not certified": certificate}
     report.picture(
         (11, 3.8),
@@ -261,8 +264,7 @@ def _from_features(request: Request) -> Report:
     report.record(lower=certificate.lower, upper=certificate.upper)
     _features.add_diagnosis(report, "The policy", found.diagnosis)
     report.uncertified = word != "better"
-    caveat = f"the policy in {request.output} is NOT CERTIFIED to be an improvement."
-    report.file(request.output, write, *[caveat] * report.uncertified)
+    report.policy_file(request.output, write)
     judged = {"not certified" if report.uncertified else "certified": certificate}
     report.picture((7, 2), lambda ax: cb.plot.intervals(judged, ax, report.gain))
     return report

@@ -11,7 +11,7 @@ import numpy as np
 
 import confbound as cb
 from confbound.cli import _features
-from confbound.cli._logs import ASSUMED_OF_ANY_LOG, Steps, load_log, returns_to_go
+from confbound.cli._logs import ASSUMED_OF_ANY_LOG, Rows, load_log, returns_to_go
 from confbound.cli._report import Panel, Report, basis_in_words, nearest, up
 from confbound.cli._request import Request
 from confbound.cli._sources import (
@@ -182,7 +182,7 @@ def _constant(name: str, current: Evaluation) -> Any:
     return None
 
 
-def _add_episodes(report: Report, log: "Steps | cb.logs.Log") -> Panel:
+def _add_episodes(report: Report, log: "Rows | cb.logs.Log") -> Panel:
     """Gives the picture of their returns."""
     discount = 1.0 if report.request.discount is None else report.request.discount
     to_go = returns_to_go(log, discount)

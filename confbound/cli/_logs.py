@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from confbound.cli._report import Report, basis_in_words, from_to, nearest, verd
 from confbound.cli._request import DEFAULT_CONFIDENCE, Request
 from confbound.cli._sources import with_config
 from confbound.cli._terminal import wait_with_progress
+from confbound.steps import ASSUMPTIONS
 
 ASSUMED_OF_ANY_LOG = (
     "the state is Markov, with nothing unlogged that drove both action and outcome; the rows are "
@@ -35,7 +35,7 @@ class Question(NamedTuple):
     initial: np.ndarray | None
 
 
-class Steps(NamedTuple):
+class Rows(NamedTuple):
     """What a log of either kind says of each row."""
 
     episode: np.ndarray
@@ -48,13 +48,11 @@ class Steps(NamedTuple):
 def before_reading(request: Request) -> None:
     if request.discount is not None and not 0 <= request.discount <= 1:
         raise ValueError(f"--discount must be from 0 to 1, not {request.discount}.")
-    # The command line goes by labels, and never shows an index.
-    warnings.filterwarnings("ignore", f".*{cb.io.NOT_INDICES}")
 
 
 def load_log(request: Request) -> cb.logs.Log:
     before_reading(request)
-    return cb.io.read_log(request.title, columns=request.columns)
+    return cb.io.read_log(request.title, columns=request.columns, **request.declarations)
 
 
 def checked_confidence(request: Request) -> float:
@@ -101,7 +99,7 @@ def check_config(flag: str, name: str | None, log: cb.logs.Log) -> None:
 
 
 def checked_range(
-    request: Request, log: Steps | cb.logs.Log, discount: float
+    request: Request, log: Rows | cb.logs.Log, discount: float
 ) -> tuple[float, float]:
     """Costs have a flag of their own, so that no range is ever read with the wrong sign."""
     if log.costs:
@@ -140,7 +138,7 @@ def _initial(request: Request, log: cb.logs.Log) -> np.ndarray | None:
     return None
 
 
-def returns_to_go(log: Steps | cb.logs.Log, discount: float) -> np.ndarray:
+def returns_to_go(log: Rows | cb.logs.Log, discount: float) -> np.ndarray:
     """For each row, the discounted sum of the rewards from there to its episode's last row."""
     order = np.argsort(log.episode, kind="stable")
     episode = log.episode[order]
@@ -163,7 +161,9 @@ def add_basis(
     request = report.request
     basis = basis_in_words("statistical", question.confidence, intervals)
     report.fact("Basis", basis, basis="statistical", confidence=question.confidence)
-    assumptions = "; ".join([ASSUMED_OF_ANY_LOG, *_assumptions(report, question), *assumed])
+    assumptions = "; ".join(
+        [ASSUMED_OF_ANY_LOG, *_assumptions(report, question), *assumed, *declared(request)]
+    )
     report.fact("Assumes", assumptions, assumptions=assumptions)
     report.record(
         rows=len(question.log),
@@ -173,6 +173,13 @@ def add_basis(
         current=None if request.current_policy is None else str(request.current_policy),
         current_config=question.current_config,
     )
+
+
+def declared(request: Request) -> list[str]:
+    """What the user has vouched for, and no check has looked at."""
+    ignored, assumed = request.declarations["ignore"], request.declarations["assume"]
+    harmless = [f"the column {heading!r} is harmless" for heading in ignored]
+    return [f"as you declared, {x}" for x in (*harmless, *map(ASSUMPTIONS.get, assumed))]
 
 
 def _assumptions(report: Report, question: Question) -> list[str]:

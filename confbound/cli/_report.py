@@ -58,6 +58,7 @@ class Report:
         blocks: The text: runs of facts, tables and paragraphs.
         total, gain: What to call a return, and a rise in it.
         unit: What follows an amount of either.
+        uncertified: Whether the command looked for an improvement, and certified none.
     """
 
     def __init__(self, request: Request, costs: bool = False, average: bool = False) -> None:
@@ -100,6 +101,15 @@ class Report:
     def file(self, path: Path | None, writer: Callable[[Path], object], *caveats: str) -> None:
         if path is not None:
             self.files.append(File(path, writer, caveats))
+
+    def policy_file(
+        self, path: Path | None, writer: Callable[[Path], object], *caveats: str
+    ) -> None:
+        """A file that somebody may deploy, so it is written only if something was certified."""
+        if not self.uncertified:
+            self.file(path, writer, *caveats)
+        elif path is not None:
+            print_notice(f"Nothing was certified, so {path} is not written.")
 
     def picture(self, size: tuple[float, float], *panels: Panel) -> None:
         """What --plot draws, side by side."""

@@ -220,6 +220,19 @@ class Request:
         bool, _option("--estimate", "Add a bootstrap interval, which has no guarantee.", _LOG)
     ] = False
 
+    ignore: Annotated[
+        str | None,
+        _option("--ignore A,B,...", "Columns that you know to be harmless.", _LOG),
+    ] = None
+    assume: Annotated[
+        str | None,
+        _option("--assume A,B,...", "What you know of a log that a check has refused.", _LOG),
+    ] = None
+
+    fitted: Annotated[
+        bool,
+        _option("--fitted", "The probabilities are estimates, so nothing is certified.", _FEATURES),
+    ] = False
     features: Annotated[
         str | None,
         _option("--features A,B,...", "The columns that were known before the action.", _FEATURES),
@@ -240,7 +253,7 @@ class Request:
     json: Annotated[bool, _option("--json", "Print JSON instead of text.", _OUTPUT)] = False
     plot: Annotated[Path | None, _option("--plot FILE", "A .png, .pdf or .svg.", _OUTPUT)] = None
     output: Annotated[
-        Path | None, _option("--output CSV", "Write the new policy, for certify --policy.", _OUTPUT)
+        Path | None, _option("--output CSV", "Write the new policy, if it is certified.", _OUTPUT)
     ] = None
     save: Annotated[
         Path | None,
@@ -268,6 +281,11 @@ class Request:
         return headings or None
 
     @property
+    def declarations(self) -> dict[str, Any]:
+        """What either reader of logs is told about the rows."""
+        return {"ignore": between_commas(self.ignore), "assume": between_commas(self.assume)}
+
+    @property
     def inputs(self) -> list[Path]:
         """Whatever may name a file that is read."""
         names = [*self.problem, self.current_policy, self.initial, self.coordinates, self.allowed]
@@ -292,6 +310,10 @@ class Request:
                 f"{self.problem[0]} has no discount. Give one, as in --discount 0.95, or --average."
             )
         return self.discount
+
+
+def between_commas(names: str | None) -> list[str]:
+    return [name.strip() for name in (names or "").split(",") if name.strip()]
 
 
 def amounts_by_name(

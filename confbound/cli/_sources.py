@@ -43,6 +43,7 @@ LOGS = "log", "decisions"
 _GYM = "gym:"
 _FOR_TABLES = "--discount --current-policy --initial --coordinates --weights"
 _FOR_LOGS = "--return-range --cost-range --train-rows --current-config --estimate --config"
+_DECLARATIONS = "--ignore --assume"
 _FOR_ERRORS = "--error --unlisted --shared-error"
 BY_STATE = "--allowed --deterministic --max-changes"
 
@@ -104,6 +105,7 @@ def _source(name: str, request: Request) -> Source:
         return "decisions"
     if cb.io.is_log(name, request.columns):
         return "log"
+    cb.io.require_known_headings(name, request.columns)
     columns = cb.io.uncertain_columns(name, request.columns)
     return "counts" if "count" in columns else "limits" if columns else "table"
 
@@ -122,7 +124,7 @@ def _refuse_misfits(request: Request, source: Source) -> None:
         refuse("--train-rows --estimate", "it is for logs of states, and this one has features")
     else:
         refuse(
-            "--features --hidden --categorical",
+            "--features --hidden --categorical --fitted",
             f"it is for logs with features, and {title} is not one",
         )
     if source in LOGS:
@@ -141,6 +143,8 @@ def _refuse_misfits(request: Request, source: Source) -> None:
             f"it is for logs, and {title} is a model. A log has a row for each step, and no "
             "column headed 'probability'",
         )
+    if source not in LOGS:
+        refuse(_DECLARATIONS, f"it is for logs, and {title} is a model")
     if source == "simulator":
         refuse(f"{_FOR_ERRORS} --horizon", "it is for finite problems")
         refuse("--bound --lookahead", "they are for finite problems, and this one is sampled")

@@ -14,14 +14,17 @@ from confbound.io._formats import TABLE_ENDINGS as TABLE_ENDINGS, ending as endi
 from confbound.io._gymnasium import from_gymnasium
 from confbound.io._judged import read_judged as read_judged
 from confbound.io._log import read_log, with_labels_of as with_labels_of
-from confbound.io._log_columns import NOT_INDICES as NOT_INDICES, is_log as is_log
+from confbound.io._log_columns import (
+    is_log as is_log,
+    require_known_headings as require_known_headings,
+)
 from confbound.io._policy import (
     read_allowed as read_allowed,
     read_policy,
     read_reward as read_reward,
     write_policy,
 )
-from confbound.io._rules import apply_policy, write_rule as write_rule
+from confbound.io._rules import Rule as Rule, apply_policy, write_rule as write_rule
 from confbound.io._saved import load, save
 from confbound.io._uncertain import (
     guessed_rewards as guessed_rewards,

@@ -4,30 +4,46 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import pandas as pd
+from jax.dtypes import canonicalize_dtype
 
-from confbound.io._doubts import warn_of_doubts
-from confbound.io._features import (
-    Input,
+from confbound.io._features import Input, encoded, holds_numbers, inputs_of
+from confbound.io._files import PATH, FilePath, warn
+from confbound.io._headings import (
+    AMOUNTS,
+    COSTS,
+    ORDER,
+    Names,
+    Wanted,
+    action_in,
+    bare,
     column_of,
-    encoded,
-    holds_numbers,
-    inputs_of,
-    with_features,
+    listed,
+    words_in,
 )
-from confbound.io._files import PATH, FilePath
-from confbound.io._headings import AMOUNTS, COSTS, ORDER, Names, Wanted, bare
 from confbound.io._log import check_ends
-from confbound.io._log_columns import FLAGS, Labels, indexed_labels, take_ends, without_column
+from confbound.io._log_columns import (
+    FLAGS,
+    Labels,
+    indexed_labels,
+    other_columns,
+    says_what_terminates,
+    take_ends,
+    without_column,
+)
 from confbound.io._log_order import episodes_and_order
-from confbound.io._producers import from_producer, warn_if_clipped
+from confbound.io._producers import from_producer
 from confbound.io._rows import Table, columns_in, read_sheet
 from confbound.io._sheet import Sheet
-from confbound.offpolicy import BadRow, Dataset
+from confbound.offpolicy import Dataset
+from confbound.steps import Assume, BadRow, assumptions, how_to_assume
 
 _PROBABILITY = "action probability"
 _WANTED = Wanted(("action", "reward", _PROBABILITY), ORDER + FLAGS, of_log=True, costs=True)
+_IF_NAMED = "unit", "environment"
+_ESTIMATED = {"fitted", "fit", "estimated", "est", "predicted", "pred", "hat"}
 
 
 class Logged(NamedTuple):
@@ -61,15 +77,20 @@ def read_decisions(
     episode: str | Sequence[str] | None = None,
     step: str | None = None,
     terminated: str | None = None,
+    unit: str | Sequence[str] | None = None,
+    environment: str | None = None,
     categorical: Iterable[str] = (),
     actions: Labels = None,
     fitted: bool = False,
+    ignore: Iterable[str] = (),
+    assume: Assume = (),
 ) -> Dataset:
     """Reads logged decisions from a table, or from another library's dataset.
 
     In a table, a column that is not named here is found by its usual heading, as in `read_log`.
     With no column for episodes or their ends, each row is a whole episode. The rows keep their
-    order, less any that only record a final state.
+    order, less any that only record a final state. They meet the checks of `offpolicy.Dataset`,
+    and so does every other column of the table.
 
     Args:
         source: A DataFrame or a file, as for `read_log`. Or a dictionary from Open Bandit Pipeline
@@ -90,11 +111,15 @@ def read_decisions(
         step: The heading of a count of steps within each episode.
         terminated: The heading of the flag that nothing more could be earned. With SCOPE-RL,
             `"done"` says that its step limit is the end of the problem, and no cut.
+        unit: The heading of the customer or patient, if several episodes share one.
+        environment: The heading of which environment a row is from, if several are interleaved.
         categorical: The features, or the action, whose numbers are only names.
         actions: All the labels in the order of a policy's logits, or how many there are. By
             default those of several `probability` columns, or else the table's own, sorted by value
             if all are numbers, and otherwise as text.
         fitted: Whether the probabilities were fitted afterwards, so that nothing is guaranteed.
+        ignore: The headings of columns that you know to be harmless. They get no role and no check.
+        assume: What you know to be true of a log that a check has refused, as for `Dataset`.
 
     Returns:
         An `offpolicy.Dataset`, with its `feature_labels` and `action_labels`.
@@ -112,30 +137,32 @@ def read_decisions(
         (('age', 'plan=basic', 'plan=gold'), ('call', 'email'))
     """
     names = {"action": action, "reward": reward, "cost": cost, "episode": episode, "step": step}
+    names |= {"unit": unit, "environment": environment}
     if not isinstance(source, PATH | pd.DataFrame):
         for_tables = names | {"features": features, "actions": actions}
         if given := [name for name, x in for_tables.items() if x is not None]:
             raise ValueError(f"{given[0]} is for tables, and this is a {type(source).__name__}.")
-        return from_producer(source, probability, terminated, fitted)
+        return from_producer(source, probability, terminated, fitted, assumptions(assume))
     if features is None:
         raise ValueError("Give `features`: the headings of what was known before each action.")
     if cost is None and bare(reward) in COSTS.split():
         names["cost"] = names.pop("reward")
     names |= {"probability": probability, "terminated": terminated}
     names = {role: heading for role, heading in names.items() if heading is not None}
-    options = {"categorical": _listed(categorical), "actions": actions, "fitted": fitted}
-    return read_logged(source, names, _listed(features), **options).data
+    options = {"categorical": listed(categorical), "actions": actions, "fitted": fitted}
+    options |= {"ignore": listed(ignore), "assume": assume}
+    return read_logged(source, names, listed(features), **options).data
 
 
 def is_decisions(path: FilePath, names: Names) -> bool:
     """Whether a table has the actions' probabilities, and is no model or log of states."""
     names = dict(names or {})
-    if len(_listed(names.get("probability", []))) > 1:
+    if len(listed(names.get("probability", []))) > 1:
         return True
     kinds = "state", "next state", "config", *AMOUNTS
-    wanted = _WANTED._replace(optional=(*_WANTED.optional, *kinds)).naming(names)
+    wanted = _WANTED._replace(optional=(*_WANTED.optional, *kinds)).naming(names, _IF_NAMED)
     columns = columns_in(path, wanted)
-    if not columns.issuperset(["action", _PROBABILITY]):
+    if _PROBABILITY not in columns:
         return False
     # A model may call its states `from` and `to`, or by any name that is given.
     in_model = columns_in(path, Wanted(["state"], ["next state"]))
@@ -150,58 +177,87 @@ def read_logged(
     categorical: Sequence[str] = (),
     actions: Labels = None,
     fitted: bool = False,
+    ignore: Sequence[str] = (),
+    assume: Assume = (),
     beside: Mapping[str, str] = {},
 ) -> Logged:
     """With `names` from roles to headings. The columns `beside`, by role, are only kept."""
     names = dict(names or {})
     by_action = _by_action(names)
-    parts = _listed(names.get("action", []))
+    parts = listed(names.get("action", []))
     extra = dict.fromkeys(by_action.values(), "probability") | dict(beside)
     extra |= dict.fromkeys(parts if len(parts) > 1 else [], "action")
-    wanted = with_features(_WANTED.naming(names), features)
+    wanted = _WANTED.naming(names, _IF_NAMED).keeping(features)
     for heading, role in extra.items():
-        wanted = with_features(wanted, [heading], role)
-    sheet = read_sheet(source, wanted)
+        wanted = wanted.keeping([heading], role)
+    sheet = read_sheet(source, wanted.keeping(ignore, "ignore"))
     _refuse_outcomes(sheet, features, list(extra))
     if unknown := set(categorical) - {*features, *extra, *parts, sheet.headings["action"]}:
         raise ValueError(f"{unknown.pop()!r} is given as categorical, but is no feature or action.")
-    is_grouped = "episode" in sheet.cells
     sheet, structure = _episodes(sheet)
 
     if isinstance(source, pd.DataFrame):
         categorical = [*categorical, *map(str, source.select_dtypes("category"))]
     inputs = [x for name in features for x in inputs_of(sheet, name, name in categorical)]
     chances = [column_of(heading) for heading in by_action.values()] or [_PROBABILITY]
-    observation, (reward, *probability) = encoded(sheet, inputs, ["reward", *chances])
+    observation, (reward, *probability) = encoded(
+        sheet, inputs, ["reward", *chances], dtype=canonicalize_dtype(float)
+    )
     is_choice = not {*parts, sheet.headings["action"]}.isdisjoint(categorical)
     action, labels = _actions(sheet, parts, actions or [*by_action] or None, is_choice)
     if by_action and labels is not None:
         probability = _in_order(sheet, dict(zip(by_action, probability, strict=True)), labels)
+    probability = np.stack(probability, 1) if by_action else probability[0]
+    # The numbers were widened on their way here, and `Dataset` must see how they were stored.
+    if any(sheet.cells[column].dtype == np.float16 for column in chances):
+        probability = probability.astype(np.float16)
     try:
         data = Dataset(
-            observation,
+            jax.device_put(observation),
             action,
             reward,
-            np.stack(probability, 1) if by_action else probability[0],
+            probability,
+            unit=sheet.labels("unit").to_numpy() if "unit" in sheet.cells else None,
             fitted=fitted,
             feature_labels=[each.label for each in inputs],
             action_labels=labels,
             costs=sheet.costs,
+            others=other_columns(sheet),
+            assume=assume,
             **structure,
         )
     except BadRow as fault:
         raise _located(sheet, fault) from None
-    warn_of_doubts(sheet, data, is_grouped)
+    except ValueError as error:
+        raise ValueError(f"{sheet.origin}: {error}") from None
+    if not (fitted or "propensities" in assumptions(assume)):
+        _check_headings_of_probabilities(sheet, chances, data)
+    heading = sheet.headings["reward"]
+    if not sheet.costs and {"cost", "costs", "loss"} & set(words_in(heading)):
+        warn(
+            f"{sheet.origin}: {heading!r} is read as a reward, as you asked, so more of it is "
+            "better. If it is a cost, name it as `cost` (--column cost=)."
+        )
     return Logged(data, sheet, inputs)
+
+
+def _check_headings_of_probabilities(sheet: Sheet, columns: list[str], data: Dataset) -> None:
+    """A heading can raise a doubt that the values are too few to settle."""
+    for heading in (sheet.headings[column] for column in columns):
+        if _ESTIMATED & set(words_in(heading)):
+            doubt = "were estimated. Then say fitted=True (--fitted), which gives no certificate"
+        elif len(columns) == 1 and (label := action_in(heading, data.action_labels or ())):
+            doubt = f"are those of the action {label!r} in every row. Then give a column for each"
+        else:
+            continue
+        raise ValueError(
+            f"{sheet.origin}: the heading {heading!r} suggests that the probabilities {doubt}. "
+            f"{how_to_assume('propensities')}."
+        )
 
 
 def _located(sheet: Sheet, fault: BadRow) -> ValueError:
     return sheet.error(sheet.cells.index[fault.row], f"{fault.cause}.")
-
-
-def _listed(headings: Any) -> list[str]:
-    is_many = isinstance(headings, Iterable) and not isinstance(headings, str)
-    return list(map(str, headings if is_many else [headings]))
 
 
 def _by_action(names: dict[str, Any]) -> dict[str, str]:
@@ -209,7 +265,7 @@ def _by_action(names: dict[str, Any]) -> dict[str, str]:
     given = names.get("probability", [])
     if isinstance(given, Mapping):
         by_action = {str(label): str(heading) for label, heading in given.items()}
-    elif len(headings := _listed(given)) > 1:
+    elif len(headings := listed(given)) > 1:
         by_action = {re.sub(r"^[^\W\d_]*[\W_]*", "", x).rstrip(")]") or x: x for x in headings}
     else:
         return {}
@@ -240,7 +296,7 @@ def _refuse_outcomes(sheet: Sheet, features: Sequence[str], extra: Sequence[str]
 def _episodes(sheet: Sheet) -> tuple[Sheet, dict[str, Any]]:
     """The rows that are steps, and the arguments of `Dataset` that make episodes of them."""
     sheet, ends = take_ends(sheet)
-    is_single = not sheet.headings.keys() & {"terminated", "terminal", "done"}
+    is_single = not says_what_terminates(sheet)
     if is_single:
         sheet = _as_single_steps(sheet)
         ends = ends._replace(last=np.ones_like(ends.last))
@@ -248,8 +304,7 @@ def _episodes(sheet: Sheet) -> tuple[Sheet, dict[str, Any]]:
     check_ends(sheet, ends, following)
     time = np.argsort(order)
     step = pd.Series(time).groupby(episode).rank().to_numpy(int)
-    before_final = (following >= 0) & ends.final[following]
-    terminated = ends.terminated | (before_final & ends.terminated[following])
+    terminated = ends.of_steps(following)
     structure = {} if is_single else {"episode": episode, "step": step, "terminated": terminated}
     structure = {name: x[~ends.final] for name, x in (structure | {"time": time}).items()}
     return sheet._replace(cells=sheet.cells[~ends.final]), structure
@@ -258,7 +313,8 @@ def _episodes(sheet: Sheet) -> tuple[Sheet, dict[str, Any]]:
 def _as_single_steps(sheet: Sheet) -> Sheet:
     remedy = (
         "Add a column 'terminated' that is true where nothing more could be earned. If the rows "
-        "are independent decisions after all, rename the column."
+        "are single decisions that share a customer or the like, give the column as `unit` "
+        "(--column unit=). If they are independent, name it in `ignore` (--ignore)."
     )
     if "truncated" in sheet.cells:
         raise ValueError(f"{sheet.origin}: {sheet.headings['truncated']!r} marks cuts. {remedy}")
@@ -280,7 +336,6 @@ def _actions(
     has_decimals = r"[.,]\d*[1-9]|[eE]-"
     if given is None and any(sheet.labels(x).str.contains(has_decimals).any() for x in numeric):
         values = sheet.numbers(*columns).T
-        warn_if_clipped(sheet.origin, values)
         return (values if len(parts) > 1 else values[:, 0]), None
     (action,), labels = indexed_labels(sheet, ["action"], "actions", given)
     return action, labels

@@ -1,7 +1,7 @@
 """What the heading of a column means, to every reader, and which row holds the headings."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, product
 from typing import Any, NamedTuple
 
@@ -84,6 +84,9 @@ _VOCABULARY = {
         fallback="run runid trial trialid session sessionid stay stayid icustayid case caseid "
         "patient patientid subject subjectid user userid customer customerid",
     ),
+    # These two are read only if the user names them.
+    "environment": _Words("environment env"),
+    "unit": _Words("unit"),
     "time": _Words(f"time {SHARED_CLOCKS}", fallback=SHARED_COUNTERS),
     "step": _Words(
         "step steps t timestep timesteps stepid stepindex stepidx stepnumber stepno episodestep "
@@ -101,7 +104,7 @@ _VOCABULARY = {
     "done": _Words("done isdone dones episodedone episodeend endsepisode episodeterminals"),
 }
 # A label may be made of several columns.
-_LABELS = ("state", "action", "next state", "episode", "config")
+_LABELS = ("state", "action", "next state", "episode", "config", "environment", "unit")
 
 
 def bare(heading: object) -> str:
@@ -111,9 +114,32 @@ def bare(heading: object) -> str:
     return re.sub(r"[\W_]", "", primed)
 
 
+def words_in(heading: object) -> list[str]:
+    """The words and numbers of a heading, in lower case, so that `pCall_2` has p, call and 2."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(heading))
+    return re.findall(r"[^\W\d_]+|\d+", spaced.casefold())
+
+
+def action_in(heading: str, labels: Sequence[str]) -> str | None:
+    """The action whose label the heading ends in."""
+    words = words_in(heading)
+    return next((x for x in labels if (own := words_in(x)) and words[-len(own) :] == own), None)
+
+
 def spellings(*columns: str) -> list[str]:
     """The bare headings that mean these columns in any table."""
     return [word for column in columns for word in _VOCABULARY[column].anywhere.split()]
+
+
+def column_of(heading: str) -> str:
+    """What a sheet calls a column that is kept by its heading, apart from any role of that name."""
+    return f"feature {heading}"
+
+
+def listed(headings: Any) -> list[str]:
+    """One heading or several, as a list."""
+    is_many = isinstance(headings, Iterable) and not isinstance(headings, str)
+    return list(map(str, headings if is_many else [headings]))
 
 
 class Header(NamedTuple):
@@ -164,6 +190,11 @@ class Wanted(NamedTuple):
             named[column] = role, [str(heading).strip() for heading in headings]
         return self._replace(named=named)
 
+    def keeping(self, headings: Iterable[str], role: str = "feature") -> "Wanted":
+        """With these columns too, each under the name that `column_of` gives it."""
+        named = {column_of(heading): (role, [heading.strip()]) for heading in headings}
+        return self._replace(named={**self.named, **named})
+
     def must_be_filled(self, column: str) -> bool:
         """A log may have a row with only a final state, and a flag may be left empty."""
         return column in ("state", *ORDER) if self.of_log else column != "terminated"
@@ -178,7 +209,8 @@ class Wanted(NamedTuple):
         in_roles = {i for role in found.keys() & _VOCABULARY for i in chain(*found[role])}
         free = [i for i in range(len(headings)) if i not in taken]
         # A feature must not hide the only column for a role, such as the customer's.
-        features = sorted(taken - in_roles)
+        kept = [column for column, (role, _) in self.named.items() if role == "feature"]
+        features = sorted({i for column in kept for i in chain(*found[column])} - in_roles)
         words = list(map(bare, headings))
         for column in [*self.required, *self.optional]:
             tiers = product((free, features), self._tiers(column))

@@ -1,36 +1,44 @@
 """The policies that a log with features is asked about, as their chances of its logged actions."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from confbound.io._cells import positions
 from confbound.io._decisions import Logged, read_logged
-from confbound.io._doubts import action_in
-from confbound.io._features import column_of, holds_numbers
+from confbound.io._features import holds_numbers
 from confbound.io._files import listing
 from confbound.io._formats import TABLE_ENDINGS, ending
-from confbound.io._headings import Names
+from confbound.io._headings import Names, action_in, column_of
 from confbound.io._rows import Table
 from confbound.io._rules import Rule, read_rule
+from confbound.offpolicy import keys_of
 
 _ROUNDED_SUM = 1.01
 
 
 def read_judged(
-    source: Table, names: Names, policies: Sequence[str], categorical: Sequence[str]
+    source: Table, names: Names, policies: Sequence[str], **options: Any
 ) -> tuple[Logged, np.ndarray]:
     """A log, and each policy's probability of each logged action, as `[rows, policies]`.
 
     A policy is a file of weights, a heading, `probability=HEADING`, `action=HEADING`, or a list of
-    `LABEL=HEADING` between commas.
+    `LABEL=HEADING` between commas. The `options` are those of `read_logged`.
     """
     rules = {name: read_rule(name) for name in policies if ending(name) in TABLE_ENDINGS}
     given = {name: _headings_in(name) for name in policies if name not in rules}
     features = [feature for rule in rules.values() for feature in rule.features]
     columns = [heading for headings in given.values() for heading in headings.values()]
     beside = dict.fromkeys(features, "feature") | dict.fromkeys(columns, "policy")
-    logged = read_logged(source, names, [], categorical=categorical, beside=beside)
+    logged = read_logged(source, names, [], beside=beside, **options)
+    for name, rule in rules.items():
+        if (rows := rule.trained_on) is not None and rows.lead(keys_of(logged.data)):
+            raise ValueError(
+                f"{name} was trained on {logged.sheet.origin}, so its first {rows.length:,} rows "
+                "cannot judge it. Go by the certificate that `improve` gave, or give a log of only "
+                "the rows that came later."
+            )
     chances = [
         _by_rule(logged, rules[x]) if x in rules else _in_columns(logged, given[x])
         for x in policies
@@ -51,7 +59,8 @@ def _by_rule(logged: Logged, rule: Rule) -> np.ndarray:
     if data.action_labels is None or set(data.action_labels).isdisjoint(rule.actions):
         raise ValueError(f"{sheet.origin} shows none of the policy's actions.")
     place = positions(data.action_labels, rule.actions)[np.asarray(data.action)]
-    return np.where(place < 0, 0, rule.probabilities(sheet)[np.arange(len(place)), place])
+    chances = rule.probabilities(sheet, new_categories=True)
+    return np.where(place < 0, 0, chances[np.arange(len(place)), place])
 
 
 def _in_columns(logged: Logged, headings: dict[str, str]) -> np.ndarray:

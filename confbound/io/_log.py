@@ -1,25 +1,26 @@
 """A `Log` from the rows of a table, or from a Minari dataset."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from confbound.io._files import PATH, FilePath, listing, shown, warn
-from confbound.io._headings import Names, Wanted, bare
-from confbound.io._log_columns import Ends, Labels, indexed_labels, read_log_sheet
+from confbound.io._headings import Names, Wanted, listed
+from confbound.io._log_columns import (
+    Ends,
+    Labels,
+    indexed_labels,
+    other_columns,
+    read_log_sheet,
+    says_what_terminates,
+)
 from confbound.io._log_order import episodes_and_order
-from confbound.io._rows import Table, read_about
+from confbound.io._rows import read_about
 from confbound.io._sheet import Sheet
 from confbound.logs import Log, with_more_labels
-
-# Replay needs neither the logger's probabilities nor a row's number.
-_HARMLESS = re.compile(
-    r"(action|logging|behaviou?r)(policy)?(log)?p(rob(s|ability)?)?|logp(robs?)?"
-    r"|propensit(y|ies)(scores?)?|pscores?|index|unnamed0|notes?"
-)
+from confbound.steps import Assume, BadRow, assumptions, how_to_assume
 
 
 def read_log(
@@ -28,12 +29,16 @@ def read_log(
     states: Labels = None,
     actions: Labels = None,
     columns: Names = None,
+    ignore: Iterable[str] = (),
+    assume: Assume = (),
 ) -> Log:
     """Reads a log from a table with a row for each step, or from a Minari dataset.
 
     The columns are state, action, and reward or cost. These are optional: next state, terminated,
     truncated, episode, time, step and config. A heading that may mean either termination or a time
     limit, such as `done`, is refused. Rows are sorted by a time that all episodes share.
+
+    The rows meet the checks of `logs.Log`, and so does every other column of the table.
 
     Args:
         source: A DataFrame, a Minari dataset with `Discrete` spaces, a file, or a folder of Parquet
@@ -44,6 +49,9 @@ def read_log(
         actions: The same for the actions.
         columns: The heading for each role that has one of its own, such as `{"episode": "bus",
             "cost": "spent"}`. A label that is made of several columns takes a list of headings.
+            The role `environment` says which of several interleaved ones each row is from.
+        ignore: The headings of columns that you know to be harmless, which are then not checked.
+        assume: What you know to be true of a log that a check has refused, as for `logs.Log`.
 
     Returns:
         A `logs.Log`. Costs become negative rewards, and set its `costs`.
@@ -57,8 +65,11 @@ def read_log(
         >>> log.action_labels, log.action.tolist()
         (('treat', 'wait'), [1, 0])
     """
+    assume = assumptions(assume)
     if isinstance(source, PATH | pd.DataFrame):
-        return _from_table(source, states, actions, columns)
+        return _from_table(
+            *read_log_sheet(source, columns, listed(ignore)), states, actions, assume
+        )
     if not hasattr(source, "iterate_episodes"):
         raise ValueError(
             "source must be the name of a file, a pandas DataFrame or a Minari dataset, not a "
@@ -66,21 +77,22 @@ def read_log(
         )
     if any(option is not None for option in (states, actions, columns)):
         raise ValueError("columns, states and actions are for tables. Minari has its own spaces.")
-    return _from_minari(source)
+    return _from_minari(source, assume)
 
 
-def _from_table(source: Table, states: Labels, actions: Labels, names: Names) -> Log:
-    sheet, ends = read_log_sheet(source, names)
-    episode, order, following = episodes_and_order(sheet, ends)
+def _from_table(
+    sheet: Sheet, ends: Ends, states: Labels, actions: Labels, assume: frozenset[str]
+) -> Log:
+    episode, order, following = episodes_and_order(
+        sheet, ends, needs_order="in-order" not in assume
+    )
     check_ends(sheet, ends, following)
-    before_final = (following >= 0) & ends.final[following]
+    before_final = ends.before_final(following)
     state, next_state, state_labels = _states(sheet, before_final, following, order, states)
-
-    # The flags of a row with a final state belong to the step that led there.
-    terminated = ends.terminated | (before_final & ends.terminated[following])
-    doubtful = ends.doubtful | (before_final & ends.doubtful[following])
-    # A replay that stops here is right whether or not the episode could have gone on.
-    next_state = np.where(doubtful, -1, next_state)
+    terminated = ends.of_steps(following)
+    if not says_what_terminates(sheet):
+        is_last = (following < 0) | before_final
+        terminated = _without_flags(sheet, episode, is_last, assume)
 
     rows = order[~ends.final[order]]
     steps = sheet._replace(cells=sheet.cells.iloc[rows])
@@ -105,13 +117,16 @@ def _from_table(source: Table, states: Labels, actions: Labels, names: Names) ->
             config_labels=config_labels,
             row_numbers=steps.cells.index.to_numpy(),
             costs=sheet.costs,
+            others=other_columns(steps),
+            assume=assume,
         )
+    except BadRow as fault:
+        raise sheet.error(fault.row, f"{fault.cause}.") from None
     except ValueError as error:
-        raise ValueError(f"{sheet.origin}: {error}{_without_episodes(sheet)}") from None
+        hint = _without_episodes(sheet) if "chain of states" in str(error) else ""
+        raise ValueError(f"{sheet.origin}: {error}{hint}") from None
     given = {"states": states, "actions": actions}
     vars(log)["inferred"] = tuple(kind for kind in given if given[kind] is None)
-    _warn_of_unused(sheet)
-    _warn_of_missing_flags(sheet, log)
     return log
 
 
@@ -164,21 +179,24 @@ def _without_episodes(sheet: Sheet) -> str:
     )
 
 
-def _warn_of_missing_flags(sheet: Sheet, log: Log) -> None:
-    if sheet.headings.keys() & {"terminated", "terminal", "done"}:
-        return
-    if log.episodes > 1:
+def _without_flags(
+    sheet: Sheet, episode: np.ndarray, is_last: np.ndarray, assume: frozenset[str]
+) -> np.ndarray:
+    """`terminated` for a table that lacks it. An episode's last row may or may not be an end."""
+    if episode.any():
         warn(
-            f"{sheet.origin}: no column is headed 'terminated', so all {log.episodes:,} episodes "
-            "are taken to be cut short, with more still to earn. If some came to an end, mark "
-            "their last rows in such a column."
+            f"{sheet.origin}: no column is headed 'terminated', so each of the "
+            f"{episode.max() + 1:,} episodes may have ended or been cut short. The certificate "
+            "allows for both, and would be tighter with such a column."
         )
-    elif not sheet.headings.keys() & {"episode", "next state"}:
-        warn(
-            f"{sheet.origin}: no column is headed 'episode', 'terminated' or 'next state', so the "
-            "rows are taken to be one unbroken trajectory. Add one of them to confirm or correct "
-            "that."
+        return np.where(is_last, np.nan, 0)
+    if not sheet.headings.keys() & {"episode", "next state"} and "unbroken" not in assume:
+        raise ValueError(
+            f"{sheet.origin}: no column is headed 'episode', 'terminated' or 'next state', so "
+            "nothing says whether one row leads to the next. Add one of them. "
+            f"{how_to_assume('unbroken')}."
         )
+    return np.zeros(len(episode))
 
 
 def with_labels_of(log: Log, policies: Sequence[FilePath], initial: FilePath | None) -> Log:
@@ -202,26 +220,27 @@ def _unseen(sheet: Sheet, column: str, known: Sequence[str]) -> tuple[str, ...]:
     return labels
 
 
-def minari_episodes(origin: str, dataset: Any) -> list[Any]:
+def minari_episodes(origin: str, dataset: Any, assume: frozenset[str]) -> list[Any]:
     """Those that are independent, in the order in which they were stored."""
     # Episodes are numbered as they were stored, and `split_dataset` shuffles those numbers.
     indices = np.unique(dataset.episode_indices)
     if not len(indices):
         raise ValueError(f"{origin} has no episodes.")
-    if len(indices) < dataset.storage.total_episodes:
-        warn(
+    if len(indices) < dataset.storage.total_episodes and "unfiltered" not in assume:
+        raise ValueError(
             f"{origin} has only {len(indices):,} of its {dataset.storage.total_episodes:,} "
-            "episodes. A certificate is void if they were chosen by what happened in them."
+            "episodes. Those that `filter_episodes` chose by their outcome cannot certify, so give "
+            f"the whole dataset. {how_to_assume('unfiltered')}."
         )
     resets = list(dataset.storage.get_episode_metadata(indices))
-    return list(dataset.iterate_episodes(indices[_independent(origin, resets)]))
+    return list(dataset.iterate_episodes(indices[_independent(origin, resets, assume)]))
 
 
-def _from_minari(dataset: Any) -> Log:
+def _from_minari(dataset: Any, assume: frozenset[str]) -> Log:
     origin = f"The Minari dataset {shown(dataset.id)}"
     states = _space_values(origin, "observation", dataset.observation_space)
     actions = _space_values(origin, "action", dataset.action_space)
-    episodes = minari_episodes(origin, dataset)
+    episodes = minari_episodes(origin, dataset, assume)
     # An episode has one more observation than it has steps.
     state = np.concatenate([episode.observations[:-1] for episode in episodes])
     next_state = np.concatenate([episode.observations[1:] for episode in episodes])
@@ -238,18 +257,21 @@ def _from_minari(dataset: Any) -> Log:
             actions=len(actions),
             state_labels=states,
             action_labels=actions,
+            assume=assume,
         )
     except ValueError as error:
         raise ValueError(f"{origin}: {error}") from None
 
 
-def _independent(origin: str, resets: list[dict[str, Any]]) -> np.ndarray:
+def _independent(origin: str, resets: list[dict[str, Any]], assume: frozenset[str]) -> np.ndarray:
     """Marks the episodes that do not repeat the random numbers of an earlier one."""
     options = [reset.get("options") or {} for reset in resets]
-    if len({str(each | {"minari_autoseed": None}) for each in options}) > 1:
-        warn(
-            f"{origin}: the episodes were reset with different options. A certificate is void if "
-            "those changed the environment, or if they chose the starts and you give no `initial`."
+    kinds = {str(each | {"minari_autoseed": None}) for each in options}
+    if len(kinds) > 1 and "independent" not in assume:
+        raise ValueError(
+            f"{origin}: the episodes were reset with different options, which may have changed the "
+            "environment or chosen their starts. Keep those that had the same options. "
+            f"{how_to_assume('independent')}."
         )
     seeds = pd.Series([reset.get("seed") for reset in resets], dtype=object)
     if (again := seeds.duplicated() & seeds.notna()).any():
@@ -276,13 +298,3 @@ def _indices(name: str, values: np.ndarray, space: range) -> np.ndarray:
     if (outside := ~np.isin(values, space)).any():
         raise ValueError(f"the {name} {values[outside][0]} is not in its space.")
     return values.astype(np.int64) - space.start
-
-
-def _warn_of_unused(sheet: Sheet) -> None:
-    suspects = [(x, cells) for x, cells in sheet.others.items() if not _HARMLESS.fullmatch(bare(x))]
-    unused = [name for name, cells in [*suspects, *sheet.unnamed.items()] if (cells != "").any()]
-    if unused:
-        warn(
-            f"{sheet.origin}: the column {listing(unused)} is not used. Whatever influenced both "
-            "the actions and their outcomes must be part of the state."
-        )

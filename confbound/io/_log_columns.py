@@ -1,6 +1,5 @@
 """The columns of a log: which there are, where they say that episodes end, and their labels."""
 
-import re
 from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import NamedTuple
@@ -9,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from confbound.io._cells import MISSING, WHOLE, cell_text, composed, numbered, ordered, tidy_cells
-from confbound.io._files import FilePath, listing, warn
+from confbound.io._files import FilePath, listing, shown
 from confbound.io._headings import AMOUNTS, ORDER, Names, Wanted, bare, spellings
 from confbound.io._rows import Table, columns_in, read_sheet
 from confbound.io._sheet import Sheet
@@ -21,7 +20,6 @@ _CLEAR = ("terminated", "truncated")
 _UNCLEAR = ("terminal", "done")
 FLAGS = _CLEAR + _UNCLEAR
 _WANTED = Wanted(_REQUIRED, _OPTIONAL + FLAGS, of_log=True, costs=True)
-NOT_INDICES = "are not their own indices"
 Labels = int | Iterable[object] | None
 
 
@@ -39,22 +37,61 @@ class Ends(NamedTuple):
     doubtful: np.ndarray
     final: np.ndarray
 
+    def before_final(self, following: np.ndarray) -> np.ndarray:
+        """Whether the next row of the episode only records its final state."""
+        return (following >= 0) & self.final[following]
+
+    def of_steps(self, following: np.ndarray) -> np.ndarray:
+        """`terminated` as a log takes it: 1, 0, or NaN where it is in doubt.
+
+        The flags of a row with a final state belong to the step that led there.
+        """
+        terminated, doubtful = (
+            flag | (self.before_final(following) & flag[following])
+            for flag in (self.terminated, self.doubtful)
+        )
+        return np.where(doubtful & ~terminated, np.nan, terminated)
+
 
 def is_log(path: FilePath, names: Names = None) -> bool:
     """Whether the headings are more like those of a log than those of a transition table."""
     wanted = _WANTED._replace(optional=(*_WANTED.optional, "probability", *AMOUNTS))
-    columns = columns_in(path, wanted.naming(names))
+    columns = columns_in(path, wanted.naming(names, ["environment"]))
     is_summary = "count" in columns or {"lower", "upper"} <= columns
     if is_summary and columns.isdisjoint(ORDER):
         return False
     return "probability" not in columns and len(columns.intersection(_REQUIRED)) >= 2
 
 
-def read_log_sheet(source: Table, names: Names) -> tuple[Sheet, Ends]:
-    sheet = read_sheet(source, _WANTED.naming(names))
+def require_known_headings(path: FilePath, names: Names) -> None:
+    """Raises if the headings do not even say what kind of table this is."""
+    if not (names or columns_in(path, Wanted(["state", "action"], ["next state"]))):
+        raise ValueError(
+            f"{shown(path)}: no column is headed 'state' or 'action'. Say which heading has each "
+            "role, as in --column action=offer --column reward=renewed. A log with features also "
+            "needs --column probability=HEADING."
+        )
+
+
+def read_log_sheet(source: Table, names: Names, ignore: Sequence[str]) -> tuple[Sheet, Ends]:
+    sheet = read_sheet(source, _WANTED.naming(names, ["environment"]).keeping(ignore, "ignore"))
     if not sheet.headings.keys() & ORDER:
         _refuse_summaries(sheet)
     return take_ends(_without_placeholders(sheet))
+
+
+def other_columns(sheet: Sheet) -> dict[str, np.ndarray]:
+    """The columns that have no role, for the rows that the sheet still has."""
+    unnamed = [(f"column {number}", cells) for number, cells in sheet.unnamed.items()]
+    columns = {}
+    for heading, cells in [*sheet.others.items(), *unnamed]:
+        name = str(heading) if heading not in columns else f"{heading} (again)"
+        columns[name] = cells.loc[sheet.cells.index].to_numpy()
+    return columns
+
+
+def says_what_terminates(sheet: Sheet) -> bool:
+    return bool(sheet.headings.keys() & {"terminated", *_UNCLEAR})
 
 
 def without_column(sheet: Sheet, column: str) -> Sheet:
@@ -143,7 +180,6 @@ def indexed_labels(
     if given is None:
         labels = ordered(sorted(set(found) - {""}))
         sheet.warn_of_lookalikes(kind, labels)
-        _warn_of_skipped_numbers(sheet, kind, labels)
     else:
         labels = _given_labels(kind, given)
     index = {label: i for i, label in enumerate(_normalised(labels))} | {"": -1}
@@ -196,16 +232,3 @@ def _given_labels(kind: str, given: int | Iterable[object]) -> tuple[str, ...]:
     if "" in labels or len(set(_normalised(labels))) < len(labels):
         raise ValueError(f"{kind} must be distinct labels, none empty, not {listing(labels)}.")
     return labels
-
-
-def _warn_of_skipped_numbers(sheet: Sheet, kind: str, labels: Sequence[str]) -> None:
-    """A log often misses some of an environment's numbers, which shifts the later ones."""
-    if kind == "configurations" or not all(re.fullmatch("[0-9]{1,9}", label) for label in labels):
-        return
-    numbers = np.array(labels, int)
-    if (np.diff(numbers) > 1).any() and (np.diff(numbers) == 1).any():
-        warn(
-            f"{sheet.origin}: some numbers never occur, so the {kind} {NOT_INDICES}. Arrays "
-            f"follow the log's labels. To keep the numbers, give the reader `{kind}`, how many "
-            "there are."
-        )

@@ -8,13 +8,15 @@ import numpy as np
 import pandas as pd
 
 from confbound.io._cells import comparable_form
-from confbound.io._files import warn
 from confbound.io._headings import SHARED_CLOCKS, SHARED_COUNTERS
 from confbound.io._log_columns import Ends
 from confbound.io._sheet import Sheet
+from confbound.steps import how_to_assume
 
 _FIRST_STEPS = (0, 1)
 _LIKE_A_DATE = re.compile(r"\d[-/:]\d|\d\.\d+\.\d|\dT\d|[A-Za-z]{3}")
+# How pandas writes a length of time.
+_DURATION = re.compile(r"-?\d+ days?\b")
 _DAY_AND_MONTH = r"^(\d\d?)[-./](\d\d?)[-./](\d{4})"
 _MONTH_AND_YEAR = r"(?i)(?=.*\d{4}).*(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 
@@ -35,7 +37,7 @@ class Clock(NamedTuple):
 def episodes_and_order(
     sheet: Sheet, ends: Ends, *, needs_order: bool = True
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Where the rows belong. With `needs_order`, doubt of the episodes' order gets a warning.
+    """Where the rows belong. With `needs_order`, doubt of the episodes' order is an error.
 
     Returns:
         Each row's episode, numbered from 0. The rows' positions, earliest first. For each row, the
@@ -44,7 +46,11 @@ def episodes_and_order(
     # The time comes last, since it has the last word.
     clocks = [_read_clock(sheet, column) for column in ("step", "time") if column in sheet.cells]
     if "episode" in sheet.cells:
-        episode = pd.factorize(sheet.cells["episode"])[0]
+        # Each of several environments may count its own episodes.
+        names = sheet.cells[sheet.cells.columns.intersection(["episode", "environment"])]
+        episode = names.groupby(list(names), sort=False).ngroup().to_numpy()
+    elif "environment" in sheet.cells:
+        episode = _episodes_of_environments(sheet, ends)
     else:
         episode = _unnamed_episodes(sheet, clocks, ends)
     order = np.arange(len(episode))
@@ -62,11 +68,21 @@ def episodes_and_order(
         _check_no_gaps(sheet, clock, episode, steps)
     _check_ties(sheet, clocks, episode, steps)
     if needs_order and not has_shared_clock:
-        _warn_if_rearranged(sheet, episode, order)
+        _refuse_if_rearranged(sheet, episode, order)
     goes_on = np.diff(episode[by_episode]) == 0
     following = np.full(len(order), -1)
     following[by_episode[:-1][goes_on]] = by_episode[1:][goes_on]
     return episode, order, following
+
+
+def _episodes_of_environments(sheet: Sheet, ends: Ends) -> np.ndarray:
+    """Each environment's rows are in order, and its flags divide them into episodes."""
+    environment = pd.factorize(sheet.cells["environment"])[0]
+    order = np.argsort(environment, kind="stable")
+    is_its_last = np.append(np.diff(environment[order]) != 0, True)
+    episode = np.empty_like(order)
+    episode[order] = _numbered(ends.last[order] | is_its_last, ends.final[order])
+    return pd.factorize(episode)[0]
 
 
 def _unnamed_episodes(sheet: Sheet, clocks: list[Clock], ends: Ends) -> np.ndarray:
@@ -188,23 +204,22 @@ def _check_ties(sheet: Sheet, clocks: list[Clock], episode: np.ndarray, steps: n
         )
 
 
-def _warn_if_rearranged(sheet: Sheet, episode: np.ndarray, order: np.ndarray) -> None:
+def _refuse_if_rearranged(sheet: Sheet, episode: np.ndarray, order: np.ndarray) -> None:
     if sheet.in_parts:
-        warn(
-            f"{sheet.origin}: the parts are taken in the order of their names, which must be that "
-            "in which the rows happened. If it is not, add a column 'timestamp'."
-        )
+        sign = "the parts are taken in the order of their names, which need not be that of time"
     elif (np.diff(order) < 0).any() or _numbers_are_shuffled(sheet, episode):
-        warn(
-            f"{sheet.origin}: the steps or the episodes are not listed in the order of their "
-            "numbers. The episodes are taken in the order of the rows, which must be that of "
-            "their starts. If it is not, sort the rows, or add a column 'timestamp'."
-        )
+        sign = "the steps or the episodes are not listed in the order of their numbers"
+    else:
+        return
+    raise ValueError(
+        f"{sheet.origin}: {sign}. Episodes must be listed in the order of their starts, so sort "
+        f"the rows, or add a column 'timestamp'. {how_to_assume('in-order')}."
+    )
 
 
 def _numbers_are_shuffled(sheet: Sheet, episode: np.ndarray) -> bool:
     """Whether the episodes are named by consecutive numbers, which come in another order."""
-    if "episode" not in sheet.cells:
+    if "episode" not in sheet.cells or "environment" in sheet.cells:
         return False
     names = sheet.cells["episode"][~pd.Index(episode).duplicated()]
     numbers = pd.to_numeric(names, errors="coerce")
@@ -214,16 +229,25 @@ def _numbers_are_shuffled(sheet: Sheet, episode: np.ndarray) -> bool:
 def _read_clock(sheet: Sheet, column: str) -> Clock:
     heading = sheet.headings[column]
     first = sheet.cells[column].iloc[0]
-    if isinstance(first, str) and _LIKE_A_DATE.search(first):
+    if isinstance(first, str) and _DURATION.match(first):
+        values, whole = _read_seconds(sheet, column), False
+    elif isinstance(first, str) and _LIKE_A_DATE.search(first):
         return Clock(heading, _read_dates(sheet, column), "date")
-    values = sheet.numbers(column)[0]
-    whole = (values == np.floor(values)).all()
-    if len(pd.unique(values)) < sheet.cells[column].nunique():
-        values = np.array(list(map(_with_all_digits, sheet.labels(column), values)))
+    else:
+        values = sheet.numbers(column)[0]
+        whole = (values == np.floor(values)).all()
+        if len(pd.unique(values)) < sheet.cells[column].nunique():
+            values = np.array(list(map(_with_all_digits, sheet.labels(column), values)))
     if sheet.words[column] in f"{SHARED_CLOCKS} {SHARED_COUNTERS}".split():
         return Clock(heading, values, "shared")
     counts_steps = column == "step" and whole
     return Clock(heading, values, "step" if counts_steps else "time")
+
+
+def _read_seconds(sheet: Sheet, column: str) -> np.ndarray:
+    durations = pd.to_timedelta(sheet.labels(column), errors="coerce")
+    sheet.refuse(durations.isna(), f"the {column} is not a length of time, as the first one is.")
+    return (durations / pd.Timedelta(seconds=1)).to_numpy(float)
 
 
 def _with_all_digits(cell: str, rounded: float) -> Decimal:

@@ -16,9 +16,11 @@ from confbound.io._rows import read_about
 from confbound.io._sheet import Sheet
 from confbound.io._source import real_array
 from confbound.io._sums import distributions
+from confbound.io._training import TRAINED_ON, take_training_rows
 from confbound.logs import Log
 from confbound.model import Problem, absorbing_policy, check_policy, live_states
 from confbound.numerics import SUM_TOLERANCE, as_array, by_label, refuse_if_like_labels
+from confbound.steps import mark_trained, training_rows_of
 
 _POLICY = Wanted(["state", "action"], ["probability"])
 
@@ -78,7 +80,8 @@ def write_policy(path: FilePath, problem: Problem | Log, policy: Any) -> None:
     """Writes a policy as a table that `read_policy` reads back exactly.
 
     Each positive probability gets a row. A label that a spreadsheet would run as a formula is
-    written behind an apostrophe. A failure leaves any old file intact.
+    written behind an apostrophe. A failure leaves any old file intact. A policy from
+    `logs.improve` gets a column `trained on`, so that it is never judged by the rows that chose it.
 
     Args:
         path: The file is CSV, unless its name ends in .tsv, .gz, .xlsx or .parquet.
@@ -101,6 +104,7 @@ def write_policy(path: FilePath, problem: Problem | Log, policy: Any) -> None:
     """
     if not isinstance(problem, Log):
         _support.require_problem(problem)
+    trained_on = training_rows_of(policy)
     policy = by_label("policy", policy, problem.state_labels, problem.action_labels)
     if isinstance(problem, Log):
         policy = _checked_log_policy(policy, problem)
@@ -109,7 +113,9 @@ def write_policy(path: FilePath, problem: Problem | Log, policy: Any) -> None:
     states = [escaped(label) for label in problem.state_labels]
     actions = [escaped(label) for label in problem.action_labels]
     rows = [(states[s], actions[a], float(policy[s, a])) for s, a in np.argwhere(policy > 0)]
-    write_table(path, [("state", "action", "probability"), *rows])
+    notes = [str(rows) for rows in trained_on]
+    headings = "state", "action", "probability", *[TRAINED_ON] * len(notes)
+    write_table(path, [headings, *((*row, *notes) for row in rows)])
 
 
 def as_probabilities(policy: Any, actions: Sequence[str], *states: int) -> np.ndarray:
@@ -197,7 +203,7 @@ def _completed(policy: np.ndarray, problem: Problem, origin: str) -> np.ndarray:
 
 def _read_log_policy(path: FilePath, log: Log) -> np.ndarray:
     """A state that no row leaves may be left out, since no choice counts there. It is uniform."""
-    sheet = read_about(path, log.state_labels, _POLICY)
+    sheet, trained_on = take_training_rows(read_about(path, log.state_labels, _POLICY))
     sheet.warn_of_unused()
     state, states = _indexed(sheet, "state", log.state_labels)
     action, actions = _indexed(sheet, "action", log.action_labels)
@@ -217,7 +223,10 @@ def _read_log_policy(path: FilePath, log: Log) -> np.ndarray:
             f"{sheet.origin}: the log never shows the state {listing(skipped)}, so what the "
             "policy does there is not read."
         )
-    return np.where(listed[:, None], policy, 1 / log.actions)
+    policy = np.where(listed[:, None], policy, 1 / log.actions)
+    if trained_on is not None:
+        mark_trained(policy, trained_on)
+    return policy
 
 
 def _indexed(sheet: Sheet, column: str, known: Sequence[str]) -> tuple[np.ndarray, tuple[str, ...]]:

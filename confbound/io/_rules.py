@@ -7,15 +7,19 @@ import numpy as np
 import pandas as pd
 import scipy
 
-from confbound.io._cells import escaped, unescaped
-from confbound.io._features import Input, column_of, encoded, with_features
+from confbound.io._cells import as_text, escaped, unescaped
+from confbound.io._features import Input, encoded
 from confbound.io._files import FilePath
-from confbound.io._formats import write_table
-from confbound.io._headings import Wanted
+from confbound.io._formats import PARQUET, ending, read_parquet, write_table
+from confbound.io._headings import Wanted, column_of
 from confbound.io._rows import Table, read_sheet
 from confbound.io._sheet import Sheet
+from confbound.io._training import TRAINED_ON, take_training_rows
+from confbound.steps import TrainingRows
 
 _HEADINGS = "layer", "unit", "input", "category", "weight"
+# Every row says how many there are, so that a file that was cut off anywhere shows it.
+_COUNT = "weights in all"
 
 
 class Rule(NamedTuple):
@@ -24,20 +28,21 @@ class Rule(NamedTuple):
     inputs: Sequence[Input]
     actions: Sequence[str]
     layers: Sequence[tuple[np.ndarray, np.ndarray]]
+    trained_on: TrainingRows | None = None
 
     @property
     def features(self) -> list[str]:
         return list(dict.fromkeys(each.feature for each in self.inputs))
 
-    def probabilities(self, sheet: Sheet) -> np.ndarray:
-        units = encoded(sheet, self.inputs)[0]
+    def probabilities(self, sheet: Sheet, *, new_categories: bool) -> np.ndarray:
+        units = encoded(sheet, self.inputs, new_categories=new_categories)[0]
         for weights, biases in self.layers[:-1]:
             units = np.tanh(units @ weights + biases)
         weights, biases = self.layers[-1]
         return scipy.special.softmax(units @ weights + biases, axis=1)
 
 
-def apply_policy(path: FilePath, rows: Table) -> pd.DataFrame:
+def apply_policy(path: FilePath, rows: Table, *, new_categories: bool = False) -> pd.DataFrame:
     """Applies a policy that `confbound improve --features ... --output` wrote to new rows.
 
     The file has a row for each weight. A unit's score is the sum of its weights times their inputs,
@@ -47,6 +52,8 @@ def apply_policy(path: FilePath, rows: Table) -> pd.DataFrame:
     Args:
         path: The policy's file.
         rows: A DataFrame or a file with the columns of its features.
+        new_categories: Whether a category that the policy does not know counts for nothing. By
+            default it is an error, since it may be a known one that is spelt in another way.
 
     Returns:
         A DataFrame with each row's probability of each action. Draw the action from those, and log
@@ -63,35 +70,52 @@ def apply_policy(path: FilePath, rows: Table) -> pd.DataFrame:
         1  0.73   0.27
     """
     rule = read_rule(path)
-    sheet = read_sheet(rows, with_features(Wanted([], of_log=True), rule.features))
-    # A sheet numbers its rows as a spreadsheet would, with the headings first.
+    if not isinstance(rows, pd.DataFrame) and ending(rows) == PARQUET:
+        rows = read_parquet(rows)
+    index = None
+    if isinstance(rows, pd.DataFrame):
+        # With a number in front, no row can pass for a blank line, a comment or a second header.
+        index, rows = rows.index, rows.copy(deep=False)
+        rows.insert(0, "(row number)", range(len(rows)))
+    sheet = read_sheet(rows, Wanted([], of_log=True).keeping(rule.features))
     numbers = sheet.others.index
-    index = rows.index[numbers - 2] if isinstance(rows, pd.DataFrame) else None
+    if len(sheet.cells.columns) == 1 and sheet.others.columns.empty:
+        _refuse_gaps(sheet)
     sheet = sheet._replace(cells=sheet.cells.reindex(numbers))
-    return pd.DataFrame(rule.probabilities(sheet), index, list(rule.actions))
+    chances = rule.probabilities(sheet, new_categories=new_categories)
+    return pd.DataFrame(chances, index, list(rule.actions))
 
 
-def write_rule(
-    path: FilePath,
-    inputs: Sequence[Input],
-    actions: Sequence[str],
-    layers: Sequence[tuple[np.ndarray, np.ndarray]],
-) -> None:
-    rows: list[Sequence[object]] = [_HEADINGS]
-    for number, (weights, biases) in enumerate(layers, 1):
-        is_last = number == len(layers)
-        units = actions if is_last else [f"h{i + 1}" for i in range(len(biases))]
+def _refuse_gaps(sheet: Sheet) -> None:
+    """In a file of one column, a missing value cannot be told from a blank line."""
+    numbers = sheet.cells.index.to_numpy()
+    for row in numbers[:-1][np.diff(numbers) > 1].tolist():
+        raise sheet.error(
+            row + 1,
+            "this may be a blank line or a missing value. Delete it, or give the rows as a "
+            "DataFrame.",
+        )
+
+
+def write_rule(path: FilePath, rule: Rule) -> None:
+    inputs, rows = rule.inputs, []
+    for number, (weights, biases) in enumerate(rule.layers, 1):
+        is_last = number == len(rule.layers)
+        units = rule.actions if is_last else [f"h{i + 1}" for i in range(len(biases))]
         for unit, own, bias in zip(units, weights.T.tolist(), biases.tolist(), strict=True):
             rows.append([number, escaped(unit), "", "", bias])
             for (feature, category), weight in zip(inputs, own, strict=True):
                 category = "" if category is None else escaped(category)
                 rows.append([number, escaped(unit), escaped(feature), category, weight])
         inputs = list(map(Input, units))
-    write_table(path, rows)
+    notes = [str(rule.trained_on or ""), len(rows)]
+    write_table(path, [(*_HEADINGS, TRAINED_ON, _COUNT), *(row + notes for row in rows)])
 
 
 def read_rule(path: FilePath) -> Rule:
-    sheet = read_sheet(path, with_features(Wanted([], of_log=True), _HEADINGS))
+    sheet, trained_on = take_training_rows(
+        read_sheet(path, Wanted([], of_log=True).keeping(_HEADINGS))
+    )
     layer, weight = sheet.numbers(column_of("layer"), column_of("weight"))
     unit, feature, category = (sheet.labels(column_of(x)).map(unescaped) for x in _HEADINGS[1:4])
     source = pd.Series(list(map(Input, feature, [x or None for x in category])), unit.index)
@@ -111,4 +135,20 @@ def read_rule(path: FilePath) -> Rule:
             weights[places[each], units.index(name)] = value
         layers.append((weights[1:], weights[0]))
         inputs = list(map(Input, units))
-    return Rule(first, units, layers)
+    _check_complete(sheet, units)
+    return Rule(first, units, layers, trained_on)
+
+
+def _check_complete(sheet: Sheet, actions: Sequence[str]) -> None:
+    if _COUNT in sheet.others:
+        is_complete = (as_text(sheet.others[_COUNT]) == str(len(sheet.cells))).all()
+        remedy = f" If you edited it, delete the column {_COUNT!r}."
+    else:
+        # Without a count, only the last layer can show it, by having one action or hidden units.
+        hidden = [f"h{i + 1}" for i in range(len(actions))]
+        is_complete, remedy = len(actions) > 1 and list(actions) != hidden, ""
+    if not is_complete:
+        raise ValueError(
+            f"{sheet.origin}: some of the policy's weights are missing, so the file seems to have "
+            f"been cut off. Copy it again.{remedy}"
+        )

@@ -4,7 +4,6 @@ Only the certificate is a guarantee.
 """
 
 import dataclasses
-import warnings
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxtyping import PRNGKeyArray
 
 from confbound.logs._fitted import Fitted, Return, bootstrap, outcomes
-from confbound.logs._log import Log
+from confbound.logs._log import Log, repeated
 from confbound.logs._replay import (
     LOWER_END,
     NOWHERE,
@@ -31,6 +30,7 @@ from confbound.logs._setting import (
     as_weights,
     behaviour,
     checked_setting,
+    refuse_training_rows,
 )
 from confbound.numerics import Certificate
 from confbound.statistics import grid_margin, looks
@@ -123,7 +123,8 @@ def certify(
         current_config: The same for `current`.
         train_rows: How many leading rows may have helped to choose `policy` and `current`. It
             must have been fixed before any were seen. Nothing else that you pass may depend on any
-            row, and nothing on a later one.
+            row, and nothing on a later one. A policy from `improve`, or from a file that it was
+            written to, is refused if it was chosen on more rows of this log.
         progress: Called now and then with an activity and the share of it that is done.
 
     Returns:
@@ -140,10 +141,9 @@ def certify(
         >>> bool(0.3 < found.lower < 0.5 < found.upper)
         True
     """
-    setting = checked_setting(
-        log, key, discount, return_range, current, current_config, initial, confidence, progress
-    )
-    candidate, rows = _question(setting, policy, config, train_rows)
+    options = current, current_config, initial, confidence, progress
+    setting = checked_setting(log, key, discount, return_range, *options)
+    candidate, rows = _question(setting, policy, current, config, train_rows)
     return held_out(setting, candidate, rows).certificate(setting)
 
 
@@ -206,16 +206,18 @@ def _asked(
     log: Log, policy: Any, key: Any, config: Any = None, train_rows: Any = 0, **options: Any
 ) -> tuple[Setting, Behaviour, range]:
     setting = checked_setting(log, key, **options)
-    return setting, *_question(setting, policy, config, train_rows)
+    return setting, *_question(setting, policy, options.get("current"), config, train_rows)
 
 
 def _question(
-    setting: Setting, policy: Any, config: Any, train_rows: Any
+    setting: Setting, policy: Any, current: Any, config: Any, train_rows: Any
 ) -> tuple[Behaviour, range]:
     check_return_range(setting)
     log = setting.log
     candidate = behaviour(as_policy(log, "policy", policy), as_weights(log, "config", config))
-    return candidate, range(as_train_rows(log, train_rows), len(log))
+    train_rows = as_train_rows(log, train_rows)
+    refuse_training_rows(log, train_rows, policy=policy, current=current)
+    return candidate, range(train_rows, len(log))
 
 
 def diagnosis(setting: Setting, candidate: Behaviour, rows: range) -> Diagnosis:
@@ -225,7 +227,7 @@ def diagnosis(setting: Setting, candidate: Behaviour, rows: range) -> Diagnosis:
     old = model.evaluate(setting.current)
     new = model.evaluate(candidate)
     needed = None
-    if certificate.lower <= 0 <= certificate.upper:
+    if certificate.applies and certificate.lower <= 0 <= certificate.upper:
         multiple = multiple_needed(setting, candidate, rows, evidence, old, new)
         if multiple is not None:
             needed = int(float(f"{rows.start + multiple * len(rows):.2g}"))
@@ -288,31 +290,12 @@ def multiple_needed(
     for copies in _COPIES:
         if multiple <= copies or copies * len(rows) > _MOST_COPIED_ROWS:
             break
-        longer = setting._replace(log=_repeated(setting.log, rows, copies))
+        longer = setting._replace(log=repeated(setting.log, rows, copies))
         evidence = held_out(longer, candidate, range(len(longer.log)))
         if evidence.lower(longer) > 0 if better else evidence.upper(longer) < 0:
             return copies * 0.7
         multiple = copies * _extrapolated(longer, evidence, old_mean, new_mean)
     return multiple if multiple <= _MULTIPLES[-1] else None
-
-
-def _repeated(log: Log, rows: range, copies: int) -> Log:
-    chosen = np.tile(rows, copies)
-    episode = log.episode[chosen] + np.arange(copies).repeat(len(rows)) * log.episodes
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        return Log(
-            log.state[chosen],
-            log.action[chosen],
-            log.reward[chosen],
-            log.next_state[chosen],
-            log.terminated[chosen],
-            episode,
-            states=log.states,
-            actions=log.actions,
-            config=log.config[chosen],
-            config_labels=log.config_labels,
-            row_numbers=log.row_numbers[chosen],
-        )
 
 
 def _extrapolated(setting: Setting, evidence: Evidence, old: float, new: float) -> float:

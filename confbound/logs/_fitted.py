@@ -62,7 +62,8 @@ def outcomes(setting: Setting, rows: range) -> Outcomes:
     log = setting.log
     part = slice(rows.start, rows.stop)
     seen, choice = np.unique(choices(log, part), return_inverse=True)
-    next_state = np.where(log.known_from[part] < rows.stop, log.next_state[part], UNKNOWN)
+    is_known = (log.known_from[part] < rows.stop) & ~log.may_have_ended[part]
+    next_state = np.where(is_known, log.next_state[part], UNKNOWN)
     after = np.where(log.terminated[part], log.states, next_state) + 1
     transition = np.unique(choice * (log.states + 2) + after, return_inverse=True)[1]
     payment = np.unique(log.reward[part], return_inverse=True)[1]

@@ -15,7 +15,7 @@ from jaxtyping import Float, PRNGKeyArray
 
 from confbound.logs._certify import Diagnosis, diagnosis
 from confbound.logs._fitted import Fitted, outcomes
-from confbound.logs._log import Log
+from confbound.logs._log import Log, keys_of
 from confbound.logs._replay import check_return_range, current_episodes, gather
 from confbound.logs._setting import (
     Progress,
@@ -24,9 +24,11 @@ from confbound.logs._setting import (
     as_weights,
     behaviour,
     checked_setting,
+    refuse_training_rows,
 )
 from confbound.numerics import Certificate
 from confbound.search import Verdict, search, search_sizes
+from confbound.steps import TrainingRows, mark_trained
 
 _MULTIPLES = 2.0 ** np.arange(1, 12, 0.5)
 # The search over them ends after so many proposals in a row that replay no better.
@@ -126,6 +128,7 @@ def improve(
         setting = setting._replace(failure=setting.failure / len(CUTS))
     else:
         cut = as_train_rows(log, train_rows, least=1)
+    refuse_training_rows(log, cut, current=current)
 
     def propose(point: None, negligible: float) -> list[Candidate]:
         return [_best_candidate(setting, cut, weights)]
@@ -133,6 +136,7 @@ def improve(
     def judge(point: None, candidate: Candidate, negligible: float) -> Verdict:
         policy, config, _ = candidate
         judged = diagnosis(setting, behaviour(policy, config), range(cut, len(log)))
+        mark_trained(policy, TrainingRows.of(keys_of(log, cut)))
         proposal = Proposal(policy, config, cut, judged)
         return Verdict(proposal, judged.certificate, float(judged.certificate.lower), is_final=True)
 

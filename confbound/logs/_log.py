@@ -8,8 +8,21 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from confbound.logs._checks import Columns, check_resets, warn_if_sorted
+from confbound.logs._columns import Columns
 from confbound.numerics import as_labels, positive_integer
+from confbound.steps import (
+    ASSUMPTIONS,
+    Assume,
+    Steps,
+    arrange,
+    as_columns,
+    assumptions,
+    check_episodes,
+    check_markov,
+    next_in_group,
+    none_of,
+    row_keys,
+)
 
 UNKNOWN = -1
 # A policy is a dense table with an entry for each state, action and configuration.
@@ -22,7 +35,8 @@ class Log:
 
     Episodes may be interleaved. Listing them whole is valid only in the order of their starts, and
     only if none was influenced by one that is listed later. Never sort or filter them by outcome.
-    Every row must be a step: rows that look like an environment's automatic resets are refused.
+    Every row must be a step. The rows are checked for signs of these faults, and of a state that
+    is not Markov. An error then names the cause, and what to `assume` if the log is sound.
 
     Args:
         state: Indices from 0.
@@ -31,7 +45,8 @@ class Log:
         next_state: The state after the step. Where it is -1, or throughout if it is None, it is
             taken from the episode's following row, if there is one.
         terminated: Whether nothing can be earned after this step. A time limit is no termination:
-            an episode whose last row is not `terminated` was cut short.
+            an episode whose last row is not `terminated` was cut short. Where you do not know
+            which of the two it was, give NaN, and both are allowed for.
         episode: Which episode the step belongs to, by any name. With None, the log is one
             trajectory, which starts afresh after each termination.
         states: How many states there are.
@@ -42,10 +57,15 @@ class Log:
         config_labels: The same for the configurations.
         row_numbers: What messages call each row, such as its line in a file. By default its index.
         costs: Whether to report returns as costs. `reward` is minus those costs.
+        others: Whatever else was logged, as a DataFrame or a dict of columns. They are only
+            checked, for one that ties episodes together or that the state should have included.
+        assume: What you know to be true of a log that a check has refused. The error gives the
+            name, such as `"in-order"`.
 
     Attributes:
         episode: Numbered from 0, in the order of their starts.
         step: How many rows of the same episode come before each row.
+        may_have_ended: Whether the row is an episode's last, and `terminated` was given as NaN.
         known_from: The index of the row that first shows each `next_state`.
         configs: How many configurations there are.
 
@@ -64,6 +84,7 @@ class Log:
     reward: Float[np.ndarray, " rows"]
     next_state: Int[np.ndarray, " rows"]
     terminated: Bool[np.ndarray, " rows"]
+    may_have_ended: Bool[np.ndarray, " rows"]
     episode: Int[np.ndarray, " rows"]
     step: Int[np.ndarray, " rows"]
     known_from: Int[np.ndarray, " rows"]
@@ -94,6 +115,8 @@ class Log:
         config_labels: Iterable[object] | None = None,
         row_numbers: Any = None,
         costs: bool = False,
+        others: Any = None,
+        assume: Assume = (),
     ) -> None:
         states = positive_integer("states", states)
         actions = positive_integer("actions", actions)
@@ -105,9 +128,12 @@ class Log:
         configs = len(config_labels) if config_labels else int(config.max()) + 1
         _refuse_large_tables(states, actions, configs)
 
-        terminated = columns.flags("terminated", terminated)
+        terminated, is_unknown = columns.ends(terminated)
         episode = columns.episodes(episode, terminated)
-        following, step = _links(episode)
+        order, counted, faults = arrange(episode, None, terminated)
+        none_of(faults, columns.row_numbers[order])
+        step, following = np.empty_like(counted), next_in_group(episode)
+        step[order] = counted
         state = columns.indices("state", state, states)
         next_state = np.full_like(state, UNKNOWN) if next_state is None else next_state
         next_state = columns.indices("next_state", next_state, states, least=UNKNOWN)
@@ -119,6 +145,7 @@ class Log:
             "next_state": np.where(implied, state[following], next_state),
             "known_from": np.where(implied, following, np.arange(len(state), dtype="int32")),
             "terminated": terminated,
+            "may_have_ended": is_unknown & (following < 0),
             "episode": episode,
             "step": step,
             "config": config,
@@ -132,16 +159,19 @@ class Log:
             actions=actions,
             configs=configs,
             costs=bool(costs),
+            _assume=assumptions(assume),
             state_labels=as_labels("state_labels", state_labels, states),
             action_labels=as_labels("action_labels", action_labels, actions),
             config_labels=as_labels("config_labels", config_labels or None, configs),
         )
         _check_chain(self, following)
-        check_resets(self, choices(self), following)
-        warn_if_sorted(self.episode, self.reward, self.terminated)
+        steps = steps_of(self, others)
+        check_episodes(steps)
+        check_markov(steps)
 
     # Of "states" and "actions", those that a reader found and sorted, since none were given.
     inferred = ()
+    _assume = frozenset[str]()
 
     def __len__(self) -> int:
         return len(self.state)
@@ -167,6 +197,51 @@ def choices(log: Log, rows: slice = slice(None)) -> Int[np.ndarray, " rows"]:
     return (log.state[rows] * log.actions + log.action[rows]) * log.configs + log.config[rows]
 
 
+def steps_of(log: Log, others: Any = None) -> Steps:
+    """The log as the record that its checks read."""
+    return Steps(
+        episode=log.episode,
+        step=log.step,
+        state=log.state,
+        choice=choices(log),
+        action=log.action * log.configs + log.config,
+        reward=log.reward,
+        terminated=log.terminated,
+        next_state=log.next_state,
+        row_numbers=log.row_numbers,
+        features={"the state": log.state},
+        others=as_columns(others, len(log)),
+        is_markov=True,
+        assume=log._assume,
+    )
+
+
+def keys_of(log: Log, rows: int) -> Float[np.ndarray, " rows"]:
+    """The numbers by which the log's leading rows are recognised as a policy's training rows."""
+    columns = (log.state, log.state_labels), (log.action, log.action_labels), (log.reward, None)
+    return row_keys(*((values[:rows], labels) for values, labels in columns))
+
+
+def repeated(log: Log, rows: range, copies: int) -> Log:
+    """These rows, listed so many times over as new episodes. It serves only for forecasts."""
+    chosen = np.tile(rows, copies)
+    episode = log.episode[chosen] + np.arange(copies).repeat(len(rows)) * log.episodes
+    return Log(
+        log.state[chosen],
+        log.action[chosen],
+        log.reward[chosen],
+        log.next_state[chosen],
+        np.where(log.may_have_ended, np.nan, log.terminated)[chosen],
+        episode,
+        states=log.states,
+        actions=log.actions,
+        config=log.config[chosen],
+        config_labels=log.config_labels,
+        row_numbers=log.row_numbers[chosen],
+        assume=ASSUMPTIONS,
+    )
+
+
 def with_more_labels(log: Log, states: tuple[str, ...], actions: tuple[str, ...]) -> Log:
     """The same rows, under labels that begin with the log's own."""
     _refuse_large_tables(len(states), len(actions), log.configs)
@@ -184,32 +259,13 @@ def _refuse_large_tables(states: int, actions: int, configs: int) -> None:
         )
 
 
-def _links(episode: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each row, the next one of its episode or -1, and its place in the episode."""
-    order = np.argsort(episode, kind="stable").astype("int32")
-    lengths = np.bincount(episode)
-    ends = lengths.cumsum()
-    following = np.empty_like(order)
-    following[order] = np.roll(order, -1)
-    following[order[ends - 1]] = -1
-    step = np.empty_like(order)
-    step[order] = np.arange(len(order)) - np.repeat(ends - lengths, lengths)
-    return following, step
-
-
 def _check_chain(log: Log, following: np.ndarray) -> None:
     continued = following >= 0
-    broken = continued & (log.terminated | (log.next_state != log.state[following]))
+    broken = continued & (log.next_state != log.state[following])
     if not broken.any():
         return
     row = broken.argmax()
     here, there = log.row_numbers[[row, following[row]]]
-    if log.terminated[row]:
-        raise ValueError(
-            f"Row {here} terminates its episode, but row {there} is in the same one. Give each "
-            "episode a name of its own, and leave out any row that only records the final state "
-            "or a reset."
-        )
     reached = log.state_labels[log.next_state[row]]
     resumed = log.state_labels[log.state[following[row]]]
     raise ValueError(

@@ -21,7 +21,7 @@ from jaxtyping import Float, Int
 
 from confbound.logs._log import UNKNOWN, choices
 from confbound.logs._setting import Behaviour, Setting
-from confbound.numerics import Certificate, between_floats
+from confbound.numerics import Certificate, between_floats, widened
 from confbound.statistics import running_lower_bound
 
 NOWHERE = -1
@@ -70,8 +70,10 @@ class Episodes(NamedTuple):
         least, greatest = setting.least, setting.greatest
         # No part of a return is larger than twice the range.
         rounding = 8 * (self.most_steps + 8) * np.finfo(float).eps * max(-least, greatest)
-        lower = self.earned + self.weight * least - rounding
-        upper = self.earned + self.weight * greatest + rounding
+        # An episode that may have terminated may have nothing left to earn, whatever the range.
+        left = [least, greatest] + [0] * setting.log.may_have_ended.any().item()
+        lower = self.earned + self.weight * min(left) - rounding
+        upper = self.earned + self.weight * max(left) + rounding
         return Ends(lower.clip(least, greatest), upper.clip(least, greatest))
 
     def break_range(self, setting: Setting) -> np.ndarray:
@@ -246,7 +248,7 @@ class _Replay:
                 (log.state[chunk] if self.by_state else choices(log, chunk)).tolist(),
                 log.reward[chunk].tolist(),
                 log.terminated[chunk].tolist(),
-                log.next_state[chunk].tolist(),
+                np.where(log.may_have_ended[chunk], UNKNOWN, log.next_state[chunk]).tolist(),
                 log.known_from[chunk].tolist(),
                 strict=True,
             )
@@ -359,7 +361,9 @@ class Evidence(NamedTuple):
         return -max(sum(term.negated().lower(failure) for term in way) for way in ways)
 
     def certificate(self, setting: Setting) -> Certificate:
-        return between_floats(self.lower(setting), self.upper(setting), "statistical")
+        lower, upper = self.lower(setting), self.upper(setting)
+        # Ends that cross cannot both hold, so the rows have refuted some assumption.
+        return widened(between_floats(lower, upper, "statistical"), 0, applies=lower <= upper)
 
 
 def current_episodes(setting: Setting, rows: range) -> Episodes:

@@ -7,9 +7,10 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from confbound.logs._log import Log
+from confbound.logs._log import Log, keys_of, steps_of
 from confbound.numerics import by_label, check_rows, checked_key, is_traced, refuse_if_like_labels
 from confbound.statistics import as_range, failure_probability
+from confbound.steps import check_fixed_logging_policy, training_rows_of
 
 Progress = Callable[[str, float], object]
 # For each state, a distribution over actions and configurations together.
@@ -66,7 +67,9 @@ def checked_setting(
         raise ValueError(
             "current_config needs current. Without it, the logger is the current side."
         )
-    if current is not None:
+    if current is None:
+        check_fixed_logging_policy(steps_of(log), is_markov=initial is not None)
+    else:
         weights = as_weights(log, "current_config", current_config)
         current = behaviour(as_policy(log, "current", current), weights)
     return Setting(
@@ -134,6 +137,17 @@ def as_train_rows(log: Log, rows: Any, least: int = 0) -> int:
             f"not {rows:,}."
         )
     return int(rows)
+
+
+def refuse_training_rows(log: Log, train_rows: int, **policies: Any) -> None:
+    """Raises if one of these policies is known to have been chosen on rows that would judge it."""
+    for name, policy in policies.items():
+        for rows in training_rows_of(policy):
+            if train_rows < rows.length and rows.lead(keys_of(log, rows.length)):
+                raise ValueError(
+                    f"The {name} was chosen on the first {rows.length:,} rows of this log, so they "
+                    f"cannot judge it. Give train_rows={rows.length} (--train-rows), or a new log."
+                )
 
 
 def _as_initial(log: Log, initial: Any) -> Float[np.ndarray, " S"] | None:

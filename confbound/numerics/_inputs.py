@@ -150,7 +150,11 @@ def by_label(name: str, value: Any, *labels: Sequence[str]) -> Any:
 def refuse_if_like_labels(name: str, positions: np.ndarray, actions: Sequence[str]) -> None:
     """Raises if the positions of the chosen actions could be their labels, with another meaning."""
     chosen = [str(position) for position in np.unique(positions).astype(int)]
-    if set(chosen) <= set(actions) and any(actions[int(x)] != x for x in chosen):
+    labels = set(actions)
+    # A log that shows the actions 0, 1 and 4 has probably just missed the actions 2 and 3.
+    if {"0", "1"} <= labels and all(map(str.isdecimal, labels)):
+        labels.update(chosen)
+    if set(chosen) <= labels and any(actions[int(x)] != x for x in chosen):
         raise ValueError(
             f"The numbers in {name} could be positions from 0 among the actions "
             f"{list(actions[:5])}, or their labels. Give probabilities [S, A], such as "

@@ -2,7 +2,7 @@
 
 from confbound.offpolicy._baseline import fit_baseline
 from confbound.offpolicy._certify import certify
-from confbound.offpolicy._dataset import BadRow as BadRow, Dataset
+from confbound.offpolicy._dataset import Dataset, keys_of as keys_of
 from confbound.offpolicy._diagnosis import Diagnosis as Diagnosis, diagnose
 from confbound.offpolicy._improve import improve
 from confbound.offpolicy._network import Network as Network

@@ -1,11 +1,12 @@
 """The certificate: its input checked, its confidence spent, and its assumptions put to the test."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
@@ -13,19 +14,21 @@ from confbound.numerics import (
     Certificate,
     Compliance,
     as_array,
-    as_floats,
     between_ends,
     complying,
     concrete,
     finite_or_zero,
     frozen,
+    is_traced,
     known_true,
     refuse_narrowing,
     refuse_wrapping,
     snapshot,
 )
-from confbound.offpolicy._dataset import BadRow, Dataset
+from confbound.offpolicy._dataset import Dataset, as_reals, keys_of
+from confbound.offpolicy._episodes import Episodes
 from confbound.offpolicy._findings import Findings, Floor, Question, findings, forecast_of
+from confbound.offpolicy._padding import padded, with_length
 from confbound.offpolicy._range import ReturnRange, declared
 from confbound.offpolicy._ratios import (
     LOG_CAP,
@@ -39,10 +42,18 @@ from confbound.offpolicy._ratios import (
 from confbound.offpolicy._weights import Baseline
 from confbound.search import Constraint, each_constraint
 from confbound.statistics import Winnings, failure_probability
+from confbound.steps import BadRow, training_rows_of
 
 # How often probabilities that are right may be taken for wrong. It costs no confidence.
-_FALSE_ALARM = 1e-3
+_FALSE_ALARM = 1e-4
 PROBABILITIES = "the logger's probabilities are not too small"
+_LOGITS = "the policy gives logits, and not probabilities"
+_NO_NUMBER = (
+    "the policy gives NaN for this action, or an infinite density. A tanh-Gaussian does so for an "
+    "action that has rounded to ±1, so log and judge such actions as they were before the tanh"
+)
+# A mass that is estimated from importance weights is reported less this many standard errors.
+_DEVIATIONS = 4
 
 
 def certify(
@@ -71,6 +82,7 @@ def certify(
         data: The logged episodes.
         policy: `policy(params, observation)`, for one observation, returns logits or an object
             with `log_prob`. For an action in parts, it may return one of those for each part.
+            Logits that are never negative and always sum to 1 are refused as probabilities.
         params: The candidate's.
         return_range: The least and greatest discounted return that is possible under any actions,
             from any step of any episode on. It may be a function of the number of steps taken, such
@@ -99,7 +111,8 @@ def certify(
         (0.25, 0.35)
     """
     options = return_range, discount, current, confidence, constraints
-    return judge(checked_question(data, policy, params, *options), params, baseline)
+    question = checked_question(data, policy, params, *options, pad=True)
+    return judge(question, params, baseline)
 
 
 def checked_question(
@@ -111,20 +124,25 @@ def checked_question(
     current: PyTree | None,
     confidence: float,
     constraints: Iterable[Constraint],
+    *,
+    pad: bool = False,
 ) -> Question:
     if not isinstance(data, Dataset):
         raise ValueError(f"data must be an offpolicy.Dataset, not a {type(data).__name__}.")
     refuse_narrowing("data", data)
     refuse_wrapping("params", (params, current))
+    _refuse_training_rows(data, params=params, current=current)
+    rows, data = len(data), padded(data) if pad else data
 
     def checked_floor(constraint: Constraint) -> Floor:
         if constraint.return_range is None:
             raise ValueError("on a log it needs a return_range of its own.")
         if constraint.tail is not None or not hasattr(constraint.reward, "__len__"):
             raise ValueError("on a log it takes one reward for each row, and no tail.")
-        reward = as_floats("reward", constraint.reward, data.reward.dtype)
-        if reward.shape != data.reward.shape:
-            raise ValueError(f"reward has shape {reward.shape}, but there are {len(data):,} rows.")
+        reward = as_reals("reward", constraint.reward)
+        if reward.shape != (rows,):
+            raise ValueError(f"reward has shape {reward.shape}, but there are {rows:,} rows.")
+        reward = as_array("reward", with_length(reward, len(data)), data.reward.dtype)
         own_discount = discount if constraint.discount is None else constraint.discount
         task = declared(reward, constraint.return_range, own_discount, data.episodes)
         return Floor(task, as_array("at_least", constraint.at_least, reward.dtype))
@@ -139,6 +157,17 @@ def checked_question(
     )
 
 
+def _refuse_training_rows(data: Dataset, **policies: PyTree) -> None:
+    for name, params in policies.items():
+        for rows in () if is_traced(data) else training_rows_of(params):
+            if rows.lead(keys_of(data)):
+                raise ValueError(
+                    f"The arrays in {name} were trained on this log, so its first {rows.length:,} "
+                    "rows cannot judge them. Use the certificate that `improve` gave, or only the "
+                    "episodes that were logged since."
+                )
+
+
 def judge(question: Question, params: PyTree, baseline: Baseline | None) -> Certificate:
     data = question.data
     if baseline is not None:
@@ -147,16 +176,23 @@ def judge(question: Question, params: PyTree, baseline: Baseline | None) -> Cert
         baseline = eqx.tree_at(lambda x: x.value, baseline, value)
     comparison = compare(data, question.policy, params, question.current)
     certificate, first_rows = _certificate(question, comparison, baseline)
+    if known_true(certificate.details["violated"][_LOGITS]):
+        raise ValueError(
+            "On every row the policy returns numbers that are at least 0 and sum to 1, so they may "
+            "be probabilities. If they are, return their logarithms. If they are logits, subtract "
+            "1 from them all, which leaves the policy as it is."
+        )
     for cause, row in first_rows.items():
         if (known := concrete(row)) is not None and known >= 0:
-            raise BadRow(int(known), cause)
-    if known_true(certificate.details["sums_to_one"]):
-        warnings.warn(
-            "The policy returns numbers that sum to 1, and they are read as logits. If they are "
-            "probabilities, return their logarithms.",
-            stacklevel=3,
-        )
+            is_blank = cause == _NO_NUMBER and _has_nan(data.observation, int(known))
+            nan = "the observation has a NaN, so the policy gives NaN. Fill it in, or let the "
+            raise BadRow(int(known), f"{nan}policy do so" if is_blank else cause)
     return certificate
+
+
+def _has_nan(observation: PyTree, row: int) -> bool:
+    parts = [] if is_traced(observation) else jax.tree.leaves(observation)
+    return any(np.isnan(np.asarray(part)[row]).any() for part in parts)
 
 
 def require_every_probability(data: Dataset) -> None:
@@ -178,9 +214,13 @@ def _certificate(
     upper = -found.loss.lower(failure / 2)
 
     policies = comparison.policies
+    is_nan = jnp.isnan(sum(x.log for x in policies))
+    likeness = comparison.likeness
     violated = {
-        PROBABILITIES: jnp.stack([_mean_is_above_one(ratios) for ratios in policies]).any(),
-        "the policy gives a distribution": jnp.isnan(sum(x.log for x in policies)).any(),
+        PROBABILITIES: jnp.stack([_mean_is_above_one(x, episodes) for x in policies]).any(),
+        "the policy gives a distribution": is_nan.any(),
+        _LOGITS: ((likeness.min(0) >= 0) & (likeness.max(0) > 0)).any(),
+        "the two ends do not cross": lower > upper,
         "the policy has each logged action": ~comparison.is_known_action.all(),
         "return_range": found.outside.any(),
     }
@@ -204,6 +244,7 @@ def _certificate(
     negated = ". Costs count as negative rewards, in a return_range too" * data.costs
     first_rows = {
         "the policy gives no logit for this action": _first(~comparison.is_known_action, None),
+        _NO_NUMBER: _first(is_nan, None),
         "the rewards so far contradict a return_range, which must hold every return that is "
         f"possible, from any step on{negated}": _first(found.outside, episodes.order),
     }
@@ -215,25 +256,36 @@ def _first(flags: Array, rows: Array | None) -> Array:
     return jnp.where(flags[place], place if rows is None else rows[place], -1)
 
 
-def _mean_is_above_one(ratios: Ratios) -> Array:
+def _mean_is_above_one(ratios: Ratios, episodes: Episodes) -> Array:
     """No ratio's mean is above 1, whatever came before it, unless β is too small."""
     samples = jnp.expm1(jnp.minimum(frozen(ratios.least_log), LOG_CAP))
-    return Winnings.on(samples, len(samples)).refutes(0, _FALSE_ALARM)
+    samples = jnp.where(episodes.is_real, samples, 0)
+    return Winnings.on(samples, episodes.rows).refutes(0, _FALSE_ALARM)
+
+
+def _unsupported(ratios: Ratios, data: Dataset) -> Array:
+    """The policy's mean mass on actions that the logging policy never takes."""
+    is_real, rows = data.episodes.is_real, data.episodes.rows
+    if ratios.covered is not None:
+        return 1 - ratios.covered.mean(where=is_real)
+    # The ratios average to the rest of the mass, but with noise. Chance may also have left out the
+    # rows with large ratios, so the noise counts one that is as large as 1/β usually is.
+    ratio = jnp.exp(jnp.minimum(ratios.log, LOG_CAP))
+    largest = (1 / data.probability).mean(where=is_real)
+    noise = jnp.sqrt(ratio.var(where=is_real) / rows + (largest / rows) ** 2)
+    return 1 - ratio.mean(where=is_real) - _DEVIATIONS * noise
 
 
 def _details(
     question: Question, comparison: Comparison, found: Findings, failure: Array
 ) -> dict[str, Any]:
     episodes = question.data.episodes
-    covered = [
-        jnp.exp(jnp.minimum(x.log, LOG_CAP)) if x.covered is None else x.covered
-        for x in comparison.policies
-    ]
+    unsupported = jnp.stack([_unsupported(x, question.data) for x in comparison.policies])
     weight, square = episodes.mean(found.weights), episodes.mean(found.weights**2)
     return {
         "episodes": episodes.count,
         "effective_episodes": finite_or_zero(episodes.count * weight**2 / square),
-        "unsupported": jnp.maximum(1 - jnp.stack(covered).mean(1).min(), 0),
+        "unsupported": jnp.maximum(unsupported.max(), 0),
         "cut_short": episodes.mean(~episodes.terminated),
         "at_worst": found.gain.mean,
         "at_best": -found.loss.mean,
@@ -241,5 +293,4 @@ def _details(
             found.gain.winnings.samples_to_refute_zero(failure / 2),
             found.loss.winnings.samples_to_refute_zero(failure / 2),
         ),
-        "sums_to_one": comparison.sums_to_one.all(),
     }

@@ -1,6 +1,6 @@
 """Logged decisions: what was seen, what was done and how likely that was, and what it paid."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import equinox as eqx
@@ -10,37 +10,22 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from confbound.numerics import (
-    SUM_TOLERANCE,
-    as_array,
-    as_floats,
-    concrete,
-    float_dtype,
-    is_traced,
-)
-from confbound.offpolicy._episodes import Episodes, arrange, single_steps
-
-_MISSING = "", "None", "nan", "<NA>"
-
-
-class BadRow(ValueError):
-    """A fault in one row, which a reader can name as its file does."""
-
-    def __init__(self, row: int, cause: str) -> None:
-        super().__init__(f"Row {row}: {cause}.")
-        self.row = row
-        self.cause = cause
-
-    def __reduce__(self) -> tuple[type, tuple[int, str]]:
-        return BadRow, (self.row, self.cause)
+from confbound.numerics import SUM_TOLERANCE, as_array, concrete, float_dtype, is_traced
+from confbound.offpolicy._episodes import Episodes
+from confbound.offpolicy._rows import check_steps, episodes_of, features_of, ranks_of
+from confbound.steps import Assume, assumptions, none_of, propensities_hold, row_keys
 
 
 class Dataset(eqx.Module):
     """A log with one entry for each step, and the logger's probability of what it did.
 
     Episodes must be independent and alike, and none may be left out for its outcome. Rows that
-    share a customer or a patient are one episode. An episode's rows run from its first step with
-    none missing, and only its end may be cut off.
+    share a customer or a patient are one episode, or one `unit`. An episode's rows run from its
+    first step with none missing, and only its end may be cut off.
+
+    The rows are checked for signs that this is not so, and for probabilities that they contradict.
+    An error names the cause, and what to `assume` if the log is sound. Build it outside `jit` if
+    you can, since most of those checks need concrete values.
 
     What `episodes`, `time` and `take` hold or return is not a stable interface.
 
@@ -55,7 +40,10 @@ class Dataset(eqx.Module):
         episode: A name or number for each row's episode. By default each row is a whole episode.
         step: Counts each episode's rows, from 0 or from 1. By default they are in time order.
         terminated: Whether nothing could be earned after the row. It is required with `episode`.
-            An episode whose last row lacks it was cut short.
+            An episode whose last row lacks it was cut short. NaN allows for either.
+        unit: A name or number for each row's customer or patient, if episodes share those. Units
+            must be independent and alike, and no action may change a unit's other episodes or
+            their number. The gain is then that of one episode, with each unit counting equally.
         time: When each action was drawn, as numbers or dates, for `improve` with a logger that
             learns. By default the rows are in that order. The order in which rewards came in, or in
             which episodes ended, will not do.
@@ -64,6 +52,10 @@ class Dataset(eqx.Module):
         feature_labels: A name for each column of `observation`.
         action_labels: A name for each action.
         costs: Whether the rewards are costs with their sign changed.
+        others: Whatever else was logged, as a DataFrame or a dict of columns. They are only
+            checked, above all for one that ties episodes together.
+        assume: What you know to be true of a log that a check has refused. The error gives the
+            name, such as `"independent"`.
 
     Examples:
         >>> import confbound as cb
@@ -94,26 +86,38 @@ class Dataset(eqx.Module):
         episode: Any = None,
         step: ArrayLike | None = None,
         terminated: ArrayLike | None = None,
+        unit: Any = None,
         time: Any = None,
         fitted: bool = False,
         feature_labels: Iterable[object] | None = None,
         action_labels: Iterable[object] | None = None,
         costs: bool = False,
+        others: Any = None,
+        assume: Assume = (),
     ) -> None:
-        self.reward = as_floats("reward", reward)
+        self.reward = as_reals("reward", reward)
         if self.reward.ndim != 1 or not self.reward.size:
             raise ValueError(f"reward must have one number for each row, not {self.reward.shape}.")
         count = len(self.reward)
         self.observation = _parts("observation", observation, count)
         self.action = _parts("action", action, count)
         self.probability = _probabilities(probability, count)
-        self.episodes, are_episodes = _episodes(episode, step, terminated, count)
-        self.time = None if time is None else _ranks(time, self.episodes)
+        self.episodes, are_episodes = episodes_of(episode, step, terminated, unit, count)
+        self.time = None if time is None else ranks_of(time, self.episodes)
         self.fitted = bool(fitted)
         self.feature_labels = None if feature_labels is None else tuple(map(str, feature_labels))
         self.action_labels = None if action_labels is None else tuple(map(str, action_labels))
         self.costs = bool(costs)
-        self.valid = jnp.asarray(are_episodes & _none_of(_faults(self)))
+        assume = assumptions(assume)
+        parts, taken, faults = _faults(self)
+        is_valid = are_episodes & none_of(faults)
+        features = features_of(self.observation, self.feature_labels)
+        if not is_traced((self.observation, parts, self.reward, self.episodes, self.time)):
+            fields = self.observation, parts, self.reward, self.episodes, self.time
+            check_steps(*fields, features, others, assume)
+        if not self.fitted:
+            is_valid &= propensities_hold(parts, taken, features, assume)
+        self.valid = jnp.asarray(is_valid)
 
     def __len__(self) -> int:
         return self.reward.shape[-1]
@@ -122,17 +126,40 @@ class Dataset(eqx.Module):
         """The whole episodes at these places among the arranged rows, and where their rows were."""
         episodes = self.episodes
         rows = places if episodes.order is None else np.asarray(episodes.order)[places]
-        fields = self.observation, self.action, self.reward, self.probability
-        taken = jax.tree.map(lambda x: np.asarray(x)[rows], fields)
-        if episodes.order is None:
-            return Dataset(*taken, **self._notes()), rows
-        episode = np.cumsum(np.asarray(episodes.step)[places] == 0)
-        terminated = np.asarray(episodes.terminated)[places]
-        return Dataset(*taken, episode=episode, terminated=terminated, **self._notes()), rows
+        unit = None if episodes.unit is None else np.asarray(episodes.unit)[places]
+        structure = None, None, None
+        if episodes.order is not None:
+            ended = np.where(episodes.may_have_ended, np.nan, episodes.terminated)[places]
+            structure = np.cumsum(np.asarray(episodes.step)[places] == 0), None, ended
+        part = episodes_of(*structure, unit, len(rows))[0]
+        return with_rows(self, lambda x: x[rows], part), rows
 
-    def _notes(self) -> dict[str, Any]:
-        names = "fitted", "feature_labels", "action_labels", "costs"
-        return {name: getattr(self, name) for name in names}
+
+def with_rows(data: Dataset, select: Callable[[np.ndarray], Any], episodes: Episodes) -> Dataset:
+    """A dataset with a selection of these rows. They have been checked, and are not again."""
+    columns = data.observation, data.action, data.reward, data.probability
+    selected = jax.tree.map(lambda x: jax.device_put(select(np.asarray(x))), columns)
+    return eqx.tree_at(
+        lambda x: (x.observation, x.action, x.reward, x.probability, x.episodes, x.time),
+        data,
+        (*selected, episodes, None),
+        is_leaf=lambda node: node is None,
+    )
+
+
+def keys_of(data: Dataset) -> Float[np.ndarray, " n"]:
+    """The numbers by which rows are recognised as those that a policy was trained on."""
+    actions = [(part, data.action_labels) for part in jax.tree.leaves(data.action)]
+    return row_keys(*actions, (np.asarray(data.reward), None))
+
+
+def as_reals(name: str, given: Any) -> Array:
+    """Floats, even from integers. NumPy converts them, since JAX would compile for each length."""
+    array = as_array(name, given)
+    dtype = float_dtype(array)
+    if array.dtype == dtype or is_traced(array):
+        return array.astype(dtype)
+    return as_array(name, np.asarray(array, dtype))
 
 
 def _parts(name: str, given: PyTree, count: int) -> PyTree:
@@ -162,7 +189,9 @@ def _probabilities(given: Any, count: int) -> Array:
         return array.astype(dtype)
     # JAX would take these for 0. Raising a probability is safe.
     least = 2 * float(jnp.finfo(dtype).tiny)
-    return as_array("probability", np.where((known > 0) & (known < least), least, known), dtype)
+    return as_array(
+        "probability", np.where((known > 0) & (known < least), least, known).astype(dtype)
+    )
 
 
 def refuse_half_precision(name: str, array: Array) -> None:
@@ -173,61 +202,8 @@ def refuse_half_precision(name: str, array: Array) -> None:
         )
 
 
-def _episodes(episode: Any, step: Any, terminated: Any, count: int) -> tuple[Episodes, Any]:
-    """With whether they are sound, which is in doubt only while they are traced."""
-    if episode is None:
-        if step is not None or terminated is not None:
-            raise ValueError("step and terminated need `episode`, to say which rows go together.")
-        return single_steps(count), True
-    if terminated is None:
-        raise ValueError(
-            "With `episode`, give `terminated`: true where nothing more could be earned, and false "
-            "where the episode went on or was cut short."
-        )
-    numbers = episode if is_traced(episode) else _numbered(np.asarray(episode))
-    flags = as_array("terminated", terminated)
-    steps = None if step is None else as_array("step", step)
-    for name, column in {"episode": numbers, "terminated": flags, "step": steps}.items():
-        if column is not None and column.shape != (count,):
-            raise ValueError(f"{name} has shape {column.shape}, but there are {count:,} rewards.")
-    flags = flags if is_traced(flags) else np.asarray(flags)
-    are_flags = _none_of({"terminated is neither true nor false": (flags != 0) & (flags != 1)})
-    episodes, faults = arrange(numbers, steps, flags != 0)
-    return episodes, are_flags & _none_of(faults, episodes.order)
-
-
-def _numbered(names: np.ndarray) -> np.ndarray:
-    """Numbers the episodes in the order in which they first appear."""
-    comparable = names.astype(str) if names.dtype == object else names
-    is_missing = np.isin(comparable, _MISSING) if comparable.dtype.kind == "U" else names != names
-    _none_of({"the episode is missing": is_missing})
-    _, first, number = np.unique(comparable, return_index=True, return_inverse=True)
-    return first[number].reshape(names.shape)
-
-
-def _ranks(time: Any, episodes: Episodes) -> Array:
-    """Only the order matters, and a date would not fit into JAX's numbers."""
-    if np.shape(time) != (count := len(episodes.step),):
-        raise ValueError(f"time has shape {np.shape(time)}, but there are {count:,} rewards.")
-    if is_traced(time):
-        return time
-    time = np.asarray(time)
-    if time.dtype.kind in "US" or isinstance(time[0], str):
-        raise ValueError("time is text, which has another order. Give numbers or dates.")
-    _none_of({"the time is missing": time != time})
-    ranks = np.unique(time, return_inverse=True)[1]
-    if not is_traced(episodes):
-        refuse_going_back(ranks, episodes)
-    return jnp.asarray(ranks, np.int32)
-
-
-def refuse_going_back(time: np.ndarray, episodes: Episodes) -> None:
-    goes_back = (np.diff(episodes.arranged(time), prepend=0) < 0) & (np.asarray(episodes.step) > 0)
-    _none_of({"it happened before the step that it follows": goes_back}, episodes.order)
-
-
-def _faults(data: Dataset) -> dict[str, Any]:
-    """For each fault, the rows that have it."""
+def _faults(data: Dataset) -> tuple[list[Any], Any, dict[str, Any]]:
+    """The action's parts, the probability of each row's action, and the rows with each fault."""
     fields = data.action, data.reward, data.probability
     xp = jnp if is_traced(fields) else np
     action, reward, probability = jax.tree.map(xp.asarray, fields)
@@ -247,14 +223,15 @@ def _faults(data: Dataset) -> dict[str, Any]:
                 "A probability for every action needs one integer action in each row. Otherwise "
                 "give one number for each row: the probability or density of the whole action."
             )
-        actions = probability.shape[1]
+        # A narrow integer could not be compared with the number of actions.
+        actions, action = probability.shape[1], action.astype(xp.result_type(action, np.int32))
         faults[f"the action is not from 0 to {actions - 1}"] = (action < 0) | (action >= actions)
         faults["a probability is negative"] = (probability < 0).any(1)
         faults[
             f"the probabilities do not sum to 1 within {SUM_TOLERANCE:g}. If they were rounded, "
             "give only that of the action taken, rounded up"
         ] = abs(probability.sum(1) - 1) > SUM_TOLERANCE
-        taken = probability[xp.arange(len(reward)), action.astype(np.int32).clip(0, actions - 1)]
+        taken = probability[xp.arange(len(reward)), action.clip(0, actions - 1)]
     faults[
         "the action that was taken has a probability of 0 or less. If that is its logarithm, give "
         "the probability itself"
@@ -262,16 +239,4 @@ def _faults(data: Dataset) -> dict[str, Any]:
     faults["the probability is above 1, which only a continuous action's density can be"] = (
         is_discrete & (taken > 1 + SUM_TOLERANCE)
     )
-    return faults
-
-
-def _none_of(faults: dict[str, Any], rows: Any = None) -> Any:
-    """Raises for a fault that is known. Whether there is no other may be traced."""
-    sound = True
-    for cause, faulty in faults.items():
-        if is_traced(faulty):
-            sound &= ~faulty.any()
-        elif faulty.any():
-            place = int(faulty.argmax())
-            raise BadRow(place if rows is None else int(rows[place]), cause)
-    return sound
+    return parts, taken, faults

@@ -11,20 +11,25 @@ from confbound.offpolicy._certify import PROBABILITIES, certify
 from confbound.offpolicy._dataset import Dataset
 from confbound.offpolicy._ratios import Policy
 
+# With fewer effective episodes than this, or beyond so many times the log, a forecast is noise.
+_FEWEST_EFFECTIVE = 10
+_FARTHEST_MULTIPLE = 10**4
+
 
 @dataclasses.dataclass(frozen=True)
 class Diagnosis:
     """A certificate, and what stands in its way. Only the certificate has a guarantee.
 
     Attributes:
-        episodes: How many judged the candidate.
+        episodes: How many judged the candidate. If there are units, it is their number.
         effective_episodes: How many unweighted episodes they are worth.
         unsupported: The candidate's chance, in a row, of an action that the logger never takes
             there, or that of `current` if it is greater. Without the probability of every action,
-            it is a noisy estimate.
+            it is only as much as the importance weights show beyond their noise.
         cut_short: The share of the episodes that did not terminate.
         at_worst, at_best: Where the ends would lie with endless episodes like these.
-        episodes_needed: About how many would settle the sign. None if no number would.
+        episodes_needed: About how many would settle the sign. None if no number would, or if these
+            episodes cannot tell.
     """
 
     certificate: Certificate
@@ -41,7 +46,9 @@ class Diagnosis:
         names = [field.name for field in dataclasses.fields(Diagnosis)[1:]]
         figures = {name: certificate.details[name].item() for name in names}
         needed = figures["episodes_needed"]
-        figures["episodes_needed"] = math.ceil(needed) if math.isfinite(needed) else None
+        can_tell = figures["effective_episodes"] >= _FEWEST_EFFECTIVE
+        is_near = needed <= _FARTHEST_MULTIPLE * figures["episodes"]
+        figures["episodes_needed"] = math.ceil(needed) if can_tell and is_near else None
         return Diagnosis(certificate, **figures)
 
     def __str__(self) -> str:
@@ -64,16 +71,27 @@ class Diagnosis:
             *unmet,
             f"Once weighted, the {self.episodes:,} episodes are worth about "
             f"{self.effective_episodes:,.0f}.",
-            f"About {self.unsupported:.1%} of the policy's choices are actions that the logger "
-            f"never takes there, and {self.cut_short:.1%} of the episodes were cut short. Both "
-            "count at the worst of the range.",
         ]
+        has_gaps = max(self.unsupported, self.cut_short) >= 5e-4
+        if has_gaps:
+            sentences.append(
+                f"About {self.unsupported:.1%} of the policy's choices are actions that the logger "
+                f"never takes there, and {self.cut_short:.1%} of the episodes were cut short. Both "
+                "count at the worst of the range."
+            )
         if self.certificate.lower <= 0 <= self.certificate.upper:
-            needed = self.episodes_needed
-            amount = "No number of" if needed is None else f"About {needed:,}"
-            sign = "" if needed is None else ", as a gain" if self.at_worst > 0 else ", as a loss"
-            sentences.append(f"{amount} episodes like these would settle the sign{sign}.")
+            sentences.append(self._forecast(has_gaps))
         return " ".join(sentences)
+
+    def _forecast(self, has_gaps: bool) -> str:
+        if (needed := self.episodes_needed) is not None:
+            sign = "gain" if self.at_worst > 0 else "loss"
+            return f"About {needed:,} episodes like these would settle the sign, as a {sign}."
+        if self.effective_episodes < _FEWEST_EFFECTIVE:
+            return "That is too few for a forecast. Try a policy that is nearer to the logged one."
+        if has_gaps:
+            return "No number of episodes like these would settle the sign."
+        return "They show no difference in return from which to forecast."
 
 
 def diagnose(data: Dataset, policy: Policy, params: PyTree, **options: Any) -> Diagnosis:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
-from confbound.numerics import is_traced, select
+from confbound.numerics import frozen, growth, select
 
 State = TypeVar("State")
 
@@ -21,28 +21,57 @@ class Episodes(eqx.Module):
         order: Where each row stands in the data. None if each row is a whole episode.
         step: How many rows of its episode came before it.
         terminated: Whether nothing could be earned after it.
+        may_have_ended: Whether it is unknown if the row terminated or was cut short.
+        unit: Its customer or patient, numbered from 0. None if episodes are independent.
+        rows: How many rows are real. Any others are padding, and stand last.
         longest: No episode has more rows.
     """
 
     order: Int[Array, " n"] | None
     step: Int[Array, " n"]
     terminated: Bool[Array, " n"]
+    may_have_ended: Bool[Array, " n"]
+    unit: Int[Array, " n"] | None
+    rows: Int[Array, ""]
     longest: int = eqx.field(static=True)
+
+    @staticmethod
+    def single(count: int, unit: Any = None) -> "Episodes":
+        """So many rows, each of which is a whole episode."""
+        columns = np.zeros(count, np.int32), np.ones(count, bool), np.zeros(count, bool)
+        return Episodes(None, *jax.device_put((*columns, unit, np.int32(count))), longest=1)
+
+    @property
+    def is_real(self) -> Bool[Array, " n"]:
+        return jnp.arange(len(self.step)) < self.rows
 
     @property
     def is_last(self) -> Bool[Array, " n"]:
-        return jnp.append(self.step[1:] == 0, True)
+        return jnp.append(self.step[1:] == 0, True) & self.is_real
 
     @property
     def count(self) -> Int[Array, ""]:
-        return (self.step == 0).sum()
+        """How many independent samples there are: episodes, or else units."""
+        return self.is_last.sum() if self.unit is None else self.unit.max() + 1
 
     def arranged(self, rows: PyTree) -> PyTree:
         return rows if self.order is None else jax.tree.map(lambda x: x[self.order], rows)
 
+    def pooled(self, values: Array) -> Array:
+        """One entry for each independent sample, among zeros, from the episodes' last rows.
+
+        A unit's entry is the mean over its episodes, rounded down.
+        """
+        values = jnp.where(self.is_last, values, 0)
+        if self.unit is None:
+            return values
+        parts = values, jnp.abs(frozen(values)), self.is_last.astype(np.int32)
+        sums, sizes, counts = (jax.ops.segment_sum(x, self.unit, len(values)) for x in parts)
+        return (sums - growth(counts + 4, values.dtype) * sizes) / jnp.maximum(counts, 1)
+
     def mean(self, values: Array) -> Array:
-        """Of the values at the last row of each episode."""
-        return jnp.where(self.is_last, values, 0).sum() / self.count
+        """The mean of the values at the episodes' last rows, with each unit counting equally."""
+        return self.pooled(values * 1.0).sum() / self.count
 
     def before(self, values: Array, first: Array | float) -> Array:
         """The value at the row before, or `first` where an episode begins."""
@@ -75,32 +104,3 @@ class Episodes(eqx.Module):
 
         states = jax.lax.scan(one_step, fresh, by_lane)[1]
         return jax.tree.map(lambda x: x[run_up:].T.ravel()[:count], states)
-
-
-def single_steps(count: int) -> Episodes:
-    return Episodes(None, jnp.zeros(count, np.int32), jnp.ones(count, bool), 1)
-
-
-def arrange(episode: Any, step: Any, terminated: Any) -> tuple[Episodes, dict[str, Any]]:
-    """The episodes, and for each fault that they could have, which arranged rows have it."""
-    xp = jnp if is_traced((episode, step, terminated)) else np
-    places = xp.arange(len(episode), dtype=np.int32)
-    episode = xp.asarray(episode)
-    order = xp.lexsort((places if step is None else xp.asarray(step), episode)).astype(np.int32)
-    is_first = xp.append(True, episode[order][1:] != episode[order][:-1])
-    running_max: Any = np.maximum.accumulate if xp is np else jax.lax.cummax
-    counted = places - running_max(xp.where(is_first, places, 0))
-    ended = xp.asarray(terminated)[order]
-    faults = {
-        "the episode has terminated, yet has more rows. Give each episode a name of its own": (
-            ended & xp.append(~is_first[1:], False)
-        )
-    }
-    if step is not None:
-        given = xp.asarray(step)[order]
-        faults[
-            "a step of its episode is missing or repeated. Steps must count up from 0, or from 1, "
-            "in every episode. If these are times, sort the rows by them and leave `step` out"
-        ] = given != counted + (given.min() == 1)
-    longest = int(counted.max()) + 1 if xp is np else len(places)
-    return Episodes(jnp.asarray(order), jnp.asarray(counted), jnp.asarray(ended), longest), faults

@@ -124,7 +124,7 @@ def findings(question: Question, comparison: Comparison, forecast: Forecast | No
 def _along(episodes: Episodes, task: Return, dtype: DTypeLike) -> tuple[Return, Known, Array]:
     """The task and what is known of it, in this dtype, and the rows that contradict its range."""
     known = frozen(task.known(episodes))
-    outside = ~(known.floor <= known.ceiling)
+    outside = ~(known.floor <= known.ceiling) & episodes.is_real
     return (
         cast_floats(task, dtype),
         cast_floats(jax.tree.map(finite_or_zero, known), dtype),
@@ -135,9 +135,10 @@ def _along(episodes: Episodes, task: Return, dtype: DTypeLike) -> tuple[Return, 
 def _evidence(episodes: Episodes, samples: Float[Array, " n"], reach: Array) -> Evidence:
     """For samples that are never below `-reach`, but for its rounding."""
     unit = frozen(reach)
-    samples = jnp.where(episodes.is_last, finite_or_zero(samples / unit), 0)
-    samples = jnp.where(samples < -1, -1, samples)
-    return Evidence(Winnings.on(samples, episodes.count), unit, unit * episodes.mean(samples))
+    samples = finite_or_zero(samples / unit)
+    samples = episodes.pooled(jnp.where(samples < -1, -1, samples))
+    mean = unit * samples.sum() / episodes.count
+    return Evidence(Winnings.on(samples, episodes.count), unit, mean)
 
 
 def _above_level(episodes: Episodes, above: Array, level: Array, width: Array) -> Evidence:

@@ -24,13 +24,15 @@ from confbound.offpolicy._certify import (
     judge,
     require_every_probability,
 )
-from confbound.offpolicy._dataset import Dataset, refuse_going_back
+from confbound.offpolicy._dataset import Dataset, keys_of
 from confbound.offpolicy._diagnosis import Diagnosis
 from confbound.offpolicy._findings import Question, findings, forecast_of
 from confbound.offpolicy._range import Return, ReturnRange
 from confbound.offpolicy._ratios import Policy, compare
+from confbound.offpolicy._rows import refuse_going_back
 from confbound.offpolicy._weights import Baseline
 from confbound.search import Ascent, Constraint, Height, ascend, search_sizes
+from confbound.steps import TrainingRows, mark_trained
 
 if TYPE_CHECKING:
     import optax
@@ -100,7 +102,7 @@ def improve(
             and `constraints`.
         params: Where training starts. They must owe nothing to `data`.
         key: Draws the training episodes. Do not try several and keep the best.
-        train_episodes: How many choose the policy. By default half.
+        train_episodes: How many choose the policy, or how many units do. By default half.
         learning_logger: Whether the logger learnt from earlier episodes, as with a replay buffer.
             Then the rows must be in the order of their actions, or have a `time`: a buffer that
             stores episodes as they end is not. The first `train_episodes` to start choose, less any
@@ -143,6 +145,7 @@ def improve(
     ascent = Ascent(optimizer, _STEPS_PER_ROUND, trainable, project)
     rounds = -(-positive_integer("steps", steps) // _STEPS_PER_ROUND)
     split = _split(data, train_episodes, for_split, learning_logger)
+    start = params
     if prepare is not None:
         params = prepare(params, data.take(np.flatnonzero(split.fits | split.checks))[0])
     whole = checked_question(
@@ -158,6 +161,7 @@ def improve(
     training = Training(fitting, checking, judging.data.episodes.count, ascent, rounds, baseline)
     chosen, model = training.choose(params, for_baseline)
     certificate = judge(judging, chosen, model)
+    mark_trained(chosen, TrainingRows.of(keys_of(data)), start=start)
     trained = int(fitting.data.episodes.count + checking.data.episodes.count)
     return Proposal(chosen, trained, Diagnosis.of(certificate))
 
@@ -174,7 +178,11 @@ def _split(data: Dataset, wanted: int | None, key: PRNGKeyArray, in_time: bool) 
     if not isinstance(data, Dataset):
         raise ValueError(f"data must be an offpolicy.Dataset, not a {type(data).__name__}.")
     episode = np.cumsum(np.asarray(data.episodes.step) == 0) - 1
-    count = int(episode[-1]) + 1
+    if data.episodes.unit is not None:
+        if in_time:
+            raise ValueError("Units are not independent under a logger that learns from them.")
+        episode = np.asarray(data.episodes.unit)
+    count = int(episode.max()) + 1
     cut = count // 2 if wanted is None else positive_integer("train_episodes", wanted)
     if not _FEWEST_EPISODES <= cut < count:
         raise ValueError(

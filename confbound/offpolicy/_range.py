@@ -56,7 +56,11 @@ class Return(eqx.Module):
         # Each discount and each sum is one rounding, and so is storing the discount.
         share = growth(3 * episodes.step + 12, dtype)
         flushed = underflow(dtype)
-        left = [jnp.where(episodes.terminated, 0, end) for end in self.later]
+        # After a row that may have terminated, there may be nothing left to earn.
+        left = [
+            jnp.where(episodes.terminated | (episodes.may_have_ended & (side * end < 0)), 0, end)
+            for side, end in zip((-1, 1), self.later, strict=True)
+        ]
 
         def advance(state: tuple[Known, Array], row: tuple[Array, ...]) -> tuple[Known, Array]:
             before, size = state

@@ -1,5 +1,6 @@
 """One pass of a policy over the rows: how much likelier than the logger it is to act as logged."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from confbound.numerics import (
     Snapshot,
@@ -30,6 +31,10 @@ LOG_CAP = 20.0
 # In place of log 0, so that sums and products of it stay numbers.
 _NEVER = -1e25
 _EXCESS = 1e-4
+# Probabilities that were rounded to a few decimals still sum to 1 within this.
+_ROUNDED_SUM = 1e-3
+# A label such as 9.99 or (2, 3).
+_NUMBERS = re.compile(r"(?=.*\d)[-+\d.,eE() ]+")
 
 
 class Ratios(NamedTuple):
@@ -58,14 +63,15 @@ class Comparison(NamedTuple):
     Attributes:
         distance: At least the total variation between the two, if it is known and of use.
         is_known_action: Whether the logits have a place for the logged action.
-        sums_to_one: Whether the logits look like probabilities that were meant as such.
+        likeness: For each set of logits that either policy gave, 1 if they would also do as
+            probabilities, -1 if not, and 0 if they are uniform, which they are in both readings.
     """
 
     candidate: Ratios
     current: Ratios | None
     distance: Float[Array, " n"] | None
     is_known_action: Bool[Array, " n"]
-    sums_to_one: Bool[Array, " n"]
+    likeness: Int[Array, "n outputs"]
 
     @property
     def policies(self) -> list[Ratios]:
@@ -79,7 +85,7 @@ class _Chances(NamedTuple):
     every: Float[Array, " A"] | None
     terms: int
     is_known_action: Array
-    sums_to_one: Array
+    likeness: Int[Array, " outputs"]
 
 
 class _Reader(eqx.Module):
@@ -87,15 +93,32 @@ class _Reader(eqx.Module):
 
     policy: Policy
     actions: int | None = eqx.field(static=True)
+    labels: tuple[str, ...] = eqx.field(static=True)
 
     def __call__(self, params: PyTree, observation: PyTree, action: PyTree) -> _Chances:
-        return _chances(self.policy(params, observation), action, self.actions)
+        output = self.policy(params, observation)
+        is_position = isinstance(action, jax.Array) and jnp.issubdtype(action.dtype, jnp.integer)
+        if is_position and hasattr(output, "log_prob"):
+            _refuse_numbers_as_labels(self.labels)
+        return _chances(output, action, self.actions)
+
+
+def _refuse_numbers_as_labels(labels: tuple[str, ...]) -> None:
+    """A distribution over doses expects the dose, and a categorical one expects its position."""
+    for position, label in enumerate(labels):
+        if label != str(position) and _NUMBERS.fullmatch(label):
+            raise ValueError(
+                f"The action {label} is stored as its position, {position}, and the policy's "
+                "log_prob might expect either. Return logits, one for each of action_labels. Or "
+                "make each number its own position: for doses from 1 to 5, give the reader "
+                "actions=6, or give a Dataset the doses themselves and no action_labels."
+            )
 
 
 def reader_of(data: Dataset, policy: Policy, params: PyTree) -> Snapshot:
     """The policy as `compare` takes it."""
     actions = data.probability.shape[1] if data.probability.ndim == 2 else None
-    reader = _Reader(as_function("policy", policy), actions)
+    reader = _Reader(as_function("policy", policy), actions, data.action_labels or ())
     return Snapshot(reader, digest_of(reader, params, *blank_row((data.observation, data.action))))
 
 
@@ -128,13 +151,15 @@ def _compare_row(
         )
     candidate = _ratios(new, action, probability)
     if current is None:
-        return Comparison(candidate, None, None, new.is_known_action, new.sums_to_one)
+        return Comparison(candidate, None, None, new.is_known_action, new.likeness)
     old = policy(current, observation, action)
     distance = None
     if is_single and new.every is not None and old.every is not None:
         distance = _total_variation(new.every, old.every)
     ratios = _ratios(old, action, probability)
-    return Comparison(candidate, ratios, distance, new.is_known_action, new.sums_to_one)
+    is_known_action = new.is_known_action & old.is_known_action
+    likeness = jnp.concatenate([new.likeness, old.likeness])
+    return Comparison(candidate, ratios, distance, is_known_action, likeness)
 
 
 def _chances(output: Any, action: PyTree, actions: int | None) -> _Chances:
@@ -150,8 +175,8 @@ def _chances(output: Any, action: PyTree, actions: int | None) -> _Chances:
             "arranged as they are, or one object with `log_prob` for all."
         ) from None
     parts = list(map(_chances, outputs, jax.tree.leaves(action), [None] * len(outputs)))
-    taken, _, terms, is_known_action, sums_to_one = zip(*parts, strict=True)
-    flags = jnp.stack(is_known_action).all(), jnp.stack(sums_to_one).any()
+    taken, _, terms, is_known_action, likeness = zip(*parts, strict=True)
+    flags = jnp.stack(is_known_action).all(), jnp.concatenate(likeness)
     return _Chances(jnp.stack(taken).sum(), None, sum(terms), *flags)
 
 
@@ -167,7 +192,7 @@ def _from_distribution(distribution: Any, action: PyTree, actions: int | None) -
         return logs.astype(float_dtype(logs)).sum()
 
     coordinates = sum(part.size for part in jax.tree.leaves(action))
-    flags = jnp.array(True), jnp.array(False)
+    flags = jnp.array(True), jnp.full(1, -1, np.int8)
     if actions is None:
         return _Chances(log_prob(action), None, coordinates, *flags)
     every = jax.vmap(log_prob)(jnp.arange(actions))
@@ -187,8 +212,8 @@ def _from_logits(output: Any, action: Array, actions: int | None) -> _Chances:
             "The actions are floats, so the policy must return an object with `log_prob`. If they "
             "are choices, store them as integers."
         )
-    logits = jnp.asarray(output)
-    logits = logits.astype(float_dtype(logits))
+    output = jnp.asarray(output)
+    logits = output.astype(float_dtype(output))
     action = action.astype(int).reshape(()) if action.size == 1 else action.astype(int)
     if not logits.ndim or logits.shape[:-1] != action.shape or logits.shape[-1] < 2:
         raise ValueError(
@@ -203,12 +228,21 @@ def _from_logits(output: Any, action: Array, actions: int | None) -> _Chances:
     every = jax.nn.log_softmax(logits)
     is_taken = jnp.arange(logits.shape[-1]) == action[..., None]
     is_known_action = ((action >= 0) & (action < logits.shape[-1])).all()
-    first = logits.ravel()[0]
-    sums_to_one = (first > 0) & (first != logits.ravel()[1])
-    sums_to_one &= jnp.abs(jnp.where(logits > 0, logits, 2).sum() - action.size) < 1e-5
     taken = jnp.where(is_taken, every, 0).sum()
     listed = None if action.ndim else every
-    return _Chances(taken, listed, logits.size, is_known_action, sums_to_one)
+    return _Chances(taken, listed, logits.size, is_known_action, _likeness(output))
+
+
+def _likeness(logits: Array) -> Int[Array, " 1"]:
+    """Whether these could be probabilities, as `Comparison.likeness` counts it."""
+    is_float = jnp.issubdtype(logits.dtype, jnp.floating)
+    tolerance = max(_ROUNDED_SUM, 2 * float(jnp.finfo(logits.dtype).eps) if is_float else 0)
+    logits = frozen(logits).astype(float_dtype(logits))
+    # A negative entry counts as 2, which spoils the sum.
+    sums = jnp.where(logits >= 0, logits, 2).sum(-1)
+    is_uneven = (logits != logits[..., :1]).any()
+    likeness = jnp.where((jnp.abs(sums - 1) <= tolerance).all(), is_uneven, -1)
+    return likeness.astype(np.int8)[None]
 
 
 def _ratios(chances: _Chances, action: PyTree, probability: Array) -> Ratios:

@@ -54,15 +54,15 @@ def test_the_printed_interval_holds_the_truth_and_names_stay_text():
 
 def test_a_bound_that_does_not_apply_shows_its_constants():
     command = "certify", *PUMP, "--policy", NEW_RULE, "--bound", "decoupled-as-printed"
-    (entry,) = confbound(*command, "--json").json["candidates"]
+    (entry,) = confbound(*command, "--json", code=3).json["candidates"]
     assert (entry["lower"], entry["upper"], entry["verdict"]) == (None, None, "does not apply")
     assert entry["constants"] == pytest.approx({"policy": 1, "config": 1, "contraction": 1.96})
-    assert "L_p = 1.0001 and L_pi = 1.0001 make it 1.9601" in confbound(*command).out
+    assert "L_p = 1.0001 and L_pi = 1.0001 make it 1.9601" in confbound(*command, code=3).out
 
 
 def test_the_bound_as_printed_guarantees_nothing():
     command = "certify", *PUMP, "--discount", 0.1, "--policy", NEW_RULE
-    outcome = confbound(*command, "--bound", "decoupled-as-printed", "--json")
+    outcome = confbound(*command, "--bound", "decoupled-as-printed", "--json", code=3)
     assert outcome.json["basis"] == "as printed"
     assert outcome.json["candidates"][0]["verdict"] == "no guarantee"
 

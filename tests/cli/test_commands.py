@@ -103,6 +103,25 @@ def test_a_mistyped_option_is_a_usage_error():
     assert "total-variation" in confbound("improve", *PUMP, "--bound", "tv", code=2).err
 
 
+def test_an_output_is_compared_with_the_inputs_as_a_file_and_not_by_name(tmp_path):
+    """A hard link is one file under two names, as TODAY.csv is on a disk that ignores case."""
+    (tmp_path / "today.csv").write_text(MODELS[0].read_text())
+    (tmp_path / "TODAY.csv").hardlink_to(tmp_path / "today.csv")
+    command = "improve", "today.csv", "--discount", 0.98, "--output", "TODAY.csv"
+    assert "would overwrite an input" in confbound(*command, code=1).err
+
+
+def test_a_model_on_which_nothing_is_certified_leaves_every_policy_file_alone(tmp_path):
+    (tmp_path / "one.csv").write_text("state,action,next state,probability,reward\na,go,a,1,1\n")
+    (tmp_path / "deployed.csv").write_text("deployed")
+    outputs = "--output", "deployed.csv", "--save", "new.npz"
+    assert (
+        confbound("improve", "one.csv", "--discount", 0.5, *outputs, code=3).fact("Updates") == "0"
+    )
+    assert (tmp_path / "deployed.csv").read_text() == "deployed"
+    assert not (tmp_path / "new.npz").exists()
+
+
 def test_outputs_replace_neither_an_input_nor_a_directory(tmp_path):
     shutil.copy(MODELS[0], "model.csv")
     (tmp_path / "folder.csv").mkdir()
@@ -162,12 +181,13 @@ def test_inspect_says_whether_the_hypothesis_holds(tmp_path):
     ids=lambda command: command[0],
 )
 def test_every_report_names_the_defaults_that_it_rests_on(command):
-    outcome = confbound(*command, *MODELS, "--discount", 0.98)
+    code = 3 if "improve" in command else 0
+    outcome = confbound(*command, *MODELS, "--discount", 0.98, code=code)
     assert "uniform policy" in outcome.fact("Baseline")
     assert "--current-policy" in outcome.fact("Baseline")
     assert outcome.fact("Current mix").startswith("today 1.0000")
     assert "uniformly (no --initial)" in outcome.fact("Start")
-    assert confbound(*command, *PUMP, "--json").json["baseline"] == str(OLD_RULE)
+    assert confbound(*command, *PUMP, "--json", code=code).json["baseline"] == str(OLD_RULE)
 
 
 def test_inspect_leaves_out_constants_that_are_too_large():

@@ -115,10 +115,10 @@ def test_counts_are_improved_from_what_they_show_was_done(tmp_path):
         "--max-updates",
         0,
     )
-    report = confbound(*command, "--json").json
+    report = confbound(*command, "--json", code=3).json
     assert report["returns"][0] == pytest.approx(machine_return(10 / 1010))
     assert "as often as the counts show" in report["baseline"]
-    told = confbound(*command, "--current-policy", "old.csv")
+    told = confbound(*command, "--current-policy", "old.csv", code=3)
     assert told.fact("Starting return") == f"{machine_return(0):.4f} (in the model)"
     assert told.fact("Baseline") == "old.csv"
 

@@ -19,7 +19,11 @@ def renewal(rows, call):
 
 @pytest.fixture(autouse=True)
 def offers(in_empty_directory):
-    random = np.random.default_rng(0)
+    return write_offers(seed=0)
+
+
+def write_offers(seed):
+    random = np.random.default_rng(seed)
     rows = pd.DataFrame({"age": np.tile(np.arange(21, 81), 50)})
     rows["plan"] = random.choice(["basic", "gold"], len(rows))
     call = random.random(len(rows)) < 0.3
@@ -66,7 +70,12 @@ def test_improve_writes_the_policy_that_it_certified(offers, options):
     report = confbound("improve", *LOG, *asked, *options).json
     gain = renewal(offers, cb.io.apply_policy("rule.csv", offers)["call"]).mean() - 0.5
     assert 0 < report["lower"] < gain < report["upper"] and gain > 0.15
-    (again,) = confbound("certify", *LOG, "--policy", "rule.csv", "--json").json["candidates"]
+    # The rows that trained it cannot judge it, in any order and whatever follows them.
+    pd.concat([offers[::-1], offers[:9]]).to_csv("offers.csv", index=False)
+    judge = "certify", *LOG, "--policy", "rule.csv", "--json"
+    assert "rule.csv was trained on offers.csv" in confbound(*judge, code=1).err
+    write_offers(seed=1)
+    (again,) = confbound(*judge).json["candidates"]
     assert again["lower"] < gain < again["upper"]
 
 
@@ -75,7 +84,31 @@ def test_an_uncertified_policy_says_so_and_has_a_status_of_its_own(offers):
     offers.to_csv("offers.csv", index=False)
     outcome = confbound("improve", *LOG, "--features", "age,plan", "--output", "rule.csv", code=3)
     assert outcome.fact("Verdict").startswith("NOT CERTIFIED")
-    assert "rule.csv is NOT CERTIFIED" in outcome.err and Path("rule.csv").exists()
+    assert "rule.csv is not written" in outcome.err and not Path("rule.csv").exists()
+
+
+def test_fitted_probabilities_certify_nothing():
+    report = confbound("certify", *LOG, "--policy", "by age", "--fitted", "--json", code=3).json
+    assert (report["basis"], report["candidates"][0]["verdict"]) == ("estimated", "no guarantee")
+    assert report["candidates"][0]["lower"] > 0
+
+
+def test_a_candidate_is_not_taken_for_the_step(offers):
+    offers.rename(columns={"by age": "t"}).to_csv("offers.csv", index=False)
+    assert confbound("certify", *LOG, "--policy", "t").fact("t").endswith("better")
+
+
+def test_inspect_asks_for_a_column_that_it_cannot_find(offers):
+    offers.rename(columns={"action": "offer"}).to_csv("offers.csv", index=False)
+    assert "no column for 'action'" in confbound("inspect", "offers.csv", code=1).err
+    offers.add_prefix("my ").to_csv("offers.csv", index=False)
+    assert "--column" in confbound("inspect", "offers.csv", code=1).err
+
+
+def test_units(offers):
+    offers.assign(home=np.arange(len(offers)) // 2).to_csv("offers.csv", index=False)
+    outcome = confbound("certify", *LOG, "--policy", "by age", "--column", "unit=home")
+    assert outcome.fact("Judged on") == "1,500 units"
 
 
 def test_inspect(offers):

@@ -19,9 +19,9 @@ def certified_gains(*arguments):
 
 def test_the_bound_as_printed_is_never_worded_or_keyed_as_certified():
     command = "improve", *PUMP, "--discount", 0.1, "--bound", "decoupled-as-printed"
-    outcome = confbound(*command, "--max-updates", 0)
+    outcome = confbound(*command, "--max-updates", 0, code=3)
     assert "no guarantee" in outcome.fact("Claimed gain") and "Certified" not in outcome.out
-    report = confbound(*command, "--max-updates", 0, "--json").json
+    report = confbound(*command, "--max-updates", 0, "--json", code=3).json
     assert (report["certified"], report["certified_gain"], report["claimed"]) == (None, None, [])
 
 
@@ -58,7 +58,7 @@ def test_a_change_of_configuration_needs_the_saved_result():
     assert "--saved new.npz" in outcome.err
     gains = certified_gains(*PUMP, "--policy", "new.csv", "--saved", "new.npz")
     assert gains["new.csv"] + 1 < gains["new.npz"] == pytest.approx(outcome.json["gain"])
-    resumed = confbound("improve", "new.npz", "--max-updates", 0, "--json").json
+    resumed = confbound("improve", "new.npz", "--max-updates", 0, "--json", code=3).json
     assert resumed["returns"] == pytest.approx(outcome.json["returns"][-1:])
     assert (resumed["reason"], resumed["changed"]) == ("reached max_updates", [])
 
@@ -92,7 +92,7 @@ def test_ctrl_c_ends_the_process_without_tearing_down_the_compiler(monkeypatch, 
 
 @pytest.mark.slow
 def test_a_bound_that_does_not_apply_stops_with_its_constants():
-    outcome = confbound("improve", *PUMP, "--bound", "coupled")
+    outcome = confbound("improve", *PUMP, "--bound", "coupled", code=3)
     assert outcome.fact("Stopped") == "the bound does not apply"
     assert "make it 1.9601" in outcome.out
     assert "Changed: nothing" in outcome.out
@@ -122,7 +122,7 @@ def test_a_family_of_code_shows_its_parameters_and_is_saved_as_tables(monkeypatc
 @pytest.mark.slow
 def test_a_continuous_problem_says_what_is_estimated():
     command = "improve", "linear_system", "--change", "policy", "--max-updates"
-    outcome = confbound(*command, 0)
+    outcome = confbound(*command, 0, code=3)
     assert outcome.fact("Final return").endswith("(estimated)")
     assert "statistical" in outcome.fact("Certified gain")
     assert "True gain" not in outcome.out

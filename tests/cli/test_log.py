@@ -108,7 +108,7 @@ def test_configurations_and_a_known_start():
 
 
 def test_an_action_that_was_never_logged_is_scarce():
-    outcome = confbound("certify", "stays.csv", "--policy", "operate.csv", *RANGE)
+    outcome = confbound("certify", "stays.csv", "--policy", "operate.csv", *RANGE, code=3)
     assert "never shows the action 'operate'" in outcome.err
     assert outcome.fact("operate.csv").endswith("undecided")
     assert outcome.fact("candidate").split()[:3] == ["ill", "operate", "0"]
@@ -141,8 +141,9 @@ def test_improve_lists_the_states_whose_action_changes(baseline):
     pd.DataFrame(columns).rename_axis("episode").to_csv("rare.csv")
     pd.DataFrame({"state": [*busy, "rare"], "action": "wait"}).to_csv("habit.csv", index=False)
     command = "improve", "rare.csv", *RANGE, *baseline
-    assert confbound(*command, "--json").json["changed_states"] == ["rare"]
-    text = confbound(*command)
+    code = 0 if baseline else 3
+    assert confbound(*command, "--json", code=code).json["changed_states"] == ["rare"]
+    text = confbound(*command, code=code)
     before, _, after = text.fact("rare").partition("  ")
     assert before.startswith("wait") and after.strip().startswith("treat")
     assert "busy" not in text.out.split("is undecided")[0]
@@ -177,12 +178,28 @@ def test_a_role_that_is_given_twice_is_a_label_of_two_columns():
     assert confbound("inspect", "two.csv", *flags, "--json").json["pairs"] == 3
 
 
-def test_improve_says_when_its_policy_is_not_certified():
-    outcome = confbound("improve", "few.csv", *RANGE, "--output", "new.csv")
+def test_improve_leaves_the_old_policy_alone_when_nothing_is_certified():
+    Path("new.csv").write_text("deployed")
+    outcome = confbound("improve", "few.csv", *RANGE, "--output", "new.csv", code=3)
     assert outcome.fact("Verdict").startswith("NOT CERTIFIED")
-    assert "new.csv is NOT CERTIFIED" in outcome.err
+    assert "new.csv is not written" in outcome.err
     assert "would settle it" in outcome.out
-    assert Path("new.csv").exists()
+    assert Path("new.csv").read_text() == "deployed"
+
+
+def test_certify_does_not_judge_a_policy_by_the_rows_that_chose_it():
+    confbound("improve", "stays.csv", *RANGE, "--output", "new.csv")
+    judge = "certify", "stays.csv", *RANGE, "--policy", "new.csv"
+    assert "train_rows=1024 (--train-rows)" in " ".join(confbound(*judge, code=1).err.split())
+    assert confbound(*judge, "--train-rows", 1024).fact("new.csv").endswith("better")
+
+
+def test_what_was_declared_is_among_the_assumptions():
+    STAYS.assign(doctor=STAYS["action"] + STAYS["reward"].astype(str)).to_csv("a.csv", index=False)
+    judge = "certify", "a.csv", *TREAT, *RANGE, "--json"
+    assert "'doctor'" in confbound(*judge, code=1).err
+    assumed = confbound(*judge, "--ignore", "doctor", "--assume", "markov").json["assumptions"]
+    assert "'doctor' is harmless" in assumed and "declared, the state holds all" in assumed
 
 
 def test_a_failed_file_does_not_cost_the_report(monkeypatch):
@@ -190,9 +207,9 @@ def test_a_failed_file_does_not_cost_the_report(monkeypatch):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(cb.io, "write_policy", full_disk)
-    outcome = confbound("improve", "few.csv", *RANGE, "--output", "new.csv", "--json", code=1)
+    outcome = confbound("improve", "stays.csv", *RANGE, "--output", "new.csv", "--json", code=1)
     assert "new.csv was not written" in outcome.err
-    assert outcome.json["verdict"] == "undecided"
+    assert outcome.json["verdict"] == "better"
 
 
 def test_ctrl_c_stops_the_work_and_writes_nothing(monkeypatch):
@@ -218,7 +235,7 @@ def test_ctrl_c_stops_the_work_and_writes_nothing(monkeypatch):
 
 def test_labels_stay_text():
     evil = "\x1b[2J[bold]$x_{$"
-    STAYS[:60].replace({"ill": evil, "treat": f"={evil}"}).to_csv("evil.csv", index=False)
+    STAYS.replace({"ill": evil, "treat": f"={evil}"}).to_csv("evil.csv", index=False)
     for command in (["inspect"], ["improve", *RANGE, "--output", "new.csv"]):
         outcome = confbound(*command, "evil.csv", "--plot", "a.svg")
         assert "\x1b" not in outcome.out + outcome.err
@@ -255,6 +272,8 @@ REFUSALS = [
     (["improve", "stays.csv", *RANGE, "--save", "a.npz"], "--save cannot"),
     (["improve", "stays.csv", *RANGE, "--change", "policy"], "--change cannot"),
     (["improve", "stays.csv", *RANGE, "--output", "stays.csv"], "overwrite an input"),
+    (["improve", "stays.csv", *RANGE, "--fitted"], "--fitted cannot"),
+    (["improve", *PUMP, "--ignore", "note"], "--ignore cannot"),
     (["inspect", "stays.csv", "--initial", "weak.csv"], "--initial cannot"),
     (["inspect", "stays.csv", "few.csv"], "must be the only PROBLEM"),
     (["tightness", "stays.csv"], "is a log"),

@@ -49,7 +49,7 @@ def test_one_failed_file_costs_nothing_else(monkeypatch, writer, lost):
 
     monkeypatch.setattr(cb.io, writer, full_disk)
     outputs = "--save", "new.npz", "--output", "new.csv", "--plot", "new.png"
-    outcome = confbound("improve", *PUMP, "--max-updates", 0, *outputs, code=1)
+    outcome = confbound("improve", *PUMP, "--max-updates", 1, *outputs, code=1)
     assert f"Error: {lost} was not written: No space left" in outcome.err
     assert outcome.fact("Starting return") == "1534.3813"
     assert set(os.listdir()) == {"new.npz", "new.csv", "new.png"} - {lost}

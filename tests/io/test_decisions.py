@@ -1,8 +1,16 @@
 """Logs with features, from tables and from other libraries."""
 
+import tracemalloc
+from functools import partial
+from itertools import pairwise
+from types import SimpleNamespace
+
+import jax
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import softmax
+from scipy.stats import norm
 
 import confbound as cb
 from confbound.io._features import Input
@@ -98,13 +106,47 @@ def test_prices_as_choices_and_a_cost_by_any_name(read):
     options = {"action": "price", "categorical": ["price"]}
     data = read(text, ["age"], cost="cost_usd", **options)
     assert data.action_labels == ("9.99", "14.99") and data.reward.tolist() == [-1, 0]
-    with pytest.warns(UserWarning, match="more is better"):
+    with pytest.warns(UserWarning, match="more of it is better"):
         read(text, ["age"], reward="cost_usd", **options)
 
 
-def test_an_unused_column_that_may_name_customers_gets_a_warning(read):
-    with pytest.warns(UserWarning, match="same 'account_id' are taken as independent"):
-        read(HEAD.replace("plan", "account_id") + ROWS, ["age"])
+def test_a_repeated_customer_is_a_unit_or_is_declared_harmless(read):
+    text = HEAD.replace("plan", "customer") + ROWS
+    assert read(text, ["age"], unit="customer").episodes.unit.tolist() == [0, 1, 0]
+    assert read(text, ["age"], ignore=["customer"]).episodes.unit is None
+    assert len(read(text, ["customer"], ignore="customer").feature_labels) == 2
+
+
+@pytest.mark.parametrize("heading", ["fitted_propensity", "pHat", "p_call"])
+def test_a_heading_that_raises_a_doubt_gets_a_question(read, heading):
+    text = HEAD.replace("propensity", heading) + ROWS
+    with pytest.raises(ValueError, match=f"heading '{heading}' suggests.*assume='propensities'"):
+        read(text, probability=heading)
+    assert not read(text, probability=heading, assume="propensities").fitted
+    assert read(text, probability=heading, fitted=True).fitted
+
+
+def test_half_precision_in_a_frame_is_refused():
+    rows = pd.DataFrame({"age": 1, "action": [0, 1], "reward": 0, "p": np.float16([0.5, 0.5001])})
+    with pytest.raises(ValueError, match="probability is float16"):
+        cb.io.read_decisions(rows, features=["age"])
+
+
+def test_bands_are_categories_and_a_word_among_numbers_names_the_remedy(read):
+    bands = ROWS.replace("31", "18-24").replace("58", "65+").replace("40", "18-24")
+    assert read(HEAD + bands, ["age"]).feature_labels == ("age=18-24", "age=65+")
+    with pytest.raises(ValueError, match=r"row 3.*'65\+'.*`categorical`"):
+        read(HEAD + ROWS.replace("58", "65+"), ["age"])
+
+
+def test_many_categories_take_little_more_memory_than_the_result():
+    shop = np.char.add("shop ", np.random.default_rng(0).integers(1000, size=20_000).astype(str))
+    rows = pd.DataFrame({"shop": shop, "action": 0, "reward": 0, "p": 1})
+    tracemalloc.start()
+    data = cb.io.read_decisions(rows, features=["shop"])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert data.observation.shape == (20_000, 1000) and peak < 1.2 * data.observation.nbytes
 
 
 @pytest.mark.parametrize("chances", [[0.8], [0.8, 0.8, 0.8, 0.3], np.linspace(0.1, 0.9, 50)])
@@ -114,7 +156,7 @@ def test_a_propensity_to_treat_is_told_from_that_of_the_action_taken(chances):
     rows = pd.DataFrame({"age": 1, "reward": 0, "action": 1 * (random.random(3000) < chance)})
     right = rows.assign(propensity=np.where(rows["action"], chance, 1 - chance))
     cb.io.read_decisions(right, features=["age"])
-    with pytest.warns(UserWarning, match="propensity to treat"):
+    with pytest.raises(ValueError, match="propensity to treat"):
         cb.io.read_decisions(rows.assign(propensity=chance), features=["age"])
 
 
@@ -127,6 +169,52 @@ def test_open_bandit_pipeline():
     assert data.probability.tolist() == every.tolist()
     with pytest.raises(ValueError, match="disagree"):
         cb.io.read_decisions(feedback | {"pi_b": every[::-1, :, None]})
+    assert cb.io.read_decisions(feedback | {"pi_b": every}).probability.tolist() == every.tolist()
+    positions = feedback | {"position": np.arange(2)}
+    assert cb.io.read_decisions(positions, assume="independent").observation.shape == (2, 4)
+    for faulty, message in [
+        (feedback | {"pi_b": every[0]}, "'pi_b' has shape"),
+        (positions, "several positions"),
+        (positions | {"slate_id": np.zeros(2), "context": np.ones((1, 2))}, "holds slates"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            cb.io.read_decisions(faulty)
+
+
+def test_scope_rl_stores_the_joint_density_in_every_column():
+    """The reward is the cosine of the first of two standard normal actions."""
+    action = np.random.default_rng(0).normal(size=(20_000, 2))
+    joint, ones = norm.pdf(action).prod(1), np.ones(20_000)
+    logged = {"step_per_trajectory": 1, "state": 0 * action, "action": action, "done": ones}
+    logged |= {"reward": np.cos(action[:, 0]), "pscore": np.c_[joint, joint], "terminal": ones}
+    data = cb.io.read_decisions(logged, terminated="done")
+
+    def shifted(mean, _):
+        return SimpleNamespace(log_prob=partial(jax.scipy.stats.norm.logpdf, loc=mean))
+
+    found = cb.offpolicy.certify(data, shifted, np.array([0.3, 0]), return_range=(-1, 1))
+    assert found.lower < np.exp(-0.5) * (np.cos(0.3) - 1) < found.upper < 0
+    with pytest.raises(ValueError, match="columns of the dictionary's 'pscore' differ"):
+        cb.io.read_decisions(logged | {"pscore": norm.pdf(action)})
+
+
+def test_doses_are_never_mistaken_for_their_positions():
+    """A dose from 1 to 5 pays a fifth of itself. The candidate is binomial on 2 to 5."""
+    dose = np.random.default_rng(0).integers(1, 6, 5000)
+    rows = pd.DataFrame({"age": 0, "action": dose, "reward": dose / 5, "p": 0.2})
+
+    def binomial(chance, _):
+        log_prob = partial(jax.scipy.stats.binom.logpmf, n=3, p=chance, loc=2)
+        return SimpleNamespace(log_prob=log_prob)
+
+    def judged(**options):
+        data = cb.io.read_decisions(rows, features=["age"], **options)
+        return cb.offpolicy.certify(data, binomial, np.array(0.2), return_range=(0, 1))
+
+    with pytest.raises(ValueError, match="action 1 is stored as its position, 0.*actions=6"):
+        judged()
+    found = judged(actions=6)
+    assert found.lower < -0.08 < found.upper < 0
 
 
 def test_the_terminal_of_scope_rl_is_its_step_limit():
@@ -145,12 +233,58 @@ def test_a_written_policy_applies_to_new_rows(tmp_path):
     inputs = [Input("age"), Input("=plan", "gold")]
     random = np.random.default_rng(0)
     layers = [(random.normal(size=(2, x)) / 9, random.normal(size=x)) for x in (2, 3)]
-    cb.io.write_rule(tmp_path / "rule.csv", inputs, ["a", "=b", "c"], layers)
+    cb.io.write_rule(tmp_path / "rule.csv", cb.io.Rule(inputs, ["a", "=b", "c"], layers))
     assert ",=" not in (tmp_path / "rule.csv").read_text()
     rows = pd.DataFrame({"=plan": ["gold", "new"], "age": [3, 5]}, index=["x", "y"])
-    with pytest.warns(UserWarning, match="no weight for the '=plan' 'new'"):
-        found = cb.io.apply_policy(tmp_path / "rule.csv", rows)
+    with pytest.raises(ValueError, match="row 3: the policy does not know the '=plan' 'new'"):
+        cb.io.apply_policy(tmp_path / "rule.csv", rows)
+    found = cb.io.apply_policy(tmp_path / "rule.csv", rows, new_categories=True)
     hidden = np.tanh(np.array([[3, 1], [5, 0]]) @ layers[0][0] + layers[0][1])
     scores = np.exp(hidden @ layers[1][0] + layers[1][1])
     assert (list(found), list(found.index)) == (["a", "=b", "c"], ["x", "y"])
     np.testing.assert_allclose(found, scores / scores.sum(1, keepdims=True))
+
+
+def written_rule(tmp_path, inputs, *widths):
+    """Random weights, with hidden layers of these widths and three actions."""
+    random, sizes = np.random.default_rng(0), [len(inputs), *widths, 3]
+    layers = [(random.normal(size=x), random.normal(size=x[1])) for x in pairwise(sizes)]
+    cb.io.write_rule(tmp_path / "rule.csv", cb.io.Rule(inputs, ["a", "b", "c"], layers))
+    return tmp_path / "rule.csv", layers
+
+
+@pytest.mark.parametrize(
+    "categories", [["TRUE", "FALSE"], ["1.0", "2.0"], ["9.90", "14.50"], ["01234", "98765"]]
+)
+def test_categories_that_pandas_has_retyped_keep_their_weights(tmp_path, categories):
+    path, [(weights, biases)] = written_rule(tmp_path, [Input("f", x) for x in categories])
+    (tmp_path / "rows.csv").write_text("\n".join(["f", *categories]).lower())
+    for rows in (tmp_path / "rows.csv", pd.read_csv(tmp_path / "rows.csv")):
+        np.testing.assert_allclose(cb.io.apply_policy(path, rows), softmax(weights + biases, 1))
+
+
+def test_every_row_of_a_frame_gets_an_answer(tmp_path):
+    path, [(weights, biases)] = written_rule(tmp_path, [Input("f"), Input("f", "(empty)")])
+    rows = pd.DataFrame({"f": [1, None, 2]})
+    rows.to_parquet(tmp_path / "rows.parquet")
+    expected = softmax(np.array([[1, 0], [0, 1], [2, 0]]) @ weights + biases, 1)
+    for source in (rows, tmp_path / "rows.parquet"):
+        np.testing.assert_allclose(cb.io.apply_policy(path, source), expected)
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    with pytest.raises(ValueError, match="row 3: this may be a blank line or a missing value"):
+        cb.io.apply_policy(path, tmp_path / "rows.csv")
+    path, _ = written_rule(tmp_path, [Input("f", "#1"), Input("f", "f")])
+    assert len(cb.io.apply_policy(path, pd.DataFrame({"f": ["#1", "f", "#1"]}))) == 3
+
+
+def test_a_rule_that_was_cut_off_anywhere_is_refused(tmp_path):
+    path, _ = written_rule(tmp_path, [Input("f")], 2)
+    whole, rows = path.read_bytes().rstrip(), pd.DataFrame({"f": [1]})
+    for length in range(len(whole) - 1, 80, -13):
+        path.write_bytes(whole[:length])
+        with pytest.raises(ValueError):
+            cb.io.apply_policy(path, rows)
+    for without_a_count in ("1,call,,,0.5\n1,call,f,,2", "1,h1,,,0.5\n1,h2,f,,2"):
+        path.write_text(f"layer,unit,input,category,weight\n{without_a_count}")
+        with pytest.raises(ValueError, match="cut off"):
+            cb.io.apply_policy(path, rows)

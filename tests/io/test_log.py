@@ -115,21 +115,35 @@ def test_the_other_flag_settles_it(heading):
     either = STAYS.assign(**{heading: STAYS.terminated | STAYS.truncated})
     assert steps(either.drop(columns=["episode", "step", "truncated"])) == STEPS
     assert steps(STAYS.rename(columns={"terminated": heading})) == STEPS
-    # At the time limit it may have terminated too, so nothing may follow from its next state.
-    assert steps(either.drop(columns="terminated")) == [*STEPS[:4], UNFINISHED[4], STEPS[5]]
+    # At the time limit it may have terminated too.
+    assert steps(either.drop(columns="terminated")) == STEPS
+    log = cb.io.read_log(either.drop(columns="terminated"))
+    assert np.flatnonzero(log.may_have_ended).tolist() == [4]
 
 
-def test_missing_flags_and_unused_columns_are_pointed_out():
-    with pytest.warns(UserWarning, match="all 3 episodes are taken to be cut short"):
-        assert not cb.io.read_log(without("terminated", "truncated")).terminated.any()
-    with pytest.warns(UserWarning, match="one unbroken trajectory"):
-        assert cb.io.read_log(STAYS[["state", "action", "reward"]]).episodes == 1
-    with pytest.warns(UserWarning, match="column 'age', 'terminal' is not used"):
-        assert steps(STAYS.assign(age=70, terminal="B2", pscore=0.5)) == STEPS
+def test_missing_flags_are_allowed_for_or_asked_about():
+    with pytest.warns(UserWarning, match="3 episodes may have ended or been cut short"):
+        log = cb.io.read_log(without("terminated", "truncated"))
+    assert not log.terminated.any() and np.flatnonzero(log.may_have_ended).tolist() == [1, 4, 5]
+    bare = STAYS[["state", "action", "reward"]]
+    with pytest.raises(ValueError, match="one unbroken trajectory, say assume='unbroken'"):
+        cb.io.read_log(bare)
+    assert cb.io.read_log(bare, assume="unbroken").episodes == 1
+    with pytest.raises(ValueError, match="assume has 'whole', which is not one of"):
+        cb.io.read_log(bare, assume="whole")
+    assert steps(STAYS.assign(age=70, terminal="B2", pscore=0.5)) == STEPS
+
+
+@pytest.mark.parametrize("counter", [{}, {"episode": [0, 0, 0, 0, 0, 1]}])
+def test_a_column_can_say_which_environment_a_row_is_from(counter):
+    frame = without("episode", "step").assign(worker=list("aabbba"), **counter)
+    found = steps(frame.iloc[[0, 2, 1, 3, 5, 4]], columns={"environment": "worker"})
+    assert found == [STEPS[i] for i in (0, 2, 1, 3, 5, 4)]
 
 
 TIMES = [
     [10, 30, 20, 40, 50, 25],
+    pd.to_timedelta([10, 30, 20, 40, 50, 25], unit="h"),
     pd.to_datetime([f"2024-03-{day}" for day in (10, 20, 12, 21, 22, 15)]),
     [
         f"2024-03-31T{time}"
@@ -163,10 +177,10 @@ def test_a_count_through_all_episodes_is_a_time():
 
 
 def test_steps_are_put_in_order_but_episodes_need_a_time():
-    with pytest.warns(UserWarning, match="must be that of their starts"):
-        assert steps(STAYS.iloc[[1, 0, 4, 2, 3, 5]]) == STEPS
-    with pytest.warns(UserWarning, match="must be that of their starts"):
-        assert steps(STAYS.assign(episode=[3, 3, 1, 1, 1, 2])) == STEPS
+    for frame in (STAYS.iloc[[1, 0, 4, 2, 3, 5]], STAYS.assign(episode=[3, 3, 1, 1, 1, 2])):
+        with pytest.raises(ValueError, match="must be listed in the order of their starts"):
+            cb.io.read_log(frame)
+        assert steps(frame, assume="in-order") == STEPS
 
 
 BARE = without("step", "next state")
@@ -208,7 +222,7 @@ def test_pieces_of_one_trajectory_are_not_starts():
     walk = np.random.default_rng(0).integers(5, size=101)
     frame = pd.DataFrame({"state": walk[:-1], "action": 0, "reward": 0, "next state": walk[1:]})
     assert cb.io.read_log(frame).episodes == 1
-    with pytest.warns(UserWarning, match="A resumed episode is not a start"):
+    with pytest.raises(ValueError, match="A resumed episode is not a start"):
         cb.io.read_log(frame.assign(terminated=False, truncated=frame.index % 5 == 4))
 
 
@@ -227,8 +241,7 @@ NUMBERED = "s,a,r,s',terminated,config\n10,1,0,2.0,0,old\n2,0,0,3.0,0,new\n3,1,1
 
 def test_labels_are_sorted_and_numbers_can_be_kept(tmp_path):
     path = write(tmp_path, NUMBERED)
-    with pytest.warns(UserWarning, match="states are not their own indices"):
-        log = cb.io.read_log(path)
+    log = cb.io.read_log(path)
     assert (log.state_labels, log.state.tolist()) == (("2", "3", "10"), [2, 0, 1])
     assert (log.config_labels, log.config.tolist()) == (("new", "old"), [1, 0, 1])
     log = cb.io.read_log(path, states=16, actions=[2, 1, 0])
@@ -238,6 +251,12 @@ def test_labels_are_sorted_and_numbers_can_be_kept(tmp_path):
         cb.io.read_log(path, states=4)
     with pytest.raises(ValueError, match="actions must be distinct"):
         cb.io.read_log(path, states=16, actions=[0, 1, 1.0])
+
+
+def test_an_action_that_the_log_missed_is_not_taken_for_a_position(tmp_path):
+    log = cb.io.read_log(STAYS.assign(action=[0, 1, 4, 0, 1, 4]))
+    with pytest.raises(ValueError, match="could be positions from 0 .* or their labels"):
+        cb.io.write_policy(tmp_path / "policy.csv", log, [0, 2, 2])
 
 
 @pytest.mark.parametrize("placeholder", ["NA", "None", "-1"])

@@ -50,8 +50,10 @@ def test_spaces_give_the_labels_and_episodes_keep_their_order(make):
     assert log.next_state.tolist() == [1, 3, 0] * 2
     assert log.terminated.tolist() == [False, True, False] * 2
     assert log.episode.tolist() == [0, 0, 1, 2, 2, 3]
-    with pytest.warns(UserWarning, match="only 2 of its 4 episodes"):
-        cb.io.read_log(dataset.filter_episodes(lambda episode: episode.terminations[-1]))
+    part = dataset.filter_episodes(lambda episode: episode.terminations[-1])
+    with pytest.raises(ValueError, match="only 2 of its 4 episodes"):
+        cb.io.read_log(part)
+    assert cb.io.read_log(part, assume="unfiltered").episodes == 2
 
 
 @pytest.mark.parametrize(

@@ -64,8 +64,13 @@ def test_each_autoreset_mode(mode, envs):
     if mode == AutoresetMode.NEXT_STEP:
         first = after_end.argmax() + 2
         for whole in (table, table.drop(columns="next_state")):
-            with pytest.raises(ValueError, match=f"such as row {first}, look like resets"):
+            with pytest.raises(ValueError, match=f"row {first}: .* look like resets"):
                 cb.io.read_log(whole)
+        # A log with features is refused alike, whether or not the state is one of them.
+        logged = table.drop(columns="next_state").assign(propensity=0.25)
+        for features in (["state"], []):
+            with pytest.raises(ValueError, match=f"row {first}: .* look like resets"):
+                cb.io.read_decisions(logged, features=features)
         table = table[~after_end]
     assert_certifies_going_right(cb.io.read_log(table, states=2))
 
@@ -82,7 +87,7 @@ def test_resets_are_found_in_arrays_and_without_episodes():
 def test_resets_are_found_where_the_final_state_is_an_ordinary_one():
     paid = np.random.default_rng(0).integers(2, size=100)
     bandit = {"state": 0, "action": 0, "reward": np.c_[paid, 0 * paid].ravel()}
-    with pytest.raises(ValueError, match="row 3, look like resets"):
+    with pytest.raises(ValueError, match="row 3: .* look like resets"):
         cb.io.read_log(pd.DataFrame(bandit | {"terminated": [True, False] * 100}))
 
 
@@ -100,7 +105,7 @@ def test_resets_at_a_time_limit(envs):
 def test_real_steps_that_resemble_resets_are_read():
     """Starts that pay nothing and never recur, and a walk that is cut whenever it comes home."""
     random = np.random.default_rng(0)
-    stages = np.c_[2 + np.arange(200), random.integers(2, size=200)].ravel()
+    stages = np.c_[2 + random.permutation(200), random.integers(2, size=200)].ravel()
     trial = {"state": stages, "action": 0, "reward": stages == 1, "terminated": stages < 2}
     assert cb.io.read_log(pd.DataFrame(trial)).episodes == 200
     walk = np.r_[0, random.integers(3, size=900)]
@@ -217,5 +222,6 @@ def test_minari_episodes_that_share_a_seed_count_once(collect):
 
 def test_minari_episodes_with_options_of_their_own(collect):
     dataset = collect({"seed": level, "options": {"level": level}} for level in range(2))
-    with pytest.warns(UserWarning, match="different options"):
+    with pytest.raises(ValueError, match="different options"):
         cb.io.read_log(dataset)
+    assert cb.io.read_log(dataset, assume="independent").episodes == 2

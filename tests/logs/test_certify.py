@@ -14,6 +14,7 @@ from confbound.logs import Log, certify, diagnose, estimate, improve
 from confbound.logs._fitted import outcomes
 from confbound.logs._replay import held_out, logged_episodes, replay, replay_paired
 from confbound.logs._setting import checked_setting
+from confbound.steps import ASSUMPTIONS
 from tests import soak_logs
 
 pytestmark = pytest.mark.optimised
@@ -219,7 +220,9 @@ def test_the_candidate_depends_on_no_row_after_the_cut():
     rows = soak_logs.World(3).rows(600)
     others = [(2, 2, 1, -1, True, -episode) for episode in range(1, 5000)]
     short = improve(log_of(rows), KEY, train_rows=300, **UNIT).policy
-    long = improve(log_of(rows[:300] + others, 3, 3), KEY, train_rows=300, **UNIT).policy
+    long = improve(
+        log_of(rows[:300] + others, 3, 3, assume=ASSUMPTIONS), KEY, train_rows=300, **UNIT
+    ).policy
     np.testing.assert_array_equal(long[:2, :2], short)
     assert not long[:, 2].any()
 
@@ -227,8 +230,7 @@ def test_the_candidate_depends_on_no_row_after_the_cut():
 def test_rows_before_the_cut_do_not_speak_for_the_candidate():
     rows = [(0, 1, 1, -1, True, i) for i in range(50)]
     rows += [(0, 0, 0, -1, True, i) for i in range(50, 99)]
-    with pytest.warns(UserWarning, match="sorted"):
-        judge = partial(certify, log_of(rows), [1, 1], KEY, current=[0, 0], **UNIT)
+    judge = partial(certify, log_of(rows), [1, 1], KEY, current=[0, 0], **UNIT)
     assert judge(train_rows=50).lower < 0 < judge().lower
 
 
@@ -297,34 +299,70 @@ def test_interleaved_episodes_take_their_next_states_from_their_own_rows():
 
 
 @pytest.mark.parametrize("key", ["total reward", "length"])
-def test_episodes_that_look_sorted_get_a_warning(key):
+def test_episodes_that_were_sorted_are_refused(key):
     random = np.random.default_rng(0)
-    lengths, prizes = random.integers(1, 4, 60), random.integers(2, size=60)
+    lengths, prizes = random.integers(1, 4, 100), random.integers(2, size=100)
     (lengths if key == "length" else prizes)[::-1].sort()
     rows = [
-        (0, 0, prize * (step == 0), 0, step == length - 1, episode)
+        (step, 0, prize * (step == 0), -1, step == length - 1, episode)
         for episode, (length, prize) in enumerate(zip(lengths, prizes, strict=True))
         for step in range(length)
     ]
-    with pytest.warns(UserWarning, match=f"sorted by their {key}"):
-        log_of(rows)
+    with pytest.raises(ValueError, match="look sorted"):
+        log_of(rows, 3)
 
 
 @pytest.mark.parametrize("by_date", [True, False])
 def test_a_fleet_that_is_followed_to_one_date_is_not_called_sorted(by_date):
-    """Vehicle v joins on day v, and costs more as it ages."""
+    """Vehicle v joins on day v, and costs more as it ages. So later ones cost less in all."""
     days = [(day, vehicle) for vehicle in range(40) for day in range(vehicle, 45)]
     days = sorted(days) if by_date else days
-    rows = [(0, 0, vehicle - day - 1, 0, False, vehicle) for day, vehicle in days]
-    assert log_of(rows).episodes == 40
-    scrapped = [(0, 0, cost, 0, True, 40 + cost) for cost in range(20)]
-    with pytest.warns(UserWarning, match="sorted by their total reward"):
-        log_of(rows + scrapped)
+    rows = [(day - x, 0, x - day - 1, day - x + 1, False, x) for day, x in days]
+    found = certify(log_of(rows, 46, 1), [0] * 46, KEY, discount=0.5, return_range=(-100, 0))
+    assert found.lower < 0 < found.upper
 
 
-def test_episodes_that_a_time_limit_cut_short_can_look_sorted():
-    with pytest.warns(UserWarning, match="sorted by their total reward"):
-        log_of([(0, 0, -episode, 0, False, episode) for episode in range(20) for _ in range(3)])
+def test_ends_that_cross_certify_nothing():
+    """The successes come first, and the user has vouched for that order."""
+    rows = [(0, 0, episode < 500, -1, True, episode) for episode in range(5000)]
+    log = log_of(rows, assume=["in-order", "independent"])
+    assert not certify(log, [0, 0], KEY, **UNIT).applies
+
+
+def test_a_logging_policy_that_changed_needs_a_current_one():
+    """Its first half pulls the lever that never pays, which would flatter any candidate."""
+    rows = [(0, episode >= 300, episode >= 300, -1, True, episode) for episode in range(600)]
+    with pytest.raises(ValueError, match="logging policy changed.*`current`"):
+        certify(log_of(rows), [1, 1], KEY, **UNIT)
+    assert_brackets(certify(log_of(rows), [1, 1], KEY, current=[0, 0], **UNIT), 1, 0.2)
+
+
+def test_an_episode_that_may_have_ended_is_allowed_to_have_nothing_left():
+    """Every episode does end, after paying -1 for the first action or -2 for the second."""
+    action = np.random.default_rng(0).integers(2, size=2000)
+    columns = 0 * action, action, -1.0 - action, 0 * action, np.full(2000, np.nan), range(2000)
+    setting = setting_of(Log(*columns, states=1, actions=2), 0.5, (-4, -1))
+    ends = replay(setting, np.eye(2)[[1]], range(2000), "").returns(setting)
+    assert ends.lower.max() <= -2 <= ends.upper.min()
+
+
+def test_a_policy_is_not_judged_by_the_rows_that_chose_it(tmp_path):
+    state, action, reward = np.random.default_rng(0).integers([100, 2, 2], size=(9000, 3)).T
+
+    def noise(rows):
+        columns = state[rows], action[rows], reward[rows], None, 0 * state[rows] + 1, None
+        return Log(*columns, states=100, actions=2)
+
+    found = improve(noise(slice(8000)), KEY, **UNIT)
+    cb.io.write_policy(tmp_path / "policy.csv", noise(slice(8000)), found.policy)
+    grown = noise(slice(None))
+    for policy in (found.policy, cb.io.read_policy(tmp_path / "policy.csv", grown)):
+        with pytest.raises(ValueError, match="chosen on the first 4,096 rows.*train_rows=4096"):
+            certify(grown, policy, KEY, **UNIT)
+        with pytest.raises(ValueError, match="The current was chosen"):
+            diagnose(grown, [0] * 100, KEY, current=policy, **UNIT)
+        assert_brackets(certify(grown, policy, KEY, train_rows=4096, **UNIT), 0, 0.3)
+        assert_brackets(certify(noise(slice(4096, None)), policy, KEY, **UNIT), 0, 0.3)
 
 
 GOOD = [(0, 0, 0.25, 1, False, 0), (1, 1, 0.5, 0, True, 0), (0, 1, 0.0, 0, True, 1)]
@@ -334,7 +372,7 @@ GOOD = [(0, 0, 0.25, 1, False, 0), (1, 1, 0.5, 0, True, 0), (0, 1, 0.0, 0, True,
     ("row", "message"),
     [
         ((0, 1, 0.5, 0, True, 0), "row 10 leads to state '1', but .* from state '0' in row 11"),
-        ((1, 1, 0.5, 0, True, 1), "Row 11 terminates its episode, but row 12"),
+        ((1, 1, 0.5, 0, True, 1), "Row 11: the episode has terminated, yet has more rows"),
         ((1, 2, 0.5, 0, True, 0), "action is 2 in row 11"),
         ((1, 2**32, 0.5, 0, True, 0), "action is 4294967296 in row 11"),
         ((1, 0.5, 0.5, 0, True, 0), "action is 0.5 in row 11"),

@@ -140,7 +140,7 @@ def test_a_range_that_counts_the_steps_left_is_tighter():
 def test_long_episodes_do_not_overflow(in_32_bits):
     rows = np.arange(2000)
     structure = {"episode": rows // 500, "terminated": rows % 500 == 499}
-    data = Dataset(0 * rows, 0 * rows, 0.0 * rows, np.full(2000, 0.5), **structure)
+    data = Dataset(0 * rows, 0 * rows, 0.0 * rows, np.full(2000, 0.5), **structure, fitted=True)
 
     def lower(logits):
         return certify(data, table, logits, return_range=(0, 1)).lower
@@ -192,10 +192,12 @@ def test_the_diagnosis_says_what_stands_in_the_way():
     weights = np.array([ADVENTUROUS[s, a] / LOGGER[s, a] for ((s, a, _),) in single])
     assert found.effective_episodes == pytest.approx(weights.sum() ** 2 / (weights**2).sum())
     assert found.unsupported == pytest.approx(0.15)
+    assert found.episodes_needed is None and "too few for a forecast" in str(found)
+    found = judge(world.dataset(single * 4, True, True), params=logits_of(ADVENTUROUS))
     assert found.episodes_needed is None and "No number of episodes" in str(found)
 
     judge = partial(judge, params=logits_of(SUPPORTED))
-    needed = judge(world.dataset(single, single=True)).episodes_needed
+    needed = judge(world.dataset(single * 3, single=True)).episodes_needed
     enough, too_few = (world.dataset(single * -(-needed // x), single=True) for x in (8, 16))
     assert judge(enough).certificate.improves and not judge(too_few).certificate.improves
 
@@ -245,9 +247,8 @@ def test_bad_data_are_refused_by_row(changes, message):
 
 def test_bad_policies_and_baselines():
     judge = partial(certify, Dataset(**GOOD), table, return_range=RANGE)
-    with pytest.warns(UserWarning, match="read as logits"):
-        judge(jnp.array([[0.2, 0.3, 0.5]] * 2))
-    assert not judge(jnp.full((2, 3), jnp.nan)).applies
+    with pytest.raises(ValueError, match="Row 0: the policy gives NaN"):
+        judge(jnp.full((2, 3), jnp.nan))
     coarse = SimpleNamespace(log_prob=lambda action: jnp.log(jnp.bfloat16(0.5)))
     with pytest.raises(ValueError, match="log_prob is bfloat16"):
         certify(Dataset(**GOOD), lambda *_: coarse, None, return_range=RANGE)

@@ -38,7 +38,10 @@ def test_a_policy_that_learns_its_training_rows_by_heart_is_not_certified():
         return params.at[training.observation].set(by_heart[training.observation])
 
     found = improve(data, table, jnp.zeros((400, 2)), KEY, return_range=(0, 1), prepare=prepare)
-    assert cb.offpolicy.certify(data, table, found.params, return_range=(0, 1)).improves
+    with pytest.raises(ValueError, match="params were trained on this log"):
+        cb.offpolicy.certify(data, table, found.params, return_range=(0, 1))
+    # A copy is not recognised, and shows what the refusal prevents.
+    assert cb.offpolicy.certify(data, table, found.params + 0, return_range=(0, 1)).improves
     assert found.certificate.lower < 0 < found.certificate.upper
     assert (found.train_episodes, found.diagnosis.episodes) == (200, 200)
 

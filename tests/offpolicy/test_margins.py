@@ -29,7 +29,7 @@ def episodes():
 
 def test_ratios_and_the_total_variation():
     logits, chances = draw(0, -5, 5, (ROWS, 2, 3)), draw(1, 0.01, 1)
-    data = Dataset(logits, np.zeros(ROWS, int), np.zeros(ROWS), chances)
+    data = Dataset(logits, np.zeros(ROWS, int), np.zeros(ROWS), chances, fitted=True)
     policy = _ratios.reader_of(data, lambda which, seen: seen[which], jnp.array(0))
     found = _ratios.compare(data, policy, jnp.array(0), jnp.array(1))
     exact = log_softmax(wide(logits), -1)[:, 0, 0] - np.log(wide(chances))
@@ -62,6 +62,13 @@ def test_weights_and_their_sums():
     assert (wide(weights, SHAPE) <= np.exp(wide(logs, SHAPE).cumsum(1))).all()
     sums = jax.jit(_weights._summed)(episodes(), weights)
     assert (wide(sums, SHAPE) <= wide(weights, SHAPE).cumsum(1)).all()
+
+
+def test_the_mean_of_a_unit():
+    samples = draw(0, -1, 1)
+    data = Dataset(*np.zeros((3, ROWS), int), np.ones(ROWS), unit=np.arange(ROWS) // SHAPE[1])
+    means = wide(jax.jit(type(data.episodes).pooled)(data.episodes, samples))
+    assert (means[: SHAPE[0]] <= wide(samples, SHAPE).mean(1)).all() and not means[SHAPE[0] :].any()
 
 
 def test_the_account():

@@ -1,0 +1,153 @@
+"""From the arrays that a `Dataset` is given to its episodes, and to the record that is checked."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from confbound.numerics import as_array, is_traced
+from confbound.offpolicy._episodes import Episodes
+from confbound.steps import (
+    Steps,
+    arrange,
+    as_columns,
+    check_episodes,
+    combined,
+    end_flags,
+    next_in_group,
+    none_of,
+    numbered,
+)
+
+# The checks look at no more features than this, spread over all that there are.
+_MOST_FEATURES = 16
+
+
+def episodes_of(
+    episode: Any, step: Any, terminated: Any, unit: Any, count: int
+) -> tuple[Episodes, Any]:
+    """The episodes, and whether they are well formed, which is in doubt only if they are traced."""
+    columns = {"episode": episode, "terminated": terminated, "step": step, "unit": unit}
+    for name, column in columns.items():
+        if column is not None and (shape := np.shape(column)) != (count,):
+            raise ValueError(f"{name} has shape {shape}, but there are {count:,} rewards.")
+    unit = None if unit is None else numbered("unit", unit)
+    if episode is None:
+        if step is not None or terminated is not None:
+            raise ValueError("step and terminated need `episode`, to say which rows go together.")
+        return Episodes.single(count, unit), True
+    if terminated is None:
+        raise ValueError(
+            "With `episode`, give `terminated`: true where nothing more could be earned, and false "
+            "where the episode went on or was cut short."
+        )
+    xp = jnp if is_traced(columns) else np
+    ended, is_unknown, is_neither = end_flags(xp.asarray(as_array("terminated", terminated)))
+    are_flags = none_of({"terminated is neither true nor false": is_neither})
+    step = None if step is None else as_array("step", step)
+    order, step, faults = arrange(numbered("episode", episode), step, ended)
+    if unit is not None:
+        unit = xp.asarray(unit)[order]
+        faults["the unit changes within its episode"] = (step > 0) & (unit != xp.roll(unit, 1))
+    longest = count if is_traced(step) else int(step.max()) + 1
+    arrays = order, step, ended[order], is_unknown[order], unit, np.int32(count)
+    return Episodes(*jax.device_put(arrays), longest=longest), are_flags & none_of(faults, order)
+
+
+def ranks_of(time: Any, episodes: Episodes) -> Array:
+    """The times as ranks. Only their order matters, and a date would not fit into JAX's numbers."""
+    if np.shape(time) != (count := len(episodes.step),):
+        raise ValueError(f"time has shape {np.shape(time)}, but there are {count:,} rewards.")
+    if is_traced(time):
+        return time
+    time = np.asarray(time)
+    if time.dtype.kind in "US" or isinstance(time[0], str):
+        raise ValueError("time is text, which has another order. Give numbers or dates.")
+    none_of({"the time is missing": time != time})
+    ranks = np.unique(time, return_inverse=True)[1].astype(np.int32)
+    if not is_traced(episodes):
+        refuse_going_back(ranks, episodes)
+    return jax.device_put(ranks)
+
+
+def refuse_going_back(time: np.ndarray, episodes: Episodes) -> None:
+    faults = {"it happened before the step that it follows": _goes_back(time, episodes)}
+    none_of(faults, _order(episodes))
+
+
+def _order(episodes: Episodes) -> np.ndarray:
+    return np.arange(len(episodes.step)) if episodes.order is None else np.asarray(episodes.order)
+
+
+def _goes_back(time: np.ndarray, episodes: Episodes) -> np.ndarray:
+    return (np.diff(time[_order(episodes)], prepend=0) < 0) & (np.asarray(episodes.step) > 0)
+
+
+def features_of(observation: PyTree, labels: Sequence[str] | None) -> dict[str, np.ndarray]:
+    """Some of the observation's columns, under the names that a message would give them."""
+    if is_traced(observation):
+        return {}
+    columns = [column for table in _tables(observation) for column in table.T]
+    is_named = labels is not None and len(labels) == len(columns)
+    places = np.linspace(0, len(columns) - 1, min(len(columns), _MOST_FEATURES)).astype(int)
+    return {repr(labels[i]) if labels and is_named else f"feature {i}": columns[i] for i in places}
+
+
+def _tables(observation: PyTree) -> list[np.ndarray]:
+    return [np.asarray(part).reshape(len(part), -1) for part in jax.tree.leaves(observation)]
+
+
+def check_steps(
+    observation: PyTree,
+    action: list[np.ndarray],
+    reward: Array,
+    episodes: Episodes,
+    time: Array | None,
+    features: dict[str, np.ndarray],
+    others: Any,
+    assume: frozenset[str],
+) -> None:
+    """Puts concrete rows in the order of time, and through the checks that every log meets."""
+    count = len(reward)
+    others = as_columns(others, count)
+    if episodes.order is None and not others:
+        return
+    when = np.arange(count) if time is None else np.asarray(time)
+    order, step = _order(episodes), np.asarray(episodes.step)
+    # Rows that are shuffled within their episodes can only be listed episode by episode.
+    is_shuffled = _goes_back(when, episodes).any()
+    places = np.arange(count) if is_shuffled else np.argsort(when[order], kind="stable")
+    rows = order[places]
+    episode = (np.cumsum(step == 0) - 1)[places]
+    # Continuous actions are told apart by whether they are above the median.
+    halves = [x[:, :1] > np.median(x[:, 0]) if x.dtype.kind == "f" else x for x in action]
+    kind = combined(*np.hstack(halves).T)[rows]
+    state = _states(observation, count)[rows]
+    following = next_in_group(episode)
+    steps = Steps(
+        episode=episode,
+        step=step[places],
+        state=state,
+        choice=combined(state, kind),
+        action=kind,
+        reward=np.asarray(reward, float)[rows],
+        terminated=np.asarray(episodes.terminated)[places],
+        next_state=np.where(following < 0, -1, state[following]),
+        row_numbers=rows,
+        features={name: column[rows] for name, column in features.items()},
+        others={name: column.at(rows) for name, column in others.items()},
+        is_markov=False,
+        assume=assume,
+    )
+    check_episodes(steps, None if episodes.unit is None else np.asarray(episodes.unit)[places])
+
+
+def _states(observation: PyTree, count: int) -> np.ndarray:
+    """Numbers that are equal for equal observations, from a random projection of each."""
+    random, projection = np.random.default_rng(0), np.zeros(count)
+    for table in _tables(observation):
+        projection += np.einsum("nd,d->n", table, random.random(table.shape[1]), dtype=float)
+    return combined(projection)

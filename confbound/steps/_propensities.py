@@ -1,0 +1,221 @@
+"""Signs that the logged probabilities are not those with which the actions were drawn.
+
+Write β for the logged probability of the action a that a row took. Two kinds of bet are fair if β
+is right, and they stay fair if it was rounded up a little.
+
+1. For an action k and a set B of observations, 1_B (1{a = k}/β − 1) has a mean of at most 0. This
+   exposes a β that is too small. For a continuous action, a box stands in for k.
+2. For a concave G that is 0 at 0 and at 1, G(1 − β)/β if a = k, and otherwise −G(β)/β, has a mean
+   of at most 0. The mean is G(1 − βₖ) less the sum of G(βⱼ) over the other actions, and such a G is
+   subadditive. This exposes a column that holds the chance of one fixed action, as a propensity to
+   treat does, even if the observations do not show what it depends on.
+
+These bets, and the check for clipping, also run on traced rows. The rest needs concrete ones.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from confbound.numerics import FULL, frozen, is_traced
+from confbound.steps._assumptions import how_to_assume
+from confbound.steps._chance import FALSE_ALARM, STAKES, combined, is_significant, thinned
+from confbound.steps._episodes import none_of
+
+_MOST_ROWS = 2**17
+_MOST_ACTIONS = 32
+# Cutting off a large payoff only lowers its mean, and keeps one lucky row from deciding.
+_LARGEST_RATIO = 1000.0
+# Each G is a tent with its peak at one of these. None of them looks at a β below the lowest, so
+# small probabilities may be raised to that.
+_PEAKS = 0.2, 0.35, 0.5, 0.65, 0.8
+_ROUNDING_UP = 0.01
+_CUTS = 1 / 8, 1 / 4, 1 / 2, 3 / 4, 7 / 8
+# How many distinct values next to an end show how often values coincide by rounding.
+_NEIGHBOURS = 8
+_FEWEST_VALUES = 20
+
+_WHAT_THEY_MUST_BE = (
+    "Each must be the logging policy's probability of the action that its row took, and not "
+    "that of one fixed action, as a propensity to treat is. If they were estimated, say "
+    "fitted=True (--fitted), which gives an estimate and no certificate"
+)
+
+
+def propensities_hold(
+    action: Sequence[Any], taken: Any, features: dict[str, np.ndarray], assume: frozenset[str]
+) -> Any:
+    """Raises if the rows contradict their probabilities. For traced rows it returns whether not.
+
+    Args:
+        action: The parts of the action, each `[rows, coordinates]`.
+        taken: The probability or density of each row's action.
+        features: Numbers that were known before the action, by name.
+    """
+    xp: Any = jnp if is_traced((action, taken)) else np
+    action, taken = frozen((action, taken)) if xp is jnp else (action, taken)
+    is_declared = "propensities" in assume
+    continuous = [x for part in action if _is_float(part) for x in xp.asarray(part).T]
+    holds = True
+    for coordinate in [] if is_declared else continuous:
+        holds &= none_of(_atoms(coordinate, xp))
+
+    rows = thinned(len(taken), _MOST_ROWS)
+    discrete = [x[rows] for part in action if not _is_float(part) for x in xp.asarray(part).T]
+    is_action = _indicators(discrete, len(rows), xp)
+    chance = xp.asarray(taken)[rows].astype(float)
+    ratio = xp.minimum(_box([x[rows] for x in continuous], xp) / chance, _LARGEST_RATIO)
+    everywhere = np.ones((len(rows), 1), bool)
+    tests = {"": _wealth_against_ratios(is_action, ratio, everywhere, xp)}
+    if xp is np:
+        for name, values in features.items():
+            sets = _sets(values[rows])
+            tests[f" at some values of {name}"] = _wealth_against_ratios(is_action, ratio, sets, np)
+    faults = {
+        f"an action was taken far more often{where} than its probabilities allow, so they are too "
+        f"small. {_WHAT_THEY_MUST_BE}": is_significant(wealth, len(tests))
+        for where, wealth in tests.items()
+    }
+    if not (is_declared or continuous):
+        faults[
+            "the actions were not taken as often as their probabilities say. "
+            f"{_WHAT_THEY_MUST_BE}. {how_to_assume('propensities')}"
+        ] = is_significant(_wealth_against_calibration(is_action, chance, xp))
+    for cause, is_faulty in faults.items():
+        if xp is np and is_faulty:
+            raise ValueError(f"The rows contradict their probabilities: {cause}.")
+        holds &= ~is_faulty
+    if xp is np and not (is_declared or continuous):
+        _check_precision(chance)
+        _check_not_fitted(is_action, chance, [values[rows] for values in features.values()])
+    return holds
+
+
+def _is_float(part: Any) -> bool:
+    return bool(jnp.issubdtype(part.dtype, jnp.floating))
+
+
+def _atoms(values: Any, xp: Any) -> dict[str, Any]:
+    """The rows in which one coordinate of an action has a value that no density can describe."""
+    ordered = xp.sort(values)
+    level = xp.append(0, (xp.diff(ordered) > 0).cumsum())
+    faults = {
+        "the action is a float, which stands for a continuous one, but it has only a few distinct "
+        "values. If it is a choice, store it as integers, or name it in `categorical` "
+        f"(--categorical). {how_to_assume('propensities')}": xp.broadcast_to(
+            (level[-1] < _FEWEST_VALUES) & (len(values) >= 10 * (level[-1] + 1)), values.shape
+        )
+    }
+    is_piled = xp.zeros(len(values), bool)
+    for end, distance in ((ordered[0], level), (ordered[-1], level[-1] - level)):
+        # Rounded actions coincide everywhere, so an end is compared with the values next to it.
+        usual = ((distance > 0) & (distance <= _NEIGHBOURS)).sum() / _NEIGHBOURS
+        is_piled |= (values == end) & ((distance == 0).sum() > xp.maximum(8 * usual - 2, 6))
+    faults[
+        "the action is continuous, yet many rows have its very least or greatest value, as this "
+        "one does. So it was clipped, or a tanh rounded it to ±1, and its density there is not its "
+        "probability. Log the action as it was drawn, before any clipping or squashing. "
+        + how_to_assume("propensities")
+    ] = is_piled
+    return faults
+
+
+def _indicators(discrete: list[Any], rows: int, xp: Any) -> Float[np.ndarray, "rows actions"]:
+    """For the commonest actions, or the first ones if they are traced, which rows took each."""
+    if not discrete:
+        return np.ones((rows, 1))
+    if xp is jnp:
+        distinct = jnp.unique(jnp.stack(discrete, 1), axis=0, return_inverse=True, size=rows)
+        return 1.0 * (distinct[1].reshape(-1, 1) == np.arange(_MOST_ACTIONS))
+    code = combined(*discrete)
+    return 1.0 * (code[:, None] == np.argsort(-np.bincount(code))[:_MOST_ACTIONS])
+
+
+def _box(coordinates: list[Any], xp: Any) -> Any:
+    """The density, at each row's action, of a uniform distribution around the middle of all."""
+    density = 1.0
+    for values in coordinates:
+        low, high = xp.quantile(values, xp.asarray([0.1, 0.9]))
+        # A coordinate that is rounded, or an end that is an atom, must not count in full.
+        density *= ((low < values) & (values < high)) / xp.where(high > low, high - low, 1)
+    return density
+
+
+def _sets(values: np.ndarray) -> np.ndarray:
+    """Which rows lie below each of a few quantiles of a feature, and which do not."""
+    values = np.nan_to_num(values.astype(float))
+    below = values[:, None] <= np.unique(np.quantile(values, _CUTS, method="lower"))
+    return np.hstack([below, ~below])
+
+
+def _sums(one: Any, other: Any, xp: Any) -> Any:
+    """For each column of one and each of the other, the sum over the rows of their product."""
+    return jnp.dot(one.T, other, precision=FULL) if xp is jnp else one.T @ other
+
+
+def _wealth_against_ratios(is_action: Any, ratio: Any, sets: Any, xp: Any) -> Any:
+    """The first kind of bet. A row in the set loses the stake, and wins its ratio if it took k."""
+    wealth = []
+    for stake in STAKES.tolist():
+        lost = np.log1p(-stake)
+        won = xp.log1p(stake * (ratio - 1)) - lost
+        wealth.append(_sums(is_action, won[:, None] * sets, xp) + lost * sets.sum(0))
+    return xp.stack(wealth)
+
+
+def _wealth_against_calibration(is_action: Any, chance: Any, xp: Any) -> Any:
+    """The second kind of bet."""
+    peaks = np.array(_PEAKS)
+    chance = xp.minimum(chance, 1)[:, None]
+    if_taken = xp.minimum((1 - peaks) * (1 / chance - 1), peaks)
+    unrounded = xp.maximum(chance - _ROUNDING_UP, _ROUNDING_UP)
+    otherwise = -xp.minimum(1 - peaks, peaks * (1 / unrounded - 1))
+    wealth = []
+    for stake in STAKES.tolist():
+        won, lost = xp.log1p(stake * if_taken), xp.log1p(stake * otherwise)
+        wealth.append(_sums(is_action, won - lost, xp) + lost.sum(0))
+    return xp.stack(wealth)
+
+
+def _check_precision(chance: np.ndarray) -> None:
+    """Half precision leaves its mark on numbers that were later stored in a wider type."""
+    mantissa = np.frexp(chance)[0]
+    # Simple fractions such as 7/8 need at most 6 bits. A float16 has 11, and a bfloat16 has 8.
+    if not (mantissa * 2**11 % 1).any() and (mantissa * 2**6 % 1).any():
+        raise ValueError(
+            "The probabilities seem to have been rounded to float16 or bfloat16, which would bias "
+            "every importance weight. Compute and store them in float32, from the logits on. "
+            f"{how_to_assume('propensities')}."
+        )
+
+
+def _check_not_fitted(
+    is_action: np.ndarray, chance: np.ndarray, features: list[np.ndarray]
+) -> None:
+    """True probabilities miss the actions' frequencies by chance. Fitted ones do not.
+
+    A logistic regression makes its residuals orthogonal to its inputs, so this is the lower tail of
+    the score test. It needs two actions, where one probability implies the other. A design with
+    fixed group sizes also has no residual, but it has only a few distinct probabilities.
+    """
+    from scipy.special import chdtr
+
+    if is_action.shape[1] != 2 or len(np.unique(chance)) < _FEWEST_VALUES:
+        return
+    first = np.where(is_action[:, 0], chance, 1 - chance).clip(0, 1)
+    inputs = np.nan_to_num(np.column_stack([np.ones(len(chance)), *features]).astype(float))
+    inputs /= np.maximum(abs(inputs).max(0), 1e-300)
+    for used in (inputs[:, :1], inputs):
+        score = used.T @ (is_action[:, 0] - first)
+        information = (used.T * (first * (1 - first))) @ used
+        solution, _, freedom, _ = np.linalg.lstsq(information, score, rcond=1e-10)
+        # With few surprises the residual is near 0 by itself, and not normal.
+        if information[0, 0] > 10 and chdtr(freedom, max(score @ solution, 0)) < FALSE_ALARM / 2:
+            raise ValueError(
+                "The probabilities match the actions better than chance allows, so they seem to "
+                "have been fitted to this log. Say fitted=True (--fitted), which gives an estimate "
+                f"and no certificate. {how_to_assume('propensities')}."
+            )

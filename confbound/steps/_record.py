@@ -1,0 +1,128 @@
+"""The record of steps, and the columns that it holds beside those with a role."""
+
+import dataclasses
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from confbound.steps._episodes import MISSING, BadRow
+
+_WORDS_FOR_MISSING = frozenset(MISSING)
+
+
+class Column(NamedTuple):
+    """A column of any type, as the index of each row's value among the distinct ones.
+
+    Attributes:
+        level: That index, or -1 for a missing value.
+        values: If the values are numbers, the distinct ones in rising order. Otherwise None.
+    """
+
+    level: Int[np.ndarray, " rows"]
+    values: Float[np.ndarray, " levels"] | None
+
+    def at(self, rows: np.ndarray) -> "Column":
+        return self._replace(level=self.level[rows])
+
+
+def as_columns(others: Any, rows: int) -> dict[str, Column]:
+    """Converts what a user gave as `others`: a dict of arrays, a DataFrame, or None."""
+    if others is None:
+        return {}
+    if not hasattr(others, "items"):
+        raise ValueError("others must be a dict from names to columns, or a DataFrame.")
+    columns = {}
+    for name, cells in others.items():
+        if (cells := np.asarray(cells)).shape != (rows,):
+            raise ValueError(f"others[{name!r}] has shape {cells.shape}, for {rows:,} rows.")
+        columns[str(name)] = _as_column(cells)
+    return columns
+
+
+def _as_column(cells: np.ndarray) -> Column:
+    if cells.dtype.kind in "biuf":
+        values, level = np.unique(cells, return_inverse=True)
+        return Column(np.where(cells == cells, level, -1), values.astype(float))
+    # A dict is much faster than sorting, for text.
+    known: dict[str, int] = {}
+    level = np.fromiter((known.setdefault(str(x), len(known)) for x in cells.tolist()), int)
+    is_missing = np.array([text in _WORDS_FOR_MISSING for text in known])
+    try:
+        texts = np.where(is_missing, "nan", np.array([*known], object))
+        numbers = np.array([float(text.replace(",", ".")) for text in texts])
+    except ValueError:
+        return Column(np.where(is_missing[level], -1, level), None)
+    # A float cannot tell long identifiers apart, so the texts are ranked and not merged.
+    order = np.argsort(numbers)
+    return Column(np.where(is_missing[level], -1, np.argsort(order)[level]), numbers[order])
+
+
+@dataclasses.dataclass(frozen=True)
+class Steps:
+    """The rows of a log of either kind, in the order in which they happened.
+
+    Attributes:
+        episode: Each row's episode, numbered from 0.
+        step: How many rows of its episode come before it.
+        state: A number that is equal for rows with equal states or observations.
+        choice: A number that is equal for rows with equal states and actions.
+        action: A number that is equal for rows with equal, or if continuous similar, actions.
+        next_state: The state that the row leads to, or -1 where that is not known.
+        row_numbers: What an error calls each row.
+        features: Some numbers that were known before each action, by name.
+        others: The columns that have no role, by name.
+        is_markov: Whether the states are a model's, and not features that a policy may read.
+        assume: The names of what the user has declared.
+    """
+
+    episode: Int[np.ndarray, " rows"]
+    step: Int[np.ndarray, " rows"]
+    state: Int[np.ndarray, " rows"]
+    choice: Int[np.ndarray, " rows"]
+    action: Int[np.ndarray, " rows"]
+    reward: Float[np.ndarray, " rows"]
+    terminated: Bool[np.ndarray, " rows"]
+    next_state: Int[np.ndarray, " rows"]
+    row_numbers: Int[np.ndarray, " rows"]
+    features: Mapping[str, np.ndarray]
+    others: Mapping[str, Column]
+    is_markov: bool
+    assume: frozenset[str]
+
+    def __len__(self) -> int:
+        return len(self.step)
+
+    @cached_property
+    def following(self) -> Int[np.ndarray, " rows"]:
+        """For each row, the next one of its episode, or -1."""
+        return next_in_group(self.episode)
+
+    @cached_property
+    def starts(self) -> Int[np.ndarray, " episodes"]:
+        """The first row of each episode."""
+        return np.flatnonzero(self.step == 0)
+
+    @cached_property
+    def totals(self) -> Float[np.ndarray, " rows"]:
+        """For each row, the sum of all the rewards of its episode."""
+        return np.bincount(self.episode, self.reward)[self.episode]
+
+    def fault(self, row: int | np.integer, cause: str) -> BadRow:
+        return BadRow(self.row_numbers[row], cause)
+
+
+def next_in_group(group: np.ndarray) -> np.ndarray:
+    """For each row, the next one that is in the same group, or -1."""
+    order = np.argsort(group, kind="stable").astype(np.int32)
+    goes_on = group[order[1:]] == group[order[:-1]]
+    following = np.full(len(group), -1, np.int32)
+    following[order[:-1][goes_on]] = order[1:][goes_on]
+    return following
+
+
+def how_to_ignore(name: str) -> str:
+    """The words that end an error about one of the `others`."""
+    return f"give the reader ignore=[{name!r}] (--ignore), or leave it out of `others`"
