@@ -97,6 +97,7 @@ def _timed_mdp(mdp: ConfMDP, layers: int) -> ConfMDP:
         action_metric=mdp.action_metric,
         available=None if available is None else _repeat(available, layers),
         terminal=terminal,
+        guessed=mdp.guessed,
     )
     return with_error(timed, storage_error_of(mdp))
 

@@ -14,6 +14,7 @@ import pandas as pd
 
 from confbound import families, metrics
 from confbound.io._alternatives import (
+    Model,
     aligned,
     check_borrowed_states,
     with_common_labels,
@@ -42,6 +43,8 @@ class Options(NamedTuple):
     coordinates: Any
     weights: Any = None
     average: bool = False
+    # What a transition with no entry pays. Only `read_uncertain` can be told that.
+    unlisted: float | None = None
 
 
 def build(
@@ -73,16 +76,23 @@ def build(
     start = start_distribution(options.initial, model.states, own)
     check_borrowed_states(sources, dict(zip(plain.states, start, strict=False)))
     mdp = ConfMDP(
-        layout.reward() if reward is None else reward,
+        layout.reward(options.unlisted) if reward is None else reward,
         discount,
         start,
         state_metric(options.coordinates, model.states, own, terminal),
         available=model.has(*ROW),
         terminal=terminal,
         average=options.average,
+        guessed=reward is None and options.unlisted is None and _leaves_rewards_open(model),
     )
     costs = all(source.costs for source in sources)
     return problem_of(mdp, configs, model.names, (model.states, model.actions), options, own, costs)
+
+
+def _leaves_rewards_open(model: Model) -> bool:
+    """Whether some row pays by next state, and does not list every state."""
+    rows = model.entries.groupby(ROW)[["next_state", "reward"]].nunique()
+    return bool(((rows["reward"] > 1) & (rows["next_state"] < len(model.states))).any())
 
 
 def _endless(sources: list[Source], initial: Any, episodic: bool) -> list[Source]:

@@ -94,6 +94,8 @@ def _describe(problem: Problem) -> tuple[dict[str, Any], Arrays]:
         arrays |= {f"{name}.{field}": value for field, value in fields.items()}
     description: dict[str, Any] = {name: kind for name, (kind, _) in parts.items()}
     description |= {name: list(getattr(problem, name)) for name in _LABELS}
+    if mdp.guessed:
+        description["guessed"] = True
     return description, {name: np.asarray(x) for name, x in arrays.items() if x is not None}
 
 
@@ -236,6 +238,7 @@ def _rebuild(description: Any, arrays: Arrays) -> Problem:
         contents.take("available", "booleans", rows) if "available" in arrays else None,
         contents.take("terminal", "booleans", rows[:1]) if "terminal" in arrays else None,
         average="average" in arrays and bool(contents.take("average", "booleans", ())),
+        guessed=bool(description.get("guessed")),
     )
     params: dict[str, Any] = {}
     policy = _side(contents, "policy", rows, None, params)

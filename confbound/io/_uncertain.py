@@ -92,18 +92,19 @@ def read_uncertain(
         _check_unlisted(source, unlisted, terminal)
     elif unlisted is not None or confidence is not None:
         raise ValueError(f"{source.origin} has limits, but unlisted and confidence are for counts.")
-    options = Options(policy, initial, coordinates, average=average)
+    paid = None
+    if unlisted is not None and not isinstance(unlisted, str):
+        paid = 0 - float(unlisted) if source.costs else float(unlisted)
+    options = Options(policy, initial, coordinates, average=average, unlisted=paid)
     problem = build([source], discount, options, any(terminal))
     table = _Table(source, problem.mdp, problem.pair.config)
     if is_counted:
         _check_no_strays(source, np.asarray(problem.mdp.initial) * (initial is not None))
         config, limits = table.fitted(unlisted, 0.95 if confidence is None else confidence)
-        mdp = table.paying(unlisted)
     else:
-        config, mdp = table.layout, problem.mdp
+        config = table.layout
         limits = Uncertainty(lower=table.column("lower"), upper=table.column("upper"))
-    problem = eqx.tree_at(lambda x: (x.mdp, x.family.config.value), problem, (mdp, config))
-    return problem, limits
+    return eqx.tree_at(lambda x: x.family.config.value, problem, config), limits
 
 
 def read_counts(
@@ -131,9 +132,7 @@ class _Table(NamedTuple):
         if isinstance(self.layout, model.Sparse):
             leads_there = np.asarray(self.layout.next_state)[state, action] == slot[:, None]
             # Outcomes that share a next state are told apart by their rewards.
-            paid = np.broadcast_to(
-                model.rewards(self.mdp, self.layout), self.layout.next_state.shape
-            )
+            paid = np.asarray(model.rewards(self.mdp, self.layout))
             mismatch = np.abs(paid[state, action] - entries[["reward"]].to_numpy())
             slot = np.where(leads_there, mismatch, np.inf).argmin(-1)
         table = np.zeros(model.weights(self.layout).shape)
@@ -163,19 +162,6 @@ class _Table(NamedTuple):
         elsewhere = None if limits.elsewhere is None else limits.elsewhere * ~added
         limits = dataclasses.replace(limits, lower=lower, upper=upper, elsewhere=elsewhere)
         return model.with_weights(self.layout, probability), limits
-
-    def paying(self, unlisted: Unlisted | None) -> ConfMDP:
-        """Unless it is given a number, the loader's own filler is right or is never paid."""
-        if unlisted is None or isinstance(unlisted, str):
-            return self.mdp
-        paid = 0 - float(unlisted) if self.source.costs else unlisted
-        reward = self.mdp.reward
-        if isinstance(reward, model.TransitionReward):
-            reward = dataclasses.replace(reward, elsewhere=jnp.full_like(reward.elsewhere, paid))
-        else:
-            reward = np.where(self.listed, np.asarray(reward, float), paid)
-        edited = eqx.tree_at(lambda mdp: mdp.reward, self.mdp, reward)
-        return model.with_dtype(edited, self.mdp.discount.dtype)
 
 
 def uncertain_columns(path: FilePath, names: Names = None) -> list[str]:

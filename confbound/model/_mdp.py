@@ -55,6 +55,8 @@ class ConfMDP(eqx.Module):
             for, and nothing after that. Their rows are ignored everywhere, so they may be zero.
         average: Whether the return is the long-run reward for each step. So are costs and the
             levels of constraints.
+        guessed: Whether `reward` is a mere guess for some transitions that the model rules out, as
+            it is for those that a table leaves out. An error that may lead there is then refused.
 
     Examples:
         Each step costs 1, and ends the episode a quarter of the time.
@@ -74,6 +76,7 @@ class ConfMDP(eqx.Module):
     available: Bool[Array, "S A"] | None
     terminal: Bool[Array, " S"] | None
     average: bool = eqx.field(static=True)
+    guessed: bool = eqx.field(static=True)
     _storage_error: StorageError
 
     def __init__(
@@ -87,8 +90,10 @@ class ConfMDP(eqx.Module):
         terminal: Any = None,
         *,
         average: bool = False,
+        guessed: bool = False,
     ) -> None:
         self.average = bool(average)
+        self.guessed = bool(guessed)
         if callable(reward):
             reward = as_function("reward", reward)
         dtype = widest_dtype(reward, discount, initial)

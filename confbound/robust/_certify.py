@@ -28,7 +28,7 @@ from confbound.numerics import (
 from confbound.robust._long_run import gains_of
 from confbound.robust._region import has_worlds
 from confbound.robust._rules import MOST_MIXING_STATES, Rule, Values, coupled, mixing_aware, naive
-from confbound.robust._sets import Sets, is_anchored, sets_of
+from confbound.robust._sets import Sets, check_rewards, is_anchored, sets_of
 from confbound.robust._uncertainty import Uncertainty, check_shapes
 from confbound.robust._worlds import Worlds, lower_solution, visited_states
 from confbound.values import (
@@ -176,6 +176,7 @@ def _on_worlds(
     """Checks the input, and runs the compiled formula on it."""
     current, candidate = conform_step(current, candidate, "candidate")
     check_shapes(uncertainty, weights(current.pair.config).shape)
+    check_rewards(current.mdp, current.pair.config, candidate.config, uncertainty)
     refuse_narrowing("uncertainty", uncertainty)
     iterations = as_limit("max_iterations", max_iterations or _MAX_ITERATIONS)
     stale = is_reconfigured(current) if is_anchored(uncertainty) else np.False_

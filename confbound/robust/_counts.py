@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from confbound.model import Config, ConfMDP, Sparse, live_states, on_support
 from confbound.numerics import as_floats, locate, refuse_large
-from confbound.robust._uncertainty import AXES, Uncertainty, used_rows
+from confbound.robust._uncertainty import AXES, GUESSED, Uncertainty, used_rows
 from confbound.statistics import failure_probability, probability_limits
 
 Mask = Bool[np.ndarray, "S A K"]
@@ -67,7 +67,7 @@ def from_counts(
 
     Args:
         mdp: Its reward is taken as known, for every possible transition, seen or not. A log's own
-            rewards are not used. Do not pass a loader's, which fills in what a table leaves out.
+            rewards are not used.
         counts: How often each transition was seen: `[S, A, S]`, a `Sparse` with counts in place of
             probabilities, or a `logs.Log` of one configuration. A step that terminates leads to its
             next state if that is terminal, and otherwise to the one terminal state of `mdp`. The
@@ -93,6 +93,8 @@ def from_counts(
     """
     if not isinstance(mdp, ConfMDP):
         raise ValueError(f"mdp must be a ConfMDP, not {type(mdp).__name__}.")
+    if mdp.guessed and possible is None:
+        raise ValueError(f"{GUESSED} Rule them out with `possible`, or give mdp all its rewards.")
     failure_probability(confidence)
     log_failure = math.log1p(-confidence)
     if isinstance(counts, _Steps):

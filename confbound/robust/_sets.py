@@ -30,7 +30,7 @@ from confbound.numerics import (
     with_support_of,
 )
 from confbound.robust._errors import Ball, Box, Errors
-from confbound.robust._uncertainty import Uncertainty, is_valid, used_rows
+from confbound.robust._uncertainty import GUESSED, Uncertainty, is_valid, used_rows
 from confbound.values import UNCHANGED_EPSILONS, Change
 
 
@@ -65,22 +65,35 @@ def is_anchored(uncertainty: Uncertainty) -> bool:
     )
 
 
-def _rewards_are_known(mdp: ConfMDP, uncertainty: Uncertainty, actions: int) -> Bool[Array, ""]:
-    """Whether they are finite wherever a world may go. The model's own outcomes were checked."""
-    anywhere = uncertainty.total_variation, uncertainty.wasserstein, uncertainty.elsewhere
-    if all(size is None for size in anywhere) or not callable(mdp.reward):
-        return jnp.array(True)
-    return (jnp.isfinite(_possible_rewards(mdp, actions)).all(-1) | ~used_rows(mdp)).all()
+def _may_lead_anywhere(uncertainty: Uncertainty) -> bool:
+    sizes = uncertainty.total_variation, uncertainty.wasserstein, uncertainty.elsewhere
+    return any(size is not None for size in sizes)
 
 
-def sets_of(change: Change, uncertainty: Uncertainty) -> Sets:
-    old, new = change.old.config, change.new.config
+def check_rewards(mdp: ConfMDP, old: Config, new: Config, uncertainty: Uncertainty) -> None:
+    """Raises if nothing says what some outcome pays, whose probability the error can change."""
+    if mdp.guessed and _may_lead_anywhere(uncertainty):
+        raise ValueError(
+            f"This error may lead to any state. {GUESSED} Use a relative error or limits, or list "
+            "those transitions in the table with probability 0."
+        )
     if outcome_rewards(old) is not None and outcome_rewards(new) is None:
         raise ValueError(
             "The current configuration has rewards on outcomes, and the candidate's has none, so "
             "an error could not move probability between them. Give the candidate as a Sparse "
             "with `reward`, as io.read_config does. If it pays only the MDP's reward, give zeros."
         )
+
+
+def _rewards_are_known(mdp: ConfMDP, uncertainty: Uncertainty, actions: int) -> Bool[Array, ""]:
+    """Whether they are finite wherever a world may go. The model's own outcomes were checked."""
+    if not (_may_lead_anywhere(uncertainty) and callable(mdp.reward)):
+        return jnp.array(True)
+    return (jnp.isfinite(_possible_rewards(mdp, actions)).all(-1) | ~used_rows(mdp)).all()
+
+
+def sets_of(change: Change, uncertainty: Uncertainty) -> Sets:
+    old, new = change.old.config, change.new.config
     shape = change.old.policy.shape
     given, uncertainty = uncertainty, cast_floats(uncertainty, change.scale.dtype)
     paid = _rewards_are_known(change.mdp, uncertainty, shape[1])

@@ -13,6 +13,7 @@ from confbound.model import ConfMDP, live_states
 from confbound.numerics import as_array, as_weights, concrete, float_dtype, locate
 
 AXES = ("state", "action", "successor")
+GUESSED = "The problem only guesses what some transitions pay that its table leaves out."
 
 
 class Uncertainty(eqx.Module):

@@ -32,7 +32,7 @@ from confbound.robust._region import (
     region_of,
     slot_distances,
 )
-from confbound.robust._sets import is_rounding
+from confbound.robust._sets import check_rewards, is_rounding
 from confbound.robust._uncertainty import AXES, Uncertainty, check_shapes, has_radius, used_rows
 from confbound.values import Evaluation, baseline_of, conform_step, evaluate_quietly
 
@@ -296,6 +296,7 @@ def _check(current: Evaluation, candidate: Pair, uncertainty: Uncertainty) -> No
         )
     model.check_pair(current.mdp, candidate, "candidate")
     check_shapes(uncertainty, weights(current.pair.config).shape)
+    check_rewards(current.mdp, current.pair.config, candidate.config, uncertainty)
     has_worlds(current.mdp, current.pair.config, candidate.config, uncertainty)
     if not _is_paid(current.pair, candidate):
         return

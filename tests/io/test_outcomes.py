@@ -152,3 +152,21 @@ def test_random_lost_sales_tables_keep_every_outcome(tmp_path):
         for s, a, d, t, r in outcomes:
             slots = (np.asarray(config.next_state)[s, a] == t) & np.isclose(paid[s, a], r)
             assert np.asarray(config.probability)[s, a, slots].sum() == pytest.approx(p[d])
+
+
+def test_an_error_that_leads_anywhere_needs_the_reward_of_going_there(tmp_path):
+    rows = "a,go,a,0.5,1\na,go,b,0.5,-1\nb,go,c,1,0\nc,go,c,1,0\n"
+    anywhere = cb.robust.Uncertainty(total_variation=0.1)
+    problem = cb.io.read_csv(write(tmp_path, HEADER + rows), 0.9)
+    cb.io.save(tmp_path / "saved.npz", problem)
+    for guessed in (problem, cb.io.load(tmp_path / "saved.npz")):
+        current = cb.evaluate(guessed.mdp, guessed.pair)
+        for judge in (cb.robust.certify, cb.robust.worst_world, cb.robust.largest_error):
+            with pytest.raises(ValueError, match="only guesses.*probability 0"):
+                judge(current, guessed.pair, uncertainty=anywhere)
+    with pytest.raises(ValueError, match="only guesses.*`possible`"):
+        cb.robust.from_counts(problem.mdp, np.ones((3, 1, 3)))
+    assert cb.with_horizon(problem, 2).mdp.guessed
+
+    stated = cb.io.read_csv(write(tmp_path, HEADER + rows + "a,go,c,0,-50\n"), 0.9)
+    assert not stated.mdp.guessed and stated.mdp.reward[0, 0].tolist() == [1, -1, -50]
