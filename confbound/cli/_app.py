@@ -101,7 +101,7 @@ _add_command(
     "The step leads to one candidate, or else is the first update that improve would make.",
     _COMMON,
     _CANDIDATES,
-    "bounds seed",
+    "bounds seed ignore",
 )
 
 

@@ -222,7 +222,7 @@ class Request:
 
     ignore: Annotated[
         str | None,
-        _option("--ignore A,B,...", "Columns that you know to be harmless.", _LOG),
+        _option("--ignore A,B,...", "Columns that you know to be harmless.", _MODEL),
     ] = None
     assume: Annotated[
         str | None,
@@ -281,9 +281,13 @@ class Request:
         return headings or None
 
     @property
+    def ignored(self) -> list[str]:
+        return between_commas(self.ignore)
+
+    @property
     def declarations(self) -> dict[str, Any]:
         """What either reader of logs is told about the rows."""
-        return {"ignore": between_commas(self.ignore), "assume": between_commas(self.assume)}
+        return {"ignore": self.ignored, "assume": between_commas(self.assume)}
 
     @property
     def inputs(self) -> list[Path]:

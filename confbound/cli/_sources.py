@@ -43,7 +43,6 @@ LOGS = "log", "decisions"
 _GYM = "gym:"
 _FOR_TABLES = "--discount --current-policy --initial --coordinates --weights"
 _FOR_LOGS = "--return-range --cost-range --train-rows --current-config --estimate --config"
-_DECLARATIONS = "--ignore --assume"
 _FOR_ERRORS = "--error --unlisted --shared-error"
 BY_STATE = "--allowed --deterministic --max-changes"
 
@@ -144,7 +143,7 @@ def _refuse_misfits(request: Request, source: Source) -> None:
             "column headed 'probability'",
         )
     if source not in LOGS:
-        refuse(_DECLARATIONS, f"it is for logs, and {title} is a model")
+        refuse("--assume", f"it is for logs, and {title} is a model")
     if source == "simulator":
         refuse(f"{_FOR_ERRORS} --horizon", "it is for finite problems")
         refuse("--bound --lookahead", "they are for finite problems, and this one is sampled")
@@ -157,7 +156,7 @@ def _refuse_misfits(request: Request, source: Source) -> None:
     if source in ("built-in", "simulator", "saved"):
         refuse(_FOR_TABLES, f"it is for tables and environments, and {title} has its own")
     if source in ("built-in", "simulator", "saved", "environment"):
-        refuse("--column", f"{title} is not a table")
+        refuse("--column" if request.configs else "--column --ignore", f"{title} is not a table")
     if source in ("counts", "limits"):
         refuse("--error", f"{title} gives its own limits")
         refuse("--weights", f"{title} is one configuration")
@@ -192,7 +191,7 @@ def _with_probabilities(request: Request, source: Source) -> Model:
         problem = cb.io.load(request.title)
     else:
         names = [name.removeprefix(_GYM) for name in request.problem]
-        read_csv = partial(cb.io.read_csv, columns=request.columns)
+        read_csv = partial(cb.io.read_csv, columns=request.columns, ignore=request.ignored)
         from_gymnasium = partial(cb.io.from_gymnasium, time_limit=not request.no_time_limit)
         problem = (read_csv if source == "table" else from_gymnasium)(
             names if len(names) > 1 else names[0],
@@ -244,11 +243,12 @@ def _with_limits(request: Request, source: Source) -> Model:
         initial=request.initial,
         coordinates=request.coordinates,
         columns=request.columns,
+        ignore=request.ignored,
         average=request.average,
     )
     counts = None
     if source == "counts":
-        counts = cb.io.read_counts(request.title, problem, request.columns)
+        counts = cb.io.read_counts(request.title, problem, request.columns, request.ignored)
     if counts is not None and request.current_policy is None:
         taken = np.where(counts.any(1, keepdims=True), counts, np.asarray(problem.pair.policy))
         problem = _starting_from(taken / taken.sum(1, keepdims=True), problem)
@@ -331,13 +331,13 @@ def _named_pairs(request: Request, problem: Problem) -> Iterator[tuple[str, Pair
     for path in request.policy or []:
         yield path, Pair(jnp.asarray(cb.io.read_policy(path, problem)), current.config)
     for typed in request.configs or []:
-        for name, config in _configs(typed, problem).items():
+        for name, config in _configs(typed, problem, request.ignored).items():
             yield name, Pair(current.policy, config)
     for path in request.saved or []:
         yield path, _saved_pair(path, problem)
 
 
-def _configs(typed: str, problem: Problem) -> dict[str, Config]:
+def _configs(typed: str, problem: Problem, ignore: list[str]) -> dict[str, Config]:
     mixture = mixture_of(problem)
     if mixture is not None and typed in problem.config_labels:
         return {typed: mixture.vertex(problem.config_labels.index(typed))}
@@ -350,7 +350,7 @@ def _configs(typed: str, problem: Problem) -> dict[str, Config]:
             f"--config {typed} cannot be read once there is a horizon. Give the table as one more "
             "PROBLEM, and its name to --config. For an environment, see --no-time-limit."
         )
-    configs = cb.io.read_config(typed, problem)
+    configs = cb.io.read_config(typed, problem, ignore=ignore)
     return {
         typed if len(configs) == 1 else f"{typed}:{outcome}": config
         for outcome, config in configs.items()

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from confbound.io import _cells
-from confbound.io._headings import bare, spellings
+from confbound.io._headings import bare, listed, spellings
 from confbound.io._sheet import Sheet
 
 
@@ -52,8 +52,7 @@ _MEANINGS: dict[str, tuple[Callable[[list[str]], bool], str]] = {
 
 def check_unused(sheet: Sheet, ignore: Sequence[str]) -> None:
     """Refuses a column of a transition table that would change the model, unless it is ignored."""
-    ignore = [ignore] if isinstance(ignore, str) else list(map(str, ignore))
-    sheet = sheet._replace(others=sheet.others.drop(columns=ignore, errors="ignore"))
+    sheet = sheet._replace(others=sheet.others.drop(columns=listed(ignore), errors="ignore"))
     for name, column in sheet.others.items():
         cells = [cell for cell in _cells.as_text(column).unique() if cell]
         for words, (matters, remedy) in _MEANINGS.items():

@@ -273,7 +273,7 @@ REFUSALS = [
     (["improve", "stays.csv", *RANGE, "--change", "policy"], "--change cannot"),
     (["improve", "stays.csv", *RANGE, "--output", "stays.csv"], "overwrite an input"),
     (["improve", "stays.csv", *RANGE, "--fitted"], "--fitted cannot"),
-    (["improve", *PUMP, "--ignore", "note"], "--ignore cannot"),
+    (["improve", "thermostat", "--ignore", "note"], "--ignore cannot"),
     (["inspect", "stays.csv", "--initial", "weak.csv"], "--initial cannot"),
     (["inspect", "stays.csv", "few.csv"], "must be the only PROBLEM"),
     (["tightness", "stays.csv"], "is a log"),

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import confbound as cb
+from tests.cli.support import confbound
 from tests.io.support import MACHINE, same_problem, tables, write
 
 COSTS = MACHINE.replace("reward", "Cost (EUR)")
@@ -26,6 +27,9 @@ def test_beside_a_reward_a_cost_must_be_declared_not_to_count(tmp_path):
     path = write(tmp_path, "state,action,next state,probability,cost,reward\na,go,a,1,5,2\n")
     with pytest.raises(ValueError, match="'cost' would change the model.*`ignore`"):
         cb.io.read_csv(path, 0.9)
+    arguments = "inspect", path, "--discount", 0.9, "--json"
+    assert "(--ignore)" in confbound(*arguments, code=1).err
+    assert confbound(*arguments, "--ignore", "cost").json["return"] == pytest.approx(20)
     problem = cb.io.read_csv(path, 0.9, ignore=["cost"])
     assert (problem.costs, tables(problem)[1].item()) == (False, 2)
     with pytest.warns(UserWarning, match="'reward' are not used"):
