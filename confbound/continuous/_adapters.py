@@ -22,6 +22,7 @@ from confbound.continuous._simulator import Simulator
 from confbound.continuous._system import LONGEST_EPISODE, Constants, ConstantsFunction, System
 from confbound.continuous._tracing import USE_RETURNS, refuse_gymnasium
 from confbound.numerics import MAX_COUNT, as_function, concrete, same_values, select
+from confbound.search import Ascent
 
 Policy = Callable[..., Any]
 
@@ -318,6 +319,16 @@ def check_configuration(simulator: Simulator, *all_params: PyTree) -> None:
                 "value or a compiled function that it made from its own sys. Give from_brax one "
                 "that reads self.sys at each step."
             )
+
+
+def without_stock_numbers(ascent: Ascent, system: System, params: PyTree) -> Ascent:
+    """The Python numbers in an environment's configuration are its own, and are never trained."""
+    if not isinstance(system, _Adapted):
+        return ascent
+    chosen = eqx.filter(params, True if ascent.trainable is None else ascent.trainable)
+    stock = eqx.filter({"config": _config(params)}, eqx.is_array, inverse=True)
+    names = named_leaves(chosen).keys() - named_leaves(stock).keys()
+    return dataclasses.replace(ascent, trainable=mask_of(params, names))
 
 
 def default_trainable(system: System, params: PyTree) -> PyTree:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from confbound.continuous._adapters import without_stock_numbers
 from confbound.continuous._certify import DEFAULT_SAMPLES
 from confbound.continuous._judge import Bound, Decision, Judge
 from confbound.continuous._params import Stack, check_alike, copied, either
@@ -86,7 +87,9 @@ def safe_update(
         steps: The most search steps.
         trainable: Booleans in the shape of `params`, or a predicate on leaves, that say which
             floating arrays may change. By default it is the system's `trainable`, or else all of
-            them, less running statistics and the arrays that a gymnax environment came with.
+            them, less running statistics and the arrays that a gymnax environment came with. A
+            Python float that it selects is an error, unless that is in an Equinox module or in an
+            environment's configuration.
         project: Maps params to the nearest that are allowed, after every step.
         cost: A differentiable function from params to one number, in units of return. The
             certificate is then on the gain less the rise in cost.
@@ -219,7 +222,7 @@ def improve(
         params, ascent = settled(test, params, ascent)
         learner = Racer(test, params, ascent, bound)
     else:
-        learner = _constrained(propose, ascent)
+        learner = _constrained(propose, ascent, system)
     return_key, attempt_key = jax.random.split(checked_key(key))
     basis = test.sampling.basis
     standing = None
@@ -346,7 +349,7 @@ def _mean_return(
     return jnp.mean(jax.lax.map(one_round, keys))
 
 
-def _constrained(propose: Learner, ascent: Ascent) -> Callable[..., PyTree]:
+def _constrained(propose: Learner, ascent: Ascent, system: System) -> Callable[..., PyTree]:
     """The user's learner, held to `trainable` and `project` if either was given."""
     if not callable(propose):
         raise ValueError(f"propose must be a function (params, key), not {type(propose).__name__}.")
@@ -355,7 +358,8 @@ def _constrained(propose: Learner, ascent: Ascent) -> Callable[..., PyTree]:
         candidate = propose(copied(params), key)
         check_alike("The result of propose", params, candidate)
         candidate = copied(candidate)
-        unconstrained = ascent.trainable is None and ascent.project is None
-        return candidate if unconstrained else ascent.constrain(candidate, params)
+        if ascent.trainable is None and ascent.project is None:
+            return candidate
+        return without_stock_numbers(ascent, system, params).constrain(candidate, params)
 
     return checked

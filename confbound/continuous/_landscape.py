@@ -45,13 +45,17 @@ class Landscape(eqx.Module):
     programs: Program = eqx.field(static=True)
 
     def flat(self, params: PyTree) -> Flat:
-        return ravel_pytree(self.ascent.partition(params)[0])[0]
+        return ravel_pytree(self.ascent.partition(params)[0])[0] / self.ascent.units
 
     def leaves(self, point: Flat) -> PyTree:
-        return ravel_pytree(self.ascent.partition(self.params)[0])[1](point)
+        return ravel_pytree(self.ascent.partition(self.params)[0])[1](point * self.ascent.units)
 
     def at(self, point: Flat) -> PyTree:
         return eqx.combine(self.leaves(point), self.params)
+
+    def in_units(self, units: Flat) -> "Landscape":
+        """The same landscape, with each trained number measured in its own unit."""
+        return eqx.tree_at(lambda x: x.ascent.units, self, units)
 
     def projected(self, point: Flat) -> Flat:
         return self.flat(self.ascent.constrain(self.at(point), self.params))

@@ -5,6 +5,7 @@ Nothing that a proposer does is certified, so it may use its own episodes as it 
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import equinox as eqx
@@ -12,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from confbound.continuous._adapters import default_trainable
+from confbound.continuous._adapters import default_trainable, without_stock_numbers
 from confbound.continuous._evolution import by_perturbation
 from confbound.continuous._judge import Bound, Judge
 from confbound.continuous._landscape import Flat, Landscape
@@ -38,6 +39,12 @@ _GRADIENT_EPISODES = 256
 _RACE_EPISODES = 512
 _BOUND_CLIMBS = 3
 _FIRST_SCALE = 0.1
+# A number of at least this size is also searched over in proportion to its size.
+_LARGE = 4
+
+
+# Where a search ends, and the size of perturbations to go on with. A climb leaves that as it was.
+_Found = tuple[Flat, Array]
 
 
 def settled(judge: Judge, params: PyTree, ascent: Ascent) -> tuple[PyTree, Ascent]:
@@ -46,6 +53,7 @@ def settled(judge: Judge, params: PyTree, ascent: Ascent) -> tuple[PyTree, Ascen
         ascent.refuse_optimizer()
     if ascent.trainable is None:
         ascent = dataclasses.replace(ascent, trainable=default_trainable(judge.system, params))
+    ascent = without_stock_numbers(ascent, judge.system, params)
     free, fixed = ascent.partition(params)
     # No step leads away from an infinity.
     check_params("params", free, jax.tree.map(lambda _: 0, free))
@@ -66,11 +74,11 @@ class _Memory(NamedTuple):
 
     Attributes:
         resume: Where to go on from if its candidate is refused, so that small gains add up.
-        scale: The size of perturbations.
+        scales: The size of perturbations, in each of the two units of `_in_both_units`.
     """
 
     resume: Flat
-    scale: Float[Array, ""]
+    scales: Float[Array, "2"]
     prefers_gradient: Bool[Array, ""]
 
 
@@ -103,7 +111,7 @@ class Racer:
         # A bound that judges too must be asked about the step that it was climbed for.
         self._climbs = _BOUND_CLIMBS if judge.bound is None else 1
         self._has_gradient = may_climb and _has_gradient(landscape, start)
-        self._memory = _Memory(start, jnp.array(_FIRST_SCALE, start.dtype), jnp.array(False))
+        self._memory = _Memory(start, jnp.full(2, _FIRST_SCALE, start.dtype), jnp.array(False))
         self._params = params
 
     def __call__(self, params: PyTree, key: PRNGKeyArray, failure: Array) -> PyTree:
@@ -143,15 +151,18 @@ def _race(
     race_key, search_key = jax.random.split(key)
     here = landscape.flat(landscape.params)
     start = jnp.where(refused, memory.resume, here)
-    perturbed, scale = jax.lax.cond(
+    perturbed, scales = jax.lax.cond(
         refused | ~memory.prefers_gradient,
-        lambda: by_perturbation(landscape, start, memory.scale, search_key),
-        lambda: (start, memory.scale),
+        lambda: _in_both_units(by_perturbation, landscape, start, memory.scales, search_key),
+        lambda: (start, memory.scales),
     )
     if not has_gradient:
-        return landscape.leaves(perturbed), memory._replace(resume=perturbed, scale=scale)
-    climb = functools.partial(_along_gradient, landscape, start, search_key)
-    climbed = jax.lax.cond(refused | memory.prefers_gradient, climb, lambda: start)
+        return landscape.leaves(perturbed), memory._replace(resume=perturbed, scales=scales)
+    climbed = jax.lax.cond(
+        refused | memory.prefers_gradient,
+        lambda: _in_both_units(_along_gradient, landscape, start, scales, search_key)[0],
+        lambda: start,
+    )
     points = jnp.stack([here, perturbed, climbed])
     worths = landscape.worths(points, jax.random.split(race_key, _RACE_EPISODES))
     gains = worths - worths[0]
@@ -159,7 +170,7 @@ def _race(
     prefers_gradient = jnp.where(refused, keeps_up, memory.prefers_gradient)
     winner = 1 + prefers_gradient
     resume = jnp.where(gains[winner] > 0, points[winner], here)
-    return landscape.leaves(points[winner]), _Memory(resume, scale, prefers_gradient)
+    return landscape.leaves(points[winner]), _Memory(resume, scales, prefers_gradient)
 
 
 @eqx.filter_jit
@@ -176,9 +187,9 @@ def _climb_bound(
     One step of a cautious bound may gain too little for paired episodes to show.
     """
     system, price = landscape.simulator.system, landscape.price
-    ascent = dataclasses.replace(landscape.ascent, steps=-(-landscape.ascent.steps // climbs))
 
-    def climb(point: Flat, key: PRNGKeyArray) -> tuple[Flat, None]:
+    def climb(landscape: Landscape, point: Flat, scale: Array, key: PRNGKeyArray) -> _Found:
+        ascent = dataclasses.replace(landscape.ascent, steps=-(-landscape.ascent.steps // climbs))
         bound_key, floor_key = jax.random.split(key)
         params = landscape.at(point)
 
@@ -190,14 +201,43 @@ def _climb_bound(
             keys = jax.random.split(floor_key, landscape.steering_episodes)
             return Height(net.lower, landscape.height(landscape.flat(candidate), keys)[1])
 
-        return landscape.flat(ascend(height, params, ascent)[0]), None
+        return landscape.flat(ascend(height, params, ascent)[0]), scale
+
+    def go_on(point: Flat, key: PRNGKeyArray) -> tuple[Flat, None]:
+        return _in_both_units(climb, landscape, point, memory.scales, key)[0], None
 
     start = jnp.where(refused, memory.resume, landscape.flat(landscape.params))
-    point, _ = jax.lax.scan(climb, start, jax.random.split(key, climbs))
+    point, _ = jax.lax.scan(go_on, start, jax.random.split(key, climbs))
     return landscape.leaves(point), memory._replace(resume=point)
 
 
-def _along_gradient(landscape: Landscape, start: Flat, key: PRNGKeyArray) -> Flat:
+def _in_both_units(
+    search: Callable[[Landscape, Flat, Array, PRNGKeyArray], _Found],
+    landscape: Landscape,
+    start: Flat,
+    scales: Float[Array, "2"],
+    key: PRNGKeyArray,
+) -> _Found:
+    """Searches with each large number measured against its own size, and then in plain units.
+
+    A gear of 100 may be best at 50, which steps that suit a weight would take for ever to reach.
+    But a temperature of 293 may be best at 294, so the plain search is never left out. If no number
+    is large, it is the only one.
+    """
+    is_large = jnp.abs(start) >= _LARGE
+    # Powers of two change the units without rounding.
+    sizes = jnp.where(is_large, jnp.ldexp(jnp.ones_like(start), jnp.frexp(start)[1] - 1), 1)
+
+    def one_search(turn: Array, found: _Found) -> _Found:
+        point, scales = found
+        units = jnp.where(turn == 0, sizes, 1)
+        point, scale = search(landscape.in_units(units), point / units, scales[turn], key)
+        return point * units, scales.at[turn].set(scale)
+
+    return jax.lax.fori_loop(jnp.where(is_large.any(), 0, 1), 2, one_search, (start, scales))
+
+
+def _along_gradient(landscape: Landscape, start: Flat, scale: Array, key: PRNGKeyArray) -> _Found:
     """Climbs the mean return of some fixed episodes, by differentiating through the simulator."""
     keys = jax.random.split(key, _GRADIENT_EPISODES)
     baseline = landscape.worths(start[None], keys)[0]
@@ -207,4 +247,4 @@ def _along_gradient(landscape: Landscape, start: Flat, key: PRNGKeyArray) -> Fla
 
     optimizer = landscape.ascent.optimizer or _plain_gradient()
     ascent = dataclasses.replace(landscape.ascent, optimizer=optimizer)
-    return landscape.flat(ascend(gain, landscape.at(start), ascent)[0])
+    return landscape.flat(ascend(gain, landscape.at(start), ascent)[0]), scale

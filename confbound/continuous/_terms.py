@@ -18,7 +18,7 @@ from confbound import transport
 from confbound.continuous._limits import discount_weights
 from confbound.continuous._simulator import Position, Simulator, norm
 from confbound.continuous._slopes import Distance, Vector, apart, jumps, slope
-from confbound.numerics import frozen, largest, magnitude
+from confbound.numerics import frozen, growth, largest, magnitude
 
 States = Float[Array, "states n"]
 Keys = PRNGKeyArray
@@ -49,15 +49,18 @@ class Estimate(NamedTuple):
 
     @staticmethod
     def of(values: Float[Array, " episodes"]) -> "Estimate":
-        return Estimate(values.mean(), norm(values - values.mean()) / max(1, len(values) - 1))
+        # Taken about one of the values, the mean rounds by far less than its standard error.
+        first = frozen(values[0])
+        mean = first + (values - first).mean()
+        return Estimate(mean, norm(values - mean) / max(1, len(values) - 1))
 
 
 class Advantage(NamedTuple):
-    """An `Estimate`, and about the most that the horizon leaves out of it."""
+    """An `Estimate`, and about the most by which the horizon and rounding can bias it."""
 
     mean: Float[Array, ""]
     error: Float[Array, ""]
-    cut: Float[Array, ""]
+    bias: Float[Array, ""]
 
 
 class Survey:
@@ -95,21 +98,26 @@ class Survey:
     def expected_advantage(self, actor: PyTree, mover: PyTree) -> Advantage:
         """That of one step with the policy of `actor` and the configuration of `mover`."""
         advantage = functools.partial(self._advantage, actor, mover)
-        values, sizes = jax.vmap(advantage)(self.occupancy, self._keys)
+        values, sizes, rounding = jax.vmap(advantage)(self.occupancy, self._keys)
         late_states = 2 * self.simulator.discount**self.effort.horizon * magnitude(values).mean()
         late_steps = 0 if self.effort.critic is not None else _continuation(sizes.mean(0))
-        return Advantage(*Estimate.of(values), cut=late_states + late_steps)
+        return Advantage(*Estimate.of(values), bias=late_states + late_steps + rounding.mean())
 
     @functools.cached_property
     def advantage_slope(self) -> Array:
-        """‖A‖_L."""
+        """‖A‖_L, or what takes its place if a critic stands in for the current pair's value.
 
-        def at(new: PyTree, state: Vector, keys: Keys) -> Array:
-            gradient = jax.grad(lambda *where: self._advantage(new, new, *where)[0])
-            mean = jax.vmap(gradient, (None, 0))(state, keys).mean(0)
-            return slope(mean[None], state, self.distance)
+        For any critic w, with Bellman residuals e and e' under the current pair and the candidate,
+        (1 - γ)Δ = μ·(e' - e) + (μ' - μ)·e'. The first term is 𝔸 as the critic sees it, so the
+        slope that counts is that of e'. If w is the true value, then e = 0 and e' = A.
+        """
+        if self.effort.critic is not None:
+            return self.residual_slope(self.new)
+        return self._steepest_mean(lambda *where: self._advantage(self.new, self.new, *where)[0])
 
-        return largest(jax.vmap(functools.partial(at, self.new))(self.region, self._noise), 0)
+    def residual_slope(self, params: PyTree) -> Array:
+        """That of the critic's Bellman residual under these params."""
+        return self._steepest_mean(functools.partial(self._residual, params))
 
     @functools.cached_property
     def kernel_lipschitz(self) -> Array:
@@ -222,6 +230,14 @@ class Survey:
 
         return self._on_any_segment(between)
 
+    def critic_jumps(self) -> Bool[Array, ""]:
+        """Whether it does, as a table or a `stop_gradient` would, so that its slope says little."""
+        if self.effort.critic is None:
+            return jnp.array(False)
+        return self._on_any_segment(
+            lambda start, end, key: jumps(lambda x: self._rewards_from(x, key), start, end)
+        )
+
     def actions_jump(self) -> Bool[Array, ""]:
         """Whether a policy does, or what follows does between the two policies' actions."""
 
@@ -275,10 +291,10 @@ class Survey:
 
     def _advantage(
         self, actor: PyTree, mover: PyTree, state: Vector, key: PRNGKeyArray
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Array, Array]:
         """One sample of A: a step of either pair, and from there the current pair.
 
-        Also the size of what each later step adds to it.
+        Also the size of what each later step adds to it, and the most that rounding changes it by.
         """
         step_key, later_key = jax.random.split(key)
         old, old_reward = self._step(self.old, self.old, state, step_key)
@@ -286,7 +302,28 @@ class Survey:
         later = jax.vmap(self._rewards_from, (0, None))(jnp.stack([old, new]), later_key)
         # Subtracting step by step keeps a small gain from being lost in two large values.
         differences = self.simulator.discount * (later[1] - later[0])
-        return new_reward - old_reward + differences.sum(), magnitude(differences)
+        first, sizes = new_reward - old_reward, magnitude(differences)
+        # As in paired episodes, each reward is allowed four roundings, which can be far more than
+        # the gain if the rewards share a large constant. The weights and the sum round by the step.
+        level = jnp.abs(old_reward) + jnp.abs(new_reward) + jnp.abs(later).sum()
+        rounding = growth(4, self.simulator.reward_dtype).astype(level.dtype) * level
+        rounding += growth(3 * len(sizes) + 8, level.dtype) * (jnp.abs(first) + sizes.sum())
+        return first + differences.sum(), sizes, frozen(rounding)
+
+    def _residual(self, params: PyTree, state: Vector, key: PRNGKeyArray) -> Array:
+        """One sample of the critic's Bellman residual r + γw(s') - w(s), under these params."""
+        following, reward = self._step(params, params, state, key)
+        later, now = (self._value(x, key) for x in (following, state))
+        return reward + self.simulator.discount * later - now
+
+    def _steepest_mean(self, sample: Callable[[Vector, PRNGKeyArray], Array]) -> Array:
+        """The largest slope, over the region, of a function's mean over the noise."""
+
+        def at(state: Vector, keys: Keys) -> Array:
+            mean = jax.vmap(jax.grad(sample), (None, 0))(state, keys).mean(0)
+            return slope(mean[None], state, self.distance)
+
+        return largest(jax.vmap(at)(self.region, self._noise), 0)
 
     def _value(self, state: Vector, key: PRNGKeyArray) -> Array:
         return self._rewards_from(state, key).sum()

@@ -43,8 +43,9 @@ class Terms(eqx.Module):
 
     Attributes:
         advantage: 𝔸, the mean gain of one step of the candidate, from the current pair's states.
-        advantage_error: Its standard error, plus about what the horizon leaves out.
-        advantage_slope: ‖A‖_L, the largest slope of that gain as a function of the state.
+        advantage_error: Its standard error, plus about what the horizon and rounding can add.
+        advantage_slope: ‖A‖_L, the largest slope of that gain as a function of the state. With a
+            critic, it is the slope of the critic's Bellman residual under the candidate.
         distance: D, the mean Wasserstein distance between the two pairs' next states.
         distance_error: Its standard error.
         policy_distance: D_π, the same for their actions, in the Euclidean distance.
@@ -98,8 +99,8 @@ def terms(
         probes: About how many states the slopes are looked for at. Sinkhorn's algorithm runs at a
             third as many.
         rollouts: The draws of the noise at each of those.
-        critic: `critic(s)`, the current pair's value, in place of rollouts. Its error goes
-            unnoticed into the advantages.
+        critic: `critic(s)`, the current pair's value, in place of rollouts. It may be wrong: the
+            slope of its Bellman residual then widens the theorems' intervals.
         states: A batch of more states to look for slopes at.
 
     Returns:
@@ -282,6 +283,7 @@ def _conditions(survey: Survey, margin: Array, name: str) -> dict[str, Array]:
         name: ~(margin > 0),
         "both pairs start alike": survey.starts_differ(),
         "a step has no jump": survey.step_jumps(),
+        "the critic has no jump": survey.critic_jumps(),
     }
 
 
@@ -297,11 +299,11 @@ def _occupancy_shift(survey: Survey, errors: Array | float) -> tuple[Array, dict
 
 def _terms(survey: Survey, errors: Array, valid: Array) -> Terms:
     shift, violated = _occupancy_shift(survey, 0)
-    violated[_DIES_OUT] = jnp.isinf(survey.advantage.cut)
+    violated[_DIES_OUT] = jnp.isinf(survey.advantage.bias)
     applies = valid & ~_any(violated) & jnp.isfinite(shift + survey.advantage.mean)
     return Terms(
         advantage=survey.advantage.mean,
-        advantage_error=survey.advantage.error + survey.advantage.cut,
+        advantage_error=survey.advantage.error + survey.advantage.bias,
         advantage_slope=survey.advantage_slope,
         distance=survey.kernel_distance.mean,
         distance_error=survey.kernel_distance.error,
@@ -334,6 +336,9 @@ def _decoupled(survey: Survey, errors: Array, valid: Array) -> Certificate:
     }
     roughness = (1 + config) * (1 + policy) + (1 + new_config) * (1 + new_policy)
     factor = roughness * survey.u_lipschitz
+    if survey.effort.critic is not None:
+        # A critic whose residual is e adds (μ' - μ)·e, and W(μ', μ) is at most `moved / margin`.
+        factor += survey.residual_slope(old)
     distances = survey.config_distance, survey.policy_distance
     by_config, by_policy = (x.mean + errors * x.error for x in distances)
     moved = discount * by_config + (1 + discount * new_config) * by_policy
@@ -359,8 +364,8 @@ def _certificate(
 ) -> Certificate:
     """From terms for one step."""
     discount = survey.simulator.discount
-    penalty += sum(errors * each.error + each.cut for each in advantages)
-    violated = violated | {_DIES_OUT: jnp.isinf(jnp.array([x.cut for x in advantages])).any()}
+    penalty += sum(errors * each.error + each.bias for each in advantages)
+    violated = violated | {_DIES_OUT: jnp.isinf(jnp.array([x.bias for x in advantages])).any()}
     return Certificate(
         sum(each.mean for each in advantages) / (1 - discount),
         penalty / (1 - discount),

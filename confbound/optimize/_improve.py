@@ -61,7 +61,8 @@ def safe_update(
     Args:
         mdp: The problem.
         family: A function `params -> Pair`.
-        params: Any pytree. Only floating arrays are trained.
+        params: Any pytree. Only floating arrays are trained. A Python float outside an Equinox
+            module is an error, unless `trainable` leaves it out.
         bound: `certify` by default. If you choose one whose basis is no guarantee, the params move
             when its lower end is positive, but its certificate never `improves`.
         optimizer: Any optax optimiser, Adam by default. It gives the directions, and the step
@@ -137,7 +138,7 @@ def improve(
     Args:
         mdp: The problem.
         family: A function `params -> Pair`.
-        params: Where to start. Only floating arrays are trained.
+        params: Where to start, as in `safe_update`.
         bound: `certify` by default. If you choose one whose basis is no guarantee, updates are made
             on its claims, which are in `certificates`, and `certified` is `-inf`.
         optimizer: As in `safe_update`, like `steps`, `trainable`, `project`, `cost` and

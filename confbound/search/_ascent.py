@@ -47,7 +47,8 @@ class Ascent(eqx.Module):
     """How to climb: the options of `safe_update`, which documents them.
 
     `longest_step` caps the change of any one parameter in a step, unless the params are large.
-    Much more than the default saturates a softmax.
+    Much more than the default saturates a softmax. Steps are measured in `units`, which has an
+    entry for each trained number, or one for all.
     """
 
     optimizer: "optax.GradientTransformation | None"
@@ -55,6 +56,7 @@ class Ascent(eqx.Module):
     trainable: PyTree | None = None
     project: Callable[[PyTree], PyTree] | None = None
     longest_step: float = 1.0
+    units: Flat | float = 1.0
 
     def __check_init__(self) -> None:
         positive_integer("steps", self.steps)
@@ -84,6 +86,7 @@ class Ascent(eqx.Module):
                 "params holds nothing to train: only floating arrays that `trainable` selects "
                 "are trained. Write jnp.array(0.5) for a Python number."
             )
+        _refuse_python_floats(others)
         # Weakly typed arrays would change type at the first step, and compile everything again.
         free = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), free)
         return free, eqx.combine(frozen, others)
@@ -95,6 +98,20 @@ class Ascent(eqx.Module):
             moved = self.project(eqx.combine(self.partition(moved)[0], fixed))
         kept = jax.tree.map(lambda new, old: new.astype(old.dtype), self.partition(moved)[0], free)
         return eqx.combine(kept, fixed)
+
+
+def _refuse_python_floats(chosen: PyTree) -> None:
+    """Such a number may be meant to be trained or to stay, and guessing either would mislead.
+
+    In an Equinox module it is a setting by that library's convention, like a rate of dropout.
+    """
+    for path, leaf in jax.tree.leaves_with_path(chosen, lambda x: isinstance(x, eqx.Module)):
+        if isinstance(leaf, float):
+            raise ValueError(
+                f"params{jax.tree_util.keystr(path)} is a Python float, and only arrays are "
+                f"trained. Write jnp.array({leaf}) to train it. To keep it fixed, mark it False in "
+                "`trainable`, or pass trainable=equinox.is_array."
+            )
 
 
 def ascend(
@@ -109,12 +126,14 @@ def ascend(
     """
     free, fixed = ascent.partition(params)
     start, unflatten = ravel_pytree(free)
+    start /= ascent.units
 
     def whole(flat: Flat) -> PyTree:
-        return eqx.combine(unflatten(flat), fixed)
+        return eqx.combine(unflatten(flat * ascent.units), fixed)
 
     def projected(flat: Flat) -> Flat:
-        return ravel_pytree(ascent.partition(ascent.constrain(whole(flat), params))[0])[0]
+        allowed, _ = ascent.partition(ascent.constrain(whole(flat), params))
+        return ravel_pytree(allowed)[0] / ascent.units
 
     @jax.jit
     def survey(flat: Flat) -> Point:
@@ -128,7 +147,7 @@ def ascend(
 
     parts = _parts(free) if explore else np.zeros(len(start), int)
     optimizer = _directing(ascent.optimizer)
-    value = jax.jit(lambda free: objective(eqx.combine(free, fixed)).value)
+    value = jax.jit(lambda free: objective(whole(ravel_pytree(free)[0])).value)
 
     def climb(leader: Array, best: Point) -> Point:
         weights = jnp.where(parts == leader, 1, _FOLLOWER_WEIGHT).astype(start.dtype)

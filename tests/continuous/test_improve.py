@@ -149,6 +149,19 @@ def test_it_finds_the_scale_of_a_policy_without_a_gradient():
     assert result.returns[[0, -1]] == pytest.approx([2 * np.exp(-2), 2], rel=1e-3)
 
 
+@pytest.mark.parametrize("differentiable", [False, True])
+@pytest.mark.sliced
+def test_a_large_number_is_found_whether_it_is_far_from_its_best_or_near(differentiable):
+    def policy(params, state, key):
+        return jnp.stack([1 + (params["x"] - params["best"]) / params["width"], params["y"]])
+
+    system = dataclasses.replace(BOWL, policy=policy, differentiable=differentiable)
+    for start, best, width in (100.0, 50, 50), (293.0, 294, 1):
+        params = jax.tree.map(jnp.array, {"x": start, "y": 0.5, "best": best, "width": width})
+        result = improve(system, params, KEY, max_updates=4)
+        assert abs(result.params["x"] - best) < 0.05 * width and result.returns[-1] > 1.99
+
+
 def test_it_tells_when_the_bound_does_not_apply():
     system = dataclasses.replace(BOWL, constants=Constants(reward_span=jnp.array(np.inf)))
     result = improve(system, START, KEY, **OPTIONS)
@@ -169,6 +182,7 @@ def test_no_updates():
         ({"steps": 0}, "steps"),
         ({"confidence": 1.0}, "confidence"),
         ({"params": {"x": 0.0, "y": 0.0}}, "nothing to train"),
+        ({"params": START | {"y": 0.0}}, r"params\['y'\] is a Python float.*jnp.array\(0.0\)"),
         ({"params": START | {"x": jnp.array(np.inf)}}, r"params\['x'\] must be finite"),
         ({"params": START | {"x": jnp.array(np.nan)}}, r"params\['x'\] must be finite"),
     ],

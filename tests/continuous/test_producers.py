@@ -286,6 +286,19 @@ def test_only_what_was_asked_for_is_trained():
         improve(system, {"policy": 0.0, "config": stock}, KEY)
 
 
+def test_the_python_numbers_of_an_environment_need_no_declaration():
+    system = from_gymnax(Wage(), rest, 1, return_range=(0, 1))
+    params = {"policy": jnp.zeros(1), "config": {"wage": jnp.array(0.2), "tax": 0.1}}
+
+    def propose(params, key):
+        return params | {"config": {"wage": jnp.array(0.7), "tax": 0.0}}
+
+    result = improve(
+        system, params, KEY, propose=propose, trainable=True, max_updates=1, samples=256
+    )
+    assert result.params["config"] == pytest.approx({"wage": 0.7, "tax": 0.1})
+
+
 def test_batch_statistics_are_not_trained():
     norm = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
     variables = {"params": jnp.zeros(1), "batch_stats": jnp.zeros(1)}

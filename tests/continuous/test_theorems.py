@@ -75,7 +75,11 @@ def test_the_sampling_error_is_inside_the_interval():
 def test_a_critic_replaces_the_rollouts():
     new = np.array([0, 0, 0.1, 0.2])
     found = on_plane(terms, new, critic=lambda state: state[0] + 2 * state[1], **QUICK)
-    assert found.advantage == pytest.approx(0.9 * 0.5) and found.advantage_slope < 1e-12
+    assert found.advantage == pytest.approx(0.9 * 0.5)
+    # The slope of cos(s₀ - 0.7 s₁ - 1) + γw(Ms + b) - w(s), at the states that were probed.
+    linear = np.array([1, 2]) @ (0.9 * plane.DRIFT - np.eye(2))
+    slopes = linear - np.sin(np.asarray(found.states) @ plane.TILT - 1)[:, None] * plane.TILT
+    assert found.advantage_slope == pytest.approx(np.linalg.norm(slopes, axis=1).max())
 
 
 def line(step, reset=lambda key: jax.random.uniform(key), **options):
@@ -123,6 +127,82 @@ def test_what_the_horizon_cuts_off_is_inside_the_interval():
     system = dataclasses.replace(system, reward=lambda s, a, following: 60 * a - s)
     certificate = coupled(system, 0.0, 0.1, KEY, **QUICK | {"horizon": 60})
     assert certificate.lower < -30 < certificate.upper < 100
+
+
+# Under `shrinking` the value is s/(1 - γ/2) plus a constant, and the gain is linear in the action.
+VALUE_SLOPE = 1 / (1 - 0.9 / 2)
+GAIN_SLOPE = 0.9 * VALUE_SLOPE / (1 - 0.9)
+
+
+def test_a_critics_error_is_inside_the_interval():
+    """On a linear system the bound is exact, so one of its ends is the true gain."""
+
+    def judge(size):
+        options = QUICK | {"horizon": 150, "critic": lambda state: size * VALUE_SLOPE * state}
+        return coupled(line(shrinking), 0.0, 0.01, KEY, **options)
+
+    found, gain = jax.vmap(judge)(jnp.array([1, 1.2, 0.5, -1])), 0.01 * GAIN_SLOPE
+    assert ((found.lower <= gain) & (gain <= found.upper)).all()
+    np.testing.assert_allclose([*found.lower[:2], found.upper[0], *found.upper[2:]], gain, 1e-4)
+
+
+@pytest.mark.slow
+def test_a_stale_or_scaled_critic_covers_the_gain_on_the_tilted_plane():
+    def judge(old, size, new, key):
+        loop, offset = plane.DRIFT + jnp.outer(plane.STEERING, old[:2]), old[2:]
+
+        def step(law, _):
+            mean, spread = law
+            reward = jnp.cos(mean @ plane.TILT - 1) * jnp.exp(-plane.TILT @ spread @ plane.TILT / 2)
+            return (loop @ mean + offset, loop @ spread @ loop.T + 0.04 * jnp.eye(2)), reward
+
+        def critic(state):
+            rewards = jax.lax.scan(step, (state, jnp.zeros((2, 2))), length=40)[1]
+            return size * plane.WEIGHTS[:40] @ rewards
+
+        return on_plane(coupled, new, key, critic=critic, samples=1024, probes=48)
+
+    random, count = np.random.default_rng(0), 60
+    stale = 0.2 * random.normal(size=(count, 4)) * (np.arange(count) % 2)[:, None]
+    steps = 0.03 * random.normal(size=(count, 4))
+    cases = stale, random.uniform(0.5, 1.5, count), steps, jax.random.split(KEY, count)
+    found = jax.lax.map(lambda case: judge(*case), cases)
+    gains = np.array([plane.expected_return(x) for x in steps]) - plane.expected_return(START)
+    assert found.applies.all() and ((found.lower <= gains) & (gains <= found.upper)).all()
+
+
+@pytest.mark.slow
+def test_theorem_6_3_pays_for_a_critics_error_too():
+    """The state is paid 1 for each unit, and a critic of 0 misses all that it earns later."""
+    system = line(lambda aim, state, action, key: state / 2 + aim)
+    system = dataclasses.replace(system, policy=lambda *_: 0.0)
+    found = decoupled(system, 0.0, 0.01, KEY, critic=lambda state: 0 * state, **QUICK)
+    assert found.details["B"] == pytest.approx(3 * 1 + 1)
+    assert found.lower <= 0.01 * GAIN_SLOPE <= found.upper
+
+
+def test_a_critic_whose_slope_is_hidden_does_not_apply():
+    found = coupled(line(shrinking), 0.0, 0.01, KEY, critic=jax.lax.stop_gradient, **QUICK)
+    assert "violated=['the critic has no jump']" in repr(found)
+
+
+@pytest.mark.parametrize("wide_states", [False, True])
+@pytest.mark.sliced
+def test_rounding_is_inside_the_interval(wide_states):
+    """The rewards are in float32, where a million is stored to the nearest sixteenth."""
+
+    def judge(level):
+        system = dataclasses.replace(
+            line(lambda aim, state, action, key: state / 2 + action, lambda key: 0.0),
+            reward=lambda state, action, following: state.astype("f") + level,
+        )
+        return coupled(system, 0.2, 0.201, KEY, **QUICK | {"horizon": 80})
+
+    with jax.enable_x64(wide_states):
+        found = jax.vmap(judge)(np.array([0, 1e2, 1e4, 1e6], "f"))
+        gain = 0.001 * GAIN_SLOPE
+        assert ((found.lower <= gain) & (gain <= found.upper)).all() and found.applies.all()
+        assert found.lower[0] > 0.99 * gain
 
 
 def test_sinkhorn_undoes_noise_that_is_merely_shuffled():

@@ -214,6 +214,21 @@ def test_an_optimiser_that_gives_no_plain_direction_is_refused(optimizer):
         cb.safe_update(MDP, softmax_policy, jnp.zeros((5, 3)), bound=boastful, optimizer=optimizer)
 
 
+def test_a_python_float_is_named_and_either_remedy_works():
+    def family(params):
+        return softmax_policy(params["logits"] + params["mu"] * jnp.arange(3))
+
+    def run(mu, **options):
+        params = {"logits": jnp.zeros((5, 3)), "mu": mu, "dropout": eqx.nn.Dropout(0.5)}
+        return cb.improve(MDP, family, params, bound=QUICK, max_updates=1, **options)
+
+    with pytest.raises(ValueError, match=r"params\['mu'\] is a Python float.*trainable"):
+        run(0.0)
+    assert run(jnp.array(0.0)).params["mu"] != 0
+    kept = run(0.0, trainable=eqx.is_array)
+    assert kept.params["mu"] == 0 and kept.certified.sum() > 0
+
+
 def never_applies(current, candidate):
     return cb.Certificate(candidate.policy[0, 0], 0.0, applies=False)
 
