@@ -22,7 +22,7 @@ _SQUARINGS = 10
 # A jump is hunted by cutting a segment into so many parts, so many times.
 _PARTS = 8
 _CUTS = 3
-# What is left must then change by this many times what the Jacobians at its ends allow.
+# What is left must then change by this many times what the Jacobians on the segment allow.
 _UNEXPLAINED = 2
 _NOISE_EPSILONS = 256
 
@@ -100,8 +100,12 @@ def jumps(
         return jax.lax.dynamic_slice_in_dim(points, odd, 2)
 
     ends = jax.lax.fori_loop(0, _CUTS, narrow, jnp.stack([start, end]))
-    values, rates = jax.vmap(lambda x: jax.jvp(function, (x,), (ends[1] - ends[0],)))(ends)
+    # A ReLU network can be flat at both of those ends and steep between them, so the Jacobians
+    # along the whole segment count too.
+    points = jnp.concatenate([ends, start + shares * (end - start)])
+    values, rates = jax.vmap(lambda x: jax.jvp(function, (x,), (ends[1] - ends[0],)))(points)
     explained = jax.vmap(lambda x, y: length(distance, x, y))(values, rates).max()
+    values = values[:2]
     rounding = _NOISE_EPSILONS * jnp.finfo(values.dtype).eps * (jnp.abs(values).max(0) + 1)
     return apart(distance, *values) > _UNEXPLAINED * explained + length(
         distance, values[0], rounding

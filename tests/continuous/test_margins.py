@@ -1,4 +1,4 @@
-"""The rounding margins of constraints on a simulator, in float32 against float64."""
+"""The rounding margins of constraints and theorems on a simulator, in float32 against float64."""
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +7,7 @@ import pytest
 
 import confbound as cb
 from confbound.continuous._floors import Floor
+from confbound.continuous._terms import Estimate
 from tests.single import batched, uniform, wide
 
 pytestmark = [pytest.mark.optimised, pytest.mark.usefixtures("in_32_bits")]
@@ -36,3 +37,23 @@ def test_a_mean_that_float32_cannot_hold():
     ends = cb.Interval(returns, returns)
     standing = floor(1e6, 1e6 + 1).standing(ends, ends, jnp.float32(0.05))
     assert standing.margin <= wide(returns).mean() - 1e6
+
+
+def test_a_long_rollout_of_the_theorems():
+    """The state adds up the actions, and the current pair earns exactly 0."""
+
+    def judge(discount):
+        moves = lambda key: 0.0, lambda aim, *_: aim, lambda aim, s, a, key: s + a
+        system = cb.continuous.System(*moves, lambda s, a, following: s, discount)
+        options = {"horizon": 4000, "samples": 64, "probes": 3, "rollouts": 1}
+        return cb.continuous.coupled(system, 0.0, 0.125, jax.random.key(0), **options)
+
+    discount = np.linspace(0.95, 0.99, 40, dtype="f")
+    found, exact = jax.vmap(judge)(discount), 0.125 * wide(discount) / (1 - wide(discount)) ** 2
+    assert found.applies.all() and ((found.lower <= exact) & (exact <= found.upper)).all()
+
+
+def test_the_mean_of_many_equal_samples():
+    values = uniform()[:64, None] * jnp.ones(10_000)
+    found = jax.vmap(Estimate.of)(values)
+    assert (found.mean == values[:, 0]).all()

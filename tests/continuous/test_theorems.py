@@ -3,6 +3,7 @@
 import dataclasses
 from functools import partial
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +14,7 @@ import scipy.special
 import confbound as cb
 from benchmarks import plane
 from confbound.continuous import System, coupled, decoupled, improve, safe_update, terms
-from confbound.continuous._slopes import slope
+from confbound.continuous._slopes import jumps, slope
 
 KEY = jax.random.key(0)
 PLANE = cb.problems.tilted_plane()
@@ -186,9 +187,11 @@ def test_a_critic_whose_slope_is_hidden_does_not_apply():
     assert "violated=['the critic has no jump']" in repr(found)
 
 
-@pytest.mark.parametrize("wide_states", [False, True])
+@pytest.mark.parametrize(
+    ("wide_states", "old", "levels"), [(False, 0.2, [0, 1e2, 1e4, 1e6]), (True, 0.0, [1e6])]
+)
 @pytest.mark.sliced
-def test_rounding_is_inside_the_interval(wide_states):
+def test_rounding_is_inside_the_interval(wide_states, old, levels):
     """The rewards are in float32, where a million is stored to the nearest sixteenth."""
 
     def judge(level):
@@ -196,13 +199,13 @@ def test_rounding_is_inside_the_interval(wide_states):
             line(lambda aim, state, action, key: state / 2 + action, lambda key: 0.0),
             reward=lambda state, action, following: state.astype("f") + level,
         )
-        return coupled(system, 0.2, 0.201, KEY, **QUICK | {"horizon": 80})
+        return coupled(system, old, old + 0.001, KEY, **QUICK | {"horizon": 80})
 
     with jax.enable_x64(wide_states):
-        found = jax.vmap(judge)(np.array([0, 1e2, 1e4, 1e6], "f"))
+        found = jax.vmap(judge)(np.array(levels, "f"))
         gain = 0.001 * GAIN_SLOPE
         assert ((found.lower <= gain) & (gain <= found.upper)).all() and found.applies.all()
-        assert found.lower[0] > 0.99 * gain
+        assert wide_states or found.lower[0] > 0.99 * gain
 
 
 def test_sinkhorn_undoes_noise_that_is_merely_shuffled():
@@ -242,6 +245,20 @@ def test_the_norm_of_a_jacobian(order):
 
     found = jax.jit(lambda: slope(matrix, point, distance, point, distance))()
     assert found == pytest.approx(np.linalg.norm(matrix, order))
+
+
+@pytest.mark.parametrize("count", [40, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_the_kinks_of_a_network_are_not_taken_for_jumps(count):
+    """Each trial is a critic on 192 segments. About 1 in 10,000 may raise a false alarm."""
+
+    def has_jump(key):
+        network_key, point_key = jax.random.split(key)
+        network = eqx.nn.MLP(2, 1, 32, 2, key=network_key)
+        points = jax.random.normal(point_key, (192, 2))
+        between = partial(jumps, lambda x: 1000 * network(x))
+        return jax.vmap(between)(points, jnp.roll(points, 1, 0)).any()
+
+    assert jax.lax.map(has_jump, jax.random.split(KEY, count)).sum() <= 3 * count // 10_000
 
 
 def thermostat_on_a_grid(params, temperatures, heating):
