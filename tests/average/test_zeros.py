@@ -9,7 +9,7 @@ import confbound as cb
 from confbound.families import with_exact_zeros
 from tests.average.support import endless
 
-pytestmark = [pytest.mark.optimised, pytest.mark.usefixtures("in_32_bits")]
+pytestmark = pytest.mark.usefixtures("in_32_bits")
 
 # Here 0.4 - 0.6t is 0 if the product is rounded, and 1.4e-8 if it is not.
 EDGE = np.float32(0.6666666)
@@ -25,6 +25,7 @@ def family(t):
 
 @pytest.mark.parametrize("lookahead", [None, 2])
 @pytest.mark.sliced
+@pytest.mark.optimised
 def test_a_compiled_certificate_holds_with_the_leak_and_without_it(lookahead):
     current = cb.evaluate(endless([1, 0], [1, 0]), family(0.0))
     judge = jax.jit(lambda t: cb.certify(current, family(t), lookahead=lookahead))
@@ -64,6 +65,7 @@ def test_safe_update_does_not_stop_on_the_edge():
         (lambda t: jax.nn.sigmoid(3 * t), -9.0, True),
     ],
 )
+@pytest.mark.optimised
 def test_which_zeros_are_exact(leak, t, is_exact):
     mdp, claim = endless([1, 0], [1, 0]), cb.Certificate(1.0, 0.5)
     checked = jax.jit(lambda t: with_exact_zeros(claim, mdp, lambda t: leaking(leak(t)), t))

@@ -11,13 +11,12 @@ import scipy.stats
 import confbound as cb
 from confbound.statistics._order import are_both_sorted
 
-pytestmark = pytest.mark.optimised
-
 judge = partial(cb.certify_returns, return_range=(0, 1))
 
 
 @pytest.mark.parametrize("paired", [False, True])
 @pytest.mark.sliced
+@pytest.mark.optimised
 def test_returns_with_rare_large_values_are_covered(paired):
     random = np.random.default_rng(0)
     old = 1.0 + (random.random((1000, 200)) < 0.5)
@@ -105,6 +104,7 @@ def test_sorted_lists_are_not_paired_by_position(arrange):
 
 @pytest.mark.parametrize("count", [16, 5, 8, 12, 30, 100])
 @pytest.mark.sliced
+@pytest.mark.optimised
 def test_sorted_successes_are_covered(count):
     """Exact probabilities, for every two counts of successes in independent lists."""
     lists = np.tri(count + 1, count, -1)
@@ -128,6 +128,7 @@ def test_true_pairs_that_were_sorted_together_stay_paired():
 
 @pytest.mark.parametrize(("count", "levels"), [(12, 1000), (24, 2), (100, 3), (300, 1000)])
 @pytest.mark.sliced
+@pytest.mark.optimised
 def test_honest_pairs_are_seldom_taken_for_sorted(count, levels):
     """Equal lists are the hardest case, since one of them looks sorted whenever the other does."""
     draws = np.random.default_rng(0).integers(levels, size=(50_000, 1, count)).astype(float)

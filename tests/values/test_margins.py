@@ -8,7 +8,7 @@ import confbound as cb
 from tests import oracle
 from tests.single import UNIT, wide
 
-pytestmark = [pytest.mark.optimised, pytest.mark.usefixtures("in_32_bits")]
+pytestmark = pytest.mark.usefixtures("in_32_bits")
 
 STAY = np.ones((1, 2, 1))
 FIRST, SECOND = cb.Pair([0], STAY), cb.Pair([1], STAY)
@@ -30,6 +30,7 @@ def switch(mdp, bound=cb.certify):
     return bound(cb.evaluate(mdp, FIRST), SECOND)
 
 
+@pytest.mark.optimised
 def test_rewards_on_a_cycle_whose_order_float32_reverses():
     reward = 1e6 + np.array([[0.031, 0.032], [0.020, 0], [100, 100]])
     moves = np.eye(3)[[[1, 1], [0, 0], [2, 2]]]
@@ -60,6 +61,7 @@ def test_rewards_that_are_rounded_on_another_way_in():
     assert_needs_storage(cb.certify(current, cb.Pair([1], paying)), 0.002)
 
 
+@pytest.mark.optimised
 def test_a_discount_near_one():
     mdp = cb.ConfMDP([[0, 1]], 0.9988, [1])
     certificate = switch(mdp)
@@ -78,6 +80,7 @@ def test_a_constraint_is_kept_under_the_discount_that_was_given():
     assert result.margins.max() <= 833.33 - 1 / 0.0012
 
 
+@pytest.mark.optimised
 def test_probabilities_that_float32_cannot_tell_apart():
     """Both policies are stored as halves. Each is almost half a unit in the last place off."""
     lean = 0.49 * UNIT * np.array([[-1, 1]])
@@ -113,6 +116,7 @@ def test_ordinary_float64_input_keeps_tight_intervals(discount):
         assert certificate.details["terms"].storage < 0.2 * certificate.penalty
 
 
+@pytest.mark.sliced
 @pytest.mark.parametrize("leak", [1e-40, 1e-60])
 def test_a_way_into_a_trap_that_float32_would_lose(leak):
     mdp = cb.ConfMDP([0, -1, 0], 1, [1, 0, 0], terminal=[False, False, True])
