@@ -5,7 +5,8 @@ Compiled code may fuse a product with a sum and round once, where uncompiled cod
 small matter, since the least leak into a trap decides the average reward, or whether episodes end.
 
 Here the family is run a few times with its products moved by a rounding error, up or down. A zero
-that comes from cancellation then shows, as a probability that is positive in only some of the runs.
+that comes from cancellation then turns positive in some of the runs. That is harmless, unless it
+changes where the chain can end up.
 """
 
 import dataclasses
@@ -21,8 +22,8 @@ from jaxtyping import Array, PyTree
 
 from confbound.families._family import Family
 from confbound.lipschitz import Symbol, evaluated, walk
-from confbound.model import ConfMDP, Pair, absorbing, as_arrays, weights
-from confbound.numerics import Certificate, frozen, is_positive, known_true, some, widened
+from confbound.model import Chain, ConfMDP, Pair, classes_of, conform, hangs_on_zeros, reach_of
+from confbound.numerics import Certificate, frozen, widened
 
 # Successive products are moved in these directions, in turn.
 _DIRECTIONS = ((1,), (-1,), (1, -1), (-1, 1))
@@ -39,33 +40,43 @@ class _Computed(Symbol):
 def with_exact_zeros(
     certificate: Certificate, mdp: ConfMDP, family: Callable[[PyTree], Pair], *points: PyTree
 ) -> Certificate:
-    """The certificate, which no longer applies if the zeros at some of these params may move."""
-    is_discounted = not mdp.average and (mdp.terminal is None or known_true(mdp.discount < 1))
-    if is_discounted or isinstance(family, Family):
+    """The certificate, which no longer applies if such a zero matters at any of these params."""
+    if not hangs_on_zeros(mdp) or isinstance(family, Family):
         return certificate
-    may_move = jnp.stack([_zeros_may_move(mdp, family, params) for params in points]).any()
-    violated = certificate.details.get("violated", {}) | {_CLAIM: may_move}
-    return widened(certificate, 0, applies=~may_move, details={"violated": violated})
+    is_in_doubt = jnp.stack([_hangs_on_rounding(mdp, family, params) for params in points]).any()
+    violated = certificate.details.get("violated", {}) | {_CLAIM: is_in_doubt}
+    return widened(certificate, 0, applies=~is_in_doubt, details={"violated": violated})
 
 
-def _zeros_may_move(mdp: ConfMDP, family: Callable[[PyTree], Pair], params: PyTree) -> Array:
+def _hangs_on_rounding(mdp: ConfMDP, family: Callable[[PyTree], Pair], params: PyTree) -> Array:
     arrays, rest = eqx.partition(frozen(params), eqx.is_array)
+    program, shapes = jax.make_jaxpr(
+        lambda arrays: conform(mdp, family(eqx.combine(arrays, rest)))[1], return_shape=True
+    )(arrays)
 
-    def support(arrays: PyTree) -> Array:
-        pair = absorbing(mdp, as_arrays(family(eqx.combine(arrays, rest)), "family(params)", mdp))
-        return jnp.concatenate(
-            [is_positive(x).ravel() for x in (pair.policy, weights(pair.config))]
-        )
-
-    program = jax.make_jaxpr(support)(arrays)
-
-    def moved_support(directions: tuple[int, ...]) -> Array:
+    def moved_pair(directions: tuple[int, ...]) -> Pair:
         signs = itertools.cycle(directions)
         inputs = [_Computed(x) for x in jax.tree.leaves(arrays)]
-        return _array(walk(program, inputs, lambda *step: _moved(*step, signs=signs))[0])
+        results = walk(program, inputs, lambda *step: _moved(*step, signs=signs))
+        return jax.tree.unflatten(jax.tree.structure(shapes), map(_array, results))
 
-    supports = jnp.stack([moved_support(directions) for directions in _DIRECTIONS])
-    return some(supports != supports[0])
+    pairs = jax.tree.map(lambda *x: jnp.stack(x), *map(moved_pair, _DIRECTIONS))
+    return _fates_differ(*frozen((mdp, pairs)))
+
+
+@eqx.filter_jit
+def _fates_differ(mdp: ConfMDP, pairs: Pair) -> Array:
+    """Whether the pairs of a batch differ in their closed classes, or in whether episodes end."""
+
+    def fate(pair: Pair) -> Array:
+        chain = Chain.of(mdp, pair)
+        if not mdp.average:
+            return reach_of(mdp, chain, may_collapse=False).ends
+        classes = classes_of(mdp, chain)
+        return jnp.where(classes.settled, classes.root, -1)
+
+    fates = jax.lax.map(fate, pairs)
+    return (fates != fates[0]).any()
 
 
 def _moved(equation: JaxprEqn, operands: list[Any], signs: Iterator[int]) -> list[_Computed]:

@@ -66,7 +66,20 @@ def test_safe_update_does_not_stop_on_the_edge():
     ],
 )
 @pytest.mark.optimised
+@pytest.mark.sliced
 def test_which_zeros_are_exact(leak, t, is_exact):
     mdp, claim = endless([1, 0], [1, 0]), cb.Certificate(1.0, 0.5)
     checked = jax.jit(lambda t: with_exact_zeros(claim, mdp, lambda t: leaking(leak(t)), t))
     assert checked(np.float32(t)).applies == is_exact
+
+
+@pytest.mark.parametrize("is_trap", [True, False])
+def test_an_inexact_zero_matters_to_episodes_only_if_it_leads_into_a_trap(is_trap):
+    mdp = cb.ConfMDP([0, -1, 0], 1, [1, 0, 0], terminal=[False, False, True])
+
+    def episodic(t):
+        leak = family(t).config[0, 0, 1]
+        rows = [[0, leak, 1 - leak], [0, is_trap, 1 - is_trap], [0, 0, 1]]
+        return cb.Pair([0, 0, 0], jnp.array(rows)[:, None])
+
+    assert with_exact_zeros(cb.Certificate(1.0, 0.5), mdp, episodic, EDGE).applies != is_trap
