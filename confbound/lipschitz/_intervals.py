@@ -11,12 +11,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from confbound.numerics import Interval, growth, log1p_roundings, round_up, select
+from confbound.numerics import Interval, growth, round_up, select
 
 Unary = Callable[[Interval], Interval]
 
 # XLA's elementary functions are within so many roundings of the larger of 1 and their value.
 _ELEMENTARY_ROUNDINGS = 16
+# Its float64 `log1p` is the exception. On a CPU, that is off by 240 roundings near -0.414.
+_LOG1P_ROUNDINGS = 512
 _SQUARINGS = 10
 
 
@@ -178,7 +180,8 @@ def sqrt(x: Interval) -> Interval:
 
 
 def _log1p(x: Interval) -> Interval:
-    return outwards(*_rising(jnp.log1p)(x), log1p_roundings(x.lower.dtype))
+    ends = _rising(jnp.log1p)(x)
+    return outwards(*ends, _LOG1P_ROUNDINGS) if x.lower.dtype == jnp.float64 else ends
 
 
 def constant_power(x: Interval, exponent: Array) -> Interval:

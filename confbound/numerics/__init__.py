@@ -91,7 +91,6 @@ from confbound.numerics._rounding import (
     difference as difference,
     growth as growth,
     in_columns as in_columns,
-    log1p_roundings as log1p_roundings,
     narrowing as narrowing,
     normalise as normalise,
     round_up as round_up,

@@ -54,15 +54,6 @@ def round_up(value: Array, roundings: ArrayLike) -> Array:
     return value * (1 + growth(roundings + 2, value.dtype))
 
 
-def log1p_roundings(dtype: DTypeLike) -> int:
-    """What `log1p` adds to the roundings of other elementary functions, relative to its value.
-
-    In float64 on a CPU, XLA uses a rational approximation a little beyond its range. Near -0.414,
-    the result is off by 240 roundings.
-    """
-    return 512 if dtype == np.float64 else 0
-
-
 def narrowing(dtype: DTypeLike) -> float:
     """The relative error of a number of this dtype that the user may have given as float64."""
     return float(growth(1, dtype)) if dtype == np.float32 else 0.0

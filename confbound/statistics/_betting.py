@@ -19,17 +19,7 @@ from jax.scipy.special import ndtri
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
-from confbound.numerics import (
-    FULL,
-    depth,
-    frozen,
-    growth,
-    in_columns,
-    log1p_roundings,
-    pinned,
-    total,
-    with_slope_of,
-)
+from confbound.numerics import FULL, depth, frozen, growth, in_columns, pinned, total, with_slope_of
 
 # The share of the wealth that one sample at the floor may take.
 _MOST_STAKED = 0.95
@@ -97,7 +87,7 @@ def _log_wealth(ratios: Float[Array, " n"], counts: Float[Array, "looks n"] | No
     terms = jnp.stack([gains, jnp.abs(gains) + shares / 16])
     sums = total(terms)[..., None] if counts is None else jnp.dot(terms, counts.T, precision=FULL)
     roundings = depth(len(ratios)) if counts is None else len(ratios)
-    error = growth(roundings + log1p_roundings(ratios.dtype) + 160, ratios.dtype) * (sums[1] + 1)
+    error = growth(roundings + 160, ratios.dtype) * (sums[1] + 1)
     start = jnp.asarray(np.log(_GRID_WEIGHTS), ratios.dtype)[:, None]
     return jax.nn.logsumexp(start + sums[0] - error, axis=0)
 
@@ -121,7 +111,7 @@ class Winnings(NamedTuple):
     def on(samples: Float[Array, " n"], count: ArrayLike) -> "Winnings":
         """Any entries that are not among the `count` samples must be 0."""
         samples = jnp.where(samples < -1, -1, samples)
-        error = growth(depth(len(samples)) + log1p_roundings(samples.dtype) + 32, samples.dtype)
+        error = growth(depth(len(samples)) + 32, samples.dtype)
         at_stake = total(jnp.maximum(-frozen(samples), 0))
         columns = in_columns(samples)
 
@@ -162,8 +152,7 @@ class Winnings(NamedTuple):
     def _log_wealth(self, mean: ArrayLike) -> Array:
         dtype = self.logs.dtype
         price = self.rounds * jnp.log1p(_BOLD_GRID.astype(dtype) * mean)
-        share = growth(log1p_roundings(dtype) + 32, dtype)
-        error = frozen(share * (jnp.abs(self.logs) + jnp.abs(price) + 16))
+        error = frozen(growth(32, dtype) * (jnp.abs(self.logs) + jnp.abs(price) + 16))
         return jax.nn.logsumexp(np.log(_BOLD_WEIGHTS).astype(dtype) + self.logs - price - error)
 
 

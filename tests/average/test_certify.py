@@ -45,7 +45,7 @@ def queue(places, arrival, service):
     [
         (10, cb.evaluate, "dense LU"),
         (600, cb.evaluate, "sparse LU"),
-        (600, jax.jit(cb.evaluate), "iteration"),
+        pytest.param(600, jax.jit(cb.evaluate), "iteration", marks=pytest.mark.slow),
     ],
 )
 def test_the_closed_form_of_a_queue(places, way, solver):

@@ -169,6 +169,7 @@ def test_the_papers_bounds_do_not_apply():
     np.testing.assert_allclose(study.improvement, [-1, np.nan])
 
 
+@pytest.mark.slow
 def test_improve_mends_a_trap_to_use_it_and_never_takes_a_loop_that_pays():
     family, params = cb.families.tabular(COSTS, walking(0, 0, 0, 1), change="policy")
     result = cb.improve(COSTS, family, params)

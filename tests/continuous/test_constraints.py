@@ -70,7 +70,7 @@ def test_from_a_breach_only_steps_that_reduce_it_pass_whatever_they_gain():
 
 @pytest.mark.optimised
 @pytest.mark.parametrize("kind", dials.CONSTRAINTS)
-@pytest.mark.sliced
+@pytest.mark.slow
 def test_the_search_steers_to_the_constrained_optimum(kind):
     constraint, most_strain = dials.CONSTRAINTS[kind]
     options = {"constraints": constraint, "project": dials.within_limits, "samples": 2**15}

@@ -136,6 +136,7 @@ def by_the_paper(weights):
     return np.linalg.norm(weights[-1] @ np.linalg.inv(matrix) @ weights[-1].T, 2) ** 0.5
 
 
+@pytest.mark.slow
 def test_a_wide_network_from_any_library_gets_the_layer_by_layer_form():
     layers = [nn.Dense(32), nn.relu, nn.Dense(32), nn.tanh, nn.Dense(3)]
     module = nn.Sequential(layers)

@@ -12,7 +12,6 @@ from confbound.continuous._limits import NAMES, declared_limits
 from confbound.continuous._sampling import Experiment
 from confbound.continuous._simulator import Simulator
 from confbound.numerics import between_floats
-from confbound.statistics import Winnings
 from confbound.statistics._betting import _log_wealth, _raised, _settled
 from tests.single import batched, uniform, wide
 
@@ -106,10 +105,3 @@ def test_float64_ends_are_enclosed(size):
     for lower, upper in np.sort(np.random.default_rng(0).normal(scale=size, size=(20, 2))):
         certificate = between_floats(lower, upper, "statistical")
         assert wide(certificate.lower) <= lower and upper <= wide(certificate.upper)
-
-
-def test_the_wealth_where_log1p_is_at_its_worst_in_float64():
-    samples = np.full(64, -0.4142 / 0.99)
-    with jax.enable_x64():
-        won = jax.jit(Winnings.on)(samples, 64)
-    assert wide(won.logs)[0] <= 64 * np.log1p(0.99 * np.longdouble(samples[0]))

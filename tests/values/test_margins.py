@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import confbound as cb
+from confbound.optimize._policy_gap import policy_gap
 from tests import oracle
 from tests.single import UNIT, wide
 
@@ -67,16 +68,19 @@ def test_a_discount_near_one():
     certificate = switch(mdp)
     assert_needs_storage(certificate, 1 / 0.0012)
     assert certificate.penalty < 0.03
+    assert 1 / 0.0012 <= policy_gap(cb.evaluate(mdp, FIRST)) < 833.4
     reached = cb.evaluate(mdp, SECOND)
     assert 0.01 < abs(wide(reached.expected_return) - 1 / 0.0012) <= reached.error_bound < 0.03
 
 
-def test_a_constraint_is_kept_under_the_discount_that_was_given():
+@pytest.mark.sliced
+@pytest.mark.parametrize("bound", [cb.certify, robust])
+def test_a_constraint_is_kept_under_the_discount_that_was_given(bound):
     """Float32 rounds this discount down, so that the stored model meets the level with room."""
     mdp = cb.ConfMDP([[0, 1]], 0.9988, [1])
     floor = cb.Constraint([-1.0], at_least=-833.33)
     family, params = cb.families.tabular(mdp, FIRST, change="policy")
-    result = cb.improve(mdp, family, params, constraints=[floor], max_updates=1)
+    result = cb.improve(mdp, family, params, bound=bound, constraints=[floor], max_updates=1)
     assert result.margins.max() <= 833.33 - 1 / 0.0012
 
 

@@ -208,6 +208,7 @@ def test_a_factorised_candidate_is_checked_like_any_other():
         certify([np.nan, 1.0])
 
 
+@pytest.mark.slow
 def test_a_large_ring_is_certified_in_blocks():
     states = 150_001
     random = np.random.default_rng(5)
