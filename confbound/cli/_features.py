@@ -190,6 +190,8 @@ def fit_policy(request: Request) -> tuple[Report, Any, Callable[[Path], None]]:
         return Fitted(network, jnp.asarray(shown), len(labels))
 
     improve = partial(cb.offpolicy.improve, data, Fitted.__call__, None, key, prepare=prepare)
+    if "independent" in request.declarations["assume"]:
+        improve = partial(improve, learning_logger=False)
     with _naming_rows(logged):
         found = wait_for("Training and certifying", lambda: improve(**options))
 

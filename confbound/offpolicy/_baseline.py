@@ -11,12 +11,13 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from confbound.numerics import checked_key, positive_integer
 from confbound.offpolicy._certify import checked_question, require_every_probability
-from confbound.offpolicy._dataset import Dataset
+from confbound.offpolicy._dataset import Dataset, keys_of
 from confbound.offpolicy._findings import Question, findings, forecast_of
 from confbound.offpolicy._network import Network
 from confbound.offpolicy._range import ReturnRange
 from confbound.offpolicy._ratios import Comparison, Policy, compare
 from confbound.offpolicy._weights import Baseline, weights_of
+from confbound.steps import TrainingRows, mark_trained
 
 _UNITS = 64
 _MOST_ROWS = 2**16
@@ -63,7 +64,9 @@ def fit_baseline(
     question = checked_question(data, policy, params, return_range, discount, current, 0.95, ())
     require_every_probability(data)
     planned = data.episodes.count if episodes is None else positive_integer("episodes", episodes)
-    return fitted(question, params, checked_key(key), jnp.asarray(planned, float))
+    baseline = fitted(question, params, checked_key(key), jnp.asarray(planned, float))
+    mark_trained(baseline, TrainingRows.of(keys_of(data)))
+    return baseline
 
 
 def fitted(

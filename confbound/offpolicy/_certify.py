@@ -112,6 +112,7 @@ def certify(
     """
     options = return_range, discount, current, confidence, constraints
     question = checked_question(data, policy, params, *options, pad=True)
+    _refuse_training_rows(data, baseline=baseline)
     return judge(question, params, baseline)
 
 
@@ -163,8 +164,8 @@ def _refuse_training_rows(data: Dataset, **policies: PyTree) -> None:
             if rows.lead(keys_of(data)):
                 raise ValueError(
                     f"The arrays in {name} were trained on this log, so its first {rows.length:,} "
-                    "rows cannot judge them. Use the certificate that `improve` gave, or only the "
-                    "episodes that were logged since."
+                    "rows cannot judge them. Use other episodes, or the certificate that "
+                    "`improve` gives."
                 )
 
 

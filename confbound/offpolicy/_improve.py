@@ -29,10 +29,10 @@ from confbound.offpolicy._diagnosis import Diagnosis
 from confbound.offpolicy._findings import Question, findings, forecast_of
 from confbound.offpolicy._range import Return, ReturnRange
 from confbound.offpolicy._ratios import Policy, compare
-from confbound.offpolicy._rows import refuse_going_back
+from confbound.offpolicy._rows import features_of, refuse_going_back
 from confbound.offpolicy._weights import Baseline
 from confbound.search import Ascent, Constraint, Height, ascend, search_sizes
-from confbound.steps import TrainingRows, mark_trained
+from confbound.steps import TrainingRows, mark_trained, propensities_drift
 
 if TYPE_CHECKING:
     import optax
@@ -82,7 +82,7 @@ def improve(
     confidence: float = 0.95,
     train_episodes: int | None = None,
     current: PyTree | None = None,
-    learning_logger: bool = False,
+    learning_logger: bool | None = None,
     constraints: Iterable[Constraint] = (),
     baseline: bool | None = None,
     prepare: Callable[[PyTree, Dataset], PyTree] | None = None,
@@ -107,7 +107,7 @@ def improve(
             Then the rows must be in the order of their actions, or have a `time`: a buffer that
             stores episodes as they end is not. The first `train_episodes` to start choose, less any
             that had not ended when the next began. It needs `current`, which must owe nothing to
-            the later episodes either.
+            the later episodes either. By default, a log whose probabilities drift is refused.
         baseline: Whether to fit a `Baseline`, which needs the probability of every action. By
             default only a log of single steps gets one. With episodes, True vouches that whether a
             step was logged never depended on its action.
@@ -144,7 +144,9 @@ def improve(
     for_split, for_baseline = jax.random.split(checked_key(key))
     ascent = Ascent(optimizer, _STEPS_PER_ROUND, trainable, project)
     rounds = -(-positive_integer("steps", steps) // _STEPS_PER_ROUND)
-    split = _split(data, train_episodes, for_split, learning_logger)
+    split = _split(data, train_episodes, for_split, bool(learning_logger))
+    if learning_logger is None:
+        _refuse_drift(data)
     start = params
     if prepare is not None:
         params = prepare(params, data.take(np.flatnonzero(split.fits | split.checks))[0])
@@ -200,6 +202,28 @@ def _split(data: Dataset, wanted: int | None, key: PRNGKeyArray, in_time: bool) 
     )
     checks = np.isin(np.arange(count), shuffled[: round(_HELD_BACK * len(shuffled))])
     return Split((trains & ~checks)[episode], checks[episode], judges[episode])
+
+
+def _refuse_drift(data: Dataset) -> None:
+    """A policy that learns passes the outcomes of judging episodes on to later training ones."""
+    is_first = np.asarray(data.episodes.step) == 0
+    starts = data.episodes.arranged(np.arange(len(data)))[is_first]
+    totals = np.add.reduceat(data.episodes.arranged(np.asarray(data.reward)), is_first.nonzero()[0])
+    in_time = np.argsort(starts if data.time is None else np.asarray(data.time)[starts])
+    starts, changes = starts[in_time], np.diff(totals[in_time])
+    # A file that is sorted by outcome has lost its order of time, so nothing can be seen in it.
+    if changes.any() and ((changes >= 0).all() or (changes <= 0).all()):
+        return
+    taken = np.asarray(data.probability)[starts]
+    taken = taken if taken.ndim == 1 else taken[np.arange(len(starts)), data.action[starts]]
+    features = features_of(data.observation, None).values()
+    if propensities_drift(taken, (feature[starts] for feature in features)):
+        raise ValueError(
+            "The probabilities change along the log, so the logging policy may have learnt from "
+            "earlier episodes, and a random split would be unsound. If it did, give "
+            "learning_logger=True and `current`, in Python. If it did not, say "
+            "learning_logger=False (--assume independent)."
+        )
 
 
 def _cut_in_time(data: Dataset, cut: int) -> tuple[np.ndarray, np.ndarray]:

@@ -13,6 +13,10 @@ from confbound.steps._assumptions import (
 )
 from confbound.steps._chance import combined as combined
 from confbound.steps._check import check_episodes as check_episodes
+from confbound.steps._drift import (
+    check_fixed_logging_policy as check_fixed_logging_policy,
+    propensities_drift as propensities_drift,
+)
 from confbound.steps._episodes import (
     BadRow as BadRow,
     arrange as arrange,
@@ -20,10 +24,7 @@ from confbound.steps._episodes import (
     none_of as none_of,
     numbered as numbered,
 )
-from confbound.steps._markov import (
-    check_fixed_logging_policy as check_fixed_logging_policy,
-    check_markov as check_markov,
-)
+from confbound.steps._markov import check_markov as check_markov
 from confbound.steps._propensities import propensities_hold as propensities_hold
 from confbound.steps._provenance import (
     TrainingRows as TrainingRows,

@@ -22,6 +22,8 @@ FALSE_ALARM = 1e-5
 STAKES = np.geomspace(0.95, 0.004, 7)
 # A test reads at most so many rows, which keeps its time near 10 ms on any log.
 MOST_ROWS = 2**16
+# A file that was sorted by site and then by outcome has runs of about some such length.
+_RUNS = 4, 32, 256, 4096
 
 
 def log_wealth(payoffs: Float[np.ndarray, "rows *bets"]) -> Float[np.ndarray, "stakes *bets"]:
@@ -121,3 +123,17 @@ def predicts(levels: Iterable[np.ndarray], outcome: Outcome, checks: int = 1) ->
     if not outcome.rank.any():
         return False
     return bool(is_significant(np.stack([outcome.wealth_knowing(x) for x in levels]), checks))
+
+
+def stretches(count: int) -> np.ndarray:
+    """Like `thinned`, but in unbroken stretches of rows, so that short runs still show."""
+    length = 256
+    firsts = length * thinned(-(-count // length), MOST_ROWS // length)
+    rows = (firsts[:, None] + np.arange(length)).ravel()
+    return rows[rows < count]
+
+
+def comes_in_runs(outcome: Outcome, checks: int = 1) -> bool:
+    """Whether rows that are near each other have like outcomes, as after sorting or a drift."""
+    places = np.arange(len(outcome.rank))
+    return predicts((places // length for length in _RUNS), outcome, checks)

@@ -13,18 +13,17 @@ import numpy as np
 
 from confbound.steps._assumptions import how_to_assume
 from confbound.steps._chance import (
-    MOST_ROWS,
     Outcome,
     combined,
+    comes_in_runs,
     predicts,
     ranks,
+    stretches,
     sums_before,
     thinned,
 )
 from confbound.steps._record import Column, Steps, how_to_ignore
 
-# A file that was sorted by site and then by outcome has runs of about some such length.
-_RUNS = 4, 32, 256, 4096
 _BINS = 8
 # Rounded probabilities, and actions that are too rare to be seen, move a mean by about this share.
 _ROUGHLY = 0.2
@@ -54,7 +53,7 @@ class _Outcomes:
 
 def check_markov(steps: Steps) -> None:
     """Raises if anything but a row's state and action predicts its outcome."""
-    outcomes = _Outcomes(steps, _stretches(len(steps)))
+    outcomes = _Outcomes(steps, stretches(len(steps)))
     previous = np.full(len(steps), -1)
     previous[steps.following[steps.following >= 0]] = np.flatnonzero(steps.following >= 0)
     if "in-order" not in steps.assume:
@@ -76,54 +75,15 @@ def check_markov(steps: Steps) -> None:
                 )
 
 
-def _stretches(count: int) -> np.ndarray:
-    """The rows that are tested. They come in unbroken stretches, so that short runs still show."""
-    length = 256
-    firsts = length * thinned(-(-count // length), MOST_ROWS // length)
-    rows = (firsts[:, None] + np.arange(length)).ravel()
-    return rows[rows < count]
-
-
-def _comes_in_runs(outcome: Outcome, checks: int) -> bool:
-    places = np.arange(len(outcome.rank))
-    return predicts((places // length for length in _RUNS), outcome, checks)
-
-
 def _check_order(steps: Steps, outcomes: _Outcomes) -> None:
-    starts = steps.starts[_stretches(len(steps.starts))]
+    starts = steps.starts[stretches(len(steps.starts))]
     sequences = [Outcome.of(steps.state[starts], 0 * starts), *(x for _, x in outcomes.parts)]
-    if any(_comes_in_runs(outcome, len(sequences)) for outcome in sequences):
+    if any(comes_in_runs(outcome, len(sequences)) for outcome in sequences):
         raise ValueError(
             "The rows look sorted: like outcomes of a state and action, or like starts, come in "
             "runs. List the episodes in the order of their starts, or add a column 'timestamp'. If "
             "the environment changed over time, keep the rows of one period, or give each period "
             f"its own `config`. {how_to_assume('in-order')}."
-        )
-
-
-def check_fixed_logging_policy(steps: Steps, *, is_markov: bool) -> None:
-    """Raises if the logging policy seems to have changed, so that it has no one return.
-
-    Args:
-        is_markov: Whether it must choose from the state alone. Otherwise only its episodes must
-            be alike.
-    """
-    if "independent" in steps.assume:
-        return
-    rows = _stretches(len(steps)) if is_markov else steps.starts[_stretches(len(steps.starts))]
-    sequences = [Outcome.of(steps.choice[rows], steps.state[rows])]
-    if not is_markov:
-        # An episode that the end of the log cut short is unlike the others, and rightly so.
-        ended = np.bincount(steps.episode, steps.terminated) > 0
-        lengths = np.bincount(steps.episode)
-        if len(whole := rows[(ended | (lengths == lengths.max()))[steps.episode[rows]]]):
-            sequences.append(Outcome.of(steps.totals[whole], 0 * whole))
-    if any(_comes_in_runs(outcome, len(sequences)) for outcome in sequences):
-        raise ValueError(
-            "The log's actions or returns come in runs, so the logging policy changed over time, "
-            "or the rows were sorted by them. Then it has no one return to improve on. Give the "
-            "policy to measure the gain from as `current` (--current-policy). "
-            f"{how_to_assume('independent')}."
         )
 
 
@@ -136,7 +96,7 @@ def _check_confounders(steps: Steps, outcomes: _Outcomes, previous: np.ndarray) 
     rows, checks = outcomes.parts[0][0], 3 * len(steps.others)
     later = rows[steps.step[rows] > 0]
     later_outcomes = _Outcomes(steps, later)
-    learns = _comes_in_runs(Outcome.of(steps.choice[rows], steps.state[rows]), 1)
+    learns = comes_in_runs(Outcome.of(steps.choice[rows], steps.state[rows]), 1)
     for name, column in steps.others.items():
         level = column.level if column.values is None else _binned(column.level)
         if _is_propensity(steps, column, rows):

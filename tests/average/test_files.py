@@ -90,7 +90,7 @@ def test_certify():
     asked = "certify", *START, "--policy", "service.csv"
     (net,) = confbound(*asked, "--step-cost", "service.csv=2", "--json").json["candidates"]
     assert net["lower"] == pytest.approx(38 - 30 / 11)
-    assert "need a discount" in confbound(*asked, "--bound", "coupled").out
+    assert "need a discount" in confbound(*asked, "--bound", "coupled", code=3).out
 
 
 @pytest.mark.slow

@@ -169,3 +169,34 @@ def test_a_log_that_grows_is_compiled_for_once():
     ends = [float(judged(rows)(logits).lower) for rows in range(610, 1000, 37)]
     jax.monitoring.unregister_event_duration_listener(listener)
     assert not any(compiled) and len(set(ends)) == len(ends)
+
+
+def test_a_baseline_does_not_serve_the_episodes_that_it_was_fitted_on():
+    data = world.dataset(world.every_episode(2) * 4, every=True)
+    asked = data, world.table, world.logits_of([[0.1, 0.1, 0.8], [0.2, 0.8, 0.0]])
+    options = {"return_range": world.RANGE, "discount": 0.5}
+    baseline = cb.offpolicy.fit_baseline(*asked, jax.random.key(0), episodes=25_600, **options)
+    with pytest.raises(ValueError, match="baseline were trained on this log"):
+        certify(*asked, baseline=baseline, **options)
+
+
+def test_a_log_whose_probabilities_drift_is_not_split_at_random_unasked():
+    random = np.random.default_rng(0)
+    chance = np.linspace(0.5, 0.95, 1000)
+    action, reward = faulty.coin(random, chance), faulty.coin(random, 0.5, 1000)
+    taken = np.where(action, chance, 1 - chance)
+
+    def prepare(*_):
+        raise StopIteration
+
+    def split(feature, **options):
+        asked = Dataset(feature, action, reward, taken), constant, np.zeros(2), jax.random.key(0)
+        improve(*asked, prepare=prepare, **options, **UNIT)
+
+    with pytest.raises(ValueError, match="may have learnt.*learning_logger=False"):
+        split(random.random(1000))
+    with pytest.raises(StopIteration):
+        split(random.random(1000), learning_logger=False)
+    # Here the file is sorted by the feature that the logging policy reads.
+    with pytest.raises(StopIteration):
+        split(chance)
