@@ -178,8 +178,8 @@ def check_changes(simulator: Simulator, params: PyTree, new_params: PyTree) -> N
     """Looks for leaves that differ between the two sides, and that no program depends on.
 
     If the simulator reads none of the numbers that differ, it would certify that the change does
-    nothing, so that is an error. If it reads some, the rest may well be a value head or a counter
-    that a learner keeps beside its policy, so they are only pointed out.
+    nothing, so that is an error. So is an array whose old value it closes over. The rest may well
+    be a value head or a counter that a learner keeps beside its policy, and are only pointed out.
     """
     changed = changed_leaves(params, new_params)
     leaves = named_leaves(new_params)
@@ -196,6 +196,12 @@ def check_changes(simulator: Simulator, params: PyTree, new_params: PyTree) -> N
             f"The two sides differ only in {names}, which the simulator never reads, so there is "
             "no change to judge. Have its functions read that from the params that they are given, "
             "and not from a value that they close over."
+        )
+    captured = simulator.starts[0].captures | simulator.steps[0].captures
+    if stale := captured.intersection(idle):
+        raise ValueError(
+            f"The two sides differ in params{min(stale)}, but the simulator closes over the old "
+            "value, and would run both with it. Read it from the params that the function is given."
         )
     if idle:
         warnings.warn(

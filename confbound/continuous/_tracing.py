@@ -60,11 +60,13 @@ class Program(NamedTuple):
         operations: A digest of its jaxpr.
         numbers: A digest of the constants that it has captured.
         reads: The names of the arrays among the params that its result depends on.
+        captures: The names of the others, if it closes over that very array instead.
     """
 
     operations: bytes
     numbers: bytes
     reads: frozenset[str]
+    captures: frozenset[str]
     noise: Noise
 
     def differs_from(self, other: "Program") -> bool:
@@ -87,10 +89,13 @@ def trace(
     arrays = named_leaves(eqx.filter(params, eqx.is_array))
     first = len(jax.tree.leaves(eqx.filter(system, eqx.is_array)))
     varying = itertools.compress(closed.jaxpr.invars[first + len(arrays) :], varies)
+    reads = frozenset(itertools.compress(arrays, used[first:]))
+    constants = set(map(id, closed.consts))
     program = Program(
         operations=hashlib.sha256(f"{used}{live}".encode()).digest(),
         numbers=digest_of_constants(ClosedJaxpr(live, closed.consts)),
-        reads=frozenset(itertools.compress(arrays, used[first:])),
+        reads=reads,
+        captures=frozenset(name for name, x in arrays.items() if id(x) in constants) - reads,
         noise=_noise_of(live, set(varying)),
     )
     return program, result

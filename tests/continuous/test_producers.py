@@ -344,6 +344,13 @@ def test_dropout_is_fresh_if_its_stream_is_among_the_params_and_else_is_refused(
     assert_brackets(judge(one_step(functools.partial(policy, False)), old, new), 0, 0.35)
 
 
+def test_a_network_that_the_policy_closes_over_is_refused_beside_a_change_that_is_read():
+    network, trained_network = (eqx.nn.Linear(1, "scalar", key=x) for x in jax.random.split(KEY))
+    system = one_step(lambda params, state, key: params["aim"] * network(state))
+    with pytest.raises(ValueError, match=r"params\['network'\].* closes over the old value"):
+        traced(system, {"aim": 0.0, "network": network}, {"aim": 0.5, "network": trained_network})
+
+
 def test_a_change_that_the_simulator_never_reads_is_named():
     old = {"aim": np.array(0.0), "drag": np.array(0.0), "layers": 1}
     system = one_step(jax.jit(lambda params, *_: params["aim"]))
