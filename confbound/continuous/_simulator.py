@@ -187,7 +187,8 @@ def check_changes(simulator: Simulator, params: PyTree, new_params: PyTree) -> N
     # A leaf that is not an array can act only by changing the program itself.
     if simulator.sides_differ:
         reads |= {name for name, x in leaves.items() if not eqx.is_array(x)}
-    is_void = reads.isdisjoint(changed) and any(is_float(leaves[name]) for name in changed)
+    has_effect = simulator.sides_differ or not reads.isdisjoint(changed)
+    is_void = not has_effect and any(is_float(leaves[name]) for name in changed)
     # A traced leaf may be the same after all, so it is named only if nothing else can matter.
     idle = [x for x, known in changed.items() if x not in reads and (known or is_void)]
     names = ", ".join(f"params{name}" for name in idle[:3]) + " and more" * (len(idle) > 3)

@@ -367,3 +367,13 @@ def test_a_change_that_the_simulator_never_reads_is_named():
     jax.eval_shape(functools.partial(judge, system), old, old)
     layered = dataclasses.replace(system, policy=lambda params, *_: params["layers"] / 2)
     traced(layered, old, old | {"layers": 2})
+
+
+def test_a_static_field_is_a_change_even_if_no_array_that_differs_is_read():
+    class Aim(eqx.Module):
+        spare: np.ndarray
+        sign: int = eqx.field(static=True)
+
+    system = one_step(lambda params, *_: params.sign / 2)
+    with pytest.warns(UserWarning, match="spare"):
+        traced(system, Aim(np.zeros(1), -1), Aim(np.ones(1), 1))
