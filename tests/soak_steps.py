@@ -99,13 +99,13 @@ def process(random, count, *, learns=False, environments=1, sparse=False):
         ended = random.random(environments) < ends[state, action]
         reward = (random.random(environments) < pays[state, action]) & (ended | (not sparse))
         taken = chances[np.arange(environments), action]
-        rows.append(np.c_[state, action, reward, ended, episode, taken])
+        rows.append(np.c_[state, action, reward, ended, episode, taken, logits[state, action]])
         logits[state, action] += learns * (reward - 0.5) / 4
         is_over = ended | (step + 1 == limit)
         state = draw(random, np.where(is_over[:, None], start, moves[state, action]))
         step, episode = np.where(is_over, 0, step + 1), episode + environments * is_over
     names = ["state", "action", "reward", "terminated", "episode"]
-    table = pd.DataFrame(np.concatenate(rows), columns=[*names, "probability"])
+    table = pd.DataFrame(np.concatenate(rows), columns=[*names, "probability", "estimate"])
     return table.astype(dict.fromkeys(names, int))
 
 

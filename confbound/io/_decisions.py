@@ -222,7 +222,7 @@ def read_logged(
             feature_labels=[each.label for each in inputs],
             action_labels=labels,
             costs=sheet.costs,
-            others=other_columns(sheet),
+            others=other_columns(sheet) | _days(sheet),
             assume=assume,
             **structure,
         )
@@ -239,6 +239,12 @@ def read_logged(
             "better. If it is a cost, name it as `cost` (--column cost=)."
         )
     return Logged(data, sheet, inputs)
+
+
+def _days(sheet: Sheet) -> dict[str, np.ndarray]:
+    """A time that many rows share, such as a date, can tie them together as any column can."""
+    times = sheet.cells.columns.intersection(["time"])
+    return {sheet.headings[column]: sheet.cells[column].to_numpy() for column in times}
 
 
 def _check_headings_of_probabilities(sheet: Sheet, columns: list[str], data: Dataset) -> None:

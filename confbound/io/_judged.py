@@ -33,9 +33,9 @@ def read_judged(
     beside = dict.fromkeys(features, "feature") | dict.fromkeys(columns, "policy")
     logged = read_logged(source, names, [], beside=beside, **options)
     for name, rule in rules.items():
-        if (rows := rule.trained_on) is not None and rows.lead(keys_of(logged.data)):
+        if rule.trained_on and (end := rule.trained_on.end_in(keys_of(logged.data))):
             raise ValueError(
-                f"{name} was trained on {logged.sheet.origin}, so its first {rows.length:,} rows "
+                f"{name} was trained on {logged.sheet.origin}, so its first {end:,} rows "
                 "cannot judge it. Go by the certificate that `improve` gave, or give a log of only "
                 "the rows that came later."
             )

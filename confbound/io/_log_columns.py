@@ -28,7 +28,8 @@ class Ends(NamedTuple):
 
     Attributes:
         last: Whether the episode ends with this row, for whatever reason.
-        doubtful: Whether it met its time limit, and may have terminated as well.
+        doubtful: Whether it may have terminated, though no flag says so. Its flag is empty, or it
+            met its time limit.
         final: Whether the row is no step, and only records the state that the episode ended in.
     """
 
@@ -50,7 +51,8 @@ class Ends(NamedTuple):
             flag | (self.before_final(following) & flag[following])
             for flag in (self.terminated, self.doubtful)
         )
-        return np.where(doubtful & ~terminated, np.nan, terminated)
+        is_last = (following < 0) | self.before_final(following)
+        return np.where(is_last & doubtful & ~terminated, np.nan, terminated)
 
 
 def is_log(path: FilePath, names: Names = None) -> bool:
@@ -136,7 +138,12 @@ def take_ends(sheet: Sheet) -> tuple[Sheet, Ends]:
     last = np.any([never, *flags.values()], axis=0)
     unclear = [column for column in _UNCLEAR if flags.get(column, never).any()]
     if "terminated" in flags or not unclear:
-        return sheet, Ends(flags.get("terminated", never), last, never, final)
+        is_blank = never
+        if "terminated" in flags:
+            is_blank = (
+                _is_missing(sheet.cells["terminated"]) & ~final & ~flags.get("truncated", never)
+            )
+        return sheet, Ends(flags.get("terminated", never), last, is_blank, final)
     if "truncated" not in flags or len(unclear) > 1:
         raise ValueError(
             f"{sheet.origin}: does the column {sheet.headings[unclear[0]]!r} mean that nothing "

@@ -113,7 +113,7 @@ def write_policy(path: FilePath, problem: Problem | Log, policy: Any) -> None:
     states = [escaped(label) for label in problem.state_labels]
     actions = [escaped(label) for label in problem.action_labels]
     rows = [(states[s], actions[a], float(policy[s, a])) for s, a in np.argwhere(policy > 0)]
-    notes = [str(rows) for rows in trained_on]
+    notes = [str(max(trained_on))] if trained_on else []
     headings = "state", "action", "probability", *[TRAINED_ON] * len(notes)
     write_table(path, [headings, *((*row, *notes) for row in rows)])
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import scipy
 
-from confbound.io._cells import as_text, escaped, unescaped
+from confbound.io._cells import as_text, escaped, lookalikes, unescaped
 from confbound.io._features import Input, encoded
 from confbound.io._files import FilePath
 from confbound.io._formats import PARQUET, ending, read_parquet, write_table
@@ -74,6 +74,7 @@ def apply_policy(path: FilePath, rows: Table, *, new_categories: bool = False) -
         rows = read_parquet(rows)
     index = None
     if isinstance(rows, pd.DataFrame):
+        _refuse_merged_categories(rule, rows)
         # With a number in front, no row can pass for a blank line, a comment or a second header.
         index, rows = rows.index, rows.copy(deep=False)
         rows.insert(0, "(row number)", range(len(rows)))
@@ -84,6 +85,17 @@ def apply_policy(path: FilePath, rows: Table, *, new_categories: bool = False) -
     sheet = sheet._replace(cells=sheet.cells.reindex(numbers))
     chances = rule.probabilities(sheet, new_categories=new_categories)
     return pd.DataFrame(chances, index, list(rule.actions))
+
+
+def _refuse_merged_categories(rule: Rule, rows: pd.DataFrame) -> None:
+    """pandas reads 9.9 and 9.90 as one number, though the policy may weigh them differently."""
+    for feature in rows.select_dtypes(["number", "bool"]).columns.intersection(rule.features):
+        categories = [x.category or "" for x in rule.inputs if x.feature == feature]
+        for one, other in lookalikes(categories):
+            raise ValueError(
+                f"The policy tells the {feature!r} {one!r} from {other!r}, but the DataFrame no "
+                "longer does. Read that column with dtype=str, or give the file itself."
+            )
 
 
 def _refuse_gaps(sheet: Sheet) -> None:

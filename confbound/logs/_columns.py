@@ -48,10 +48,10 @@ class Columns:
         self._refuse("terminated", array, is_neither, "true or false")
         return is_true, is_unknown
 
-    def episodes(self, names: Any, terminated: np.ndarray) -> np.ndarray:
-        """Numbers from 0, in the order of their first rows."""
+    def episodes(self, names: Any, is_last: np.ndarray) -> np.ndarray:
+        """Numbers from 0, in the order of their first rows. Without names, `is_last` parts them."""
         if names is None:
-            return (terminated.cumsum() - terminated).astype("int32")
+            return (is_last.cumsum() - is_last).astype("int32")
         return numbered("episode", self._column("episode", names), self.row_numbers)
 
     def _column(self, name: str, values: Any) -> np.ndarray:

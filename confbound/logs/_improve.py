@@ -136,7 +136,7 @@ def improve(
     def judge(point: None, candidate: Candidate, negligible: float) -> Verdict:
         policy, config, _ = candidate
         judged = diagnosis(setting, behaviour(policy, config), range(cut, len(log)))
-        mark_trained(policy, TrainingRows.of(keys_of(log, cut)))
+        mark_trained(policy, TrainingRows.of(keys_of(log)[:cut]))
         proposal = Proposal(policy, config, cut, judged)
         return Verdict(proposal, judged.certificate, float(judged.certificate.lower), is_final=True)
 

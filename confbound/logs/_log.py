@@ -48,7 +48,7 @@ class Log:
             an episode whose last row is not `terminated` was cut short. Where you do not know
             which of the two it was, give NaN, and both are allowed for.
         episode: Which episode the step belongs to, by any name. With None, the log is one
-            trajectory, which starts afresh after each termination.
+            trajectory, which starts afresh after each termination, or NaN in its place.
         states: How many states there are.
         actions: How many actions there are.
         config: The index of the configuration in force, if the log covers several.
@@ -129,7 +129,7 @@ class Log:
         _refuse_large_tables(states, actions, configs)
 
         terminated, is_unknown = columns.ends(terminated)
-        episode = columns.episodes(episode, terminated)
+        episode = columns.episodes(episode, terminated | is_unknown)
         order, counted, faults = arrange(episode, None, terminated)
         none_of(faults, columns.row_numbers[order])
         step, following = np.empty_like(counted), next_in_group(episode)
@@ -216,10 +216,10 @@ def steps_of(log: Log, others: Any = None) -> Steps:
     )
 
 
-def keys_of(log: Log, rows: int) -> Float[np.ndarray, " rows"]:
-    """The numbers by which the log's leading rows are recognised as a policy's training rows."""
+def keys_of(log: Log) -> Float[np.ndarray, " rows"]:
+    """The numbers by which the log's rows are recognised as a policy's training rows."""
     columns = (log.state, log.state_labels), (log.action, log.action_labels), (log.reward, None)
-    return row_keys(*((values[:rows], labels) for values, labels in columns))
+    return row_keys(*columns)
 
 
 def repeated(log: Log, rows: range, copies: int) -> Log:

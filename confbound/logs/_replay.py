@@ -70,17 +70,24 @@ class Episodes(NamedTuple):
         least, greatest = setting.least, setting.greatest
         # No part of a return is larger than twice the range.
         rounding = 8 * (self.most_steps + 8) * np.finfo(float).eps * max(-least, greatest)
-        # An episode that may have terminated may have nothing left to earn, whatever the range.
-        left = [least, greatest] + [0] * setting.log.may_have_ended.any().item()
-        lower = self.earned + self.weight * min(left) - rounding
-        upper = self.earned + self.weight * max(left) + rounding
+        low, high = _left_to_earn(setting)
+        lower = self.earned + self.weight * low - rounding
+        upper = self.earned + self.weight * high + rounding
         return Ends(lower.clip(least, greatest), upper.clip(least, greatest))
 
     def break_range(self, setting: Setting) -> np.ndarray:
         slack = _slack(setting)
-        too_high = self.earned + self.weight * setting.least > setting.greatest + slack
-        too_low = self.earned + self.weight * setting.greatest < setting.least - slack
+        low, high = _left_to_earn(setting)
+        too_high = self.earned + self.weight * low > setting.greatest + slack
+        too_low = self.earned + self.weight * high < setting.least - slack
         return too_high | too_low
+
+
+def _left_to_earn(setting: Setting) -> tuple[float, float]:
+    """The range of what an unfinished episode may still earn. It has 0 if some may have ended."""
+    if setting.log.may_have_ended.any():
+        return min(setting.least, 0), max(setting.greatest, 0)
+    return setting.least, setting.greatest
 
 
 def logged_episodes(setting: Setting, stop: int) -> Episodes:

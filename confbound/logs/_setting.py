@@ -143,10 +143,10 @@ def refuse_training_rows(log: Log, train_rows: int, **policies: Any) -> None:
     """Raises if one of these policies is known to have been chosen on rows that would judge it."""
     for name, policy in policies.items():
         for rows in training_rows_of(policy):
-            if train_rows < rows.length and rows.lead(keys_of(log, rows.length)):
+            if train_rows < (end := rows.end_in(keys_of(log))):
                 raise ValueError(
-                    f"The {name} was chosen on the first {rows.length:,} rows of this log, so they "
-                    f"cannot judge it. Give train_rows={rows.length} (--train-rows), or a new log."
+                    f"The {name} was chosen on the first {end:,} rows of this log, so they cannot "
+                    f"judge it. Give train_rows={end} (--train-rows), or a new log."
                 )
 
 

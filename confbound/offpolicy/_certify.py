@@ -161,9 +161,9 @@ def checked_question(
 def _refuse_training_rows(data: Dataset, **policies: PyTree) -> None:
     for name, params in policies.items():
         for rows in () if is_traced(data) else training_rows_of(params):
-            if rows.lead(keys_of(data)):
+            if end := rows.end_in(keys_of(data)):
                 raise ValueError(
-                    f"The arrays in {name} were trained on this log, so its first {rows.length:,} "
+                    f"The arrays in {name} were trained on this log, so its first {end:,} "
                     "rows cannot judge them. Use other episodes, or the certificate that "
                     "`improve` gives."
                 )

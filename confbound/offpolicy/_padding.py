@@ -20,7 +20,7 @@ def padded(data: Dataset) -> Dataset:
     if is_traced((data, pinned(0))) or sum(x.size for x in leaves) > _MOST_NUMBERS:
         return data
     # The user has put these on devices of their own choice.
-    if any(x.committed for x in leaves):
+    if any(isinstance(x, jax.Array) and x.committed for x in leaves):
         return data
     old, length = data.episodes, padded_length(len(data))
     places = np.r_[: len(data), np.zeros(length - len(data), int)]

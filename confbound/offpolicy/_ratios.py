@@ -31,8 +31,8 @@ LOG_CAP = 20.0
 # In place of log 0, so that sums and products of it stay numbers.
 _NEVER = -1e25
 _EXCESS = 1e-4
-# Probabilities that were rounded to a few decimals still sum to 1 within this.
-_ROUNDED_SUM = 1e-3
+# Probabilities that were rounded sum to 1 within the first, or with two decimals within the second.
+_ROUNDED_SUM, _COARSE_SUM = 1e-3, 0.025
 # A label such as 9.99 or (2, 3).
 _NUMBERS = re.compile(r"(?=.*\d)[-+\d.,eE() ]+")
 
@@ -238,6 +238,8 @@ def _likeness(logits: Array) -> Int[Array, " 1"]:
     is_float = jnp.issubdtype(logits.dtype, jnp.floating)
     tolerance = max(_ROUNDED_SUM, 2 * float(jnp.finfo(logits.dtype).eps) if is_float else 0)
     logits = frozen(logits).astype(float_dtype(logits))
+    has_two_decimals = (jnp.abs(100 * logits - jnp.round(100 * logits)) < 1e-4).all()
+    tolerance = jnp.where(has_two_decimals, _COARSE_SUM, tolerance)
     # A negative entry counts as 2, which spoils the sum.
     sums = jnp.where(logits >= 0, logits, 2).sum(-1)
     is_uneven = (logits != logits[..., :1]).any()

@@ -24,6 +24,7 @@ from confbound.steps import (
 
 # The checks look at no more features than this, spread over all that there are.
 _MOST_FEATURES = 16
+_LEADING_ROWS = 2**14
 
 
 def episodes_of(
@@ -113,19 +114,20 @@ def check_steps(
     """Puts concrete rows in the order of time, and through the checks that every log meets."""
     count = len(reward)
     others = as_columns(others, count)
-    if episodes.order is None and not others:
-        return
     when = np.arange(count) if time is None else np.asarray(time)
     order, step = _order(episodes), np.asarray(episodes.step)
     # Rows that are shuffled within their episodes can only be listed episode by episode.
     is_shuffled = _goes_back(when, episodes).any()
     places = np.arange(count) if is_shuffled else np.argsort(when[order], kind="stable")
+    if episodes.order is None and not others:
+        # Only the bets on neighbouring rows apply, and those read no further than this.
+        places = places[:_LEADING_ROWS]
     rows = order[places]
     episode = (np.cumsum(step == 0) - 1)[places]
     # Continuous actions are told apart by whether they are above the median.
     halves = [x[:, :1] > np.median(x[:, 0]) if x.dtype.kind == "f" else x for x in action]
-    kind = combined(*np.hstack(halves).T)[rows]
-    state = _states(observation, count)[rows]
+    kind = combined(*np.hstack(halves)[rows].T)
+    state = _states(observation, rows.max() + 1)[rows]
     following = next_in_group(episode)
     steps = Steps(
         episode=episode,
@@ -146,8 +148,10 @@ def check_steps(
 
 
 def _states(observation: PyTree, count: int) -> np.ndarray:
-    """Numbers that are equal for equal observations, from a random projection of each."""
+    """For the first rows, numbers that are equal for equal observations, by a projection."""
     random, projection = np.random.default_rng(0), np.zeros(count)
     for table in _tables(observation):
-        projection += np.einsum("nd,d->n", table, random.random(table.shape[1]), dtype=float)
+        projection += np.einsum(
+            "nd,d->n", table[:count], random.random(table.shape[1]), dtype=float
+        )
     return combined(projection)

@@ -27,6 +27,7 @@ class _Steps(Protocol):
     reward: np.ndarray
     next_state: np.ndarray
     terminated: np.ndarray
+    may_have_ended: np.ndarray
     states: int
     actions: int
     configs: int
@@ -235,16 +236,18 @@ def _check_one_reward(mdp: ConfMDP, log: _Steps) -> None:
 def _successors(mdp: ConfMDP, log: _Steps) -> np.ndarray:
     """A step that ends its episode leads to a terminal state. Negative where it is not known."""
     terminal = np.flatnonzero(~np.asarray(live_states(mdp)))
-    astray = log.terminated & ~np.isin(log.next_state, terminal)
+    goes_on = ~np.isin(log.next_state, terminal)
+    in_doubt = log.may_have_ended & goes_on & (len(terminal) > 0)
+    following, astray = np.where(in_doubt, -1, log.next_state), log.terminated & goes_on
     if not astray.any():
-        return log.next_state
+        return following
     if len(terminal) != 1:
         raise ValueError(
             f"Step {astray.argmax()} of the log ends its episode, but not in a terminal state of "
             "mdp. Mark the states in which episodes end with `terminal`, or give mdp just one "
             "terminal state, after the log's own."
         )
-    return np.where(astray, terminal[0], log.next_state)
+    return np.where(astray, terminal[0], following)
 
 
 def _checked_possible(possible: Any, tally: _Tally) -> Mask:

@@ -10,7 +10,7 @@ A check can only withhold a certificate, so it costs no confidence.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,8 @@ STAKES = np.geomspace(0.95, 0.004, 7)
 MOST_ROWS = 2**16
 # A file that was sorted by site and then by outcome has runs of about some such length.
 _RUNS = 4, 32, 256, 4096
+_COMMONEST = 3
+BINS = 8
 
 
 def log_wealth(payoffs: Float[np.ndarray, "rows *bets"]) -> Float[np.ndarray, "stakes *bets"]:
@@ -55,6 +57,14 @@ def combined(*columns: np.ndarray) -> Int[np.ndarray, " rows"]:
     return codes
 
 
+def binned(level: np.ndarray) -> np.ndarray:
+    """Ordered levels in a few bins of about equal size. A missing value has a bin of its own."""
+    if level.max() < BINS:
+        return level
+    edges = np.quantile(level[thinned(len(level))], np.arange(1, BINS) / BINS)
+    return np.where(level < 0, -1, np.searchsorted(edges, level))
+
+
 def sums_before(values: np.ndarray, group: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each row, the sum of the values in the earlier rows of its group, and their number."""
     order = np.argsort(group, kind="stable")
@@ -70,11 +80,15 @@ def ranks(values: np.ndarray, stratum: np.ndarray | None = None) -> Float[np.nda
     stratum = np.zeros(len(values), int) if stratum is None else stratum
     code = combined(stratum, values)
     counts = np.bincount(code)
-    rank = (counts.cumsum() - counts / 2)[code]
-    least, greatest = np.full(stratum.max() + 1, np.inf), np.zeros(stratum.max() + 1)
-    np.minimum.at(least, stratum, rank)
-    np.maximum.at(greatest, stratum, rank)
-    return (rank - least[stratum]) / np.maximum(greatest - least, 1)[stratum]
+    return _scaled((counts.cumsum() - counts / 2)[code], stratum)
+
+
+def _scaled(values: np.ndarray, stratum: np.ndarray) -> Float[np.ndarray, " rows"]:
+    """The values, stretched to run from 0 to 1 in each stratum. They are 0 where all are equal."""
+    least, greatest = np.full(stratum.max() + 1, np.inf), np.full(stratum.max() + 1, -np.inf)
+    np.minimum.at(least, stratum, values)
+    np.maximum.at(greatest, stratum, values)
+    return (values - least[stratum]) / np.where(greatest > least, greatest - least, 1)[stratum]
 
 
 class Outcome(NamedTuple):
@@ -84,33 +98,34 @@ class Outcome(NamedTuple):
 
     Attributes:
         stratum: Each row's stratum, numbered from 0.
-        rank: The value's rank within its stratum, from 0 to 1.
-        usual: The mean rank of the row's stratum.
-        expected: The mean rank of this row and the later ones of its stratum. If every order is
-            as likely, this is exactly the mean of the row's rank, given the rows before it.
+        score: A number from 0 to 1 that stands for the value, such as its rank in its stratum.
+        usual: The mean score of the row's stratum.
+        expected: The mean score of this row and the later ones of its stratum. If every order is
+            as likely, this is exactly the mean of the row's score, given the rows before it. It is
+            nearly so if the number of rows in a stratum depends on their outcomes.
     """
 
     stratum: Int[np.ndarray, " rows"]
-    rank: Float[np.ndarray, " rows"]
+    score: Float[np.ndarray, " rows"]
     usual: Float[np.ndarray, " rows"]
     expected: Float[np.ndarray, " rows"]
 
     @staticmethod
-    def of(values: np.ndarray, stratum: np.ndarray) -> "Outcome":
+    def of(values: np.ndarray, stratum: np.ndarray, *, by_rank: bool = True) -> "Outcome":
         stratum = combined(stratum)
-        rank = ranks(values, stratum)
-        totals, sizes = np.bincount(stratum, rank)[stratum], np.bincount(stratum)[stratum]
-        earlier, seen = sums_before(rank, stratum)
-        return Outcome(stratum, rank, totals / sizes, (totals - earlier) / (sizes - seen))
+        score = ranks(values, stratum) if by_rank else _scaled(values, stratum)
+        totals, sizes = np.bincount(stratum, score)[stratum], np.bincount(stratum)[stratum]
+        earlier, seen = sums_before(score, stratum)
+        return Outcome(stratum, score, totals / sizes, (totals - earlier) / (sizes - seen))
 
     def wealth_from(self, cell: np.ndarray) -> Float[np.ndarray, " stakes"]:
         """What is won by betting that each row will be like the earlier ones of its cell."""
-        excess, seen = sums_before(self.rank - self.usual, cell)
+        excess, seen = sums_before(self.score - self.usual, cell)
         forecast = np.clip(self.usual + excess / (seen + 1), 0, 1)
-        # These are Kelly's odds for a forecast of a coin. They are fair for any rank in [0, 1]
+        # These are Kelly's odds for a forecast of a coin. They are fair for any score in [0, 1]
         # with the expected mean, and never lose more than the stake.
         variance = np.maximum(self.expected * (1 - self.expected), 1e-6)
-        return log_wealth((forecast - self.expected) * (self.rank - self.expected) / variance)
+        return log_wealth((forecast - self.expected) * (self.score - self.expected) / variance)
 
     def wealth_knowing(self, level: np.ndarray) -> Float[np.ndarray, "2 stakes"]:
         """What a column is worth to a gambler, in each stratum apart and in all of them alike."""
@@ -118,11 +133,27 @@ class Outcome(NamedTuple):
         return np.stack([self.wealth_from(cell), self.wealth_from(level)])
 
 
-def predicts(levels: Iterable[np.ndarray], outcome: Outcome, checks: int = 1) -> bool:
-    """Whether any of these columns tells more about the outcome than its strata do."""
-    if not outcome.rank.any():
-        return False
-    return bool(is_significant(np.stack([outcome.wealth_knowing(x) for x in levels]), checks))
+def amounts(values: np.ndarray, stratum: np.ndarray) -> list[Outcome]:
+    """Rewards as outcomes. Ranks withstand a few large ones, but can miss a change in the mean."""
+    has_two_values = len(np.unique(values)) <= 2
+    return [Outcome.of(values, stratum, by_rank=x) for x in (True, False)[: 2 - has_two_values]]
+
+
+def categories(values: np.ndarray, stratum: np.ndarray) -> list[Outcome]:
+    """States or actions as outcomes.
+
+    Their order means nothing, and a mean rank misses a move to the middle from both ends. So the
+    commonest few are also outcomes of their own.
+    """
+    distinct, counts = np.unique(values, return_counts=True)
+    commonest = distinct[np.argsort(-counts)[:_COMMONEST]] if len(distinct) > 2 else []
+    return [Outcome.of(x, stratum) for x in (values, *(values == each for each in commonest))]
+
+
+def predicts(levels: Sequence[np.ndarray], outcomes: Sequence[Outcome], checks: int = 1) -> bool:
+    """Whether any of these columns tells more about any of the outcomes than its strata do."""
+    wealth = [x.wealth_knowing(level) for x in outcomes if x.score.any() for level in levels]
+    return bool(wealth) and bool(is_significant(np.stack(wealth), checks))
 
 
 def stretches(count: int) -> np.ndarray:
@@ -133,7 +164,7 @@ def stretches(count: int) -> np.ndarray:
     return rows[rows < count]
 
 
-def comes_in_runs(outcome: Outcome, checks: int = 1) -> bool:
+def comes_in_runs(outcomes: Sequence[Outcome], checks: int = 1) -> bool:
     """Whether rows that are near each other have like outcomes, as after sorting or a drift."""
-    places = np.arange(len(outcome.rank))
-    return predicts((places // length for length in _RUNS), outcome, checks)
+    places = np.arange(len(outcomes[0].score))
+    return predicts([places // length for length in _RUNS], outcomes, checks)

@@ -17,9 +17,6 @@ def check_episodes(steps: Steps, unit: np.ndarray | None = None) -> None:
     """
     if "no-resets" not in steps.assume:
         check_resets(steps)
-    if unit is not None:
-        check_ties(steps, np.unique(unit, return_index=True)[1])
-        return
     if "independent" not in steps.assume:
-        check_starts_are_independent(steps)
-    check_ties(steps, steps.starts)
+        check_starts_are_independent(steps, unit)
+    check_ties(steps, steps.starts if unit is None else np.unique(unit, return_index=True)[1])

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from confbound.steps._assumptions import how_to_assume
-from confbound.steps._chance import Outcome, comes_in_runs, stretches
+from confbound.steps._chance import Outcome, amounts, categories, comes_in_runs, stretches
 from confbound.steps._record import Steps
 
 
@@ -23,13 +23,13 @@ def check_fixed_logging_policy(steps: Steps, *, is_markov: bool) -> None:
     if "independent" in steps.assume:
         return
     rows = stretches(len(steps)) if is_markov else steps.starts[stretches(len(steps.starts))]
-    sequences = [Outcome.of(steps.choice[rows], steps.state[rows])]
+    sequences = [categories(steps.action[rows], steps.state[rows])]
     if not is_markov:
         # An episode that the end of the log cut short is unlike the others, and rightly so.
         ended = np.bincount(steps.episode, steps.terminated) > 0
         lengths = np.bincount(steps.episode)
         if len(whole := rows[(ended | (lengths == lengths.max()))[steps.episode[rows]]]):
-            sequences.append(Outcome.of(steps.totals[whole], 0 * whole))
+            sequences.append(amounts(steps.totals[whole], 0 * whole))
     if any(comes_in_runs(outcome, len(sequences)) for outcome in sequences):
         raise ValueError(
             "The log's actions or returns come in runs, so the logging policy changed over time, "
@@ -50,6 +50,6 @@ def propensities_drift(taken: np.ndarray, features: Iterable[np.ndarray]) -> boo
     rows = stretches(len(taken))
 
     def drifts(values: np.ndarray) -> bool:
-        return comes_in_runs(Outcome.of(values[rows], 0 * rows))
+        return comes_in_runs([Outcome.of(values[rows], 0 * rows)])
 
     return drifts(taken) and not any(map(drifts, features))

@@ -1,8 +1,8 @@
 """Signs that what the log calls episodes are pieces of other ones.
 
 That happens when a buffer `[steps, environments]` is flattened and cut wherever any environment
-ends, or when one run is cut into pieces. A true start owes nothing to the rows before it, but the
-first row of such a piece carries on from one of them.
+ends, when one run is cut into pieces, or when steps are taken for single decisions. A true start
+owes nothing to the rows before it, but the first row of such a piece carries on from one of them.
 """
 
 import math
@@ -14,47 +14,28 @@ from jaxtyping import Float
 from confbound.steps._assumptions import how_to_assume
 from confbound.steps._chance import (
     FALSE_ALARM,
-    STAKES,
+    Outcome,
+    binned,
+    combined,
     is_significant,
     log_wealth,
     ranks,
     sums_before,
     thinned,
 )
-from confbound.steps._record import Steps, next_in_group
+from confbound.steps._record import Steps, next_in_group, previous_in_group
 
-# How many rows back a row's own environment may have made its last step. The number of values in
-# any other column is tried too.
+# How many rows back a row's own environment may have made its last step.
 _LAGS = np.r_[1:33, 48, 50, 100, 2 ** np.arange(6, 14)]
-_MOST_PAIRS = 2048
+_MOST_PAIRS = 1024
+_MOST_ROWS = 8192
 _FEWEST_NAMES = 20
-_REMEDY = (
-    "Give each episode a name of its own, or name the column that says which environment a row "
-    "is from (`environment`)"
-)
 
 
-def check_starts_are_independent(steps: Steps) -> None:
-    if not steps.step.any():
-        return
-    for name, column in steps.others.items():
-        if (row := _first_row_cut_from_its_episode(steps, column.level)) is not None:
-            raise steps.fault(
-                row,
-                f"the column {name!r} seems to name episodes, since each of its values stops at "
-                "a termination. But this row is in another episode than the next one with its "
-                f"value. Give {name!r} as `episode`. {how_to_assume('independent')}",
-            )
-    if lag := _lockstep(steps) or _likeliest_lag(steps):
-        columns = [name for name, x in steps.others.items() if x.level.max() + 1 == lag > 1]
-        cause = (
-            f"The rows of {lag} environments seem to be interleaved"
-            + "".join(f", as the column {name!r} also suggests" for name in columns[:1])
-            + f". {_REMEDY}"
-            if lag > 1
-            else "They seem to be pieces of one run, or to begin with a row that only resets. "
-            "Give such pieces one name, and leave such rows out"
-        )
+def check_starts_are_independent(steps: Steps, unit: np.ndarray | None) -> None:
+    """Raises if episodes depend on the rows before them, beyond sharing a declared `unit`."""
+    unit = np.zeros(len(steps), int) if unit is None else unit
+    if cause := _by_column(steps) or _by_position(steps, unit):
         raise steps.fault(
             steps.starts[1],
             f"the episodes, such as the one that begins here, depend on the rows before them. "
@@ -62,15 +43,72 @@ def check_starts_are_independent(steps: Steps) -> None:
         )
 
 
-def _first_row_cut_from_its_episode(steps: Steps, name: np.ndarray) -> int | None:
-    """If this column names episodes in another way than the log does, a row that shows it."""
+def _by_column(steps: Steps) -> str | None:
+    """What is wrong, if some column says which episode or environment each row is really of."""
+    goes_on = np.flatnonzero(steps.following >= 0)
+    for name, (level, _) in steps.others.items() if len(goes_on) else ():
+        if _names_other_episodes(steps, level):
+            return f"The column {name!r} seems to name episodes, so give it as `episode`"
+        # The rows of a true episode are all from one environment, and these mostly are not.
+        if np.mean(level[goes_on] != level[steps.following[goes_on]]) < 0.5:
+            continue
+        if _carries_on_by(steps, level):
+            return (
+                f"The rows of {level.max() + 1:,} environments seem to be interleaved, as the "
+                f"column {name!r} shows. Give it as `environment`, or name each episode"
+            )
+    return None
+
+
+def _carries_on_by(steps: Steps, level: np.ndarray) -> bool:
+    """Whether the previous row with a row's value tells far more than that of its episode does.
+
+    Only rows with one value are compared, so a column that describes the state tells nothing.
+    """
+    own, with_value = previous_in_group(steps.episode), previous_in_group(level)
+    rows = np.flatnonzero((own >= 0) & (with_value >= 0))
+    # A random order keeps a sorted file, or one that drifts, from telling anything.
+    rows = np.random.default_rng(0).permutation(rows)[:_MOST_ROWS]
+    for values in steps.measurements if len(rows) else ():
+        outcome = Outcome.of(values[rows], level[rows])
+        by_value, by_episode = (
+            outcome.wealth_knowing(binned(combined(values[x[rows]]))) for x in (with_value, own)
+        )
+        checks = len(steps.others) * len(steps.measurements)
+        if is_significant(by_value - 2 * max(by_episode.max(), 0), checks):
+            return True
+    return False
+
+
+def _by_position(steps: Steps, unit: np.ndarray) -> str | None:
+    """What is wrong, if rows carry on from the row that is some fixed distance before them."""
+    lag = _lockstep(steps)
+    if not lag and is_significant(wealth := _wealth(steps, unit)):
+        lag = _LAGS[wealth.max(0).argmax()]
+    if not lag:
+        return None
+    if not steps.step.any():
+        return "The rows seem to be steps of longer episodes, so say where those end"
+    if lag == 1:
+        return (
+            "They seem to be pieces of one run, or to begin with a row that only resets. Give such "
+            "pieces one name, and leave such rows out"
+        )
+    return (
+        f"The rows of about {lag} environments seem to be interleaved. Name each episode, or give "
+        "a column that says which `environment` a row is from"
+    )
+
+
+def _names_other_episodes(steps: Steps, name: np.ndarray) -> bool:
+    """Whether each value of the column stops at a termination, in other episodes than the log's."""
     following = next_in_group(name)
     rows = np.flatnonzero((following >= 0) & (name >= 0))
-    # By chance, a value has its only termination in its last row at most a quarter of the time.
+    # If terminations fell at random, a value with two rows or more would have its only one in its
+    # last row at most a quarter of the time. So twenty such values are no chance.
     if steps.terminated[rows].any() or steps.terminated[following[rows]].sum() < _FEWEST_NAMES:
-        return None
-    is_cut = steps.episode[rows] != steps.episode[following[rows]]
-    return int(rows[is_cut.argmax()]) if is_cut.any() else None
+        return False
+    return bool((steps.episode[rows] != steps.episode[following[rows]]).any())
 
 
 def _lockstep(steps: Steps) -> int:
@@ -89,31 +127,29 @@ def _lockstep(steps: Steps) -> int:
     return size if size > 1 and runs * math.log(size) > math.log(2 / FALSE_ALARM) else 0
 
 
-def _likeliest_lag(steps: Steps) -> int:
-    """How many rows back the row is on which first rows depend. It is 0 if there is none."""
-    sizes = [column.level.max() + 1 for column in steps.others.values()]
-    lags = np.union1d(_LAGS, [size for size in sizes if 0 < size <= _LAGS[-1]]).astype(int)
-    ended = steps.following < 0
+def _wealth(steps: Steps, unit: np.ndarray) -> Float[np.ndarray, "bets lags"]:
+    """What is won by betting on first rows' features and outcomes, from the row a lag before."""
+    # Single decisions may be about like customers in a row, but one action cannot reach another.
+    has_steps, ended = steps.step.any(), steps.following < 0
     wealth = [
-        wealth_from_earlier_rows(steps, x, [x, ended], lags=lags) for x in steps.features.values()
+        wealth_from_earlier_rows(steps, x, [x, ended], unit)
+        for x in (steps.features.values() if has_steps else ())
     ]
     # A logging policy may learn from earlier rows, so an outcome is only compared with outcomes of
     # the same action. Where states are few, it is of the same state too.
     has_few_states = 2 * len(np.unique(steps.state[steps.starts])) < len(steps.starts)
-    stratum = steps.choice if has_few_states else steps.action
+    stratum = combined(unit, steps.choice if has_few_states else steps.action)
     for outcome in (steps.reward, steps.terminated):
-        earlier = [outcome, steps.action, ended]
-        wealth.append(wealth_from_earlier_rows(steps, outcome, earlier, stratum, lags))
-    by_lag = np.concatenate(wealth)
-    return int(lags[by_lag.max(0).argmax()]) if is_significant(by_lag) else 0
+        earlier = [steps.action, outcome, ended] if has_steps else [steps.action]
+        wealth.append(wealth_from_earlier_rows(steps, outcome, earlier, stratum))
+    return np.concatenate(wealth)
 
 
 def wealth_from_earlier_rows(
     steps: Steps,
     value: np.ndarray,
     earlier: Sequence[np.ndarray],
-    stratum: np.ndarray | None = None,
-    lags: np.ndarray = _LAGS,
+    stratum: np.ndarray,
 ) -> Float[np.ndarray, "bets lags"]:
     """What is won by betting that a first row's value goes with that of a row some lag before it.
 
@@ -124,28 +160,28 @@ def wealth_from_earlier_rows(
     Args:
         earlier: The columns of the earlier row to bet by. Each is tried with either sign.
     """
-    starts = steps.starts[: 8 * _MOST_PAIRS]
-    stratum = np.zeros(len(starts), int) if stratum is None else stratum[starts]
-    partner, place = next_in_group(stratum), sums_before(np.zeros(len(starts)), stratum)[1]
-    pairs = np.flatnonzero((place % 2 == 0) & (partner >= 0))
+    starts = steps.starts[: 16 * _MOST_PAIRS]
+    partner = next_in_group(stratum[starts])
+    place = sums_before(np.zeros(len(starts)), stratum[starts])[1]
     rank = ranks(value[starts])
-    difference = rank[pairs] - rank[partner[pairs]]
-    kept = np.flatnonzero(difference)
-    kept = kept[thinned(len(kept), _MOST_PAIRS)]
-    if not len(kept):
-        return np.zeros((2 * len(earlier) * len(STAKES), len(lags)))
-    one, other = starts[pairs[kept]][:, None], starts[partner[pairs[kept]]][:, None]
-    before = np.maximum(one - lags, 0)
-    is_earlier = (one >= lags) & (steps.episode[before] != steps.episode[other])
+    pairs = np.flatnonzero((place % 2 == 0) & (partner >= 0) & (rank != rank[partner]))
+    pairs = pairs[thinned(len(pairs), _MOST_PAIRS)]
+    difference = (rank[pairs] - rank[partner[pairs]])[:, None]
+    one, other = starts[pairs, None], starts[partner[pairs], None]
+    before = np.maximum(one - _LAGS, 0)
+    # In a file whose rows are in no order, an earlier row may be of the partner's own episode.
+    is_usable = (one >= _LAGS) & (steps.episode[before] != steps.episode[other])
     wealth = []
     for column in earlier:
-        seen = column[before].astype(float)
-        side = np.sign(np.nan_to_num(seen - _middle(seen)))
-        payoffs = difference[kept, None] * np.where(is_earlier, side, 0)
+        payoffs = difference * is_usable * _sides(column[before])
         wealth += [log_wealth(payoffs), log_wealth(-payoffs)]
     return np.concatenate(wealth)
 
 
-def _middle(values: np.ndarray) -> np.ndarray:
-    """For each column, a level that splits it in two even if it is a flag that is seldom set."""
-    return np.median(values, 0) + 1e-6 * (values.mean(0) - np.median(values, 0))
+def _sides(values: np.ndarray) -> np.ndarray:
+    """1 for the higher values of each column and -1 for the lower, even if one value is most."""
+    if not len(values):
+        return values.astype(float)
+    values = np.nan_to_num(values.astype(float), posinf=1e30, neginf=-1e30)
+    median = np.median(values, 0)
+    return np.sign(values - median - 1e-6 * (values.mean(0) - median))

@@ -7,24 +7,24 @@ row's place in the file exposes sorting, its episode's past exposes a state that
 another column exposes a confounder.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from confbound.steps._assumptions import how_to_assume
 from confbound.steps._chance import (
-    Outcome,
+    BINS,
+    amounts,
+    binned,
+    categories,
     combined,
     comes_in_runs,
     predicts,
-    ranks,
     stretches,
-    sums_before,
-    thinned,
 )
-from confbound.steps._record import Column, Steps, how_to_ignore
+from confbound.steps._record import Column, Steps, how_to_ignore, previous_in_group
+from confbound.steps._results import repeats_a_result
 
-_BINS = 8
 # Rounded probabilities, and actions that are too rare to be seen, move a mean by about this share.
 _ROUGHLY = 0.2
 
@@ -38,31 +38,30 @@ class _Outcomes:
         is_clear = steps.step < steps.step.max() if is_cut.any() else np.ones(len(steps), bool)
         goes_on = is_clear & ~steps.terminated & (steps.next_state >= 0)
         parts = [
-            (rows, steps.reward),
-            (rows[is_clear[rows]], steps.terminated),
-            (rows[goes_on[rows]], steps.next_state),
+            (rows, amounts, steps.reward),
+            (rows[is_clear[rows]], amounts, steps.terminated),
+            (rows[goes_on[rows]], categories, steps.next_state),
         ]
-        self.parts = [(x, Outcome.of(y[x], steps.choice[x])) for x, y in parts if len(x)]
+        self.parts = [(x, kind(y[x], steps.choice[x])) for x, kind, y in parts if len(x)]
 
     def depend_on(self, levels: Sequence[np.ndarray], checks: int = 1) -> bool:
         return any(
-            predicts((level[rows] for level in levels), outcome, checks * len(self.parts))
-            for rows, outcome in self.parts
+            predicts([level[rows] for level in levels], outcomes, checks * len(self.parts))
+            for rows, outcomes in self.parts
         )
 
 
 def check_markov(steps: Steps) -> None:
     """Raises if anything but a row's state and action predicts its outcome."""
     outcomes = _Outcomes(steps, stretches(len(steps)))
-    previous = np.full(len(steps), -1)
-    previous[steps.following[steps.following >= 0]] = np.flatnonzero(steps.following >= 0)
+    previous = previous_in_group(steps.episode)
     if "in-order" not in steps.assume:
         _check_order(steps, outcomes)
     if steps.others:
         _check_confounders(steps, outcomes, previous)
     if "markov" not in steps.assume and steps.step.any():
         pasts = {
-            "the number of steps taken so far": _binned(steps.step),
+            "the number of steps taken so far": binned(steps.step),
             "the previous state and action": np.where(previous < 0, -1, steps.choice[previous]),
         }
         for past, level in pasts.items():
@@ -77,7 +76,7 @@ def check_markov(steps: Steps) -> None:
 
 def _check_order(steps: Steps, outcomes: _Outcomes) -> None:
     starts = steps.starts[stretches(len(steps.starts))]
-    sequences = [Outcome.of(steps.state[starts], 0 * starts), *(x for _, x in outcomes.parts)]
+    sequences = [categories(steps.state[starts], 0 * starts), *(x for _, x in outcomes.parts)]
     if any(comes_in_runs(outcome, len(sequences)) for outcome in sequences):
         raise ValueError(
             "The rows look sorted: like outcomes of a state and action, or like starts, come in "
@@ -96,24 +95,27 @@ def _check_confounders(steps: Steps, outcomes: _Outcomes, previous: np.ndarray) 
     rows, checks = outcomes.parts[0][0], 3 * len(steps.others)
     later = rows[steps.step[rows] > 0]
     later_outcomes = _Outcomes(steps, later)
-    learns = comes_in_runs(Outcome.of(steps.choice[rows], steps.state[rows]), 1)
+    learns = comes_in_runs(categories(steps.action[rows], steps.state[rows]))
     for name, column in steps.others.items():
-        level = column.level if column.values is None else _binned(column.level)
+        # Text with many values may be ordered too, as dates are.
+        levels = [binned(column.level)]
+        if column.values is None and column.level.max() >= BINS:
+            levels.append(column.level)
         if _is_propensity(steps, column, rows):
-            is_confounder = outcomes.depend_on([level], checks)
+            is_confounder = outcomes.depend_on(levels, checks)
         else:
-            is_confounder = _predicts_the_action(steps, level, rows, checks)
+            is_confounder = any(_predicts_the_action(steps, x, rows, checks) for x in levels)
             # A policy that learns follows the time and its own estimates, and that does no harm.
-            if is_confounder and (learns or _is_clock(column)):
-                is_confounder = outcomes.depend_on([level], checks)
+            if is_confounder and (learns or _drifts(steps, column)):
+                is_confounder = outcomes.depend_on(levels, checks)
         if is_confounder:
             cause = "varies with the action or its outcome, within a state"
         # The previous row's value was certainly known before this row's action.
-        elif later_outcomes.depend_on([level[previous]], checks):
+        elif later_outcomes.depend_on([level[previous] for level in levels], checks):
             cause = "predicts the outcomes of later steps, beyond what their states do"
         else:
             continue
-        if not any(_repeats(column.at(rows), x[rows]) for x in _results(steps)):
+        if not repeats_a_result(steps, column, rows):
             raise ValueError(
                 f"The column {name!r} {cause}. If it was known before the action, or is a "
                 "probability that the logging policy worked out from something that was, the "
@@ -131,14 +133,17 @@ def _predicts_the_action(steps: Steps, level: np.ndarray, rows: np.ndarray, chec
     # In time order a policy that learns could raise the alarm. In a random order a column that is
     # constant in each episode could. A confounder shows in both.
     return all(
-        predicts([level[x]], Outcome.of(steps.choice[x], steps.state[x]), checks)
+        predicts([level[x]], categories(steps.action[x], steps.state[x]), checks)
         for x in (rows, np.random.default_rng(0).permutation(rows))
     )
 
 
-def _is_clock(column: Column) -> bool:
-    """Whether the column never goes back to an earlier value, as a time or a version does not."""
-    return bool((np.diff(column.level) >= 0).all() or (np.diff(column.level) <= 0).all())
+def _drifts(steps: Steps, column: Column) -> bool:
+    """Whether the column changes slowly for each state and action, as times and estimates do."""
+    # A patient's trait stays the same within an episode too, so only starts count if there are any.
+    rows = steps.starts if len(steps.starts) > 1 else np.arange(len(steps))
+    rows = rows[stretches(len(rows))]
+    return comes_in_runs(amounts(column.level[rows], steps.choice[rows]))
 
 
 def _is_propensity(steps: Steps, column: Column, rows: np.ndarray) -> bool:
@@ -157,29 +162,3 @@ def _is_propensity(steps: Steps, column: Column, rows: np.ndarray) -> bool:
     actions = np.bincount(state[one_of_each])[state]
     excess = 1 / chances - actions
     return abs(excess.mean()) <= 4 * excess.std() / len(rows) ** 0.5 + _ROUGHLY * actions.mean()
-
-
-def _results(steps: Steps) -> Iterator[np.ndarray]:
-    """What a logger often writes down a second time, or sums up."""
-    yield from (steps.reward, steps.terminated, steps.next_state, steps.totals)
-    yield np.bincount(steps.episode)[steps.episode]
-    yield sums_before(steps.reward, steps.episode)[0] + steps.reward
-
-
-def _repeats(column: Column, result: np.ndarray) -> bool:
-    """Whether the column says just what the result does, in other units or by other names."""
-    level, result = combined(column.level), combined(result.astype(np.float32))
-    if not result.any():
-        return False
-    if column.values is not None and abs(np.corrcoef(ranks(level), ranks(result))[0, 1]) > 0.999:
-        return True
-    # Columns in which no value recurs match one to one whatever they hold.
-    return combined(level, result).max() == level.max() == result.max() < len(level) / 2
-
-
-def _binned(level: np.ndarray) -> np.ndarray:
-    """Ordered levels in a few bins of about equal size. A missing value has a bin of its own."""
-    if level.max() < _BINS:
-        return level
-    edges = np.quantile(level[thinned(len(level))], np.arange(1, _BINS) / _BINS)
-    return np.where(level < 0, -1, np.searchsorted(edges, level))

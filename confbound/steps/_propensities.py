@@ -22,20 +22,29 @@ from jaxtyping import Float
 
 from confbound.numerics import FULL, frozen, is_traced
 from confbound.steps._assumptions import how_to_assume
-from confbound.steps._chance import FALSE_ALARM, STAKES, combined, is_significant, thinned
+from confbound.steps._chance import (
+    FALSE_ALARM,
+    STAKES,
+    combined,
+    is_significant,
+    log_wealth,
+    thinned,
+)
 from confbound.steps._episodes import none_of
 
 _MOST_ROWS = 2**17
 _MOST_ACTIONS = 32
 # Cutting off a large payoff only lowers its mean, and keeps one lucky row from deciding.
 _LARGEST_RATIO = 1000.0
-# Each G is a tent with its peak at one of these. None of them looks at a β below the lowest, so
-# small probabilities may be raised to that.
+# Each G is a tent with its peak at one of these. Left of its peak G(β)/β is constant, so raising a
+# small probability as far as 0.2 changes no payoff.
 _PEAKS = 0.2, 0.35, 0.5, 0.65, 0.8
 _ROUNDING_UP = 0.01
 _CUTS = 1 / 8, 1 / 4, 1 / 2, 3 / 4, 7 / 8
 # How many distinct values next to an end show how often values coincide by rounding.
 _NEIGHBOURS = 8
+# A few actions may overshoot the limit, so the pile need not be at the very end.
+_OUTERMOST = 3
 _FEWEST_VALUES = 20
 
 _WHAT_THEY_MUST_BE = (
@@ -70,13 +79,19 @@ def propensities_hold(
     ratio = xp.minimum(_box([x[rows] for x in continuous], xp) / chance, _LARGEST_RATIO)
     everywhere = np.ones((len(rows), 1), bool)
     tests = {"": _wealth_against_ratios(is_action, ratio, everywhere, xp)}
+    if xp is np and is_action.shape[1] == _MOST_ACTIONS:
+        tests[", as were many others,"] = _wealth_against_many_actions(combined(*discrete), ratio)
     if xp is np:
         for name, values in features.items():
             sets = _sets(values[rows])
             tests[f" at some values of {name}"] = _wealth_against_ratios(is_action, ratio, sets, np)
+    # A density on a simplex or a sphere has fewer dimensions than the box.
+    if continuous and is_declared:
+        return holds
+    remedy = _WHAT_THEY_MUST_BE + f". {how_to_assume('propensities')}" * bool(continuous)
     faults = {
         f"an action was taken far more often{where} than its probabilities allow, so they are too "
-        f"small. {_WHAT_THEY_MUST_BE}": is_significant(wealth, len(tests))
+        f"small. {remedy}": is_significant(wealth, len(tests))
         for where, wealth in tests.items()
     }
     if not (is_declared or continuous):
@@ -110,12 +125,15 @@ def _atoms(values: Any, xp: Any) -> dict[str, Any]:
         )
     }
     is_piled = xp.zeros(len(values), bool)
-    for end, distance in ((ordered[0], level), (ordered[-1], level[-1] - level)):
-        # Rounded actions coincide everywhere, so an end is compared with the values next to it.
-        usual = ((distance > 0) & (distance <= _NEIGHBOURS)).sum() / _NEIGHBOURS
-        is_piled |= (values == end) & ((distance == 0).sum() > xp.maximum(8 * usual - 2, 6))
+    for distance in (level, level[-1] - level):
+        for place in range(_OUTERMOST):
+            # Rounded actions coincide everywhere, so a value is compared with those next to it.
+            is_next = (distance > place) & (distance <= place + _NEIGHBOURS)
+            usual = xp.maximum(is_next.sum() / _NEIGHBOURS, 1)
+            is_pile = (distance == place).sum() > 4 * usual + 6 * xp.sqrt(usual - 1) + 3
+            is_piled |= is_pile & (values == ordered[(distance == place).argmax()])
     faults[
-        "the action is continuous, yet many rows have its very least or greatest value, as this "
+        "the action is continuous, yet many rows have one value at an end of its range, as this "
         "one does. So it was clipped, or a tanh rounded it to ±1, and its density there is not its "
         "probability. Log the action as it was drawn, before any clipping or squashing. "
         + how_to_assume("propensities")
@@ -139,7 +157,7 @@ def _box(coordinates: list[Any], xp: Any) -> Any:
     density = 1.0
     for values in coordinates:
         low, high = xp.quantile(values, xp.asarray([0.1, 0.9]))
-        # A coordinate that is rounded, or an end that is an atom, must not count in full.
+        # The ends are left out, since rounded actions coincide there and would overfill the box.
         density *= ((low < values) & (values < high)) / xp.where(high > low, high - low, 1)
     return density
 
@@ -164,6 +182,17 @@ def _wealth_against_ratios(is_action: Any, ratio: Any, sets: Any, xp: Any) -> An
         won = xp.log1p(stake * (ratio - 1)) - lost
         wealth.append(_sums(is_action, won[:, None] * sets, xp) + lost * sets.sum(0))
     return xp.stack(wealth)
+
+
+def _wealth_against_many_actions(action: np.ndarray, ratio: np.ndarray) -> np.ndarray:
+    """The first kind of bet, on many actions at once, each of which may have few rows.
+
+    A random half of the rows chooses those that seem too frequent, and the other half is bet on.
+    """
+    chooses = np.random.default_rng(0).random(len(action)) < 0.5
+    is_frequent = np.bincount(action, ratio * chooses) > chooses.sum()
+    payoffs = ratio * is_frequent[action] / max(is_frequent.sum(), 1) - 1
+    return log_wealth(payoffs[~chooses])
 
 
 def _wealth_against_calibration(is_action: Any, chance: Any, xp: Any) -> Any:

@@ -1,43 +1,79 @@
 """Which rows a policy was chosen on, so that those rows are never used to judge it.
 
-A policy is a bare array or a pytree of them, with no room for a note. So the note is kept here for
-as long as the array lives, and a policy's file has it in a column.
+A policy is a bare array or a pytree of them, with no room for a note. So the note is kept here
+while the program runs, and a policy's file has it in a column.
 """
 
 import hashlib
 import re
 import weakref
 import zlib
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Float, PyTree
 
+from confbound.numerics import is_traced
+
+# A run of this many rows identifies its log.
+_WINDOW = 256
+# Two policies with this many equal numbers are one policy, and no coincidence.
+_DISTINCTIVE = 32
+
 
 class TrainingRows(NamedTuple):
-    """The leading rows of some log, by their number and a digest that ignores their order."""
+    """The leading rows of some log.
+
+    Attributes:
+        length: How many there are.
+        digest: A digest of them all, which ignores their order.
+        tail: A hash of the last few, which finds them in a log whose oldest rows were dropped.
+    """
 
     length: int
     digest: str
+    tail: int
 
     @staticmethod
     def of(keys: Float[np.ndarray, " rows"]) -> "TrainingRows":
         """From the `row_keys` of those rows."""
-        return TrainingRows(len(keys), hashlib.sha256(np.sort(keys).tobytes()).hexdigest()[:16])
+        digest = hashlib.sha256(np.sort(keys).tobytes()).hexdigest()[:16]
+        tail = keys[-_WINDOW:]
+        # Rows that are nearly all alike would be found in any log.
+        is_telling = len(tail) == _WINDOW and np.mean(np.diff(tail) != 0) > 0.1
+        return TrainingRows(len(keys), digest, int(_hashes(tail)[0].sum()) if is_telling else 0)
 
     @staticmethod
     def parse(text: str) -> "TrainingRows | None":
-        found = re.fullmatch(r"(\d+) rows of log ([0-9a-f]{16})", text.casefold())
-        return None if found is None else TrainingRows(int(found[1]), found[2])
+        found = re.fullmatch(r"(\d+) rows of log ([0-9a-f]{16})-([0-9a-f]{1,16})", text.casefold())
+        return None if found is None else TrainingRows(int(found[1]), found[2], int(found[3], 16))
 
     def __str__(self) -> str:
-        return f"{self.length} rows of log {self.digest}"
+        return f"{self.length} rows of log {self.digest}-{self.tail:x}"
 
-    def lead(self, keys: Float[np.ndarray, " rows"]) -> bool:
-        """Whether they are the leading rows of the log that has these keys."""
-        return TrainingRows.of(keys[: self.length]) == self
+    def end_in(self, keys: Float[np.ndarray, " rows"]) -> int:
+        """How far these rows reach in the log that has these keys. It is 0 in another log."""
+        if TrainingRows.of(keys[: self.length]).digest == self.digest:
+            return self.length
+        terms, powers = _hashes(keys)
+        sums = np.append(np.uint64(0), terms.cumsum())
+        # Moving a window along by one row multiplies its hash by the base, as in Rabin-Karp.
+        windows = sums[_WINDOW:] - sums[: len(sums[_WINDOW:])]
+        found = np.flatnonzero(windows == np.uint64(self.tail) * powers[: len(windows)])
+        return int(found[0]) + _WINDOW if self.tail and len(found) else 0
+
+
+def _hashes(keys: Float[np.ndarray, " rows"]) -> tuple[np.ndarray, np.ndarray]:
+    """The terms of a polynomial hash modulo 2⁶⁴, and the powers of its base."""
+    powers = np.full(len(keys), 0x9E3779B97F4A7C15, np.uint64)
+    powers[0] = 1
+    powers = powers.cumprod()
+    bits = keys.view(np.uint64)
+    return (bits ^ bits >> np.uint64(32)) * powers, powers
 
 
 def row_keys(*columns: tuple[np.ndarray, Sequence[str] | None]) -> Float[np.ndarray, " rows"]:
@@ -58,18 +94,35 @@ def row_keys(*columns: tuple[np.ndarray, Sequence[str] | None]) -> Float[np.ndar
     return keys
 
 
-_TRAINED: dict[int, TrainingRows] = {}
+_TRAINED: defaultdict[int | bytes, set[TrainingRows]] = defaultdict(set)
 
 
 def mark_trained(policy: PyTree, rows: TrainingRows, *, start: PyTree = None) -> None:
     """Notes that the policy's arrays were chosen on these rows, but for any that `start` has."""
-    untouched = set(map(id, jax.tree.leaves(start)))
-    for array in jax.tree.leaves(policy):
-        if isinstance(array, np.ndarray | jax.Array) and id(array) not in untouched:
-            _TRAINED[id(array)] = rows
-            weakref.finalize(array, _TRAINED.pop, id(array), None)
+    untouched = _identities(start)
+    for key, array in _identities(policy).items():
+        if key not in untouched:
+            _TRAINED[key].add(rows)
+            if isinstance(key, int):
+                weakref.finalize(array, _TRAINED.pop, key, None)
 
 
 def training_rows_of(policy: PyTree) -> set[TrainingRows]:
     """The rows that any of the policy's arrays are known to have been chosen on."""
-    return {_TRAINED[key] for key in map(id, jax.tree.leaves(policy)) if key in _TRAINED}
+    keys = _identities(policy) if _TRAINED else ()
+    return {rows for key in keys for rows in _TRAINED.get(key, ())}
+
+
+def _identities(policy: PyTree) -> dict[int | bytes, np.ndarray | jax.Array]:
+    """A large array is known by its values, so a copy is too. A small one is known as an object."""
+    identities: dict[int | bytes, np.ndarray | jax.Array] = {}
+    for array in jax.tree.leaves(policy):
+        if not eqx.is_inexact_array(array) or np.ndim(array) == 0 or is_traced(array):
+            continue
+        is_local = getattr(array, "is_fully_addressable", True)
+        values = np.asarray(array, np.float32) if is_local and array.size >= _DISTINCTIVE else None
+        if values is not None and (values != values[0]).any():
+            identities[hashlib.sha256(values.tobytes()).digest()] = array
+        else:
+            identities[id(array)] = array
+    return identities

@@ -1,6 +1,7 @@
 """The record of steps, and the columns that it holds beside those with a role."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -17,8 +18,9 @@ class Column(NamedTuple):
     """A column of any type, as the index of each row's value among the distinct ones.
 
     Attributes:
-        level: That index, or -1 for a missing value.
-        values: If the values are numbers, the distinct ones in rising order. Otherwise None.
+        level: That index, or -1 for a missing value. The values are in rising order, as numbers
+            or else as text.
+        values: If the values are numbers, the distinct ones. Otherwise None.
     """
 
     level: Int[np.ndarray, " rows"]
@@ -49,15 +51,25 @@ def _as_column(cells: np.ndarray) -> Column:
     # A dict is much faster than sorting, for text.
     known: dict[str, int] = {}
     level = np.fromiter((known.setdefault(str(x), len(known)) for x in cells.tolist()), int)
-    is_missing = np.array([text in _WORDS_FOR_MISSING for text in known])
-    try:
-        texts = np.where(is_missing, "nan", np.array([*known], object))
-        numbers = np.array([float(text.replace(",", ".")) for text in texts])
-    except ValueError:
-        return Column(np.where(is_missing[level], -1, level), None)
+    texts = np.array([*known], object)
+    is_missing = np.array([text in _WORDS_FOR_MISSING for text in texts])
+    numbers = np.array([_number_in(text) for text in texts])
+    # A stray word, such as a question mark, leaves a column of numbers one.
+    is_numeric = np.mean(np.isnan(numbers[level]) & ~is_missing[level]) < 0.1
+    is_missing |= is_numeric & np.isnan(numbers)
     # A float cannot tell long identifiers apart, so the texts are ranked and not merged.
-    order = np.argsort(numbers)
-    return Column(np.where(is_missing[level], -1, np.argsort(order)[level]), numbers[order])
+    order = np.argsort(numbers if is_numeric else texts)
+    level = np.where(is_missing[level], -1, np.argsort(order)[level])
+    return Column(level, numbers[order] if is_numeric else None)
+
+
+def _number_in(text: str) -> float:
+    """NaN if it is none. Only the order of the numbers matters here, so a rough reading will do."""
+    # Of several marks, all but the last separate thousands.
+    try:
+        return float(re.sub(r"[.,](?=.*[.,])|[\s$€£%]", "", text).replace(",", "."))
+    except ValueError:
+        return np.nan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,6 +122,17 @@ class Steps:
         """For each row, the sum of all the rewards of its episode."""
         return np.bincount(self.episode, self.reward)[self.episode]
 
+    @cached_property
+    def measurements(self) -> list[np.ndarray]:
+        """The features. If none were named, the other columns that could be observations."""
+        # Whole numbers are left out, since they may count days or batches.
+        unnamed = [
+            level
+            for level, values in self.others.values()
+            if values is not None and (np.nan_to_num(values) % 1 > 0).any()
+        ]
+        return list(self.features.values()) or unnamed
+
     def fault(self, row: int | np.integer, cause: str) -> BadRow:
         return BadRow(self.row_numbers[row], cause)
 
@@ -121,6 +144,12 @@ def next_in_group(group: np.ndarray) -> np.ndarray:
     following = np.full(len(group), -1, np.int32)
     following[order[:-1][goes_on]] = order[1:][goes_on]
     return following
+
+
+def previous_in_group(group: np.ndarray) -> np.ndarray:
+    """For each row, the one before it that is in the same group, or -1."""
+    backwards = next_in_group(group[::-1])[::-1]
+    return np.where(backwards < 0, -1, len(group) - 1 - backwards)
 
 
 def how_to_ignore(name: str) -> str:

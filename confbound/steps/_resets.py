@@ -14,7 +14,10 @@ from confbound.steps._chance import FALSE_ALARM, is_significant
 from confbound.steps._independence import wealth_from_earlier_rows
 from confbound.steps._record import Steps
 
+# Two of the signs set the log's first row against all the others. In a world that is made for it,
+# they raise a false alarm with a chance of about one in three times the number of endings.
 _FEWEST_ENDINGS = 10
+_MANY_ENDINGS = 300
 # The share of some rows that counts as all of them. A log that joins several runs has a few real
 # starts among its resets.
 _NEARLY_ALL = 0.9
@@ -63,7 +66,7 @@ def _only_reset(steps: Steps, rows: np.ndarray, after_termination: np.ndarray) -
     is_quiet = (steps.reward == 0) & ~steps.terminated
     if is_quiet[rows].mean() < _NEARLY_ALL:
         return False
-    if len(rows) >= _FEWEST_ENDINGS and _pay_less_than_a_real_start(steps, rows):
+    if len(rows) >= _MANY_ENDINGS and _pay_less_than_a_real_start(steps, rows):
         return True
     # A table may hold its observations in columns that were not named as features.
     states = [steps.state, *(column.level for column in steps.others.values())]
@@ -71,6 +74,9 @@ def _only_reset(steps: Steps, rows: np.ndarray, after_termination: np.ndarray) -
         return True
     if _carry_on_from_the_ending(steps):
         return True
+    # Features need not be Markov, so with those a real first step may be unlike all later ones.
+    if not steps.is_markov:
+        return False
     # One half of the rows says where resets would lead, and the other half is tested.
     # A next state that is unknown may be one of those places too.
     like_a_reset = is_quiet & np.isin(steps.next_state, [-1, *set(steps.next_state[rows[::2]])])
@@ -88,7 +94,7 @@ def _pay_less_than_a_real_start(steps: Steps, rows: np.ndarray) -> bool:
 def _are_in_final_states(steps: Steps, state: np.ndarray, rows: np.ndarray) -> bool:
     """A reset after a termination is, as a rule, in a state that no real step is in.
 
-    A real start may be in such a state too. But then the log's first row would be as well.
+    Real starts may have states of their own too, so the log's first row must not.
     """
     first_is_ordinary = (state[steps.step > 0] == state[0]).sum() >= _FEWEST_ENDINGS
     if len(rows) < _FEWEST_ENDINGS or not first_is_ordinary:
@@ -98,12 +104,7 @@ def _are_in_final_states(steps: Steps, state: np.ndarray, rows: np.ndarray) -> b
 
 def _carry_on_from_the_ending(steps: Steps) -> bool:
     """A reset shows the final observation, which is near the one that the episode ended from."""
-    measurements = list(steps.features.values())
-    for level, values in steps.others.values():
-        # Whole numbers are left out, since they may count days or batches.
-        if not steps.features and values is not None and (values % 1 > 0).any():
-            measurements.append(level)
-    wealth = [wealth_from_earlier_rows(steps, x, [x]) for x in measurements]
+    wealth = [wealth_from_earlier_rows(steps, x, [x], 0 * steps.step) for x in steps.measurements]
     return bool(wealth) and bool(is_significant(np.stack(wealth)))
 
 

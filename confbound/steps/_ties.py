@@ -11,14 +11,16 @@ values, so the user is asked.
 
 import numpy as np
 
-from confbound.steps._chance import MOST_ROWS, Outcome, combined, predicts
+from confbound.steps._chance import MOST_ROWS, amounts, combined, predicts, ranks
 from confbound.steps._record import Column, Steps, how_to_ignore
+from confbound.steps._results import repeats_a_result
 
 _MOST_CATEGORIES = 7
+_FEATURES = 4
 # Numbers are compared with their neighbours, in about so many bands.
 _BANDS = 10
-# They are a measurement if the bands differ this many times more than the values within them do.
-_SMOOTHNESS = 4
+# They are a measurement if names would make the bands differ so much with at most this chance.
+_LIKE_A_MEASUREMENT = 0.002
 
 
 def check_ties(steps: Steps, starts: np.ndarray) -> None:
@@ -27,9 +29,19 @@ def check_ties(steps: Steps, starts: np.ndarray) -> None:
         return
     # A file may be sorted by outcome, and the bets need an order that is not.
     starts = np.random.default_rng(0).permutation(starts)
+    goes_on = np.flatnonzero(steps.following >= 0)
+    following = steps.following[goes_on]
     for name, column in steps.others.items():
+        # What changes within an episode cannot be the name of somebody who had it.
+        if len(goes_on) and np.mean(column.level[goes_on] != column.level[following]) > 0.1:
+            continue
         rows = _rows_with_shared_values(column, starts)
-        if len(rows) and _ties(steps, column, rows):
+        if not len(rows):
+            continue
+        strata = _strata(steps, rows)
+        checks = len(steps.others) * len(strata)
+        ties = any(_ties(column.at(rows), steps.totals[rows], x, checks) for x in strata)
+        if ties and not repeats_a_result(steps, column, rows):
             values = len(np.unique(column.level[rows]))
             raise steps.fault(
                 rows.min(),
@@ -53,23 +65,42 @@ def _rows_with_shared_values(column: Column, rows: np.ndarray) -> np.ndarray:
     return rows[combined(level) % stride == 0][:MOST_ROWS]
 
 
-def _ties(steps: Steps, column: Column, rows: np.ndarray) -> bool:
-    level, earned = combined(column.level[rows]), steps.totals[rows]
-    # Features are not held fixed here, since a household's own features would then hide it.
-    action = (steps.choice if steps.is_markov else steps.action)[rows]
+def _strata(steps: Steps, starts: np.ndarray) -> list[np.ndarray]:
+    """Ways to sort episodes by what was done in them, since a household may like one action.
+
+    It may also like one only for some values of a feature. But the first way leaves the features
+    out, since a household's own would otherwise hide it.
+    """
+    first = (steps.choice if steps.is_markov else steps.action)[starts]
+    features = [] if steps.is_markov else list(steps.features.values())[:_FEATURES]
+    strata = [first, *(combined(first, ranks(x[starts]) > 0.5) for x in features)]
+    if not steps.step.any():
+        return strata
+    second = np.where(steps.following[starts] < 0, -1, steps.action[steps.following[starts]])
+    last = np.empty(len(steps.starts), int)
+    last[steps.episode] = steps.action
+    return [*strata, combined(first, second), combined(first, last[steps.episode[starts]])]
+
+
+def _ties(column: Column, earned: np.ndarray, stratum: np.ndarray, checks: int) -> bool:
+    from scipy.special import fdtrc
+
+    level = combined(column.level)
     if column.values is None:
-        return predicts([level], Outcome.of(earned, action), len(steps.others))
+        return predicts([level], amounts(earned, stratum), checks)
     band = level // max(2, (level.max() + 1) // _BANDS)
-    if not predicts([level], Outcome.of(earned, combined(action, band)), len(steps.others)):
+    if not predicts([level], amounts(earned, combined(stratum, band)), checks):
         return False
-    # In a long log even neighbouring ages differ detectably, so an analysis of variance decides.
-    overall = Outcome.of(earned, action)
-    (of_actions, actions), (of_bands, bands), (of_values, values) = (
-        _explained(overall.rank, combined(action, x)) for x in (action, band, level)
+    # In a long log even neighbouring ages differ detectably. So an analysis of variance asks
+    # whether the bands differ by more than the values within them would explain.
+    score = amounts(earned, stratum)[0].score
+    (of_strata, strata), (of_bands, bands), (of_values, values) = (
+        _explained(score, combined(stratum, x)) for x in (stratum, band, level)
     )
-    between = (of_bands - of_actions) / max(bands - actions, 1)
-    within = (of_values - of_bands) / max(values - bands, 1)
-    return between < _SMOOTHNESS * within
+    between = (of_bands - of_strata) / max(bands - strata, 1)
+    within = max(of_values - of_bands, 1e-9) / max(values - bands, 1)
+    # A household's effects on several actions may be one draw, so the freedom is that of one.
+    return fdtrc(band.max(), level.max() - band.max(), between / within) > _LIKE_A_MEASUREMENT
 
 
 def _explained(values: np.ndarray, group: np.ndarray) -> tuple[float, int]:

@@ -263,6 +263,12 @@ def test_categories_that_pandas_has_retyped_keep_their_weights(tmp_path, categor
         np.testing.assert_allclose(cb.io.apply_policy(path, rows), softmax(weights + biases, 1))
 
 
+def test_categories_that_pandas_has_merged_are_refused(tmp_path):
+    path, _ = written_rule(tmp_path, [Input("f", "9.90"), Input("f", "9.9")])
+    with pytest.raises(ValueError, match="dtype=str"):
+        cb.io.apply_policy(path, pd.DataFrame({"f": [9.9]}))
+
+
 def test_every_row_of_a_frame_gets_an_answer(tmp_path):
     path, [(weights, biases)] = written_rule(tmp_path, [Input("f"), Input("f", "(empty)")])
     rows = pd.DataFrame({"f": [1, None, 2]})

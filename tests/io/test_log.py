@@ -134,6 +134,11 @@ def test_missing_flags_are_allowed_for_or_asked_about():
     assert steps(STAYS.assign(age=70, terminal="B2", pscore=0.5)) == STEPS
 
 
+def test_an_empty_flag_on_a_last_row_may_have_been_an_end():
+    log = cb.io.read_log(without("truncated").assign(terminated=[None, 1, None, None, None, 1]))
+    assert np.flatnonzero(log.may_have_ended).tolist() == [4]
+
+
 @pytest.mark.parametrize("counter", [{}, {"episode": [0, 0, 0, 0, 0, 1]}])
 def test_a_column_can_say_which_environment_a_row_is_from(counter):
     frame = without("episode", "step").assign(worker=list("aabbba"), **counter)

@@ -344,6 +344,9 @@ def test_an_episode_that_may_have_ended_is_allowed_to_have_nothing_left():
     setting = setting_of(Log(*columns, states=1, actions=2), 0.5, (-4, -1))
     ends = replay(setting, np.eye(2)[[1]], range(2000), "").returns(setting)
     assert ends.lower.max() <= -2 <= ends.upper.min()
+    unnamed = Log(*columns[:3], None, columns[4], None, states=1, actions=2)
+    found = certify(unnamed, [1], KEY, discount=0.5, return_range=(-2.1, -1))
+    assert unnamed.episodes == 2000 and found.lower < -0.5 < found.upper
 
 
 def test_a_policy_is_not_judged_by_the_rows_that_chose_it(tmp_path):
@@ -356,11 +359,13 @@ def test_a_policy_is_not_judged_by_the_rows_that_chose_it(tmp_path):
     found = improve(noise(slice(8000)), KEY, **UNIT)
     cb.io.write_policy(tmp_path / "policy.csv", noise(slice(8000)), found.policy)
     grown = noise(slice(None))
-    for policy in (found.policy, cb.io.read_policy(tmp_path / "policy.csv", grown)):
+    for policy in (found.policy.copy(), cb.io.read_policy(tmp_path / "policy.csv", grown)):
         with pytest.raises(ValueError, match="chosen on the first 4,096 rows.*train_rows=4096"):
             certify(grown, policy, KEY, **UNIT)
         with pytest.raises(ValueError, match="The current was chosen"):
             diagnose(grown, [0] * 100, KEY, current=policy, **UNIT)
+        with pytest.raises(ValueError, match="train_rows=3096"):
+            certify(noise(slice(1000, None)), policy, KEY, **UNIT)
         assert_brackets(certify(grown, policy, KEY, train_rows=4096, **UNIT), 0, 0.3)
         assert_brackets(certify(noise(slice(4096, None)), policy, KEY, **UNIT), 0, 0.3)
 

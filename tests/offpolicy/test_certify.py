@@ -74,7 +74,8 @@ def test_the_width_shrinks_with_the_step_and_with_a_baseline():
         return float(certify(data, table, logits, baseline=baseline, **OPTIONS).penalty)
 
     assert width(0.1) < 0.15 * width(1)
-    others = world.dataset(EPISODES * 4, every=True), table, logits_of(SUPPORTED)
+    drawn = np.random.default_rng(0).integers(len(EPISODES), size=256)
+    others = world.dataset([EPISODES[i] for i in drawn], every=True), table, logits_of(SUPPORTED)
     baseline = cb.offpolicy.fit_baseline(*others, jax.random.key(0), episodes=25_600, **OPTIONS)
     assert width(1, baseline) < 0.6 * width(1)
 

@@ -39,9 +39,9 @@ def test_a_policy_that_learns_its_training_rows_by_heart_is_not_certified():
 
     found = improve(data, table, jnp.zeros((400, 2)), KEY, return_range=(0, 1), prepare=prepare)
     with pytest.raises(ValueError, match="params were trained on this log"):
-        cb.offpolicy.certify(data, table, found.params, return_range=(0, 1))
-    # A copy is not recognised, and shows what the refusal prevents.
-    assert cb.offpolicy.certify(data, table, found.params + 0, return_range=(0, 1)).improves
+        cb.offpolicy.certify(data, table, np.array(found.params), return_range=(0, 1))
+    # Other logits for the same policy are not recognised, and show what the refusal prevents.
+    assert cb.offpolicy.certify(data, table, found.params - 1, return_range=(0, 1)).improves
     assert found.certificate.lower < 0 < found.certificate.upper
     assert (found.train_episodes, found.diagnosis.episodes) == (200, 200)
 

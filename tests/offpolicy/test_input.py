@@ -31,7 +31,7 @@ def uniform(rows, actions=3, **options):
 def test_probabilities_are_not_taken_for_logits():
     judge = partial(certify, uniform(1000), constant, **UNIT)
     compiled = jax.jit(lambda output: judge(output).applies)
-    for output in np.array([[0.15, 0.85, 0], [0, 1, 0], [0.3333, 0.3333, 0.3332]]):
+    for output in np.array([[0.15, 0.85, 0], [0, 1, 0], [0.17, 0.67, 0.17]]):
         with pytest.raises(ValueError, match="may be probabilities.*return their logarithms"):
             judge(output)
         assert not compiled(output)
@@ -72,6 +72,25 @@ def test_a_dataset_that_is_built_under_jit_is_checked_too(kind):
     else:
         columns[1] = random.integers(3, size=len(rows))
     assert is_valid(*columns)
+
+
+def test_units_do_not_hide_interleaved_environments():
+    rows = faulty.interleaved(np.random.default_rng(0))
+    with pytest.raises(ValueError, match="4 environments"):
+        ways.from_arrays(rows, unit=np.zeros(len(rows), int))
+
+
+def test_features_that_are_not_markov_do_not_look_like_resets():
+    """Each of three contacts sees the same segment, and only the last one pays."""
+    step, action = np.arange(3000) % 3, np.random.default_rng(0).integers(2, size=3000)
+    ends = {"episode": np.arange(3000) // 3, "terminated": step == 2}
+    assert Dataset(0 * step, action, 1.0 * (step == 2), np.full(3000, 0.5), **ends).valid
+
+
+def test_a_log_on_the_host_is_certified():
+    data = uniform(100)
+    ends = [certify(x, constant, np.zeros(3), **UNIT).lower for x in (data, jax.device_get(data))]
+    assert ends[0] == ends[1]
 
 
 def test_narrow_integers_under_jit():

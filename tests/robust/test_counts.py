@@ -183,3 +183,10 @@ MIXED = cb.logs.Log([0], [0], [0.0], [1], [False], None, states=3, actions=2, co
 def test_bad_input_is_named(counts, options, message):
     with pytest.raises(ValueError, match=message):
         from_counts(MDP, counts, **options)
+
+
+def test_a_step_that_may_have_ended_may_lead_to_the_terminal_state():
+    zeros = np.zeros(500, int)
+    log = cb.logs.Log(zeros, zeros, zeros, zeros, np.full(500, np.nan), None, states=1, actions=1)
+    mdp = cb.ConfMDP(np.zeros((2, 1)), 0.9, np.array([1.0, 0]), terminal=np.array([False, True]))
+    assert holds(np.array([[[0.0, 1]]] * 2), *from_counts(mdp, log))

@@ -58,9 +58,20 @@ def half_precision(random):
     return decisions(action, coin(random, 0.5, 200), chance)
 
 
-def clipped(random):
-    action = random.normal(size=300).clip(-1, 1)
+def clipped(random, rows=300):
+    action = random.normal(size=rows).clip(-1, 1)
     return decisions(action, 1 * (action > 0), norm.pdf(action))
+
+
+def clipped_and_rounded(random):
+    """Two rows overshoot the limit."""
+    rows = clipped(random, 2000)
+    return rows.assign(action=np.r_[1.4, -1.2, rows["action"][2:].round(1)])
+
+
+def many_contradicted(random):
+    action = random.choice(200, 2000, p=np.tile([0.008, 0.002], 100))
+    return decisions(action, coin(random, 0.5, 2000), 1 / 200)
 
 
 def squared_density(random):
@@ -81,6 +92,17 @@ def numbered_households(random):
 
 def small_households(random):
     return households(random, count=500, size=3)
+
+
+def households_whose_taste_turns_with_a_feature(random):
+    rows, is_hot = households(random), coin(random, 0.5, 2000)
+    return rows.assign(feature=is_hot, reward=rows["reward"] ^ is_hot)
+
+
+def households_in_a_second_step(random):
+    first, second = households(random), households(random)
+    first = first.assign(reward=0, tie=second["tie"], terminated=0)
+    return pd.concat([first, second.assign(terminated=1, feature=1.0)]).sort_index(kind="stable")
 
 
 def buffer(random, environments, steps, ends):
@@ -104,6 +126,23 @@ def interleaved_widely(random):
 
 def interleaved_out_of_step(random):
     return buffer(random, 6, 400, lambda age: coin(random, 0.3, 6)).drop(columns="tie")
+
+
+def interleaved_raggedly(random):
+    """Thirty walks, less the rows that reset them, so that no lag is fixed."""
+    position, rows = np.zeros(30), []
+    for _ in range(150):
+        action = coin(random, 0.5, 30)
+        ended = abs(position + action - 0.5) > 1.7
+        rows.append(np.c_[position, action, ended, np.arange(30)][random.random(30) < 0.8])
+        position = np.where(ended, 0, position + action - 0.5)
+    feature, action, ended, tie = np.concatenate(rows).T
+    whole = {"terminated": ended.astype(int), "tie": tie.astype(int)}
+    return decisions(action.astype(int), 0.1, 0.5, feature, **whole)
+
+
+def steps_as_single_decisions(random):
+    return buffer(random, 4, 300, lambda age: age == 1).drop(columns=["terminated", "tie"])
 
 
 def interleaved_by_name(random):
@@ -151,7 +190,15 @@ def confounded(random, shown="strong"):
     action = coin(random, 0.1 + 0.8 * strong)
     columns = {"strong": strong, "propensity": np.where(action == strong, 0.9, 0.1)}
     columns["score"] = strong + random.normal(0, 0.5, 1000)
+    columns["income"] = ["?", *(f"{50_000 + 9000 * x:,.2f}" for x in columns["score"][1:])]
     return one_state(action, coin(random, 0.2 + 0.6 * strong) - 0.1 * action, tie=columns[shown])
+
+
+def confounded_in_the_middle(random):
+    """Strength makes the second of three actions likelier, and so leaves their mean alone."""
+    strong = coin(random, 0.5, 1000)
+    action = np.where(coin(random, 0.1 + 0.7 * strong), 1, 2 * coin(random, 0.5, 1000))
+    return one_state(action, coin(random, 0.2 + 0.6 * strong), tie=strong)
 
 
 def stays(random, count=300):
@@ -192,11 +239,17 @@ WITH_FEATURES = {
     "fitted": (fitted, "fitted=True"),
     "half precision": (half_precision, "float16"),
     "clipped": (clipped, "clipped"),
+    "clipped and rounded": (clipped_and_rounded, "clipped"),
+    "many contradicted": (many_contradicted, "as were many others"),
+    "households by a feature": (households_whose_taste_turns_with_a_feature, "same '{tie}'"),
+    "households in a second step": (households_in_a_second_step, "same '{tie}'"),
+    "interleaved raggedly": (interleaved_raggedly, "30 environments.*column '{tie}'"),
+    "steps as single decisions": (steps_as_single_decisions, "steps of longer episodes"),
     "a squared density": (squared_density, "too small"),
     "households": (households, "same '{tie}'.*`unit`"),
     "numbered households": (numbered_households, "same '{tie}'"),
     "small households": (small_households, "same '{tie}'"),
-    "interleaved": (interleaved, "4 environments seem to be interleaved, as the column '{tie}'"),
+    "interleaved": (interleaved, "4 environments seem to be interleaved"),
     "interleaved widely": (interleaved_widely, "512 environments"),
     "interleaved out of step": (interleaved_out_of_step, "6 environments"),
     "interleaved by name": (interleaved_by_name, "'{tie}' seems to name episodes"),
@@ -212,6 +265,8 @@ OF_STATES = {
     "a confounder": (confounded, "'{tie}' varies with"),
     "a noisy confounder": (lambda x: confounded(x, "score"), "'{tie}' varies with"),
     "a propensity that varies": (lambda x: confounded(x, "propensity"), "'{tie}' varies with"),
+    "a confounder as text": (lambda x: confounded(x, "income"), "'{tie}' varies with"),
+    "a confounder of the middle action": (confounded_in_the_middle, "'{tie}' varies with"),
     "frailty": (frail_patients, "'{tie}' predicts the outcomes of later steps"),
     "sorted": (sorted_by_outcome, "look sorted"),
     "sorted by site": (sorted_by_site_and_outcome, "look sorted"),

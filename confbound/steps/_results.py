@@ -1,0 +1,31 @@
+"""Columns that only repeat what came of a step. They predict it perfectly, and are harmless."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from confbound.steps._chance import combined, ranks, sums_before
+from confbound.steps._record import Column, Steps
+
+
+def repeats_a_result(steps: Steps, column: Column, rows: np.ndarray) -> bool:
+    """Whether, in these rows, the column is one of the log's results in other units or names."""
+    return any(_repeats(column.at(rows), result[rows]) for result in _results(steps))
+
+
+def _results(steps: Steps) -> Iterator[np.ndarray]:
+    """What is often written down a second time, or summed up."""
+    yield from (steps.reward, steps.terminated, steps.next_state, steps.totals)
+    yield np.bincount(steps.episode)[steps.episode]
+    yield sums_before(steps.reward, steps.episode)[0] + steps.reward
+
+
+def _repeats(column: Column, result: np.ndarray) -> bool:
+    # Sums that were taken in another order differ in their last digits.
+    level, result = combined(column.level), combined(result.astype(np.float32))
+    if not (result.any() and level.any()):
+        return False
+    if column.values is not None and abs(np.corrcoef(ranks(level), ranks(result))[0, 1]) > 0.999:
+        return True
+    # Columns in which no value recurs match one to one whatever they hold.
+    return combined(level, result).max() == level.max() == result.max() < len(level) / 2
