@@ -79,7 +79,7 @@ def test_ctrl_c_keeps_the_updates_certified_so_far(monkeypatch):
 
 def test_ctrl_c_ends_the_process_without_tearing_down_the_compiler(monkeypatch, capsys):
     exits = []
-    monkeypatch.setattr("confbound.cli._keep_compiled_code", Mock())
+    monkeypatch.setattr("confbound.cli.keep_compiled_code", Mock())
     monkeypatch.setattr("confbound.cli.gc", Mock())
     monkeypatch.setattr(_sources, "load_model", Mock(side_effect=KeyboardInterrupt))
     monkeypatch.setattr("os._exit", exits.append)
