@@ -48,5 +48,6 @@ nav:
       - theory.md
       - performance.md
       - architecture.md
+      - CHANGELOG.md
       - file-format.md
   - reference.md

@@ -1,4 +1,4 @@
-"""MkDocs hooks that bring the README and the examples, which lie outside docs/, into the site."""
+"""MkDocs hooks that bring the README, the changelog and the examples into the site."""
 
 import re
 from pathlib import Path
@@ -10,8 +10,9 @@ ROOT = Path(__file__).parents[1]
 
 
 def on_files(files: Files, config: Any) -> Files:
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    files.append(File.generated(config, "index.md", content=readme.replace("](docs/", "](")))
+    for name, page in {"README.md": "index.md", "CHANGELOG.md": "CHANGELOG.md"}.items():
+        text = (ROOT / name).read_text(encoding="utf-8")
+        files.append(File.generated(config, page, content=text.replace("](docs/", "](")))
     for script in ROOT.glob("examples/*.py"):
         page = f"# {script.name}\n\n```python\n{script.read_text(encoding='utf-8')}```\n"
         files.append(File.generated(config, f"examples/{script.stem}.md", content=page))
