@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from confbound._namespace import show_only_public_names
+
 if TYPE_CHECKING:
     from confbound import (
         bounds,
@@ -105,5 +107,4 @@ def __getattr__(name: str) -> Any:
     return globals()[name]
 
 
-def __dir__() -> list[str]:
-    return __all__
+show_only_public_names(__name__)

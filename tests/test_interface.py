@@ -1,6 +1,7 @@
 """The public names are those of interface.txt, and the packages keep to their layers."""
 
 import ast
+import inspect
 import re
 import subprocess
 import sys
@@ -23,6 +24,12 @@ def test_names_signatures_and_flags_are_pinned():
 def test_the_reference_lists_every_public_name():
     reference = (ROOT / "docs/reference.md").read_text()
     assert sorted(re.findall(r"::: confbound\.(\w+)\n", reference)) == cb.__all__
+
+
+def test_only_public_names_are_offered_for_completion():
+    members = [getattr(cb, name) for name in cb.__all__]
+    for module in [cb, *filter(inspect.ismodule, members)]:
+        assert dir(module) == sorted(module.__all__), module.__name__
 
 
 def imports():

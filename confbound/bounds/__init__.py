@@ -3,6 +3,7 @@
 None applies to a problem with terminal states.
 """
 
+from confbound._namespace import show_only_public_names
 from confbound.bounds._batch import (
     Bound as Bound,
     as_bound as as_bound,
@@ -29,3 +30,5 @@ __all__ = [
     "decoupled_measured",
     "total_variation",
 ]
+
+show_only_public_names(__name__)

@@ -1,5 +1,6 @@
 """Certified updates from a simulator."""
 
+from confbound._namespace import show_only_public_names
 from confbound.continuous._adapters import from_brax, from_gymnax
 from confbound.continuous._certify import certify, certify_batch
 from confbound.continuous._derivation import constants_on_box
@@ -29,3 +30,5 @@ __all__ = [
     "shift_bound",
     "terms",
 ]
+
+show_only_public_names(__name__)

@@ -1,5 +1,6 @@
 """Ready-made maps from parameters to pairs. They know their natural step, and can be saved."""
 
+from confbound._namespace import show_only_public_names
 from confbound.families._build import mixture, rising_only as rising_only, tabular
 from confbound.families._family import (
     Family,
@@ -18,3 +19,5 @@ from confbound.families._finite_horizon import (
 from confbound.families._zeros import with_exact_zeros as with_exact_zeros
 
 __all__ = ["Family", "mixture", "tabular"]
+
+show_only_public_names(__name__)

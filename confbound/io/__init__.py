@@ -1,5 +1,6 @@
 """Problems and logs from other libraries and from tables, and files to hand to someone else."""
 
+from confbound._namespace import show_only_public_names
 from confbound.io._arrays import from_mdpax, from_mdptoolbox, from_quantecon
 from confbound.io._build import start_distribution as start_distribution
 from confbound.io._candidates import read_config
@@ -49,3 +50,5 @@ __all__ = [
     "save",
     "write_policy",
 ]
+
+show_only_public_names(__name__)

@@ -1,5 +1,6 @@
 """Lipschitz constants. None is ever below the true one; bad traced input gives `inf`."""
 
+from confbound._namespace import show_only_public_names
 from confbound.lipschitz._boxes import survey_box as survey_box
 from confbound.lipschitz._constants import (
     config,
@@ -24,3 +25,5 @@ from confbound.lipschitz._layers import (
 from confbound.lipschitz._walk import Symbol as Symbol, evaluated as evaluated, walk as walk
 
 __all__ = ["config", "function", "kernel", "policy", "reward", "seminorm", "value_bounds"]
+
+show_only_public_names(__name__)

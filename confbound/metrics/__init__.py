@@ -1,5 +1,6 @@
 """Distances between states, or between actions."""
 
+from confbound._namespace import show_only_public_names
 from confbound.metrics._build import discrete, euclidean, graph, grid, line, matrix
 from confbound.metrics._distances import (
     require_metric as require_metric,
@@ -23,3 +24,5 @@ from confbound.metrics._spaces import (
 )
 
 __all__ = ["Metric", "discrete", "euclidean", "graph", "grid", "line", "matrix"]
+
+show_only_public_names(__name__)

@@ -1,5 +1,6 @@
 """Certificates from logs with features, in which the logger's probabilities were recorded."""
 
+from confbound._namespace import show_only_public_names
 from confbound.offpolicy._baseline import fit_baseline
 from confbound.offpolicy._certify import certify
 from confbound.offpolicy._dataset import Dataset, keys_of as keys_of
@@ -9,3 +10,5 @@ from confbound.offpolicy._network import Network as Network
 from confbound.offpolicy._weights import Baseline
 
 __all__ = ["Baseline", "Dataset", "certify", "diagnose", "fit_baseline", "improve"]
+
+show_only_public_names(__name__)

@@ -1,5 +1,6 @@
 """Pictures of results. Each function draws on `ax`, or on a new figure, and returns the axes."""
 
+from confbound._namespace import show_only_public_names
 from confbound.plot._pictures import (
     coverage as coverage,
     episode_returns as episode_returns,
@@ -15,3 +16,5 @@ from confbound.plot._pictures import (
 )
 
 __all__ = ["gaps", "occupancy", "policy", "returns", "robustness", "tightness", "values"]
+
+show_only_public_names(__name__)

@@ -1,5 +1,6 @@
 """Reference problems, each with a family to improve over."""
 
+from confbound._namespace import show_only_public_names
 from confbound.problems._finite import random_mdp, tandem_queue, thermostat
 from confbound.problems._published import frozen_lake, racetrack, teacher_student
 from confbound.problems._simulated import (
@@ -21,3 +22,5 @@ __all__ = [
     "thermostat",
     "tilted_plane",
 ]
+
+show_only_public_names(__name__)

@@ -1,5 +1,6 @@
 """Certificates that survive a wrong model."""
 
+from confbound._namespace import show_only_public_names
 from confbound.robust._certify import (
     certify,
     largest_error,
@@ -15,3 +16,5 @@ from confbound.robust._worst_world import (
 )
 
 __all__ = ["Uncertainty", "certify", "from_counts", "largest_error", "worst_world"]
+
+show_only_public_names(__name__)
