@@ -16,10 +16,9 @@ from confbound.numerics import (
     anywhere,
     as_array,
     as_function,
-    concrete,
     growth,
 )
-from confbound.search import Constraint, FirstFailure, each_constraint
+from confbound.search import Constraint, FirstFailure, checked_constraints
 from confbound.statistics import adaptive_lower_bound, as_range, likely_margin
 
 # One in so many episodes serves to fix where a tail begins, and is not bet on.
@@ -189,29 +188,23 @@ def _least_mean(samples: Array, low: Array, high: Array, failure: Array) -> Arra
 
 
 def checked_floors(system: System, constraints: Iterable[Constraint]) -> tuple[Floor, ...]:
-    return each_constraint(constraints, lambda constraint: _floor(system, constraint))
+    return checked_constraints(
+        constraints, "simulator", lambda constraint: _floor(system, constraint)
+    )
 
 
 def _floor(system: System, constraint: Constraint) -> Floor:
-    if constraint.return_range is None:
-        raise ValueError(
-            "on a simulator it needs a return_range, the least and greatest of its returns."
-        )
-    limits = as_range(constraint.return_range)
-    level = as_array("at_least", constraint.at_least)
-    known = concrete((level, limits.upper))
-    if known is not None and known[0] >= known[1]:
-        raise ValueError(
-            f"at_least must be below the top of its return_range, {limits.upper:g}. No number of "
-            "episodes can show that nothing less ever happens."
-        )
     given = system.discount if constraint.discount is None else constraint.discount
     discount = as_array("discount", given)
     check_discount(system, discount)
-    tail = constraint.tail
-    if tail is not None and not (isinstance(tail, int | float) and 0 < tail <= 1):
-        raise ValueError(f"tail must be a Python number above 0 and at most 1, not {tail!r}.")
     counts_once = isinstance(constraint.reward, FirstFailure)
     reward = constraint.reward.failed if counts_once else constraint.reward
-    tail = None if tail == 1 else tail
-    return Floor(as_function("reward", reward), level, limits, discount, tail, counts_once)
+    return Floor(
+        reward=as_function("reward", reward),
+        level=as_array("at_least", constraint.at_least),
+        return_range=as_range(constraint.return_range),
+        discount=discount,
+        # The CVaR over all returns is their mean.
+        tail=None if constraint.tail == 1 else constraint.tail,
+        counts_once=counts_once,
+    )

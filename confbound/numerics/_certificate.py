@@ -263,7 +263,7 @@ def complying(certificate: Certificate, compliance: Compliance, is_allowed: Arra
     is_ruled_out = (certificate.lower > 0) & ~is_allowed
     unmet = {f"constraints[{i}]": is_ruled_out & (x < 0) for i, x in enumerate(compliance.margins)}
     violated = certificate.details.get("violated", {}) | unmet
-    details = certificate.details | {"margins": compliance.margins, "violated": violated}
+    details = certificate.details | {"violated": violated}
     applies = certificate.applies & ~is_ruled_out
     return dataclasses.replace(certificate, applies=applies, details=details, compliance=compliance)
 

@@ -40,7 +40,7 @@ from confbound.offpolicy._ratios import (
     reader_of,
 )
 from confbound.offpolicy._weights import Baseline
-from confbound.search import Constraint, each_constraint
+from confbound.search import Constraint, checked_constraints
 from confbound.statistics import Winnings, failure_probability
 from confbound.steps import BadRow, training_rows_of
 
@@ -136,10 +136,6 @@ def checked_question(
     rows, data = len(data), padded(data) if pad else data
 
     def checked_floor(constraint: Constraint) -> Floor:
-        if constraint.return_range is None:
-            raise ValueError("on a log it needs a return_range of its own.")
-        if constraint.tail is not None or not hasattr(constraint.reward, "__len__"):
-            raise ValueError("on a log it takes one reward for each row, and no tail.")
         reward = as_reals("reward", constraint.reward)
         if reward.shape != (rows,):
             raise ValueError(f"reward has shape {reward.shape}, but there are {rows:,} rows.")
@@ -153,7 +149,7 @@ def checked_question(
         policy=reader_of(data, policy, params),
         current=current,
         task=declared(data.reward, return_range, discount, data.episodes),
-        floors=each_constraint(constraints, checked_floor),
+        floors=checked_constraints(constraints, "log", checked_floor),
         failure=failure_probability(confidence),
     )
 

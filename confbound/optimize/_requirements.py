@@ -23,7 +23,7 @@ from confbound.model import (
 )
 from confbound.numerics import Certificate, as_array, growth, known_true
 from confbound.robust import least_return
-from confbound.search import Constraint, Cost, Price, each_constraint
+from confbound.search import Constraint, Cost, Price, checked_constraints
 from confbound.values import (
     Evaluation,
     baseline_of,
@@ -66,7 +66,7 @@ class Requirements(Price):
     def checked(
         start: Evaluation, params: PyTree, cost: Cost | None, constraints: Iterable[Constraint]
     ) -> "Requirements":
-        checked = each_constraint(constraints, functools.partial(_evaluated, start))
+        checked = checked_constraints(constraints, "model", functools.partial(_evaluated, start))
         for index, (evaluation, level) in enumerate(checked):
             # A start that is within rounding of its level passes.
             if known_true(evaluation.expected_return + evaluation.error_bound < level):
@@ -134,11 +134,6 @@ def _unpaid(pair: Pair) -> Pair:
 
 def _evaluated(start: Evaluation, constraint: Constraint) -> tuple[Evaluation, Array]:
     """The start under the constraint's reward, and the level in the same dtype."""
-    if constraint.discount is not None or constraint.tail is not None:
-        raise ValueError(
-            "a discount of its own, a tail and a limit on failures are for simulators. On a model, "
-            "give a reward, which is discounted like the problem's own."
-        )
     mdp = start.mdp
     metrics = mdp.state_metric, mdp.action_metric
     problem = ConfMDP(

@@ -4,7 +4,8 @@ A proposer is never trusted, and the judge is never skipped. So only a judge nee
 """
 
 from confbound.search._ascent import GOOD_ENOUGH, Ascent, Height, ascend
-from confbound.search._demands import Constraint, Cost, FirstFailure, Price, each_constraint
+from confbound.search._constraints import Constraint, FirstFailure, checked_constraints
+from confbound.search._costs import Cost, Price
 from confbound.search._directions import Point, Sliding
 from confbound.search._improvement import Improvement, Reason
 from confbound.search._loop import Proposer, Run, Verdict, check_stopping_rule, search
@@ -27,8 +28,8 @@ __all__ = [
     "Verdict",
     "ascend",
     "check_stopping_rule",
+    "checked_constraints",
     "choose",
-    "each_constraint",
     "repeat",
     "search",
     "search_sizes",
