@@ -85,7 +85,7 @@ def certify(
             raise ValueError(f"lookahead must be a Python integer or None, not {lookahead!r}.")
         if not 0 <= (lookahead := int(lookahead)) <= MAX_COUNT:
             raise ValueError(f"lookahead must be from 0 to {MAX_COUNT:,}, but it is {lookahead}.")
-    option = _stretch_option(kernel_lipschitz)
+    option = _lipschitz_option(kernel_lipschitz)
     current, candidate = conform_step(current, candidate, "candidate")
     solution = None
     if lookahead is None:
@@ -95,13 +95,13 @@ def certify(
     return on_change(_certify, current, candidate, lookahead, option, solution)
 
 
-def _stretch_option(option: Any) -> Array | str | None:
+def _lipschitz_option(option: Any) -> Array | str | None:
     if option is None or (isinstance(option, str) and option in ("auto", "compute")):
         return option
     if not isinstance(option, str):
-        stretch = as_array("kernel_lipschitz", option)
-        if stretch.ndim == 0 and ((known := concrete(stretch)) is None or known >= 0):
-            return stretch
+        lipschitz = as_array("kernel_lipschitz", option)
+        if lipschitz.ndim == 0 and ((known := concrete(lipschitz)) is None or known >= 0):
+            return lipschitz
     raise ValueError(
         f'kernel_lipschitz must be "auto", "compute", None or one number ≥ 0, not {option!r}.'
     )
@@ -119,10 +119,10 @@ def _certify(
     else:
         guess = _look_ahead(change, lookahead or 0, may_collapse=option is not None)
     residual = change.advantage if lookahead == 0 else bellman_residual(change, guess.values)
-    stretch = _stretch(change, option, lookahead)
+    lipschitz = _kernel_lipschitz(change, option, lookahead)
     flow = flow_residual(change.mdp, change.new, guess.visits)
     by_range = range_bound(guess.clock, safe_initial(change.mdp), guess.values, residual)
-    by_residual = residual_bound(change.mdp, guess, residual, flow, stretch)
+    by_residual = residual_bound(change.mdp, guess, residual, flow, lipschitz)
     allowance = residual_allowance(change, guess.clock, guess.values, residual)
     lower, upper = _intersection(by_residual, by_range, noise=4 * allowance.recomputation)
 
@@ -130,9 +130,9 @@ def _certify(
     applies = change.valid & timed
     if isinstance(guess.clock, EpisodeClock):
         details |= {"ends": guess.clock.reach.ends, "has_clock": timed}
-    if stretch is not None:
-        details["L_kernel_new"] = stretch
-        applies &= stretch >= 0
+    if lipschitz is not None:
+        details["L_kernel_new"] = lipschitz
+        applies &= lipschitz >= 0
     exact = between_ends(lower, upper, applies=applies, basis="proved", details=details)
     return allowance.widen(exact)
 
@@ -177,7 +177,7 @@ def bellman_residual(change: Change, values: Array) -> Array:
 
 
 def _intersection(smooth: Interval, kinked: Interval, noise: Array) -> Interval:
-    """At candidate = current, where `kinked` has its kink, both ends have the slope of J."""
+    """At candidate = current, where `kinked` has its kink, both ends have the gradient of J."""
 
     def larger(smooth: Array, kinked: Array) -> Array:
         clear_winner = jnp.where(kinked > smooth + noise, kinked, smooth)
@@ -186,7 +186,9 @@ def _intersection(smooth: Interval, kinked: Interval, noise: Array) -> Interval:
     return Interval(larger(smooth.lower, kinked.lower), -larger(-smooth.upper, -kinked.upper))
 
 
-def _stretch(change: Change, option: Array | str | None, lookahead: int | None) -> Array | None:
+def _kernel_lipschitz(
+    change: Change, option: Array | str | None, lookahead: int | None
+) -> Array | None:
     """ℓ, or None if it is unknown."""
     if option is None or change.mdp.terminal is not None:
         return None

@@ -5,7 +5,6 @@ For any w, a pair's gain is the long-run mean of e = r + Pw - w, which its clock
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -13,23 +12,21 @@ from confbound.model import LongRun, classes_of
 from confbound.numerics import Certificate, between_ends, frozen, peak, select, total, with_slope_of
 from confbound.values import (
     UNCHANGED_EPSILONS,
-    Baseline,
+    BaselineValues,
+    CentredRewards,
     Change,
-    Payments,
     Solution,
     long_run_allowance,
+    relative_value_iteration,
     residual_error,
     settle,
 )
-
-# Whole steps would go round a periodic chain for ever.
-_PACE = 0.75
 
 
 def long_run_bound(change: Change, lookahead: int | None, solution: Solution | None) -> Certificate:
     """Without a number of steps to look ahead, it takes the candidate's solution."""
     mdp, old = change.mdp, change.baseline
-    payments = Payments.of(mdp, change.new.config, old.critic.offset)
+    payments = CentredRewards.of(mdp, change.new.config, old.critic.offset)
     details: dict[str, Any] = {"lookahead": jnp.array(lookahead or 0)}
     if solution is None:
         clock, values = _look_ahead(change, payments, lookahead or 0)
@@ -38,12 +35,12 @@ def long_run_bound(change: Change, lookahead: int | None, solution: Solution | N
         clock, values, shares = settle(mdp, change.new, solution)
         details["solver"] = solution.solver
     assert isinstance(clock, LongRun)
-    new = Baseline.of(mdp, change.new, clock, payments, values)
+    new = BaselineValues.of(mdp, change.new, clock, payments, values)
     # Where e is all but constant, its least and greatest values have kinks, and the gain has none.
     smooth = total(frozen(shares) * new.residual) + clock.level - change.mean(old.residual)
 
     new = _or_without_bias(new, payments)
-    old = _or_without_bias(old, Payments.of(mdp, old.chain.config, old.critic.offset))
+    old = _or_without_bias(old, CentredRewards.of(mdp, old.chain.config, old.critic.offset))
     before, after = (side.clock.rates(side.residual) for side in (old, new))
     ends = jnp.stack([after.lower - before.upper, after.upper - before.lower])
     is_standing = peak(change.moved) <= UNCHANGED_EPSILONS * jnp.finfo(ends.dtype).eps
@@ -54,11 +51,11 @@ def long_run_bound(change: Change, lookahead: int | None, solution: Solution | N
     return long_run_allowance(old, new).widen(exact)
 
 
-def _or_without_bias(side: Baseline, payments: Payments) -> Baseline:
+def _or_without_bias(side: BaselineValues, payments: CentredRewards) -> BaselineValues:
     """w = 0 does better than a bias that is lost in its own rounding."""
     plain = side._replace(residual=total(side.chain.policy * payments.mean), scale=payments.size)
 
-    def width(side: Baseline) -> Array:
+    def width(side: BaselineValues) -> Array:
         least, greatest = side.clock.rates(side.residual)
         # Twice for the two ends, and again for the rest of the allowance.
         return greatest - least + 4 * residual_error(side)
@@ -68,15 +65,15 @@ def _or_without_bias(side: Baseline, payments: Payments) -> Baseline:
     return side._replace(residual=residual, scale=scale)
 
 
-def _look_ahead(change: Change, payments: Payments, steps: int) -> tuple[LongRun, Array]:
+def _look_ahead(change: Change, payments: CentredRewards, steps: int) -> tuple[LongRun, Array]:
     """Relative value iteration under the candidate, from the current bias."""
     old, chain = change.baseline, change.new
     assert isinstance(old.clock, LongRun)
     reward = total(chain.policy * payments.mean)
 
-    def step(_: Array, values: Array) -> Array:
-        residual = reward + chain.backup(values) - values
-        return values + _PACE * (residual - change.mean(residual))
+    def residual(values: Array) -> Array:
+        return reward + chain.backup(values) - values
 
+    values = relative_value_iteration(residual, old.critic.values, level=change.mean, steps=steps)
     outlook = old.clock.outlook._replace(classes=classes_of(change.mdp, chain))
-    return LongRun(change.mdp, chain, outlook), jax.lax.fori_loop(0, steps, step, old.critic.values)
+    return LongRun(change.mdp, chain, outlook), values

@@ -46,14 +46,14 @@ def range_bound(clock: Clock, initial: ByState, values: ByState, residual: BySta
 
 
 def residual_bound(
-    mdp: ConfMDP, guess: Guess, residual: Float[Array, " S"], flow: Flow, stretch: Array | None
+    mdp: ConfMDP, guess: Guess, residual: Float[Array, " S"], flow: Flow, lipschitz: Array | None
 ) -> Interval:
-    """Encloses J. The stretch is ℓ, if it is known."""
+    """Encloses J. The lipschitz is ℓ, if it is known."""
     centre = total(safe_initial(mdp) * guess.values) + total(guess.visits * residual)
     if isinstance(guess.clock, EpisodeClock):
         remainder = _episodic_remainder(guess.clock, residual, flow)
     else:
-        remainder = _discounted_remainder(mdp, residual, flow, stretch)
+        remainder = _discounted_remainder(mdp, residual, flow, lipschitz)
     return Interval(centre + remainder.lower, centre + remainder.upper)
 
 
@@ -70,37 +70,37 @@ def _episodic_remainder(clock: EpisodeClock, residual: Array, flow: Flow) -> Int
 
 
 def _discounted_remainder(
-    mdp: ConfMDP, residual: Array, flow: Flow, stretch: Array | None
+    mdp: ConfMDP, residual: Array, flow: Flow, lipschitz: Array | None
 ) -> Interval:
     """Term t is at most γ^t min(aℓ^t, b) in size."""
     b = flow.surplus * span(residual)
-    if stretch is None:
+    if lipschitz is None:
         radius = residual_series(jnp.inf, b, jnp.inf, safe_discount(mdp))
     else:
         distance = mdp.state_metric.transport(flow.residual, total(flow.error)).upper
         a = distance * mdp.state_metric.seminorm(residual[:, None])
-        radius = residual_series(a, b, stretch, safe_discount(mdp))
+        radius = residual_series(a, b, lipschitz, safe_discount(mdp))
     return Interval(-radius, radius)
 
 
-def residual_series(a: ArrayLike, b: ArrayLike, stretch: ArrayLike, discount: ArrayLike) -> Array:
-    """An upper bound, exact up to rounding, on Σ_t γ^t min(a ℓ^t, b), with ℓ the stretch.
+def residual_series(a: ArrayLike, b: ArrayLike, lipschitz: ArrayLike, discount: ArrayLike) -> Array:
+    """An upper bound, exact up to rounding, on Σ_t γ^t min(a ℓ^t, b), with ℓ the lipschitz.
 
     Any of a, b and ℓ may be `inf`, for unknown. The gradient is always finite.
     """
-    dtype = float_dtype(a, b, stretch, discount)
-    a, b, stretch, discount = (jnp.asarray(x, dtype) for x in (a, b, stretch, discount))
-    has_a, has_b = jnp.isfinite(a) & jnp.isfinite(stretch), jnp.isfinite(b)
-    a, stretch, b = jnp.where(has_a, a, 1), jnp.where(has_a, stretch, 1), jnp.where(has_b, b, 1)
+    dtype = float_dtype(a, b, lipschitz, discount)
+    a, b, lipschitz, discount = (jnp.asarray(x, dtype) for x in (a, b, lipschitz, discount))
+    has_a, has_b = jnp.isfinite(a) & jnp.isfinite(lipschitz), jnp.isfinite(b)
+    a, lipschitz, b = jnp.where(has_a, a, 1), jnp.where(has_a, lipschitz, 1), jnp.where(has_b, b, 1)
 
     # One rounding in the product, and one in storing ℓ.
-    ratio = round_up(discount * stretch, 2)
+    ratio = round_up(discount * lipschitz, 2)
     converges = ratio < 1
     a_terms = a / jnp.where(converges, 1 - ratio, 1)
     b_terms = b / (1 - discount)
 
     largest_exponent = math.log(jnp.finfo(dtype).max)
-    split = _crossing(a, b, stretch, ratio, largest_exponent / 2)
+    split = _crossing(a, b, lipschitz, ratio, largest_exponent / 2)
     b_then_a = b * _geometric(discount, split) + _power(ratio, split) * a_terms
     a_then_b = a * _geometric(ratio, split) + _power(discount, split) * b_terms
     options = jnp.stack(
@@ -115,10 +115,10 @@ def residual_series(a: ArrayLike, b: ArrayLike, stretch: ArrayLike, discount: Ar
     return round_up(options, 16 * largest_exponent + 16).min(0)
 
 
-def _crossing(a: Array, b: Array, stretch: Array, ratio: Array, largest_exponent: float) -> Array:
+def _crossing(a: Array, b: Array, lipschitz: Array, ratio: Array, largest_exponent: float) -> Array:
     """The first t past the point where a ℓ^t crosses b. Any other t only loosens the bound."""
-    a, b, stretch, ratio = jax.lax.stop_gradient((a, b, stretch, ratio))
-    split = jnp.nan_to_num(jnp.ceil((_log(b) - _log(a)) / _log(stretch)))
+    a, b, lipschitz, ratio = jax.lax.stop_gradient((a, b, lipschitz, ratio))
+    split = jnp.nan_to_num(jnp.ceil((_log(b) - _log(a)) / _log(lipschitz)))
     before_overflow = jnp.where(ratio > 1, jnp.floor(largest_exponent / _log(ratio)), jnp.inf)
     return jnp.clip(split, 0, jnp.minimum(before_overflow, _LAST_SPLIT))
 

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from confbound.lipschitz import config_constant, contraction_margin, policy_constant
 from confbound.metrics import Metric, row_distances
-from confbound.model import Pair, action_metric, average, on_support, support, weights
+from confbound.model import Pair, action_metric, average, criterion, on_support, support, weights
 from confbound.numerics import Basis, Certificate
 from confbound.values import (
     Change,
@@ -30,8 +30,7 @@ def on_discounted_change(
 ) -> Certificate:
     """`on_change` for the paper's bounds, which need a discount and a chain that never ends."""
     current = up_to_date(current)
-    if current.mdp.terminal is not None or current.mdp.average:
-        cause = "average" if current.mdp.average else "episodic"
+    if (cause := criterion(current.mdp)) != "discounted":
         return on_change(does_not_apply, current, candidate, basis or "proved", cause)
     options = () if basis is None else (basis,)
     return on_change(formula, current, candidate, *options)
@@ -164,7 +163,7 @@ def decoupled_shift(change: Change, new: Hypothesis) -> tuple[Array, dict[str, A
 
 
 def _with_allowance(change: Change, formula: Any) -> Array:
-    if change.mdp.terminal is not None or change.mdp.average:
+    if criterion(change.mdp) != "discounted":
         return jnp.full_like(change.scale, jnp.inf)
     new = hypothesis(change)
     shift, _ = formula(change, new)

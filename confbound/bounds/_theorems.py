@@ -72,13 +72,13 @@ def total_variation(current: Evaluation, candidate: Pair) -> Certificate:
 def _coupled(change: Change) -> Certificate:
     new = hypothesis(change)
     shift, distances = coupled_shift(change, new)
-    slope = change.mdp.state_metric.seminorm(change.advantage[:, None])
+    advantage_lipschitz = change.mdp.state_metric.seminorm(change.advantage[:, None])
     return per_step_certificate(
         change,
         change.mean(change.advantage),
-        slope * shift,
+        advantage_lipschitz * shift,
         applies=new.holds,
-        details=new.details | distances | {"L_advantage": slope},
+        details=new.details | distances | {"L_advantage": advantage_lipschitz},
     )
 
 
@@ -192,13 +192,13 @@ def _theorem(change: Change, basis: Basis) -> Certificate:
 def _measured(change: Change) -> Certificate:
     new = hypothesis(change)
     shift, distances = decoupled_shift(change, new)
-    slope = change.mdp.state_metric.seminorm(change.advantage[:, None])
+    advantage_lipschitz = change.mdp.state_metric.seminorm(change.advantage[:, None])
     size = change.config_step.reach.max() * change.scale + change.repriced.max()
     error = step_precision(change) * size
     actions = action_metric(change.mdp, change.config_advantage.shape[1])
-    action_slope = actions.seminorm(change.config_advantage.T, error)
-    details = distances | {"L_advantage": slope, "C": action_slope}
-    penalty = action_slope * distances["D_policy"] + slope * shift
+    action_lipschitz = actions.seminorm(change.config_advantage.T, error)
+    details = distances | {"L_advantage": advantage_lipschitz, "C": action_lipschitz}
+    penalty = action_lipschitz * distances["D_policy"] + advantage_lipschitz * shift
     return _certificate(change, new, penalty, details, "proved")
 
 

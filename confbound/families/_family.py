@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from confbound.model import Config, EpisodeClock, LongRun, Pair, backup, on_support, successors
 from confbound.numerics import FULL, numpy_unless_traced
-from confbound.values import Baseline, Evaluation, baseline_of
+from confbound.values import BaselineValues, Evaluation, baseline_of
 
 # A logit this far below its row's largest stands for probability 0, exactly.
 FLOOR = -40.0
@@ -166,7 +166,9 @@ def _policy_step(side: Tabular, logits: Array, q: Array, size: Array) -> Array:
     return to_logits(policy + gains * jnp.minimum(size, 1) * step).astype(logits.dtype)
 
 
-def _steered_from_traps(logits: Array, allowed: Array, baseline: Baseline) -> tuple[Array, Array]:
+def _steered_from_traps(
+    logits: Array, allowed: Array, baseline: BaselineValues
+) -> tuple[Array, Array]:
     """Logits and action values under which no step leads where the pair may never end.
 
     Such states have no values, and are not visited. So their rows can start afresh, on the actions

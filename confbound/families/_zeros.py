@@ -22,7 +22,7 @@ from jaxtyping import Array, PyTree
 
 from confbound.families._family import Family
 from confbound.lipschitz import Symbol, evaluated, walk
-from confbound.model import Chain, ConfMDP, Pair, classes_of, conform, hangs_on_zeros, reach_of
+from confbound.model import Chain, ConfMDP, Pair, classes_of, conform, depends_on_support, reach_of
 from confbound.numerics import Certificate, frozen, widened
 
 # Successive products are moved in these directions, in turn.
@@ -41,7 +41,7 @@ def with_exact_zeros(
     certificate: Certificate, mdp: ConfMDP, family: Callable[[PyTree], Pair], *points: PyTree
 ) -> Certificate:
     """The certificate, which no longer applies if such a zero matters at any of these params."""
-    if not hangs_on_zeros(mdp) or isinstance(family, Family):
+    if not depends_on_support(mdp) or isinstance(family, Family):
         return certificate
     is_in_doubt = jnp.stack([_hangs_on_rounding(mdp, family, params) for params in points]).any()
     violated = certificate.details.get("violated", {}) | {_CLAIM: is_in_doubt}

@@ -27,7 +27,7 @@ _METRICS: dict[str, tuple[type, tuple[str, ...]]] = {
     "euclidean": (metrics.Euclidean, ("points",)),
     "grid": (metrics.Grid, ("shape", "spacing")),
     "graph": (metrics.Graph, ("n", "edges", "lengths")),
-    "matrix": (metrics.Table, ("distances",)),
+    "matrix": (metrics.DistanceTable, ("distances",)),
 }
 _Part = tuple[str, dict[str, Any]]
 _LABELS = ("state_labels", "action_labels", "config_labels")

@@ -16,11 +16,11 @@ from confbound.metrics._metric import (
 from confbound.metrics._spaces import (
     MAX_TABLE_POINTS as MAX_TABLE_POINTS,
     Discrete as Discrete,
+    DistanceTable as DistanceTable,
     Euclidean as Euclidean,
     Graph as Graph,
     Grid as Grid,
     Line as Line,
-    Table as Table,
 )
 
 __all__ = ["Metric", "discrete", "euclidean", "graph", "grid", "line", "matrix"]

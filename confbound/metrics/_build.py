@@ -17,11 +17,11 @@ from confbound.metrics._metric import Metric
 from confbound.metrics._spaces import (
     MAX_TABLE_POINTS,
     Discrete,
+    DistanceTable,
     Euclidean,
     Graph,
     Grid,
     Line,
-    Table,
     refuse_large_table,
 )
 from confbound.numerics import (
@@ -172,7 +172,7 @@ def graph(
         else:
             distances = jnp.asarray(_dijkstra(n, known_edges, known_lengths), float)
         valid &= jnp.isfinite(distances).all()
-        table = Table(valid, None, jnp.where(valid, distances, 1 - jnp.eye(n)), n)
+        table = DistanceTable(valid, None, jnp.where(valid, distances, 1 - jnp.eye(n)), n)
     return Graph(valid, _iterations(iterations), n, edges, lengths, table)
 
 
@@ -206,7 +206,7 @@ def matrix(distances: ArrayLike | Sequence[Any], *, iterations: int | None = Non
     valid = ~jnp.stack(list(faults.values())).any()
     distances = jnp.where(valid, distances, 1 - jnp.eye(n, dtype=distances.dtype))
     symmetric = jnp.maximum(distances, distances.T)
-    return Table(valid, _iterations(iterations), symmetric, 8 * _TRIANGLE_EPSILONS)
+    return DistanceTable(valid, _iterations(iterations), symmetric, 8 * _TRIANGLE_EPSILONS)
 
 
 @jax.jit

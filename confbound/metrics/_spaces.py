@@ -131,10 +131,10 @@ class _General(Metric):
 
     def restrict(self, points: Int[Array, " k"]) -> Metric:
         table = self.distance(points[:, None], points)
-        return Table(self.valid, self.iterations, table, self.roundings(table.dtype))
+        return DistanceTable(self.valid, self.iterations, table, self.roundings(table.dtype))
 
 
-class Table(_General):
+class DistanceTable(_General):
     """Distances that are looked up. `inexact` counts roundings in the table's own dtype."""
 
     distances: Float[Array, "n n"]
@@ -199,7 +199,7 @@ class Graph(_General):
     n: int = eqx.field(static=True)
     edges: Int[Array, "edges 2"]
     lengths: Float[Array, " edges"]
-    table: Table | None
+    table: DistanceTable | None
 
     @property
     def size(self) -> int:

@@ -28,7 +28,7 @@ from confbound.model._horizon import (
     Discounting as Discounting,
     EpisodeClock as EpisodeClock,
     LongRun as LongRun,
-    Outlook as Outlook,
+    LongRunGuess as LongRunGuess,
     Reach as Reach,
     check_ends as check_ends,
     reach_of as reach_of,
@@ -36,7 +36,8 @@ from confbound.model._horizon import (
 from confbound.model._mdp import (
     ConfMDP as ConfMDP,
     action_metric as action_metric,
-    hangs_on_zeros as hangs_on_zeros,
+    criterion as criterion,
+    depends_on_support as depends_on_support,
     live_states as live_states,
     mdp_is_valid as mdp_is_valid,
     metrics_are_valid as metrics_are_valid,

@@ -246,7 +246,7 @@ class EpisodeClock(Clock):
         return self.where_visited(jnp.maximum(finite_or_zero(guess), 0))
 
 
-class Outlook(NamedTuple):
+class LongRunGuess(NamedTuple):
     """A chain's closed classes, and guesses at how it comes to them.
 
     Attributes:
@@ -273,11 +273,11 @@ class LongRun(Clock):
         doubt: How far that mean can be from it. Without a clock for the episode, infinite.
     """
 
-    outlook: Outlook
+    outlook: LongRunGuess
     level: Float[Array, ""]
     doubt: Float[Array, ""]
 
-    def __init__(self, mdp: ConfMDP, chain: Chain, outlook: Outlook) -> None:
+    def __init__(self, mdp: ConfMDP, chain: Chain, outlook: LongRunGuess) -> None:
         classes = outlook.classes
         self.outlook = outlook._replace(gains=finite_or_zero(outlook.gains)[classes.root])
         self.steps = self.later = self.longest = jnp.ones_like(mdp.discount)

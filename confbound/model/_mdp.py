@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.dtypes import canonicalize_dtype
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
@@ -22,6 +23,7 @@ from confbound.numerics import (
     float_dtype,
     is_traced,
     locate,
+    narrowing,
     normalise,
     refuse_narrowing,
     same_objects,
@@ -34,10 +36,19 @@ AXES = ("state", "action", "next state")
 
 
 class StorageError(NamedTuple):
-    """The most that a reward, and that the discount, has moved on being stored as float32."""
+    """How far a problem's numbers have moved on being stored as float32.
+
+    Attributes:
+        reward: The largest measured error in a reward.
+        discount: The measured error in the discount.
+        unmeasured: The relative error of the other numbers, such as the start and the tables of a
+            reward function. It is positive if the problem was built outside 64-bit mode, and it
+            still counts if the problem is later widened to float64.
+    """
 
     reward: Float[Array, ""]
     discount: Float[Array, ""]
+    unmeasured: Float[Array, ""]
 
 
 class ConfMDP(eqx.Module):
@@ -151,7 +162,8 @@ def _measured_error(given: tuple[Any, Any], stored: tuple[Any, Array]) -> Storag
     rewards = (0.0, as_array("reward", 0.0, stored[1].dtype))
     if not callable(given[0]):
         rewards = given[0], stored[0]
-    return StorageError(storage_error(*rewards), storage_error(given[1], stored[1]))
+    unmeasured = as_array("error", narrowing(canonicalize_dtype(float)), stored[1].dtype)
+    return StorageError(storage_error(*rewards), storage_error(given[1], stored[1]), unmeasured)
 
 
 def _stored(reward: Any, discount: Any, initial: Any, dtype: np.dtype) -> tuple[Any, Array, Array]:
@@ -259,9 +271,20 @@ def _is_discount(mdp: ConfMDP, discount: Any) -> Any:
     return (discount >= 0) & (discount < 1 if mdp.terminal is None else discount <= 1)
 
 
-def hangs_on_zeros(mdp: ConfMDP) -> bool:
-    """Whether the least positive probability can decide the return, by leading into a trap."""
-    return mdp.average or mdp.terminal is not None
+def criterion(mdp: ConfMDP) -> Literal["discounted", "episodic", "average"]:
+    """Names the kind of return. A problem with terminal states is episodic at any discount."""
+    if mdp.average:
+        return "average"
+    return "discounted" if mdp.terminal is None else "episodic"
+
+
+def depends_on_support(mdp: ConfMDP) -> bool:
+    """Returns whether any positive probability, however small, can decide the return.
+
+    That is so unless the problem is purely discounted, since the least leak into a trap changes
+    the average reward, or keeps an episode from ending.
+    """
+    return criterion(mdp) != "discounted"
 
 
 def live_states(mdp: ConfMDP) -> Bool[Array, " S"]:

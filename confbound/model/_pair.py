@@ -30,7 +30,7 @@ from confbound.model._mdp import (
     check_finite_rewards,
     check_mdp,
     check_shapes,
-    hangs_on_zeros,
+    depends_on_support,
     live_states,
     mdp_is_valid,
     widest_dtype,
@@ -88,7 +88,7 @@ def as_arrays(pair: Pair, name: str, mdp: ConfMDP | None = None) -> Pair:
     if not isinstance(pair, Pair):
         raise ValueError(f"{name} must be a Pair(policy, config), not {type(pair).__name__}.")
     terminal: Any = None if mdp is None else mdp.terminal
-    store = as_weights if mdp is not None and hangs_on_zeros(mdp) else as_array
+    store = as_weights if mdp is not None and depends_on_support(mdp) else as_array
     config = _config_arrays(pair.config, f"{name}.config", store)
     policy = store(f"{name}.policy", pair.policy)
     if _holds_actions(policy, weights(config).shape):
@@ -167,7 +167,7 @@ def conform(mdp: ConfMDP, pair: Pair, name: str = "pair") -> tuple[ConfMDP, Pair
 
     def cast(rows: Array) -> Array:
         wide = rows.astype(dtype)
-        may_vanish = hangs_on_zeros(mdp) and rows.dtype != dtype
+        may_vanish = depends_on_support(mdp) and rows.dtype != dtype
         return with_support_of(rows, wide) if may_vanish else wide
 
     with jax.ensure_compile_time_eval():
@@ -178,7 +178,7 @@ def conform(mdp: ConfMDP, pair: Pair, name: str = "pair") -> tuple[ConfMDP, Pair
 def as_rows(mdp: ConfMDP, given: Array) -> Array:
     """Normalised. In the long run it matters which of the weights are positive, however small."""
     rows = normalise(given)
-    return with_support_of(given, rows) if hangs_on_zeros(mdp) else rows
+    return with_support_of(given, rows) if depends_on_support(mdp) else rows
 
 
 def absorbing(mdp: ConfMDP, pair: Pair) -> Pair:

@@ -7,9 +7,9 @@ import numpy as np
 from jaxtyping import PyTree
 
 from confbound.model import Pair
-from confbound.optimize._judge import Iterate, Judge
-from confbound.optimize._limits import Limits, Policy, States
-from confbound.optimize._tables import ByState, TablesOf, Values
+from confbound.optimize._judge import Iterate, ModelJudge
+from confbound.optimize._limits import Policy, PolicyLimits, States
+from confbound.optimize._tables import ByState, PolicyValues, TablesOf
 from confbound.search import Proposer
 from confbound.values import Evaluation, evaluate_quietly, shares_config
 
@@ -30,7 +30,7 @@ def gain_by_state(start: Evaluation, end: Evaluation) -> ByState | None:
     """
     if not shares_config(start, end.pair):
         start = evaluate_quietly(end.mdp, Pair(start.pair.policy, end.pair.config))
-    old, new = Values.of(start), Values.of(end)
+    old, new = PolicyValues.of(start), PolicyValues.of(end)
     forwards = new.visits * old.advantage_of(new.policy)
     backwards = -old.visits * new.advantage_of(old.policy)
     is_visited = old.visits + new.visits > 0
@@ -39,7 +39,11 @@ def gain_by_state(start: Evaluation, end: Evaluation) -> ByState | None:
 
 
 def tidying(
-    propose: Proposer, judge: Judge, limits: Limits, tables_of: TablesOf, tolerance: float
+    propose: Proposer,
+    judge: ModelJudge,
+    limits: PolicyLimits,
+    tables_of: TablesOf,
+    tolerance: float,
 ) -> Proposer:
     """Puts before each candidate the same with its idle states put back.
 
@@ -78,7 +82,7 @@ def tidying(
     return candidates
 
 
-def _idle_states(values: list[Values], old: Policy, budgets: np.ndarray) -> States:
+def _idle_states(values: list[PolicyValues], old: Policy, budgets: np.ndarray) -> States:
     """As many changed states as together hold no more of any reward than its budget."""
     budgets = np.maximum(budgets, np.finfo(np.float32).tiny)
     shares = (np.array([_stakes(each, old) for each in values]) / budgets[:, None]).max(0)
@@ -89,7 +93,7 @@ def _idle_states(values: list[Values], old: Policy, budgets: np.ndarray) -> Stat
     return idle
 
 
-def _stakes(values: Values, old: Policy) -> ByState:
+def _stakes(values: PolicyValues, old: Policy) -> ByState:
     """To first order, how far the return moves if one state goes back. Ties count as 0."""
     gaps = np.abs(values.advantage_of(old))
     return np.where(gaps <= values.noise / 4, 0, gaps * values.visits)

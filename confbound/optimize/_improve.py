@@ -15,7 +15,7 @@ from confbound.model import ConfMDP
 from confbound.numerics import Certificate, Compliance, complying, refuse_wrapping, select
 from confbound.optimize._climbing import Climber
 from confbound.optimize._idle_changes import gain_by_state, tidying
-from confbound.optimize._judge import FamilyFunction, Iterate, Judge, net_certificate
+from confbound.optimize._judge import FamilyFunction, Iterate, ModelJudge, net_certificate
 from confbound.optimize._limits import limits_of
 from confbound.optimize._planner import Planner
 from confbound.optimize._policy_gap import policy_gap
@@ -166,7 +166,7 @@ def improve(
     ascent = Ascent(optimizer, steps, trainable, project)
     params, start, requirements = _checked(mdp, family, params, ascent, cost, constraints)
     limits = limits_of(start, family, params, ascent, deterministic, max_changes)
-    judge = Judge(start, family, params, as_bound(bound), requirements, limits)
+    judge = ModelJudge(start, family, params, as_bound(bound), requirements, limits)
     returns = []
     margins = []
 
@@ -212,7 +212,7 @@ def _checked(
     return params, start, requirements
 
 
-def _proposers(judge: Judge, ascent: Ascent, tolerance: float) -> list[Proposer]:
+def _proposers(judge: ModelJudge, ascent: Ascent, tolerance: float) -> list[Proposer]:
     """The quickest come first."""
     start, limits = judge.start, judge.limits
 
@@ -253,7 +253,7 @@ def _proposers(judge: Judge, ascent: Ascent, tolerance: float) -> list[Proposer]
     return proposers
 
 
-def _reason(run: Run, judge: Judge) -> Reason:
+def _reason(run: Run, judge: ModelJudge) -> Reason:
     """Why the run stopped, in more detail than the search knows."""
     if run.reason != "converged":
         return run.reason

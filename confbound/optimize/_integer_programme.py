@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from confbound.optimize._limits import Limits, Policy, randomised
+from confbound.optimize._limits import Policy, PolicyLimits, randomised
 from confbound.optimize._programme import Levels
-from confbound.optimize._tables import Run, Tables
+from confbound.optimize._tables import EvaluatedPolicy, Tables
 
 # A limit on nodes, unlike one on time, gives the same answer on every run.
 _SOLVER_OPTIONS = {"node_limit": 500, "mip_rel_gap": 1e-3}
@@ -44,7 +44,12 @@ class _Relaxation(NamedTuple):
 
 
 def best_rows(
-    tables: Tables, base: Run, ideal: Policy, pool: Pool, limits: Limits, levels: Levels
+    tables: Tables,
+    base: EvaluatedPolicy,
+    ideal: Policy,
+    pool: Pool,
+    limits: PolicyLimits,
+    levels: Levels,
 ) -> Policy | None:
     """None if HiGHS finds no policy that meets the levels, and is as good as a base that does.
 
@@ -69,7 +74,7 @@ def best_rows(
 
 
 def _options(
-    pool: Pool, base: Policy, ideal: Policy, limits: Limits, risky: np.ndarray
+    pool: Pool, base: Policy, ideal: Policy, limits: PolicyLimits, risky: np.ndarray
 ) -> tuple[Int[np.ndarray, " options"], Float[np.ndarray, "options A"]]:
     """The rows that each state may take, with the position of that state in the pool."""
     options = []
@@ -82,7 +87,12 @@ def _options(
 
 
 def _relaxation(
-    tables: Tables, base: Run, pool: Pool, owner: np.ndarray, rows: np.ndarray, levels: Levels
+    tables: Tables,
+    base: EvaluatedPolicy,
+    pool: Pool,
+    owner: np.ndarray,
+    rows: np.ndarray,
+    levels: Levels,
 ) -> _Relaxation:
     state = pool[owner]
 

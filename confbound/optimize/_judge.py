@@ -11,16 +11,16 @@ from jaxtyping import Array, Float, PyTree
 from confbound.bounds import Bound
 from confbound.model import Pair, check_pair
 from confbound.numerics import Certificate, checked_certificate, snapshot, widened
-from confbound.optimize._limits import Limits, Policy
+from confbound.optimize._limits import Policy, PolicyLimits
 from confbound.optimize._requirements import Requirements
 from confbound.search import Verdict
 from confbound.values import (
     Evaluation,
     baseline_of,
     evaluate_quietly,
-    foreseeing,
     recompilation_error,
     reconfigured,
+    with_solved_candidate,
 )
 
 FamilyFunction = Callable[[PyTree], Pair]
@@ -53,7 +53,7 @@ class Iterate(NamedTuple):
         return _NOISE_EPSILONS * float(np.finfo(self.evaluation.v.dtype).eps) * size
 
 
-class Judge:
+class ModelJudge:
     """Holds candidates to the bound, the constraints and the limits.
 
     Attributes:
@@ -68,7 +68,7 @@ class Judge:
         params: PyTree,
         bound: Bound,
         requirements: Requirements,
-        limits: Limits | None,
+        limits: PolicyLimits | None,
     ) -> None:
         self.family = family
         self.bound = bound
@@ -93,7 +93,7 @@ class Judge:
         after = evaluate_quietly(before.mdp, self.family(params), like=before)
         after = reconfigured(after, self.start.evaluation.pair.config)
         reached = self._iterate(params, after)
-        gross = self.bound(foreseeing(before, after), after.pair)
+        gross = self.bound(with_solved_candidate(before, after), after.pair)
         certificate, lower = net_certificate(
             self.requirements, gross, before, current.cost, reached.cost
         )

@@ -16,7 +16,7 @@ States = Bool[np.ndarray, " S"]
 
 
 @dataclass(frozen=True)
-class Limits:
+class PolicyLimits:
     """What a policy of a built-in family may be.
 
     Attributes:
@@ -71,7 +71,7 @@ def limits_of(
     ascent: Ascent,
     deterministic: bool,
     max_changes: int | None,
-) -> Limits | None:
+) -> PolicyLimits | None:
     """None for a family of the user's own, whose policy cannot be set state by state."""
     if not isinstance(deterministic, bool | np.bool):
         raise ValueError(f"deterministic must be True or False, not {deterministic!r}.")
@@ -93,7 +93,7 @@ def limits_of(
     resolution = 16 * float(np.finfo(start.v.dtype).eps)
     if deterministic:
         ceiling = _whole_actions(ceiling, live)
-    limits = Limits(
+    limits = PolicyLimits(
         policy, ceiling, live, bool(deterministic), max_changes, resolution, "config" in trained
     )
     if max_changes is not None and (needed := (limits.must_change & live).sum()) > max_changes:

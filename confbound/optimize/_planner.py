@@ -11,11 +11,11 @@ from jaxtyping import Float, PyTree
 
 from confbound.families import Family, Mixture, Tabular, softmax, to_logits
 from confbound.model import successors
-from confbound.optimize._judge import Iterate, Judge
-from confbound.optimize._limits import Limits, Policy
+from confbound.optimize._judge import Iterate, ModelJudge
+from confbound.optimize._limits import Policy, PolicyLimits
 from confbound.optimize._programme import Levels, Plan, best_plan, blend
 from confbound.optimize._selection import within_limits
-from confbound.optimize._tables import Run, Tables, TablesOf, Values
+from confbound.optimize._tables import EvaluatedPolicy, PolicyValues, Tables, TablesOf
 from confbound.search import Ascent, search_sizes
 
 # The distributions that one side's logits stand for.
@@ -33,7 +33,7 @@ _INSIDE = 1e-4
 _FAINT_VISITS = 1e-12
 
 
-class _Trial(NamedTuple):
+class _PlannedConfig(NamedTuple):
     """A configuration with its plan. The policy in `params` is not yet the plan's.
 
     Attributes:
@@ -49,7 +49,9 @@ class _Trial(NamedTuple):
 class Planner:
     """Proposes the best pair that it can find, and then a shorter step for a weak bound."""
 
-    def __init__(self, judge: Judge, limits: Limits, ascent: Ascent, tables: TablesOf) -> None:
+    def __init__(
+        self, judge: ModelJudge, limits: PolicyLimits, ascent: Ascent, tables: TablesOf
+    ) -> None:
         assert isinstance(judge.family, Family)
         self._judge = judge
         self._family = judge.family
@@ -58,7 +60,7 @@ class Planner:
         self._tables = tables
         at_least = np.array(judge.requirements.levels, float)
         self._levels = Levels(at_least, _RELATIVE_SLACK * np.abs(at_least))
-        self._best: _Trial | None = None
+        self._best: _PlannedConfig | None = None
 
     @property
     def is_worthwhile(self) -> bool:
@@ -82,7 +84,7 @@ class Planner:
         elif self._judge.trusts_model and self._is_exhaustive() and not run.is_blocked:
             yield None
 
-    def _clear_of_rounding(self, current: Iterate) -> _Trial | None:
+    def _clear_of_rounding(self, current: Iterate) -> _PlannedConfig | None:
         """The best trial. If rounding costs it a constraint, it is planned again."""
         if not len(self._levels.aim):
             return self._best_trial(current)
@@ -98,7 +100,7 @@ class Planner:
                 break
         return best
 
-    def _widen_slack(self, run: Run, margins: np.ndarray) -> bool:
+    def _widen_slack(self, run: EvaluatedPolicy, margins: np.ndarray) -> bool:
         """Makes it twice what these margins fall short of the run's. Says whether it had to."""
         errors = np.nan_to_num(run.returns[1:] - self._levels.at_least - margins, posinf=0)
         too_narrow = self._levels.slack < 2 * errors
@@ -113,7 +115,7 @@ class Planner:
         is_smooth = isinstance(self._family.config, Mixture) and not len(self._levels.aim)
         return self._ascent.project is None and not is_priced and (one_line or is_smooth)
 
-    def _best_trial(self, current: Iterate) -> _Trial | None:
+    def _best_trial(self, current: Iterate) -> _PlannedConfig | None:
         ceiling = self._limits.ceiling
         if (here := self._planned(current.params, ceiling, [current.policy])) is None:
             return None
@@ -133,17 +135,21 @@ class Planner:
                 trials.append(self._with_better_config(limited, ceiling=run.policy))
         return max(trials, key=lambda trial: trial.merit, default=None)
 
-    def _planned(self, params: PyTree, ceiling: Policy, seeds: list[Policy]) -> _Trial | None:
+    def _planned(
+        self, params: PyTree, ceiling: Policy, seeds: list[Policy]
+    ) -> _PlannedConfig | None:
         tables = self._tables(params)
         plan = best_plan(tables, ceiling, self._levels, seeds)
         return None if plan is None else self._trial(params, tables, plan)
 
-    def _trial(self, params: PyTree, tables: Tables, plan: Plan) -> _Trial:
+    def _trial(self, params: PyTree, tables: Tables, plan: Plan) -> _PlannedConfig:
         feasibility, gross = self._levels.merit(plan.run)
         net = gross - float(self._judge.requirements.cost(params))
-        return _Trial(params, tables, plan, (feasibility if np.isfinite(net) else -np.inf, net))
+        return _PlannedConfig(
+            params, tables, plan, (feasibility if np.isfinite(net) else -np.inf, net)
+        )
 
-    def _with_better_config(self, origin: _Trial, ceiling: Policy) -> _Trial:
+    def _with_better_config(self, origin: _PlannedConfig, ceiling: Policy) -> _PlannedConfig:
         """Plans anew at each trial: at a constraint, neither side can move without the other."""
         if not self._limits.moves_config:
             return origin
@@ -154,13 +160,13 @@ class Planner:
             # With a policy to suit it, a configuration may be the best even if the slope is down.
             targets += list(np.eye(len(shares)))
 
-        def attempt(target: Shares, size: float, near: _Trial) -> _Trial | None:
+        def attempt(target: Shares, size: float, near: _PlannedConfig) -> _PlannedConfig | None:
             params = self._with_config(origin.params, (1 - size) * shares + size * target)
             return self._planned(params, ceiling, near.plan.parts)
 
         return _best_on_lines(attempt, origin, shares, targets)
 
-    def _config_slopes(self, trial: _Trial) -> Shares:
+    def _config_slopes(self, trial: _PlannedConfig) -> Shares:
         """Those of the plan's net return, which by the envelope theorem are the Lagrangian's."""
         tables, (run, prices, _) = trial.tables, trial.plan
         values = np.nan_to_num(tables.priced(run.policy, prices).v, neginf=0)
@@ -187,9 +193,9 @@ class Planner:
         slopes = jax.grad(cost)(jnp.asarray(np.log(inside), params[side].dtype))
         return np.nan_to_num(np.asarray(slopes, float)) / inside
 
-    def _shorter_step(self, current: Iterate, target: PyTree, run: Run) -> PyTree:
+    def _shorter_step(self, current: Iterate, target: PyTree, run: EvaluatedPolicy) -> PyTree:
         """A weak bound certifies only part of the way. Stops once shorter steps certify less."""
-        here = Values.of(current.evaluation)
+        here = PolicyValues.of(current.evaluation)
         gains = here.visits * here.advantage_of(run.policy)
         order = np.argsort(-gains)
 
@@ -240,11 +246,11 @@ class Planner:
 
 
 def _best_on_lines(
-    attempt: Callable[[Shares, float, _Trial], _Trial | None],
-    origin: _Trial,
+    attempt: Callable[[Shares, float, _PlannedConfig], _PlannedConfig | None],
+    origin: _PlannedConfig,
     shares: Shares,
     targets: list[Shares],
-) -> _Trial:
+) -> _PlannedConfig:
     """The best of a grid on the lines to the targets, refined on its line, or else on the first."""
     distinct = []
     for target in targets:
@@ -253,7 +259,7 @@ def _best_on_lines(
     if not distinct:
         return origin
 
-    def is_better(trial: _Trial | None, best: _Trial | None) -> bool:
+    def is_better(trial: _PlannedConfig | None, best: _PlannedConfig | None) -> bool:
         return bool(trial and best and trial.merit > best.merit)
 
     best, line, place = origin, distinct[0], 0.0

@@ -89,7 +89,7 @@ def _greedy_gap(current: Evaluation, allowed: Any, loops: tuple[Any, Any] | None
         gains = baseline.q - total(baseline.chain.policy * baseline.q)[:, None]
         best = jnp.where(allowed, gains + gain_error(baseline), 0).max(-1).clip(0)
         gap = range_bound(baseline.clock, initial, 0 * best, best).upper
-        return gap * baseline.storage.stretch(baseline.clock.longest)
+        return gap * baseline.storage.length_factor(baseline.clock.longest)
     assert isinstance(baseline.clock, EpisodeClock)
     group, idle = loops
 
@@ -114,7 +114,7 @@ def _greedy_gap(current: Evaluation, allowed: Any, loops: tuple[Any, Any] | None
     most = clock.rates(best).upper * clock.remaining.max()
     holds = current.valid & clock.valid & (contenders | (gains + 2 * most <= 0)).all()
     gap = range_bound(clock, initial, values - baseline.critic.values, best).upper
-    gap += most * (baseline.storage.stretch(clock.longest) - 1)
+    gap += most * (baseline.storage.length_factor(clock.longest) - 1)
     return jnp.where(holds, gap + current.error_bound, jnp.inf)
 
 

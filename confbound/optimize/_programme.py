@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float
 
 from confbound.optimize._limits import Policy
-from confbound.optimize._tables import ByReward, Run, Tables, exceeds
+from confbound.optimize._tables import ByReward, EvaluatedPolicy, Tables, exceeds
 
 _MAX_COLUMNS = 200
 # A policy that adds less than this share of the spread in returns is not worth a column.
@@ -29,10 +29,10 @@ class Levels(NamedTuple):
     def aim(self) -> Float[np.ndarray, " constraints"]:
         return self.at_least + self.slack
 
-    def shortfall(self, run: Run) -> float:
+    def shortfall(self, run: EvaluatedPolicy) -> float:
         return float(np.maximum(self.aim - self.slack / 4 - run.returns[1:], 0).sum())
 
-    def merit(self, run: Run) -> tuple[float, float]:
+    def merit(self, run: EvaluatedPolicy) -> tuple[float, float]:
         """Meeting the levels comes first, and the return second."""
         return -self.shortfall(run), run.returns[0]
 
@@ -40,7 +40,7 @@ class Levels(NamedTuple):
 class Plan(NamedTuple):
     """A run, the prices at which it is best, and the policies that it blends."""
 
-    run: Run
+    run: EvaluatedPolicy
     prices: ByReward
     parts: list[Policy]
 
@@ -78,7 +78,9 @@ def best_plan(
     return Plan(blend(runs, shares, elsewhere.policy), prices, parts)
 
 
-def blend(runs: Sequence[Run], shares: Sequence[float] | np.ndarray, elsewhere: Policy) -> Run:
+def blend(
+    runs: Sequence[EvaluatedPolicy], shares: Sequence[float] | np.ndarray, elsewhere: Policy
+) -> EvaluatedPolicy:
     """The run whose visits and returns are the weighted mean of theirs.
 
     Args:
@@ -89,7 +91,7 @@ def blend(runs: Sequence[Run], shares: Sequence[float] | np.ndarray, elsewhere: 
     visits = flow.sum(-1, keepdims=True)
     policy = np.divide(flow, visits, out=elsewhere.copy(), where=visits > 0)
     returns = np.sum([share * run.returns for share, run in weighted], axis=0)
-    return Run(policy, visits[:, 0], returns)
+    return EvaluatedPolicy(policy, visits[:, 0], returns)
 
 
 def _best_blend(

@@ -3,9 +3,9 @@
 import numpy as np
 
 from confbound.optimize._integer_programme import best_rows
-from confbound.optimize._limits import Limits, Policy, States, randomised
+from confbound.optimize._limits import Policy, PolicyLimits, States, randomised
 from confbound.optimize._programme import Levels, Plan, best_plan
-from confbound.optimize._tables import ByState, Run, Tables
+from confbound.optimize._tables import ByState, EvaluatedPolicy, Tables
 
 # The integer programme chooses among this many states.
 _POOL = 32
@@ -14,8 +14,8 @@ _SMALL_LOSS = 1e-3
 
 
 def within_limits(
-    tables: Tables, free: Plan, limits: Limits, levels: Levels, current: Policy
-) -> Run | None:
+    tables: Tables, free: Plan, limits: PolicyLimits, levels: Levels, current: Policy
+) -> EvaluatedPolicy | None:
     """The best run that was found within the limits. It may fall short of the levels.
 
     Args:
@@ -39,7 +39,9 @@ def within_limits(
     return best
 
 
-def _with_fewer_changes(tables: Tables, plan: Plan, limits: Limits, levels: Levels) -> Plan | None:
+def _with_fewer_changes(
+    tables: Tables, plan: Plan, limits: PolicyLimits, levels: Levels
+) -> Plan | None:
     """Gives up the lesser half of the changes and plans again, until few enough are left."""
     while limits.max_changes is not None:
         changed = limits.changed(plan.run.policy) | limits.must_change & limits.live
@@ -57,14 +59,14 @@ def _with_fewer_changes(tables: Tables, plan: Plan, limits: Limits, levels: Leve
 
 
 def _changing_only(
-    states: States, tables: Tables, policy: Policy, limits: Limits, levels: Levels
+    states: States, tables: Tables, policy: Policy, limits: PolicyLimits, levels: Levels
 ) -> Plan | None:
     free = (states | ~limits.live)[:, None]
     seeds = np.where(free, policy, limits.start), limits.start
     return best_plan(tables, np.where(free, limits.ceiling, limits.start), levels, seeds)
 
 
-def _stakes(tables: Tables, plan: Plan, limits: Limits) -> ByState:
+def _stakes(tables: Tables, plan: Plan, limits: PolicyLimits) -> ByState:
     """To first order, what the plan would lose without each change.
 
     A change that trades the return for a constraint is a tie at the plan's prices, and may be
@@ -75,7 +77,9 @@ def _stakes(tables: Tables, plan: Plan, limits: Limits) -> ByState:
     return plan.run.visits * np.abs(gaps).max(0)
 
 
-def _rearranged(tables: Tables, base: Run, free: Plan, limits: Limits, levels: Levels) -> Run:
+def _rearranged(
+    tables: Tables, base: EvaluatedPolicy, free: Plan, limits: PolicyLimits, levels: Levels
+) -> EvaluatedPolicy:
     """The better of the base, and what the integer programme makes of it."""
     pool = _pool(tables, base, free, limits)
     policy = best_rows(tables, base, free.run.policy, pool, limits, levels) if len(pool) else None
@@ -89,7 +93,7 @@ def _rearranged(tables: Tables, base: Run, free: Plan, limits: Limits, levels: L
     return base if found is None else max(base, found, key=levels.merit)
 
 
-def _pool(tables: Tables, base: Run, free: Plan, limits: Limits) -> np.ndarray:
+def _pool(tables: Tables, base: EvaluatedPolicy, free: Plan, limits: PolicyLimits) -> np.ndarray:
     """The states that come first by any of several signs that their choice matters."""
     values = tables.priced(base.policy, free.prices)
     best = np.where(limits.ceiling > 0, values.q, -np.inf).max(-1)

@@ -44,7 +44,7 @@ _OVER_THE_CEILING = 1e-6
 _SPARE_ITERATIONS = 200
 
 
-class Values(NamedTuple):
+class PolicyValues(NamedTuple):
     """What a policy is worth under one reward.
 
     Attributes:
@@ -65,13 +65,13 @@ class Values(NamedTuple):
     gain: float = 0.0
 
     @staticmethod
-    def of(evaluation: Evaluation) -> "Values":
+    def of(evaluation: Evaluation) -> "PolicyValues":
         baseline = baseline_of(evaluation)
         scale, gains, gain = float(baseline.scale), 0.0, 0.0
         if isinstance(baseline.clock, LongRun):
             scale = max(scale, float(np.abs(baseline.q).max()))
             gains, gain = np.asarray(baseline.clock.outlook.gains), float(baseline.critic.offset)
-        return Values(
+        return PolicyValues(
             policy=np.asarray(evaluation.pair.policy, float),
             v=np.where(endangered(evaluation), -np.inf, np.asarray(evaluation.v, float)),
             q=np.asarray(baseline.q, float),
@@ -87,7 +87,7 @@ class Values(NamedTuple):
         return np.einsum("sa,sa->s", policy - self.policy, self.q)
 
 
-class Run(NamedTuple):
+class EvaluatedPolicy(NamedTuple):
     """A policy, its expected visits, and its return under each reward.
 
     It is blocked if the search for it stopped short, at a policy that may never end.
@@ -111,7 +111,7 @@ class Tables:
         self._mdp = mdp
         self._chain = chain
         self._rewarded = mdp, tuple(start.mdp for start in requirements.starts), chain.config
-        self._last: tuple[Values, ByAction] | None = None
+        self._last: tuple[PolicyValues, ByAction] | None = None
         self.config = chain.config
         self.rewards = np.array(_mean_rewards(*self._rewarded), float)
         self.live = live_mask(mdp)
@@ -129,9 +129,9 @@ class Tables:
 
     def remember(self, evaluation: Evaluation) -> None:
         """Spares solving again for a pair that has been evaluated under this configuration."""
-        self._last = Values.of(evaluation), self.rewards[0]
+        self._last = PolicyValues.of(evaluation), self.rewards[0]
 
-    def values(self, policy: Policy, reward: ByAction) -> Values:
+    def values(self, policy: Policy, reward: ByAction) -> PolicyValues:
         last = self._last
         if last and np.array_equal(last[0].policy, policy) and np.array_equal(last[1], reward):
             return last[0]
@@ -165,20 +165,22 @@ class Tables:
             v = v.astype(float) + steps * drift
             visits *= steps / visits.sum()
         v = np.where(stuck, -np.inf, v)
-        self._last = Values(policy, v, q, visits, noise, valid, gains, gain), reward
+        self._last = PolicyValues(policy, v, q, visits, noise, valid, gains, gain), reward
         return self._last[0]
 
-    def priced(self, policy: Policy, prices: ByReward) -> Values:
+    def priced(self, policy: Policy, prices: ByReward) -> PolicyValues:
         """The values under a weighted sum of the rewards."""
         return self.values(policy, np.tensordot(prices, self.rewards, 1))
 
-    def run(self, policy: Policy) -> Run | None:
+    def run(self, policy: Policy) -> EvaluatedPolicy | None:
         """None if the policy may never end, or may take a banned action."""
         if self._without_bans(policy) is None:
             return None
         return self._run(self.values(policy, self.rewards[0]))
 
-    def best_response(self, prices: ByReward, policy: Policy, ceiling: Policy) -> Run | None:
+    def best_response(
+        self, prices: ByReward, policy: Policy, ceiling: Policy
+    ) -> EvaluatedPolicy | None:
         """Policy iteration on the priced reward, from this policy and within the ceilings."""
         if (within := self._without_bans(ceiling)) is None:
             return None
@@ -214,11 +216,11 @@ class Tables:
             return np.zeros(self._banned.shape, bool)
         return np.asarray(_backup(self.config, states.astype(self._mdp.initial.dtype))) > 0
 
-    def doomed(self, values: Values) -> States:
+    def doomed(self, values: PolicyValues) -> States:
         """The states from which the policy may never end, or may break a ban."""
         return np.isneginf(values.v) | self._within_bans(values.policy)[0]
 
-    def risky(self, values: Values) -> Bool[np.ndarray, "S A"]:
+    def risky(self, values: PolicyValues) -> Bool[np.ndarray, "S A"]:
         return self._banned | self.leads_to(self.doomed(values))
 
     def rounded(self, policy: Policy) -> Policy:
@@ -245,11 +247,11 @@ class Tables:
         doomed, safe = self._within_bans(ceiling)
         return None if np.asarray(self._mdp.initial)[doomed].any() else safe
 
-    def _run(self, values: Values, is_blocked: Any = False) -> Run | None:
+    def _run(self, values: PolicyValues, is_blocked: Any = False) -> EvaluatedPolicy | None:
         if not values.valid:
             return None
         returns = np.tensordot(self.rewards, values.visits[:, None] * values.policy)
-        return Run(values.policy, values.visits, returns, bool(is_blocked))
+        return EvaluatedPolicy(values.policy, values.visits, returns, bool(is_blocked))
 
 
 # From the params of a built-in family to the tables of its configuration.

@@ -27,10 +27,17 @@ from confbound.numerics import (
 )
 from confbound.robust._long_run import gains_of
 from confbound.robust._region import has_worlds
-from confbound.robust._rules import MOST_MIXING_STATES, Rule, Values, coupled, mixing_aware, naive
-from confbound.robust._sets import Sets, check_rewards, is_anchored, sets_of
+from confbound.robust._rules import (
+    MOST_MIXING_STATES,
+    GainInequality,
+    ValueRange,
+    coupled,
+    mixing_aware,
+    naive,
+)
+from confbound.robust._sets import AmbiguitySets, check_rewards, is_anchored, sets_of
 from confbound.robust._uncertainty import Uncertainty, check_shapes
-from confbound.robust._worlds import Worlds, lower_solution, visited_states
+from confbound.robust._worlds import RobustChain, lower_solution, visited_states
 from confbound.values import (
     Change,
     Evaluation,
@@ -196,10 +203,10 @@ def _certify(
     if change.mdp.average:
         return _certify_long_run(change, uncertainty, sets, usable, iterations)
     visited = visited_states(change, (change.old, sets.old), (change.new, sets.new))
-    before = Worlds(change, change.old, sets.old, visited, iterations)
-    after = Worlds(change, change.new, sets.new, visited, iterations)
-    old = Values(*before.values())
-    new = Values(*after.values())
+    before = RobustChain(change, change.old, sets.old, visited, iterations)
+    after = RobustChain(change, change.new, sets.new, visited, iterations)
+    old = ValueRange(*before.values())
+    new = ValueRange(*after.values())
 
     rules = [naive(old, new), coupled(change, old, new, sets.kept, before.precision)]
     if len(visited) <= MOST_MIXING_STATES:
@@ -207,7 +214,7 @@ def _certify(
         keeps_errors = (sets.kept | ~taken).all(-1)
         mixing = mixing_aware(before, old)
         source = select(keeps_errors, mixing.source, rules[0].source)
-        rules.append(Rule(source, jnp.where(keeps_errors[:, None], mixing.shares, 0)))
+        rules.append(GainInequality(source, jnp.where(keeps_errors[:, None], mixing.shares, 0)))
     gains = _gains(after, rules)
     lower, negated = total(safe_initial(change.mdp) * gains)
 
@@ -229,7 +236,7 @@ def _certify(
 
 
 def _certify_long_run(
-    change: Change, uncertainty: Uncertainty, sets: Sets, usable: Array, iterations: int
+    change: Change, uncertainty: Uncertainty, sets: AmbiguitySets, usable: Array, iterations: int
 ) -> tuple[Certificate, Bool[Array, ""], Bool[Array, ""]]:
     old = gains_of(change, change.old, sets.old, iterations)
     new = gains_of(change, change.new, sets.new, iterations)
@@ -259,7 +266,7 @@ def _least_return(
         centred, sizes, longest, timed = ends[0], scale, one, True
     else:
         visited = visited_states(change, (change.new, sets.new))
-        after = Worlds(change, change.new, sets.new, visited, iterations)
+        after = RobustChain(change, change.new, sets.new, visited, iterations)
         values = sizes = after.least_values(one)
         centred = total(safe_initial(change.mdp) * values)
         clock = after.ticks(change.new.policy[None])
@@ -275,12 +282,12 @@ def _least_return(
     return jnp.where(applies & jnp.isfinite(least), least, -jnp.inf)
 
 
-def _is_uncovered(change: Change, visited: Array, sets: Sets) -> Bool[Array, ""]:
+def _is_uncovered(change: Change, visited: Array, sets: AmbiguitySets) -> Bool[Array, ""]:
     """Whether the candidate uses a row of which the sets say nothing."""
     return (visited[:, None] & (change.new.policy > 0) & ~sets.covered).any()
 
 
-def _gains(worlds: Worlds, rules: list[Rule]) -> Array:
+def _gains(worlds: RobustChain, rules: list[GainInequality]) -> Array:
     """The ends of D. `worlds` are the candidate's."""
     shares = jnp.stack([rule.shares for rule in rules])
     ticks = worlds.ticks(shares)

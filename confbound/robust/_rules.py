@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from confbound.model import Config, average, backup, dense, on_support
 from confbound.numerics import FULL, Interval, finite_or_zero, growth, total
-from confbound.robust._worlds import Worlds
+from confbound.robust._worlds import RobustChain
 from confbound.values import Change, visits_from
 
 # The mixing-aware rule costs a few products of S×S matrices.
@@ -19,26 +19,26 @@ MOST_MIXING_STATES = 1024
 _ROUNDS = 5
 
 
-class Rule(NamedTuple):
+class GainInequality(NamedTuple):
     source: Float[Array, "2 S"]
     shares: Float[Array, "S A"]
 
 
-class Values(NamedTuple):
+class ValueRange(NamedTuple):
     """The ends of one pair's values, over the worlds."""
 
     v: Float[Array, "2 S"]
     q: Float[Array, "2 S A"]
 
 
-def naive(old: Values, new: Values) -> Rule:
+def naive(old: ValueRange, new: ValueRange) -> GainInequality:
     """Lets the world differ between the pairs."""
-    return Rule(new.v + old.v[::-1], jnp.zeros_like(new.q[0]))
+    return GainInequality(new.v + old.v[::-1], jnp.zeros_like(new.q[0]))
 
 
 def coupled(
-    change: Change, old: Values, new: Values, kept: Bool[Array, "S A"], precision: Array
-) -> Rule:
+    change: Change, old: ValueRange, new: ValueRange, kept: Bool[Array, "S A"], precision: Array
+) -> GainInequality:
     """Where both pairs take the same action on a row that keeps its error, they move together."""
     before, after = change.old.policy, change.new.policy
     added, removed = _parts(change.policy_step.rows)
@@ -56,10 +56,10 @@ def coupled(
     step = change.moved + total(added + removed)
     q_size = jnp.where(before + after > 0, jnp.abs(jnp.stack([old.q, new.q])), 0).max((0, 1, 3))
     size = change.scale + q_size + jnp.abs(deviation).max()
-    return Rule(source - precision * jax.lax.stop_gradient(step * size), common)
+    return GainInequality(source - precision * jax.lax.stop_gradient(step * size), common)
 
 
-def mixing_aware(worlds: Worlds, values: Values) -> Rule:
+def mixing_aware(worlds: RobustChain, values: ValueRange) -> GainInequality:
     """For states whose rows all keep their errors. The error that all states share cancels.
 
     With the critic w, write x = v - w. In any world x = f + γP̂x, where f is the critic's residual
@@ -108,13 +108,13 @@ def mixing_aware(worlds: Worlds, values: Values) -> Rule:
     source = _signed(advantage) + total(added * errors + removed * errors[::-1]) + propagated
     size = change.scale + deviation + jnp.where(added + removed > 0, jnp.abs(errors), 0).max((0, 2))
     rounding = worlds.precision * jax.lax.stop_gradient(2 * change.moved * size + jnp.abs(source))
-    return Rule(source - rounding, change.new.policy)
+    return GainInequality(source - rounding, change.new.policy)
 
 
 class _Transfer:
     """Bounds Gx from the ends of f, as Zf with Z = G(I - γP̂)⁻¹, and pays for an inexact Z."""
 
-    def __init__(self, worlds: Worlds, deviation: Array) -> None:
+    def __init__(self, worlds: RobustChain, deviation: Array) -> None:
         change = worlds.change
         self.discount = change.discount
         self.deviation = deviation

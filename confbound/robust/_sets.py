@@ -13,6 +13,7 @@ from confbound.model import (
     Sparse,
     TransitionReward,
     all_rewards,
+    depends_on_support,
     live_states,
     outcome_rewards,
     reward_sizes,
@@ -34,7 +35,7 @@ from confbound.robust._uncertainty import GUESSED, Uncertainty, is_valid, used_r
 from confbound.values import UNCHANGED_EPSILONS, Change
 
 
-class Sets(NamedTuple):
+class AmbiguitySets(NamedTuple):
     """The world's rows lie in all of their side's sets.
 
     Attributes:
@@ -92,15 +93,15 @@ def _rewards_are_known(mdp: ConfMDP, uncertainty: Uncertainty, actions: int) -> 
     return (jnp.isfinite(_possible_rewards(mdp, actions)).all(-1) | ~used_rows(mdp)).all()
 
 
-def sets_of(change: Change, uncertainty: Uncertainty) -> Sets:
+def sets_of(change: Change, uncertainty: Uncertainty) -> AmbiguitySets:
     old, new = change.old.config, change.new.config
     shape = change.old.policy.shape
     given, uncertainty = uncertainty, cast_floats(uncertainty, change.scale.dtype)
     paid = _rewards_are_known(change.mdp, uncertainty, shape[1])
     valid = change.valid & paid & is_valid(uncertainty)
     uncertainty = jax.tree.map(lambda x: jnp.maximum(finite_or_zero(x), 0), uncertainty)
-    if change.mdp.average:
-        # However little may go somewhere, the long run can lie there.
+    if depends_on_support(change.mdp):
+        # JAX takes a subnormal radius for 0, but the least leak into a trap decides the return.
         uncertainty = jax.tree.map(with_support_of, given, uncertainty)
     step = change.config_step
     same_error = uncertainty.shared | is_rounding(step.rows, step.new, step.rows.dtype)
@@ -121,7 +122,7 @@ def sets_of(change: Change, uncertainty: Uncertainty) -> Sets:
             "form as the current one: both dense, or both Sparse with as many slots."
         )
     kept &= _same_rewards(old, new)
-    return Sets(around(old, weights(old)), around(new, origin), kept, covered, paid, valid)
+    return AmbiguitySets(around(old, weights(old)), around(new, origin), kept, covered, paid, valid)
 
 
 def _around(

@@ -15,6 +15,7 @@ from confbound.model import (
     Chain,
     backup,
     closure,
+    depends_on_support,
     live_states,
     push,
     reward_sizes,
@@ -132,7 +133,7 @@ class _Clock(NamedTuple):
     onward: Interval
 
 
-class Worlds:
+class RobustChain:
     """A pair whose rows are anywhere in their sets. Values are centred, as the critic's are.
 
     Attributes:
@@ -237,7 +238,7 @@ class Worlds:
 def visited_states(change: Change, *sides: tuple[Chain, list[Errors]]) -> Bool[Array, " S"]:
     """Those that are not terminal, and that the pairs can reach by turns in some world."""
     live = live_states(change.mdp)
-    if change.mdp.terminal is None and not change.mdp.average:
+    if not depends_on_support(change.mdp):
         return live
     sides = frozen(sides)
 

@@ -199,7 +199,7 @@ def _space_of(
     return _Space(mdp, pairs, apart, missed, region, distance)
 
 
-class _Outcome(NamedTuple):
+class _Linearisation(NamedTuple):
     """A pair's return, which is NaN if episodes are endless or nearly so, and its derivative.
 
     Attributes:
@@ -214,32 +214,32 @@ class _Outcome(NamedTuple):
 
 
 @eqx.filter_jit
-def _outcomes(before: Evaluation, after: Evaluation) -> _Outcome:
-    def outcome(evaluation: Evaluation) -> _Outcome:
+def _outcomes(before: Evaluation, after: Evaluation) -> _Linearisation:
+    def outcome(evaluation: Evaluation) -> _Linearisation:
         mdp, pair, v = evaluation.mdp, evaluation.pair, evaluation.v
         clock = baseline_of(evaluation).clock
         is_accurate = clock.valid & ((mdp.discount < 1) | (clock.longest < _LONGEST_EPISODE))
         earned = jnp.where(evaluation.valid & is_accurate, evaluation.expected_return, jnp.nan)
         visits = evaluation.expected_steps * evaluation.occupancy[:, None] * pair.policy
         worth = model.rewards(mdp, pair.config) + mdp.discount * v[model.successors(pair.config)]
-        return _Outcome(earned, v, visits * used_rows(mdp), worth)
+        return _Linearisation(earned, v, visits * used_rows(mdp), worth)
 
     return _stacked(outcome(before), outcome(after))
 
 
-class _Trial(NamedTuple):
+class _SearchPoint(NamedTuple):
     point: Sides
-    outcomes: _Outcome
+    outcomes: _Linearisation
     gain: float
 
 
-def _at(space: _Space, point: Sides) -> _Trial:
+def _at(space: _Space, point: Sides) -> _SearchPoint:
     outcomes = _outcomes(*(evaluate_quietly(space.mdp, x) for x in space.pairs_at(point)))
     before, after = outcomes.expected_return.tolist()
-    return _Trial(point, outcomes, after - before)
+    return _SearchPoint(point, outcomes, after - before)
 
 
-def _step(space: _Space, trial: _Trial, sources: int) -> _Trial:
+def _step(space: _Space, trial: _SearchPoint, sources: int) -> _SearchPoint:
     """Halves the step for as long as that helps, or until it first does."""
     move = np.asarray(_downhill(space, trial.point, trial.outcomes, sources))
     best = trial
@@ -253,7 +253,7 @@ def _step(space: _Space, trial: _Trial, sources: int) -> _Trial:
 
 
 @eqx.filter_jit
-def _downhill(space: _Space, point: Sides, outcomes: _Outcome, sources: int) -> Sides:
+def _downhill(space: _Space, point: Sides, outcomes: _Linearisation, sources: int) -> Sides:
     """The move to the lowest point of the gain's tangent plane. Rows that cannot gain stay put."""
     before, after = outcomes.visits[..., None] * outcomes.worth
     apart = space.apart[..., None]
@@ -264,7 +264,9 @@ def _downhill(space: _Space, point: Sides, outcomes: _Outcome, sources: int) -> 
 
 
 @eqx.filter_jit
-def _loss(space: _Space, point: Sides, met: _Outcome, expected: _Outcome) -> Float[Array, "S A"]:
+def _loss(
+    space: _Space, point: Sides, met: _Linearisation, expected: _Linearisation
+) -> Float[Array, "S A"]:
     """The performance difference between the model and a world, row by row."""
     world = space.world(point)
     q = (space.rows * expected.worth).sum(-1)

@@ -13,9 +13,9 @@ from confbound.values._allowance import (
     step_precision as step_precision,
 )
 from confbound.values._baseline import (
-    Baseline as Baseline,
+    BaselineValues as BaselineValues,
+    CentredRewards as CentredRewards,
     Critic as Critic,
-    Payments as Payments,
     gain_error as gain_error,
     mean_reward as mean_reward,
     residual_error as residual_error,
@@ -34,12 +34,16 @@ from confbound.values._evaluation import (
     checked_config as checked_config,
     evaluate as evaluate,
     evaluate_quietly as evaluate_quietly,
-    foreseeing as foreseeing,
     is_reconfigured as is_reconfigured,
     reconfigured as reconfigured,
     shares_config as shares_config,
     solve_candidate as solve_candidate,
     up_to_date as up_to_date,
+    with_solved_candidate as with_solved_candidate,
+)
+from confbound.values._relative_iteration import (
+    DAMPING as DAMPING,
+    relative_value_iteration as relative_value_iteration,
 )
 from confbound.values._solve import (
     Solution as Solution,

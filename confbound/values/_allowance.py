@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from confbound.model import Chain, Clock, ConfMDP, safe_discount, safe_initial
 from confbound.numerics import Certificate, depth, growth, peak, round_up, span, total, widened
-from confbound.values._baseline import Baseline, flushed, residual_error
+from confbound.values._baseline import BaselineValues, flushed, residual_error
 from confbound.values._change import Change
 from confbound.values._storage import Storage
 
@@ -67,7 +67,7 @@ def step_allowance(change: Change, clock: Clock) -> Allowance:
         advantage=advantage_error(change) * length,
         solver=baseline.clock.spread(baseline.residual) * moved_visits,
         critic=2 * residual_error(baseline) * moved_visits,
-        recomputation=_recomputed(change.scale, length),
+        recomputation=_recomputation_error(change.scale, length),
         underflow=flushed(change.scale, length, clock.longest),
     )
 
@@ -82,7 +82,7 @@ def residual_allowance(change: Change, clock: Clock, values: Array, residual: Ar
     return step_allowance(change, clock)._replace(
         residual=backup * largest_value * length,
         sums=sums * (largest_value + largest_residual * length),
-        storage=_stored(change, clock, largest_value, residual, backup * largest_value),
+        storage=_storage_error(change, clock, largest_value, residual, backup * largest_value),
     )
 
 
@@ -97,11 +97,11 @@ def paper_allowance(change: Change, penalty: Array, *, decoupled: bool) -> Allow
         occupancy=occupancy_error(change) * spread * clock.steps,
         split=2 * step.advantage * decoupled,
         penalty=penalty_error(change, penalty),
-        storage=_stored(change, clock, 0.0, change.advantage, 0.0),
+        storage=_storage_error(change, clock, 0.0, change.advantage, 0.0),
     )
 
 
-def long_run_allowance(old: Baseline, new: Baseline) -> Allowance:
+def long_run_allowance(old: BaselineValues, new: BaselineValues) -> Allowance:
     """For the difference of two gains, each of which is bracketed by its own residual."""
     scale = old.scale + new.scale
     none, one = jnp.zeros_like(scale), jnp.ones_like(scale)
@@ -109,7 +109,7 @@ def long_run_allowance(old: Baseline, new: Baseline) -> Allowance:
         advantage=none,
         solver=none,
         critic=residual_error(old),
-        recomputation=_recomputed(new.scale, one),
+        recomputation=_recomputation_error(new.scale, one),
         underflow=flushed(scale, one, one),
         residual=residual_error(new),
         sums=growth(16, scale.dtype) * scale,
@@ -132,7 +132,7 @@ def robust_allowance(change: Change, gains: Array, scale: Array, longest: Array)
         advantage=none,
         solver=none,
         critic=none,
-        recomputation=_recomputed(scale, steps),
+        recomputation=_recomputation_error(scale, steps),
         underflow=flushed(scale, steps, steps),
         sums=sums * total(safe_initial(change.mdp) * jnp.abs(gains)).max(),
         storage=(old.per_step(scale) + new.per_step(scale)) * new.steps(longest, longest),
@@ -178,7 +178,7 @@ def occupancy_error(change: Change) -> Float[Array, ""]:
     return jax.lax.stop_gradient(flow_residual(change.mdp, change.old, change.visits).surplus)
 
 
-def recompilation_error(baseline: Baseline, certificate: Certificate | None = None) -> Array:
+def recompilation_error(baseline: BaselineValues, certificate: Certificate | None = None) -> Array:
     """How far J can move when a family is compiled anew, and rounds its pair differently.
 
     Args:
@@ -211,7 +211,7 @@ def flow_residual(mdp: ConfMDP, chain: Chain, visits: Float[Array, " S"]) -> Flo
     return Flow(residual, jax.lax.stop_gradient(error))
 
 
-def _recomputed(scale: Array, length: Array) -> Float[Array, ""]:
+def _recomputation_error(scale: Array, length: Array) -> Float[Array, ""]:
     return growth(4, scale.dtype) * scale * length
 
 
@@ -227,7 +227,7 @@ def _candidate_storage(change: Change) -> Storage:
     return Storage.of(change.mdp, change.new.config, change.baseline.critic.offset, change.scale)
 
 
-def _stored(
+def _storage_error(
     change: Change, clock: Clock, values: Array | float, residual: Array, rounding: Array | float
 ) -> Float[Array, ""]:
     """How far the gain under the numbers that were given is from that in the stored model.

@@ -31,7 +31,7 @@ def mean_reward(config: Config, rewards: Float[Array, "S #A #K"]) -> Float[Array
     return gains + losses
 
 
-class Payments(NamedTuple):
+class CentredRewards(NamedTuple):
     """What a normalised configuration pays, less an offset.
 
     Attributes:
@@ -44,14 +44,16 @@ class Payments(NamedTuple):
     size: Float[Array, ""]
 
     @staticmethod
-    def of(mdp: ConfMDP, config: Config, offset: Array) -> "Payments":
+    def of(mdp: ConfMDP, config: Config, offset: Array) -> "CentredRewards":
         sizes = reward_sizes(mdp, config, offset)
         if sizes.shape[-1] > 1:
             sizes = jnp.where(weights(config) > 0, sizes, 0)
         if mdp.available is not None:
             sizes = jnp.where(mdp.available[..., None], sizes, 0)
         mean = mean_reward(config, rewards(mdp, config, offset))
-        return Payments(offset, jnp.broadcast_to(mean, weights(config).shape[:2]), peak(sizes))
+        return CentredRewards(
+            offset, jnp.broadcast_to(mean, weights(config).shape[:2]), peak(sizes)
+        )
 
     def q(self, mdp: ConfMDP, config: Config, values: Float[Array, " S"]) -> Float[Array, "S A"]:
         """Σ_s' p(s'|s,a) (r + γw)."""
@@ -76,10 +78,10 @@ class Critic(eqx.Module):
         return rewards(mdp, config, self.offset)
 
     def q(self, mdp: ConfMDP, config: Config) -> Float[Array, "S A"]:
-        return Payments.of(mdp, config, self.offset).q(mdp, config, self.values)
+        return CentredRewards.of(mdp, config, self.offset).q(mdp, config, self.values)
 
 
-class Baseline(NamedTuple):
+class BaselineValues(NamedTuple):
     """The current chain, its clock, its critic, and how good that critic is.
 
     Attributes:
@@ -100,14 +102,16 @@ class Baseline(NamedTuple):
 
     @staticmethod
     def of(
-        mdp: ConfMDP, chain: Chain, clock: Clock, payments: Payments, values: Array
-    ) -> "Baseline":
+        mdp: ConfMDP, chain: Chain, clock: Clock, payments: CentredRewards, values: Array
+    ) -> "BaselineValues":
         q = payments.q(mdp, chain.config, values)
         residual = total(chain.policy * q) - values
         # The bias on the way to a closed class may be huge, and the gain does not read it.
         scale = payments.scale(clock.where_visited(values) if mdp.average else values)
         storage = Storage.of(mdp, chain.config, payments.offset, payments.size)
-        return Baseline(chain, clock, Critic(payments.offset, values), q, scale, residual, storage)
+        return BaselineValues(
+            chain, clock, Critic(payments.offset, values), q, scale, residual, storage
+        )
 
     @property
     def unvisited_residual(self) -> Float[Array, " S"]:
@@ -115,12 +119,12 @@ class Baseline(NamedTuple):
         return self.residual - self.clock.where_visited(self.residual)
 
 
-def residual_error(baseline: Baseline) -> Float[Array, ""]:
+def residual_error(baseline: BaselineValues) -> Float[Array, ""]:
     """The rounding error in the critic's residual, or in one of its action values."""
     return growth(baseline.chain.backup_roundings() + 6, baseline.q.dtype) * baseline.scale
 
 
-def gain_error(baseline: Baseline) -> Float[Array, ""]:
+def gain_error(baseline: BaselineValues) -> Float[Array, ""]:
     """What each step of any policy may gain beyond its computed advantage over the critic."""
     # Two action values in an advantage, two ends of the residual's span, and the sums over states.
     roundings = 4 * (baseline.chain.backup_roundings() + 6) + 4 * depth(len(baseline.q)) + 48
@@ -130,7 +134,7 @@ def gain_error(baseline: Baseline) -> Float[Array, ""]:
     return baseline.clock.spread(baseline.residual) + rounding + lost + stored
 
 
-def value_error(baseline: Baseline, unsolved: Array, level: Array) -> Float[Array, ""]:
+def value_error(baseline: BaselineValues, unsolved: Array, level: Array) -> Float[Array, ""]:
     """How far the critic plus `level` is from v, given the largest residual that was left."""
     accumulated = (unsolved + residual_error(baseline)) * baseline.clock.longest
     sums = growth(2 * depth(len(baseline.residual)) + 16, level.dtype)

@@ -26,7 +26,7 @@ from confbound.model import (
     check_pair,
     config_is_valid,
     conform,
-    hangs_on_zeros,
+    depends_on_support,
     metrics_are_valid,
     outcome_rewards,
     respects_available,
@@ -46,7 +46,7 @@ from confbound.numerics import (
     total,
     totals,
 )
-from confbound.values._baseline import Baseline, Payments
+from confbound.values._baseline import BaselineValues, CentredRewards
 from confbound.values._evaluation import (
     Evaluation,
     baseline_of,
@@ -75,7 +75,7 @@ class Change(eqx.Module):
     """
 
     mdp: ConfMDP
-    baseline: Baseline
+    baseline: BaselineValues
     discount: Float[Array, ""]
     valid: Bool[Array, ""]
     new: Chain
@@ -113,7 +113,7 @@ class Change(eqx.Module):
         self.scale = side.scale
         self.row_terms = side.row_terms
         self.new = side.chain.with_policy(
-            as_rows(mdp, policy) if hangs_on_zeros(mdp) else self.policy_step.new
+            as_rows(mdp, policy) if depends_on_support(mdp) else self.policy_step.new
         )
         advantage, config_reach = totals(
             self.policy_step.rows * side.q + self.old.policy * side.advantage,
@@ -172,7 +172,7 @@ class _ConfigSide(NamedTuple):
     valid: Array
 
 
-def _same_config(baseline: Baseline) -> _ConfigSide:
+def _same_config(baseline: BaselineValues) -> _ConfigSide:
     rows = weights(baseline.chain.config)
     nothing = jnp.zeros_like(baseline.q)
     valid = jnp.array(True)
@@ -189,7 +189,9 @@ def _same_config(baseline: Baseline) -> _ConfigSide:
     )
 
 
-def _new_config(mdp: ConfMDP, baseline: Baseline, old: Config, candidate: Config) -> _ConfigSide:
+def _new_config(
+    mdp: ConfMDP, baseline: BaselineValues, old: Config, candidate: Config
+) -> _ConfigSide:
     critic = baseline.critic
     new, old = align(absorbing_config(mdp, candidate), absorbing_config(mdp, old))
     step = difference(weights(new), weights(old))
@@ -198,14 +200,14 @@ def _new_config(mdp: ConfMDP, baseline: Baseline, old: Config, candidate: Config
     if rewards.shape[-1] > 1:
         advantage += total(step.rows * rewards)
     chain = Chain.under(mdp, candidate)
-    payments = Payments.of(mdp, chain.config, critic.offset)
+    payments = CentredRewards.of(mdp, chain.config, critic.offset)
     scale = jnp.maximum(baseline.scale, payments.scale(critic.values))
     repriced = jnp.zeros_like(advantage)
     if (raises := _reward_step(new, old)) is not None:
         advantage += total(raises)
         repriced = jax.lax.stop_gradient(total(jnp.abs(raises)))
         # The step also meets the new rewards of outcomes that only the current pair has.
-        crossed = Payments.of(mdp, with_weights(new, weights(old)), critic.offset)
+        crossed = CentredRewards.of(mdp, with_weights(new, weights(old)), critic.offset)
         scale = jnp.maximum(scale, crossed.scale(critic.values))
     # A copy of the current configuration, such as an argument of `jit`, adds no terms.
     counts = chain.row_terms, baseline.chain.row_terms

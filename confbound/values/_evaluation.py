@@ -21,6 +21,7 @@ from confbound.model import (
     check_pair,
     config_is_valid,
     conform,
+    criterion,
     mdp_is_valid,
     outcome_rewards,
     policy_is_valid,
@@ -45,7 +46,7 @@ from confbound.numerics import (
     total,
     with_slope_of,
 )
-from confbound.values._baseline import Baseline, Critic, Payments, value_error
+from confbound.values._baseline import BaselineValues, CentredRewards, Critic, value_error
 from confbound.values._solve import Solution, Solver, pose, settle, solve
 
 # Values that may be off by this share of the largest one are worth a warning.
@@ -93,15 +94,15 @@ class Evaluation(eqx.Module):
     valid: Bool[Array, ""]
     error_bound: Float[Array, ""]
     solver: Solver
-    _baseline: Baseline
-    _payments: Payments
+    _baseline: BaselineValues
+    _payments: CentredRewards
     # What the baseline was worked out from, and in which dtype. See `up_to_date`.
     _premises: PyTree
     _dtype: np.dtype = eqx.field(static=True)
     _max_iterations: int | None = eqx.field(static=True)
     _reconfigured: Bool[Array, ""] | np.bool = np.False_
-    # See `foreseeing`.
-    _foreseen: tuple[Pair, Solution] | None = None
+    # See `with_solved_candidate`.
+    _solved_candidate: tuple[Pair, Solution] | None = None
 
     def __repr__(self) -> str:
         return f"Evaluation(expected_return={self.expected_return}, valid={self.valid})"
@@ -208,7 +209,7 @@ def shares_config(current: Evaluation, candidate: Pair) -> bool:
     return same_objects(candidate.config, current.pair.config)
 
 
-def baseline_of(current: Evaluation) -> Baseline:
+def baseline_of(current: Evaluation) -> BaselineValues:
     return current._baseline
 
 
@@ -277,7 +278,7 @@ def _evaluate(
         chain, valid, payments = like._baseline.chain, like.valid, like._payments
     else:
         chain, valid = checked_config(mdp, pair.config)
-        payments = _levelled(mdp, chain.config)
+        payments = _centred_rewards(mdp, chain.config)
     nothing = np.zeros(len(pair.policy), pair.policy.dtype)
     chain, system = pose(mdp, chain, pair.policy, payments.mean, nothing)
     solution = solve(dataclasses.replace(system, max_iterations=max_iterations))
@@ -292,12 +293,12 @@ def _evaluate(
         _premises=_premises(mdp, pair, fields["occupancy"]),
         _dtype=baseline.q.dtype,
         _max_iterations=max_iterations,
-        _foreseen=None,
+        _solved_candidate=None,
     )
     return evaluation, likely_error
 
 
-def foreseeing(current: Evaluation, reached: Evaluation) -> Evaluation:
+def with_solved_candidate(current: Evaluation, reached: Evaluation) -> Evaluation:
     """`current`, with the solution of a candidate that has been evaluated on the same problem.
 
     Only for the average reward are its systems the very ones that `solve_candidate` would pose.
@@ -306,7 +307,9 @@ def foreseeing(current: Evaluation, reached: Evaluation) -> Evaluation:
     if not isinstance(clock, LongRun):
         return current
     parts = reached.occupancy, critic.values, critic.offset, None, None, reached.solver
-    return dataclasses.replace(current, _foreseen=(reached.pair, Solution(*parts, clock.outlook)))
+    return dataclasses.replace(
+        current, _solved_candidate=(reached.pair, Solution(*parts, clock.outlook))
+    )
 
 
 def solve_candidate(current: Evaluation, candidate: Pair, may_collapse: bool) -> Solution:
@@ -315,19 +318,21 @@ def solve_candidate(current: Evaluation, candidate: Pair, may_collapse: bool) ->
     For the average reward it has its own reward, since the current bias may be far larger than its.
     A bound no longer depends on its guess once that is solved for, so this has no gradient.
     """
-    if current._foreseen is not None and same_objects(current._foreseen[0], candidate):
-        return frozen(current._foreseen[1])
+    if current._solved_candidate is not None and same_objects(
+        current._solved_candidate[0], candidate
+    ):
+        return frozen(current._solved_candidate[1])
     is_shared = shares_config(current, candidate)
     current, candidate = frozen((current, candidate))
-    mdp, (chain, _, critic, q, *_) = current.mdp, current._baseline
+    mdp, baseline = current.mdp, current._baseline
+    chain = baseline.chain if is_shared else checked_config(mdp, candidate.config)[0]
+    critic, q = baseline.critic, baseline.q
     if mdp.average:
         critic = Critic(critic.offset, np.zeros(critic.values.shape, q.dtype))  # pyright: ignore[reportArgumentType]
-    if not is_shared:
-        chain, _ = checked_config(mdp, candidate.config)
-    if mdp.average or not is_shared:
+    if critic is not baseline.critic or not is_shared:
         q = eqx.filter_jit(Critic.q)(critic, mdp, chain.config)
     _, system = pose(mdp, chain, candidate.policy, q, critic.values, may_collapse)
-    nearby = current.occupancy if mdp.terminal is None and not mdp.average else None
+    nearby = current.occupancy if criterion(mdp) == "discounted" else None
     return solve(dataclasses.replace(system, nearby=nearby))
 
 
@@ -338,29 +343,34 @@ def checked_config(mdp: ConfMDP, config: Config) -> tuple[Chain, Bool[Array, ""]
 
 
 @eqx.filter_jit
-def _levelled(mdp: ConfMDP, config: Config) -> Payments:
+def _centred_rewards(mdp: ConfMDP, config: Config) -> CentredRewards:
     """Less the mean reward that is nearest to 0: none grows by that, and a common level is gone."""
-    payments = Payments.of(mdp, config, jnp.zeros_like(mdp.discount))
+    payments = CentredRewards.of(mdp, config, jnp.zeros_like(mdp.discount))
     if mdp.terminal is not None:
         return payments
     means = frozen(payments.mean)
     if mdp.available is not None:
         means = jnp.where(mdp.available, means, means[0, mdp.available[0].argmax()])
-    return Payments.of(mdp, config, jnp.clip(0, *extremes(means)))
+    return CentredRewards.of(mdp, config, jnp.clip(0, *extremes(means)))
 
 
 @eqx.filter_jit
 def _measured(
-    mdp: ConfMDP, policy: Array, chain: Chain, payments: Payments, valid: Array, solution: Solution
-) -> tuple[dict[str, Array], Baseline, Array]:
+    mdp: ConfMDP,
+    policy: Array,
+    chain: Chain,
+    payments: CentredRewards,
+    valid: Array,
+    solution: Solution,
+) -> tuple[dict[str, Array], BaselineValues, Array]:
     clock, values, visits = settle(mdp, chain, solution)
     drift = finite_or_zero(solution.drift)
     if mdp.terminal is None:
         # The offset takes up the mean reward, and `drift` keeps what rounding leaves of it.
         offset = payments.offset + drift
         drift += payments.offset - offset
-        payments = Payments.of(mdp, chain.config, offset)
-    baseline = Baseline.of(mdp, chain, clock, payments, values)
+        payments = CentredRewards.of(mdp, chain.config, offset)
+    baseline = BaselineValues.of(mdp, chain, clock, payments, values)
     occupancy = as_distribution(visits, safe_initial(mdp))
     level = (payments.offset + drift) * clock.steps
     if isinstance(clock, LongRun):

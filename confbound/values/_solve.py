@@ -22,7 +22,7 @@ from confbound.model import (
     Discounting,
     EpisodeClock,
     LongRun,
-    Outlook,
+    LongRunGuess,
     Reach,
     Sparse,
     absorbing_policy,
@@ -88,7 +88,7 @@ class Solver(eqx.Module):
         return str(self.name)
 
 
-class System(eqx.Module):
+class LinearSystem(eqx.Module):
     """(I - γP) w = reward and m (I - γP) = initial, and what may be done to solve them.
 
     Attributes:
@@ -129,12 +129,12 @@ class Solution(NamedTuple):
     remaining: ByState | None
     reach: Reach | None
     solver: Solver
-    outlook: Outlook | None = None
+    outlook: LongRunGuess | None = None
 
 
 def pose(
     mdp: ConfMDP, chain: Chain, policy: Array, q: Array, values: Any, may_collapse: bool = True
-) -> tuple[Chain, System]:
+) -> tuple[Chain, LinearSystem]:
     """The chain under a policy, and the system whose reward is that policy's mean of q - values."""
     policy, system = _pose(mdp, chain.with_policy(None), policy, q, values, may_collapse)
     if system.chain.config is None:
@@ -148,7 +148,7 @@ def pose(
 @eqx.filter_jit
 def _pose(
     mdp: ConfMDP, chain: Chain, policy: Array, q: Array, values: Array, may_collapse: bool
-) -> tuple[Array, System]:
+) -> tuple[Array, LinearSystem]:
     policy = as_rows(mdp, absorbing_policy(mdp, pinned(policy)))
     chain = chain.with_policy(policy)
     initial, reward = safe_initial(mdp), total(policy * q) - values
@@ -169,11 +169,11 @@ def _pose(
     discount = safe_discount(mdp)
     if mdp.average:
         discount *= 1 - _LEAK * jnp.finfo(discount.dtype).eps
-    system = System(chain, discount, initial, reward, reach, may_collapse=may_collapse)
+    system = LinearSystem(chain, discount, initial, reward, reach, may_collapse=may_collapse)
     return policy, system
 
 
-def choose_solver(system: System) -> str:
+def choose_solver(system: LinearSystem) -> str:
     """The quickest way that the system's shapes allow, and its values if they are known.
 
     Block elimination has the last word itself, when it runs: it leaves a chain that it does not
@@ -191,13 +191,13 @@ def choose_solver(system: System) -> str:
     return BLOCKS if has_blocks else ITERATION
 
 
-def _has_a_narrow_band(system: System) -> bool:
+def _has_a_narrow_band(system: LinearSystem) -> bool:
     width, states = int(band(jax.tree.map(np.asarray, system.chain.config))), len(system.reward)
     horizon = 1 / max(1 - float(system.discount), 1 / _LONGEST_HORIZON)
     return width**2 <= _OPERATIONS_PER_STEP * horizon and width * states <= _MAX_FILL
 
 
-def solve(system: System) -> Solution:
+def solve(system: LinearSystem) -> Solution:
     """Solves both systems with the chosen solver, and differentiates them implicitly."""
     solver = choose_solver(system)
     if solver == SPARSE_LU:
@@ -211,20 +211,20 @@ def solve(system: System) -> Solution:
     return _solve_compiled(system, solver)
 
 
-def _builds_a_kernel(system: System) -> bool:
+def _builds_a_kernel(system: LinearSystem) -> bool:
     return system.may_collapse and not isinstance(system.chain.config, Sparse)
 
 
 @custom_vmap
-def _solve_nearby(system: System) -> Solution:
+def _solve_nearby(system: LinearSystem) -> Solution:
     return _solve_compiled(system, ITERATION)
 
 
 @_solve_nearby.def_vmap
-def _solve_each(_: int, is_batched: list[Any], systems: System) -> tuple[Solution, Any]:
+def _solve_each(_: int, is_batched: list[Any], systems: LinearSystem) -> tuple[Solution, Any]:
     """Policies that share a dense configuration build no kernels: a step is one product for all."""
 
-    def solve_one(system: System) -> Solution:
+    def solve_one(system: LinearSystem) -> Solution:
         has_own_config = is_batched[0].chain.config
         return _solve_compiled(dataclasses.replace(system, may_collapse=has_own_config), ITERATION)
 
@@ -233,7 +233,7 @@ def _solve_each(_: int, is_batched: list[Any], systems: System) -> tuple[Solutio
     return solutions, jax.tree.map(lambda _: True, solutions)
 
 
-def _solve(system: System, solver: str) -> Solution:
+def _solve(system: LinearSystem, solver: str) -> Solution:
     """It keeps to operators, so that NumPy arrays compile nothing."""
     forward, backward, used = _operators(system, solver)
     xp: Any = np if solver == SPARSE_LU else jnp
@@ -251,8 +251,8 @@ def _solve(system: System, solver: str) -> Solution:
 
 
 def _in_the_long_run(
-    system: System, forward: Operator, backward: Operator, xp: Any
-) -> tuple[ByState, ByState, Array, Outlook]:
+    system: LinearSystem, forward: Operator, backward: Operator, xp: Any
+) -> tuple[ByState, ByState, Array, LongRunGuess]:
     """The long-run shares, the bias, and the gain of one class, which the outlook's leave out.
 
     The classes are solved apart from the way to them, which may be too long for the dtype.
@@ -275,7 +275,7 @@ def _in_the_long_run(
     bias = relative + xp.where(recurrent, -means, on_the_way)
     # A class that takes for ever to reach still gets a share, in case there is no other.
     chances = xp.maximum(by_class(arrivals), jnp.finfo(reward.dtype).eps ** 2)
-    outlook = Outlook(classes, gains, remaining, ~recurrent * arrivals)
+    outlook = LongRunGuess(classes, gains, remaining, ~recurrent * arrivals)
     return classes.settled * chances * shares, bias, drift, outlook
 
 
@@ -285,11 +285,11 @@ _solve_compiled = jax.jit(_solve, static_argnums=1)
 def visits_from(kernel: Float[Array, "S S"], discount: Array) -> Operator:
     """Maps any source to its discounted visits."""
     nothing = jnp.zeros_like(kernel[0])
-    system = System(Chain.of_kernel(kernel[:, None]), discount, nothing, nothing)
+    system = LinearSystem(Chain.of_kernel(kernel[:, None]), discount, nothing, nothing)
     return _operators(system, choose_solver(system))[0]
 
 
-def _operators(system: System, solver: str) -> tuple[Operator, Operator, Solver]:
+def _operators(system: LinearSystem, solver: str) -> tuple[Operator, Operator, Solver]:
     """From a source to its visits, and from a reward to its values. Both take stacks too."""
     chain, discount, index = system.chain, system.discount, np.int32(SOLVERS.index(solver))
     if solver == SPARSE_LU:
@@ -319,7 +319,7 @@ def _operators(system: System, solver: str) -> tuple[Operator, Operator, Solver]
     return implicit(True), implicit(False), Solver(index)
 
 
-def _left_side(chain: Chain, system: System, transposed: bool, x: Array) -> Array:
+def _left_side(chain: Chain, system: LinearSystem, transposed: bool, x: Array) -> Array:
     left = x - system.discount * (chain.push(x) if transposed else chain.backup(x))
     if system.classes is None:
         return left
@@ -327,7 +327,7 @@ def _left_side(chain: Chain, system: System, transposed: bool, x: Array) -> Arra
     return left.at[root].add(recurrent * x) if transposed else left + recurrent * x[root]
 
 
-def _factorised(chain: Chain, system: System) -> Solve:
+def _factorised(chain: Chain, system: LinearSystem) -> Solve:
     states = len(chain.policy)
     refuse_large(
         f"Factorising a dense chain of {states:,} states",
@@ -342,7 +342,7 @@ def _factorised(chain: Chain, system: System) -> Solve:
     return dense_lu(matrix)
 
 
-def _eliminated(chain: Chain, system: System) -> tuple[Solve, Array]:
+def _eliminated(chain: Chain, system: LinearSystem) -> tuple[Solve, Array]:
     """Block elimination if the chain is slow and fits it, and iteration for what is left."""
     states = len(system.reward)
     size = min(_MAX_BLOCK, _BLOCK_ELEMENTS // states)
@@ -364,7 +364,7 @@ def _eliminated(chain: Chain, system: System) -> tuple[Solve, Array]:
 
 
 def _iterated(
-    chain: Chain, system: System, b: Array, transposed: bool, start: Array | None = None
+    chain: Chain, system: LinearSystem, b: Array, transposed: bool, start: Array | None = None
 ) -> Array:
     layout = system.reach or system.classes
     # Without a discount, whole steps would go round a periodic chain for ever.
@@ -381,7 +381,7 @@ def _iterated(
     )
 
 
-def _first_guess(system: System, b: Array, transposed: bool) -> Array:
+def _first_guess(system: LinearSystem, b: Array, transposed: bool) -> Array:
     if not transposed:
         return jnp.zeros_like(b)
     if system.reach is not None or system.classes is not None:

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from confbound.model import Config, ConfMDP, outcome_rewards, storage_error_of
-from confbound.numerics import finite_or_zero, frozen, growth, narrowing, peak
+from confbound.numerics import cast_floats, finite_or_zero, frozen, growth, narrowing, peak
 
 Scalar = Float[Array, ""]
 
@@ -44,8 +44,9 @@ class Storage(NamedTuple):
     def of(mdp: ConfMDP, config: Config, offset: Scalar, size: Scalar) -> "Storage":
         """For rewards that, wherever they can be paid, are within `size` of `offset`."""
         largest = size + jnp.abs(offset)
-        once = narrowing(size.dtype)
-        measured, discount = (error.astype(size.dtype) for error in storage_error_of(mdp))
+        measured, discount, unmeasured = cast_floats(storage_error_of(mdp), size.dtype)
+        # This is the relative error of a number that counts as rounded once.
+        once = jnp.maximum(narrowing(size.dtype), unmeasured)
         # The largest measured error may be that of a huge reward which is never paid.
         reward = jnp.minimum(measured, float(growth(1, "float32")) * largest)
         if callable(mdp.reward):
@@ -61,11 +62,11 @@ class Storage(NamedTuple):
         """The error in one step, if no centred reward plus centred value is larger than `scale`."""
         return self.reward + self.outcomes + self.kernel * scale
 
-    def stretch(self, longest: Scalar) -> Scalar:
+    def length_factor(self, longest: Scalar) -> Scalar:
         """By what factor the given model's expected steps can exceed the stored one's."""
         room = 1 - self.lengthening * longest
         return jnp.where(room > 0, 1 / room, jnp.inf)
 
     def steps(self, length: Scalar, longest: Scalar) -> Scalar:
         """At least the given model's expected steps, and at least one, which is for the start."""
-        return jnp.maximum(length, 1) * self.stretch(longest)
+        return jnp.maximum(length, 1) * self.length_factor(longest)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import confbound as cb
-from confbound.model import Chain, LongRun, Outlook, classes_of
+from confbound.model import Chain, LongRun, LongRunGuess, classes_of
 from confbound.robust._sets import sets_of
 from confbound.values import baseline_of, on_change
 from tests import oracle
@@ -22,7 +22,7 @@ def long_run_mean(rows, initial, gains, remaining):
     classes = classes_of(mdp, moves)
 
     def rates(guess):
-        return LongRun(mdp, moves, Outlook(classes, guess, remaining, remaining)).rates(guess)
+        return LongRun(mdp, moves, LongRunGuess(classes, guess, remaining, remaining)).rates(guess)
 
     return np.asarray(jax.jit(jax.vmap(rates))(np.float32(gains)), float)
 

@@ -12,7 +12,7 @@ import pytest
 import confbound as cb
 from benchmarks.decision_peers import Model
 from benchmarks.decisions import measured, opposed_constraints, random_problem, softmax_policy
-from confbound.optimize._judge import Judge
+from confbound.optimize._judge import ModelJudge
 from confbound.optimize._requirements import Requirements
 from tests import oracle
 
@@ -307,5 +307,5 @@ def test_a_pair_that_never_ends_in_the_model_is_refused_whatever_the_worlds():
     def elsewhere(*_):
         return cb.Certificate(8.0, 0.0, about="worlds")
 
-    judge = Judge(start, lambda x: cb.Pair(x, moves), [0, 0], elsewhere, Requirements(), None)
+    judge = ModelJudge(start, lambda x: cb.Pair(x, moves), [0, 0], elsewhere, Requirements(), None)
     assert judge(judge.start, [1, 0], 0).gain == -np.inf

@@ -10,7 +10,7 @@ from confbound.numerics import Interval, total
 from confbound.robust import Uncertainty, least_return
 from confbound.robust._rules import _Transfer
 from confbound.robust._sets import _reward_range, sets_of
-from confbound.robust._worlds import Ticks, Worlds, lower_solution
+from confbound.robust._worlds import RobustChain, Ticks, lower_solution
 from confbound.values import Change, robust_allowance
 from tests import oracle
 from tests.single import batched, uniform, wide
@@ -26,7 +26,7 @@ def worlds_of(policy=POLICY, config=CONFIG, discount=0.5):
     mdp = cb.ConfMDP(np.zeros(states), discount, np.full(states, 1 / states))
     change = Change(cb.evaluate(mdp, cb.Pair(policy, config)), policy, None)
     sets = sets_of(change, Uncertainty(relative=0.0)).old
-    return Worlds(change, change.old, sets, jnp.ones(states, bool), 1)
+    return RobustChain(change, change.old, sets, jnp.ones(states, bool), 1)
 
 
 def test_a_backup():

@@ -6,6 +6,7 @@ import pytest
 
 import confbound as cb
 from confbound.optimize._policy_gap import policy_gap
+from confbound.values import evaluate_quietly
 from tests import oracle
 from tests.single import UNIT, wide
 
@@ -128,3 +129,46 @@ def test_a_way_into_a_trap_that_float32_would_lose(leak):
         cb.Pair([0, 0, 0], np.array([[[0, x, 1]], [[0, 1, 0]], [[0, 0, 1]]])) for x in (0.0, leak)
     )
     assert not cb.certify(cb.evaluate(mdp, safe), leaky).applies
+
+
+def test_the_least_return_pays_for_the_discount_on_the_level_of_the_rewards():
+    """Float32 rounds this discount up, so the stored model earns 13 more than the given one."""
+    current = cb.evaluate(cb.ConfMDP([[1000, 1000]], 0.999, [1]), FIRST)
+    least = cb.robust.least_return(current, SECOND, cb.robust.Uncertainty(relative=0.0))
+    assert 1e6 - 1 < wide(least) <= 1e6
+
+
+def test_the_policy_gap_pays_for_a_horizon_that_rounding_has_shortened():
+    current = evaluate_quietly(cb.ConfMDP([[0, 1]], 0.9999, [1]), FIRST)
+    assert 1e4 <= policy_gap(current) < 1e4 + 1
+
+
+@pytest.mark.slow
+def test_so_does_the_policy_gap_with_terminal_states():
+    """In float32 the clock's own margin hides this one, so the problem is used in float64."""
+    mdp = cb.ConfMDP([[0, 1], [0, 0]], 0.9999, [1, 0], terminal=[False, True])
+    with jax.enable_x64():
+        stay = cb.Pair([0, 0], np.eye(2)[[[0, 0], [1, 1]]])
+        assert 1e4 <= policy_gap(cb.evaluate(mdp, stay)) < 1e4 + 10
+
+
+@pytest.mark.sliced
+@pytest.mark.parametrize("is_function", [False, True])
+def test_a_problem_that_was_stored_in_float32_and_is_used_in_float64(is_function):
+    """Its start and the table of its reward function stay rounded, however wide the rest is."""
+    table = np.array([[0, 0.1 if is_function else 1], [0, 0]])
+    reward = jax.tree_util.Partial(lambda x, s, a, _: x[s, a], table) if is_function else table
+    initial = [0.5, 0.5] if is_function else [0.1, 0.9]
+    mdp = cb.ConfMDP(reward, 0.5, initial)
+    with jax.enable_x64():
+        stay = np.eye(2)[[[0, 0], [1, 1]]]
+        certificate = cb.certify(cb.evaluate(mdp, cb.Pair([0, 0], stay)), cb.Pair([1, 0], stay))
+        assert_needs_storage(certificate, 2 * initial[0] * table[0, 1])
+
+
+def test_a_model_error_that_float32_would_lose_may_still_lead_into_a_trap():
+    mdp = cb.ConfMDP([[0, 1], [-1, -1], [0, 0]], 1, [1, 0, 0], terminal=[False, False, True])
+    moves = np.eye(3)[[[2, 2], [1, 1], [2, 2]]]
+    current = cb.evaluate(mdp, cb.Pair([0, 0, 0], moves))
+    error = cb.robust.Uncertainty(total_variation=1e-40)
+    assert not cb.robust.certify(current, cb.Pair([1, 0, 0], moves), uncertainty=error).applies
