@@ -1,6 +1,6 @@
-"""The paper's bounds. Each maps `(current, candidate)` to a `Certificate`, as `certify` does.
+"""The bounds of Metelli (2024). Each maps `(current, candidate)` to a `Certificate`.
 
-None applies to a problem with terminal states.
+They need a discount below 1. None applies with terminal states, or to the average reward.
 """
 
 from confbound._namespace import show_only_public_names

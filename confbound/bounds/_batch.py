@@ -1,4 +1,8 @@
-"""Any bound, and many candidates at once: vectorised, in chunks, and spread over devices."""
+"""Applies any bound to many candidates at once.
+
+The parts of the candidates that have a batch axis are split from those that they share. The bound
+is mapped over the first with `vmap`, in chunks that fit in memory, and on all of the devices.
+"""
 
 import functools
 from collections.abc import Callable
@@ -28,7 +32,7 @@ Bound = Callable[[Evaluation, Pair], Certificate]
 
 
 def as_bound(bound: Bound | None) -> Bound:
-    """The bound, or `certify` for None.
+    """Checks a user's bound, and returns it ready for `jit`. None stands for `certify`.
 
     A `functools.partial`'s options are exposed to JAX, so that equal ones share a compilation.
     """
@@ -78,7 +82,8 @@ def certify_batch(
     candidates = as_arrays(candidates, "candidates", current.mdp)
     # Arguments lose their identity on the way into `jit`, so None stands for the current one.
     config = None if _keeps_config(current, candidates) else candidates.config
-    has_batch_axis = lambda x: x.ndim == 3, lambda x: x.ndim == 4
+    # A batch of policies is [N, S, A], and a batch of configurations [N, S, A, K].
+    has_batch_axis = lambda policy: policy.ndim == 3, lambda table: table.ndim == 4
     batched, shared = eqx.partition((candidates.policy, config), has_batch_axis)
     sizes = {len(leaf) for leaf in jax.tree.leaves(batched)}
     if len(sizes) != 1 or 0 in sizes:
@@ -95,7 +100,10 @@ def certify_batch(
 
 
 def _keeps_config(current: Evaluation, candidates: Pair) -> bool:
-    """A traced copy does not count, since a gradient in it may be wanted."""
+    """Returns whether the candidates are known to have the current configuration.
+
+    A traced copy does not count, since a gradient with respect to it may be wanted.
+    """
     if shares_config(current, candidates):
         return True
     configs = candidates.config, current.pair.config
@@ -103,8 +111,9 @@ def _keeps_config(current: Evaluation, candidates: Pair) -> bool:
 
 
 def _on_one_device(common: _Common, batched: PyTree) -> Certificate:
+    """Applies the bound to one device's share of the candidates, chunk by chunk."""
     bound, current, shared = common
-    # Checked once here, it passes at a glance for each candidate.
+    # After this check, the one that the bound makes for each candidate costs nothing.
     current = up_to_date(current)
 
     @jax.vmap

@@ -1,6 +1,9 @@
 """The default certificate: the range and residual bounds, intersected and widened.
 
-Both bracket Δ as the candidate's return with the advantage A as its reward.
+By the performance difference lemma, the gain Δ is the candidate's return with the advantage A as
+its reward. We guess that return's values w and visits m, by solving the candidate's chain or by a
+few steps of value iteration. Both bounds bracket Δ from the residuals of any guess, so they need no
+hypothesis. The allowance then pays for rounding.
 """
 
 from typing import Any, Literal
@@ -96,6 +99,7 @@ def certify(
 
 
 def _lipschitz_option(option: Any) -> Array | str | None:
+    """Checks the argument `kernel_lipschitz`, and converts a number to an array."""
     if option is None or (isinstance(option, str) and option in ("auto", "compute")):
         return option
     if not isinstance(option, str):
@@ -110,7 +114,7 @@ def _lipschitz_option(option: Any) -> Array | str | None:
 def _certify(
     change: Change, lookahead: int | None, option: Array | str | None, solution: Solution | None
 ) -> Certificate:
-    """Without a number of steps to look ahead, it takes the candidate's solution."""
+    """Certifies a discounted or episodic change, from `solution` or else by looking ahead."""
     details: dict[str, Any] = {"lookahead": jnp.array(lookahead or 0)}
     if solution is not None:
         clock, values, visits = settle(change.mdp, change.new, solution)
@@ -157,7 +161,7 @@ def _look_ahead(change: Change, steps: int, *, may_collapse: bool) -> Guess:
         chain = chain.collapsed()
 
     def step(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        """The residuals e and η are also the next increments of w and m."""
+        """Takes one step of value iteration on w and m, whose increments are their residuals."""
         values, visits, residual, flow = state
         return (
             values + residual,
@@ -172,12 +176,16 @@ def _look_ahead(change: Change, steps: int, *, may_collapse: bool) -> Guess:
 
 
 def bellman_residual(change: Change, values: Array) -> Array:
-    """e = A + γP'w - w."""
+    """Returns e = A + γP'w - w, for a guess w at the candidate's values under the reward A."""
     return change.advantage + change.discount * change.new.backup(values) - values
 
 
 def _intersection(smooth: Interval, kinked: Interval, noise: Array) -> Interval:
-    """At candidate = current, where `kinked` has its kink, both ends have the gradient of J."""
+    """Intersects two intervals, taking the gradient of `kinked` only where it clearly wins.
+
+    At candidate = current the two tie, and the range bound has a kink. Both ends then have the
+    gradient of `smooth`, which is that of J.
+    """
 
     def larger(smooth: Array, kinked: Array) -> Array:
         clear_winner = jnp.where(kinked > smooth + noise, kinked, smooth)
@@ -189,7 +197,7 @@ def _intersection(smooth: Interval, kinked: Interval, noise: Array) -> Interval:
 def _kernel_lipschitz(
     change: Change, option: Array | str | None, lookahead: int | None
 ) -> Array | None:
-    """ℓ, or None if it is unknown."""
+    """Returns the Lipschitz constant ℓ of the candidate's kernel, or None to do without it."""
     if option is None or change.mdp.terminal is not None:
         return None
     metric = change.mdp.state_metric

@@ -1,6 +1,8 @@
-"""The bound for the average reward.
+"""The bound for the average reward, after Odoni (1969).
 
-For any w, a pair's gain is the long-run mean of e = r + Pw - w, which its clock encloses.
+For any w, a pair's gain is the long-run mean of its Bellman residual e = r + Pw - w. So it lies
+between the least and the greatest e in the closed classes that the pair can reach, which is what
+its clock computes. Each pair's gain is bracketed in this way, and the brackets are subtracted.
 """
 
 from typing import Any
@@ -24,7 +26,7 @@ from confbound.values import (
 
 
 def long_run_bound(change: Change, lookahead: int | None, solution: Solution | None) -> Certificate:
-    """Without a number of steps to look ahead, it takes the candidate's solution."""
+    """Certifies a change in the average reward, from `solution` or else by looking ahead."""
     mdp, old = change.mdp, change.baseline
     payments = CentredRewards.of(mdp, change.new.config, old.critic.offset)
     details: dict[str, Any] = {"lookahead": jnp.array(lookahead or 0)}
@@ -43,6 +45,7 @@ def long_run_bound(change: Change, lookahead: int | None, solution: Solution | N
     old = _or_without_bias(old, CentredRewards.of(mdp, old.chain.config, old.critic.offset))
     before, after = (side.clock.rates(side.residual) for side in (old, new))
     ends = jnp.stack([after.lower - before.upper, after.upper - before.lower])
+    # The ends have the smooth gradient where they are tight: after a solve, or at the current pair.
     is_standing = peak(change.moved) <= UNCHANGED_EPSILONS * jnp.finfo(ends.dtype).eps
     lower, upper = with_slope_of(
         ends, jnp.where((solution is not None) | is_standing, smooth, ends)
@@ -52,7 +55,10 @@ def long_run_bound(change: Change, lookahead: int | None, solution: Solution | N
 
 
 def _or_without_bias(side: BaselineValues, payments: CentredRewards) -> BaselineValues:
-    """w = 0 does better than a bias that is lost in its own rounding."""
+    """Switches to w = 0 if that gives a narrower bracket than the computed bias.
+
+    That happens on a chain so slow that its bias is lost in its own rounding.
+    """
     plain = side._replace(residual=total(side.chain.policy * payments.mean), scale=payments.size)
 
     def width(side: BaselineValues) -> Array:
@@ -66,7 +72,7 @@ def _or_without_bias(side: BaselineValues, payments: CentredRewards) -> Baseline
 
 
 def _look_ahead(change: Change, payments: CentredRewards, steps: int) -> tuple[LongRun, Array]:
-    """Relative value iteration under the candidate, from the current bias."""
+    """Guesses the candidate's bias by relative value iteration, from the current bias."""
     old, chain = change.baseline, change.new
     assert isinstance(old.clock, LongRun)
     reward = total(chain.policy * payments.mean)

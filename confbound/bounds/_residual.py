@@ -3,6 +3,10 @@
 For any function w and any visits m, with residuals e = r + Qw - w and η = ρ + mQ - m,
 
     J = ρ·w + m·e + Σ_t ηQ^t e.
+
+Here Q is the discounted kernel and ρ the start distribution. The range bound takes m = ρ, and
+bounds the sum by the least and greatest e. The residual bound uses a good m too, so that the sum is
+a product of two small residuals.
 """
 
 import math
@@ -28,9 +32,10 @@ class Guess(NamedTuple):
     Any guess gives true bounds, so neither rounding nor convergence matters in making one.
 
     Attributes:
-        clock: The candidate's.
-        values: w.
-        visits: m. It must have passed through the clock's `as_visits`, or be the current pair's.
+        clock: The clock of the candidate's chain.
+        values: The guess w at its values.
+        visits: The guess m at its expected visits. It must have passed through the clock's
+            `as_visits`, or be the visits of the current pair.
     """
 
     clock: Clock
@@ -39,7 +44,10 @@ class Guess(NamedTuple):
 
 
 def range_bound(clock: Clock, initial: ByState, values: ByState, residual: ByState) -> Interval:
-    """J ∈ ρ·w + ρ·e + (ρQ·τ)[x₋, x₊], for any w and its residual e = r + Qw - w."""
+    """Encloses J in ρ·w + ρ·e + (ρQ·τ)[x₋, x₊], for any w with the Bellman residual e.
+
+    The clock τ gives the expected steps after the first, and the range [x₋, x₊] of e per step.
+    """
     first_step = total(initial * values) + total(initial * residual)
     rates = clock.rates(residual)
     return Interval(first_step + clock.later * rates.lower, first_step + clock.later * rates.upper)
@@ -48,7 +56,11 @@ def range_bound(clock: Clock, initial: ByState, values: ByState, residual: BySta
 def residual_bound(
     mdp: ConfMDP, guess: Guess, residual: Float[Array, " S"], flow: Flow, lipschitz: Array | None
 ) -> Interval:
-    """Encloses J. The lipschitz is ℓ, if it is known."""
+    """Encloses J in ρ·w + m·e plus a remainder that multiplies the two residuals.
+
+    Args:
+        lipschitz: The Lipschitz constant ℓ of the kernel, if known. It can tighten the remainder.
+    """
     centre = total(safe_initial(mdp) * guess.values) + total(guess.visits * residual)
     if isinstance(guess.clock, EpisodeClock):
         remainder = _episodic_remainder(guess.clock, residual, flow)
@@ -58,7 +70,11 @@ def residual_bound(
 
 
 def _episodic_remainder(clock: EpisodeClock, residual: Array, flow: Flow) -> Interval:
-    """[x₋ η₊·τ - x₊ η₋·τ, x₊ η₊·τ - x₋ η₋·τ], for any η within the flow's error."""
+    """Encloses Σ_t ηQ^t e for an episodic chain, for any η within the flow's error.
+
+    A unit of flow at a state s earns between x₋τ(s) and x₊τ(s). So the sum lies in [x₋ η₊·τ - x₊
+    η₋·τ, x₊ η₊·τ - x₋ η₋·τ], where η₊ and η₋ are the positive and negative parts.
+    """
     least, greatest = clock.rates(residual)
     surplus = total(jnp.maximum(flow.residual, 0) * clock.remaining)
     deficit = total(jnp.maximum(-flow.residual, 0) * clock.remaining)
@@ -72,7 +88,11 @@ def _episodic_remainder(clock: EpisodeClock, residual: Array, flow: Flow) -> Int
 def _discounted_remainder(
     mdp: ConfMDP, residual: Array, flow: Flow, lipschitz: Array | None
 ) -> Interval:
-    """Term t is at most γ^t min(aℓ^t, b) in size."""
+    """Encloses Σ_t ηQ^t e for a discounted chain, whose term t is at most γ^t min(aℓ^t, b).
+
+    Since η sums to 0, total variation gives b = ‖η₊‖₁ span(e). Kantorovich duality gives a = W₁(η₊,
+    η₋) Lip(e), and each step multiplies that distance by at most ℓ.
+    """
     b = flow.surplus * span(residual)
     if lipschitz is None:
         radius = residual_series(jnp.inf, b, jnp.inf, safe_discount(mdp))
@@ -84,7 +104,7 @@ def _discounted_remainder(
 
 
 def residual_series(a: ArrayLike, b: ArrayLike, lipschitz: ArrayLike, discount: ArrayLike) -> Array:
-    """An upper bound, exact up to rounding, on Σ_t γ^t min(a ℓ^t, b), with ℓ the lipschitz.
+    """Bounds Σ_t γ^t min(a ℓ^t, b) from above, exactly but for rounding. ℓ is `lipschitz`.
 
     Any of a, b and ℓ may be `inf`, for unknown. The gradient is always finite.
     """
@@ -99,6 +119,8 @@ def residual_series(a: ArrayLike, b: ArrayLike, lipschitz: ArrayLike, discount: 
     a_terms = a / jnp.where(converges, 1 - ratio, 1)
     b_terms = b / (1 - discount)
 
+    # Either term may be used at any t. So each option below is a bound: one term throughout, or one
+    # before `split` and the other after it.
     largest_exponent = math.log(jnp.finfo(dtype).max)
     split = _crossing(a, b, lipschitz, ratio, largest_exponent / 2)
     b_then_a = b * _geometric(discount, split) + _power(ratio, split) * a_terms
@@ -116,7 +138,7 @@ def residual_series(a: ArrayLike, b: ArrayLike, lipschitz: ArrayLike, discount: 
 
 
 def _crossing(a: Array, b: Array, lipschitz: Array, ratio: Array, largest_exponent: float) -> Array:
-    """The first t past the point where a ℓ^t crosses b. Any other t only loosens the bound."""
+    """Returns the first t after a ℓ^t crosses b. Any other t would only loosen the bound."""
     a, b, lipschitz, ratio = jax.lax.stop_gradient((a, b, lipschitz, ratio))
     split = jnp.nan_to_num(jnp.ceil((_log(b) - _log(a)) / _log(lipschitz)))
     before_overflow = jnp.where(ratio > 1, jnp.floor(largest_exponent / _log(ratio)), jnp.inf)
@@ -132,7 +154,7 @@ def _power(ratio: Array, count: Array) -> Array:
 
 
 def _geometric(ratio: Array, count: Array) -> Array:
-    """Σ_{t < count} ratio^t."""
+    """Returns Σ_{t < count} ratio^t, accurately even if the ratio is near 1."""
     rate = _log(ratio)
     flat = jnp.abs(rate * count) < jnp.finfo(ratio.dtype).eps ** 0.5
     safe_rate = jnp.where(flat, -1, rate)

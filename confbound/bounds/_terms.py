@@ -1,4 +1,10 @@
-"""What the paper's bounds are made of: constants, distances, and the shift of the occupancy."""
+"""The parts that the bounds of Metelli (2024) are made of.
+
+Those bounds hold for MDPs that are Lipschitz in the Wasserstein distance W. They charge for how far
+the candidate moves the occupancy μ, which is bounded by a mean distance D between the two pairs
+over σ = 1 - γL_p'(1 + L_π'). A prime marks the candidate, and theorems have their numbers in that
+paper.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -28,7 +34,10 @@ def on_discounted_change(
     candidate: Pair,
     basis: Basis | None = None,
 ) -> Certificate:
-    """`on_change` for the paper's bounds, which need a discount and a chain that never ends."""
+    """Runs a formula as `on_change` does, if the problem is purely discounted.
+
+    Otherwise it gives a certificate that does not apply. A `basis` is passed on to the formula.
+    """
     current = up_to_date(current)
     if (cause := criterion(current.mdp)) != "discounted":
         return on_change(does_not_apply, current, candidate, basis or "proved", cause)
@@ -37,12 +46,16 @@ def on_discounted_change(
 
 
 def does_not_apply(change: Change, basis: Basis, cause: str) -> Certificate:
+    """Returns the certificate (-∞, ∞), with the cause as a key in its details."""
     nothing = jnp.zeros_like(change.scale)
     return Certificate(nothing, nothing, applies=False, basis=basis, details={cause: True})
 
 
 class Hypothesis(NamedTuple):
-    """The candidate's constants. Where σ is not positive, `margin` is a harmless 1."""
+    """The candidate's Lipschitz constants L_π' and L_p', and whether σ is positive.
+
+    `margin` is σ, or a harmless 1 if the hypothesis fails.
+    """
 
     policy: Array
     config: Array
@@ -52,6 +65,7 @@ class Hypothesis(NamedTuple):
 
 
 def hypothesis(change: Change) -> Hypothesis:
+    """Computes the candidate's Lipschitz constants, and checks that σ is positive."""
     policy = policy_constant(change.mdp, change.new)
     config = config_constant(change.mdp, change.new)
     margin = contraction_margin(change.discount, policy, config)
@@ -61,14 +75,14 @@ def hypothesis(change: Change) -> Hypothesis:
 
 
 def policy_distance(change: Change) -> Float[Array, ""]:
-    """D_π = Σ μ(s) W(π'(s), π(s))."""
+    """Bounds D_π = Σ μ(s) W(π'(s), π(s)), the mean distance between the policies."""
     step = change.policy_step
     metric = action_metric(change.mdp, step.rows.shape[1])
     return change.mean(row_distances(metric, None, step.rows, step_precision(change) * step.reach))
 
 
 def config_distance(change: Change) -> Float[Array, ""]:
-    """D_p = Σ μ(s) π(a|s) W(p'(s,a), p(s,a))."""
+    """Bounds D_p = Σ μ(s) π(a|s) W(p'(s,a), p(s,a)), the same for the configurations."""
     step = change.config_step
     error = step_precision(change) * step.reach
     distances = row_distances(change.mdp.state_metric, change.support, step.rows, error)
@@ -76,7 +90,10 @@ def config_distance(change: Change) -> Float[Array, ""]:
 
 
 def kernel_distance(change: Change, metric: Metric) -> Float[Array, ""]:
-    """D = Σ μ(s) W(P'(s), P(s)), from P' - P = (π' - π)p' + π(p' - p)."""
+    """Bounds D = Σ μ(s) W(P'(s), P(s)), the mean distance between the state kernels.
+
+    It uses P' - P = (π' - π)p' + π(p' - p), whose rounding error shrinks with the step.
+    """
     terms = (
         change.policy_step.rows[..., None] * change.config_step.new
         + change.old.policy[..., None] * change.config_step.rows
@@ -96,7 +113,7 @@ def per_step_certificate(
     basis: Basis = "proved",
     decoupled: bool = False,
 ) -> Certificate:
-    """(centre ∓ penalty)/(1 - γ) with its allowance, for a centre that is a mean advantage."""
+    """Builds the certificate (centre ± penalty)/(1 - γ) from a mean advantage, and widens it."""
     horizon = change.baseline.clock.steps
     exact = Certificate(
         centre * horizon, penalty * horizon, applies=applies, basis=basis, details=details
@@ -105,7 +122,10 @@ def per_step_certificate(
 
 
 def coupled_occupancy_shift(current: Evaluation, candidate: Pair) -> Float[Array, ""]:
-    """Theorem 4.1: W(μ', μ) ≤ γD/σ. It is `inf` unless σ = 1 - γL_p'(1 + L_π') is positive.
+    """Bounds how far the candidate moves the occupancy, by Theorem 4.1 of Metelli (2024).
+
+    The bound is W(μ', μ) ≤ γD/σ, where D is the mean distance between the two state kernels. It is
+    `inf` unless σ = 1 - γL_p'(1 + L_π') is positive.
 
     Args:
         current: The result of `evaluate`.
@@ -128,7 +148,11 @@ def coupled_occupancy_shift(current: Evaluation, candidate: Pair) -> Float[Array
 
 
 def decoupled_occupancy_shift(current: Evaluation, candidate: Pair) -> Float[Array, ""]:
-    """Corollary 4.2: W(μ', μ) ≤ γ(D_p + L_p' D_π)/σ. It is `inf` unless σ is positive.
+    """Bounds how far the candidate moves the occupancy, by Corollary 4.2 of Metelli (2024).
+
+    The bound is W(μ', μ) ≤ γ(D_p + L_p' D_π)/σ, where D_p and D_π are the mean distances between
+    the configurations and between the policies. It is `inf` unless σ = 1 - γL_p'(1 + L_π') is
+    positive.
 
     Args:
         current: The result of `evaluate`.
@@ -151,11 +175,13 @@ def decoupled_occupancy_shift(current: Evaluation, candidate: Pair) -> Float[Arr
 
 
 def coupled_shift(change: Change, new: Hypothesis) -> tuple[Array, dict[str, Any]]:
+    """Returns the bound γD/σ of Theorem 4.1 on W(μ', μ), and the distance that it used."""
     distance = kernel_distance(change, change.mdp.state_metric)
     return change.discount * distance / new.margin, {"D_kernel": distance}
 
 
 def decoupled_shift(change: Change, new: Hypothesis) -> tuple[Array, dict[str, Any]]:
+    """Returns the bound of Corollary 4.2 on W(μ', μ), and the distances that it used."""
     policy = policy_distance(change)
     config = config_distance(change)
     shift = change.discount * (config + new.config * policy) / new.margin
@@ -163,6 +189,7 @@ def decoupled_shift(change: Change, new: Hypothesis) -> tuple[Array, dict[str, A
 
 
 def _with_allowance(change: Change, formula: Any) -> Array:
+    """Computes a bound on the occupancy's shift, and adds its rounding error."""
     if criterion(change.mdp) != "discounted":
         return jnp.full_like(change.scale, jnp.inf)
     new = hypothesis(change)

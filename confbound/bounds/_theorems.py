@@ -1,4 +1,9 @@
-"""Theorem 6.2, and Theorem 6.3, which keeps the policy's and the configuration's parts apart."""
+"""The performance improvement bounds of Metelli (2024), and a total-variation bound beside them.
+
+Each estimates the gain Δ by the mean advantage 𝔸 under the current occupancy, and subtracts a
+penalty for how far the candidate moves that occupancy. Theorem 6.2 measures the policy and the
+configuration together, and Theorem 6.3 keeps them apart. `_terms` defines the distances D and σ.
+"""
 
 from typing import Any
 
@@ -22,16 +27,18 @@ from confbound.values import Change, Evaluation, step_precision
 
 
 def coupled(current: Evaluation, candidate: Pair) -> Certificate:
-    """Theorem 6.2: Δ ≥ (𝔸 - ‖A‖_L γD/σ)/(1 - γ).
+    """Bounds the gain by Theorem 6.2 of Metelli (2024): Δ ≥ (𝔸 - ‖A‖_L γD/σ)/(1 - γ).
 
-    It applies if σ = 1 - γL_p'(1 + L_π') is positive. `details` shows those constants either way.
+    Here 𝔸 is the mean advantage, ‖A‖_L its Lipschitz constant, and D the mean Wasserstein distance
+    between the two state kernels. The theorem applies if σ = 1 - γL_p'(1 + L_π') is positive, for
+    the candidate's Lipschitz constants. `details` shows those either way.
 
     Args:
         current: The result of `evaluate`.
         candidate: The pair to judge.
 
     Returns:
-        A proved `Certificate`, which is the whole line if the theorem does not apply.
+        A proved `Certificate`, which is (-∞, ∞) if the theorem does not apply.
 
     Examples:
         >>> import confbound as cb
@@ -47,7 +54,10 @@ def coupled(current: Evaluation, candidate: Pair) -> Certificate:
 
 
 def total_variation(current: Evaluation, candidate: Pair) -> Certificate:
-    """Δ ≥ 𝔸/(1 - γ) - γ span(A) Σ μ(s) TV(P'(s), P(s))/(1 - γ)². It needs no hypothesis.
+    """Bounds the gain through total variation, as conservative policy iteration does.
+
+    The bound is Δ ≥ 𝔸/(1 - γ) - γ span(A) Σ μ(s) TV(P'(s), P(s))/(1 - γ)², where 𝔸 is the mean of
+    the advantage A under the current occupancy μ. It needs no hypothesis.
 
     Args:
         current: The result of `evaluate`.
@@ -70,6 +80,7 @@ def total_variation(current: Evaluation, candidate: Pair) -> Certificate:
 
 
 def _coupled(change: Change) -> Certificate:
+    """Computes the formula of `coupled`."""
     new = hypothesis(change)
     shift, distances = coupled_shift(change, new)
     advantage_lipschitz = change.mdp.state_metric.seminorm(change.advantage[:, None])
@@ -83,6 +94,7 @@ def _coupled(change: Change) -> Certificate:
 
 
 def _total_variation(change: Change) -> Certificate:
+    """Computes the formula of `total_variation`, which is W₁ under the discrete metric."""
     distance = kernel_distance(change, discrete(len(change.advantage)))
     return per_step_certificate(
         change,
@@ -94,18 +106,21 @@ def _total_variation(change: Change) -> Certificate:
 
 
 def decoupled(current: Evaluation, candidate: Pair) -> Certificate:
-    """Theorem 6.3, corrected: Δ ≥ (𝔸_π + 𝔸_p)/(1 - γ) - B(γD_p + (1 + γL_p')D_π)/((1 - γ)σ).
+    """Bounds the gain by a corrected form of Theorem 6.3 of Metelli (2024).
 
-    Here B = (K + K')‖u‖ with K = (1 + L_p)(1 + L_π). It applies if σ is positive. For γ ≥ 1/2 it
-    is never positive, so it cannot drive an optimiser. It does not apply to rewards on outcomes,
-    since it needs one function u(s, a, s') for both pairs.
+    The bound is Δ ≥ (𝔸_π + 𝔸_p)/(1 - γ) - B(γD_p + (1 + γL_p')D_π)/((1 - γ)σ), with the mean
+    advantages 𝔸 and mean distances D of the policy and of the configuration.
+
+    Here B = (K + K')‖u‖ with K = (1 + L_p)(1 + L_π). It applies if σ is positive. For γ ≥ 1/2 it is
+    never positive, so it cannot drive an optimiser. It does not apply to rewards on outcomes, since
+    it needs one function u(s, a, s') for both pairs.
 
     Args:
         current: The result of `evaluate`.
         candidate: The pair to judge.
 
     Returns:
-        A proved `Certificate`, which is the whole line if the theorem does not apply.
+        A proved `Certificate`, which is (-∞, ∞) if the theorem does not apply.
 
     Examples:
         >>> import confbound as cb
@@ -121,7 +136,9 @@ def decoupled(current: Evaluation, candidate: Pair) -> Certificate:
 
 
 def decoupled_as_printed(current: Evaluation, candidate: Pair) -> Certificate:
-    """Theorem 6.3 with the paper's B = 2K'‖u‖. For study only: it can be false when K > K'.
+    """Computes Theorem 6.3 as Metelli (2024) prints it, with B = 2K'‖u‖.
+
+    This is for study only, since it can be false when K > K'. `decoupled` is the corrected form.
 
     Args:
         current: The result of `evaluate`.
@@ -144,17 +161,18 @@ def decoupled_as_printed(current: Evaluation, candidate: Pair) -> Certificate:
 
 
 def decoupled_measured(current: Evaluation, candidate: Pair) -> Certificate:
-    """Δ ≥ (𝔸_π + 𝔸_p - C D_π - ‖A‖_L γ(D_p + L_p' D_π)/σ)/(1 - γ), if σ is positive.
+    """Bounds the gain as `decoupled` does, but with constants that are measured.
 
-    This is Lemma 9.2 with Corollary 4.2. C is the largest Lipschitz constant of the
-    configuration's advantage as a function of the action.
+    The bound is Δ ≥ (𝔸_π + 𝔸_p - C D_π - ‖A‖_L γ(D_p + L_p' D_π)/σ)/(1 - γ), if σ is positive. This
+    is Lemma 9.2 of Metelli (2024) with its Corollary 4.2. C is the largest Lipschitz constant of
+    the configuration's advantage as a function of the action.
 
     Args:
         current: The result of `evaluate`.
         candidate: The pair to judge.
 
     Returns:
-        A proved `Certificate`, which is the whole line if the theorem does not apply.
+        A proved `Certificate`, which is (-∞, ∞) if the theorem does not apply.
 
     Examples:
         >>> import confbound as cb
@@ -170,6 +188,7 @@ def decoupled_measured(current: Evaluation, candidate: Pair) -> Certificate:
 
 
 def _theorem(change: Change, basis: Basis) -> Certificate:
+    """Computes Theorem 6.3. As printed, it uses the candidate's K' for the current pair's K."""
     if change.pays_on_outcomes:
         return does_not_apply(change, basis, "rewards_on_outcomes")
     mdp = change.mdp
@@ -190,6 +209,7 @@ def _theorem(change: Change, basis: Basis) -> Certificate:
 
 
 def _measured(change: Change) -> Certificate:
+    """Computes the formula of `decoupled_measured`."""
     new = hypothesis(change)
     shift, distances = decoupled_shift(change, new)
     advantage_lipschitz = change.mdp.state_metric.seminorm(change.advantage[:, None])
@@ -205,6 +225,7 @@ def _measured(change: Change) -> Certificate:
 def _certificate(
     change: Change, new: Hypothesis, penalty: Array, details: dict[str, Any], basis: Basis
 ) -> Certificate:
+    """Centres a decoupled bound on the sum of the policy's and the configuration's advantages."""
     return per_step_certificate(
         change,
         change.expected_policy_advantage + change.expected_config_advantage,

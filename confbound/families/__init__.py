@@ -1,4 +1,4 @@
-"""Ready-made maps from parameters to pairs. They know their natural step, and can be saved."""
+"""Ready-made maps from parameters to pairs, which can be planned over and saved to a file."""
 
 from confbound._namespace import show_only_public_names
 from confbound.families._build import mixture, rising_only as rising_only, tabular

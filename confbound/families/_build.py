@@ -1,4 +1,4 @@
-"""The public constructors of families."""
+"""The public constructors of families, which check a starting pair and find its logits."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
@@ -19,7 +19,7 @@ Side = Literal["policy", "config", "both"]
 def tabular(
     mdp: ConfMDP, pair: Pair, *, change: Side = "both", support: Any = None, allowed: Any = None
 ) -> tuple[Family, Params]:
-    """A free distribution in every row of the policy, of the configuration, or of both.
+    """Builds a family with a free distribution in each row of the policy, the config or both.
 
     Args:
         mdp: Its available actions are the ones that the policy may use.
@@ -67,7 +67,7 @@ def mixture(
     change: Side = "both",
     allowed: Any = None,
 ) -> tuple[Family, Params]:
-    """A tabular policy with a weighted mean of configurations.
+    """Builds a family of tabular policies, each with a weighted mean of given configurations.
 
     Args:
         mdp: Its available actions are the ones that the policy may use.
@@ -106,6 +106,7 @@ def mixture(
 
 
 def _checked(mdp: ConfMDP, pair: Pair, change: Side, name: str) -> Pair:
+    """Checks the starting pair, and returns it with terminal states made absorbing."""
     if change not in get_args(Side):
         raise ValueError(f"change must be one of {get_args(Side)}, not {change!r}.")
     mdp, pair = conform(mdp, pair, name)
@@ -116,6 +117,7 @@ def _checked(mdp: ConfMDP, pair: Pair, change: Side, name: str) -> Pair:
 def _policy_side(
     mdp: ConfMDP, policy: Array, change: Side, allowed: Any
 ) -> tuple[Fixed | Tabular, Params]:
+    """Builds the policy's side of a family, and its starting params."""
     if change == "config":
         if allowed is not None:
             raise ValueError('allowed limits the policy, but change="config" keeps that fixed.')
@@ -129,7 +131,7 @@ def _policy_side(
 
 
 def rising_only(mdp: ConfMDP, side: Tabular, logits: Array, allowed: Any) -> Tabular:
-    """A policy side in which only the allowed actions can rise above their share at the logits."""
+    """Limits a policy so that only allowed actions can rise above their share at `logits`."""
     rising = as_array("allowed", allowed)
     known = concrete(rising)
     if rising.shape != logits.shape or (known is not None and not np.isin(known, (0, 1)).all()):
@@ -145,6 +147,7 @@ def rising_only(mdp: ConfMDP, side: Tabular, logits: Array, allowed: Any) -> Tab
 
 
 def _stacked(vertices: list[Config]) -> Mixture:
+    """Puts the configurations of a mixture in the same slots, so that they can be averaged."""
     paid = any(model.outcome_rewards(vertex) is not None for vertex in vertices)
     if not (paid or all(isinstance(vertex, Sparse) for vertex in vertices)):
         return Mixture(jnp.stack([model.dense(vertex) for vertex in vertices]))
@@ -162,6 +165,6 @@ def _stacked(vertices: list[Config]) -> Mixture:
 
 
 def _same_slots(one: Sparse, other: Sparse) -> bool:
-    """Whether they are known to lead to the same states, and to pay the same."""
+    """Returns whether the slots are known to lead to the same states, and to pay the same."""
     slots = [jax.tree.leaves((x.next_state, x.reward)) for x in (one, other)]
     return not is_traced(slots) and all(map(np.array_equal, *slots))

@@ -1,4 +1,9 @@
-"""A family: one rule from logits to the policy, and one to the configuration."""
+"""A family: one rule from logits to the policy, and one from logits to the configuration.
+
+The rules use a softmax that can reach 0 exactly, so deterministic policies are members. For such a
+softmax, a natural gradient step adds the advantages to the logits (Kakade, 2001), and an infinite
+step is the greedy policy. The family offers that step to the optimiser.
+"""
 
 from typing import Any
 
@@ -19,16 +24,19 @@ Params = dict[str, Array]
 
 @jax.jit
 def to_logits(probabilities: Array) -> Array:
+    """Returns logits whose `softmax` is these probabilities, with zeros kept exactly."""
     return _floored(jnp.log(jnp.maximum(probabilities, 0)), True)
 
 
 def _floored(logits: Array, allowed: Array | bool) -> Array:
+    """Shifts each row's largest logit to 0, and puts low or forbidden ones at `FLOOR`."""
     logits = jnp.where(allowed, logits, -jnp.inf)
     return jnp.maximum(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)), FLOOR)
 
 
 @jax.jit
 def softmax(logits: Array, allowed: Array | bool) -> Array:
+    """Returns the softmax over the allowed entries, with exactly 0 for a logit at `FLOOR`."""
     logits = _floored(logits, allowed)
     # Written so that a NaN logit gives NaN, which `evaluate` reports.
     weights = jnp.where(logits <= FLOOR, 0, jnp.exp(logits))
@@ -77,7 +85,7 @@ class Tabular(eqx.Module):
 
     @property
     def ceilings(self) -> Array:
-        """The most that each probability can be."""
+        """Returns the most that each probability can be."""
         return self.allowed if self.ceiling is None else self.ceiling
 
 
@@ -93,7 +101,7 @@ class Mixture(eqx.Module):
         return on_support(self.next_state, mixed, self.reward)
 
     def vertex(self, index: int) -> Config:
-        """One of the configurations that are mixed."""
+        """Returns one of the configurations that are mixed."""
         return on_support(self.next_state, self.vertices[index], self.reward)
 
 
@@ -122,15 +130,15 @@ class Family(eqx.Module):
 
     @property
     def free_actions(self) -> Array | None:
-        """Those that a policy may use, or None if the policy is fixed."""
+        """Marks the actions that a policy may use, or is None if the policy is fixed."""
         return self.policy.allowed if isinstance(self.policy, Tabular) else None
 
     def with_policy(self, params: Params, policy: Array) -> Params:
-        """The params that come nearest to this policy."""
+        """Returns the params that come nearest to this policy."""
         return params | {"policy": to_logits(policy)}
 
     def natural_step(self, params: Params, current: Evaluation, size: Array) -> Params:
-        """The params after a step along the advantages of `current`, the evaluation at `params`.
+        """Takes a natural gradient step from `params`, whose evaluation is `current`.
 
         `improve` tries this first, for sizes from tiny to huge, on any family that has it.
         """
@@ -157,7 +165,7 @@ class Family(eqx.Module):
 
 
 def _policy_step(side: Tabular, logits: Array, q: Array, size: Array) -> Array:
-    """Under ceilings, the step is a straight one towards the greedy policy."""
+    """Takes a natural step or, under ceilings, a straight one towards the greedy policy."""
     if side.ceiling is None:
         return _natural_step(logits, side.allowed, q, size)
     policy = _under_ceiling(softmax(logits, side.allowed), side.ceiling)
@@ -169,7 +177,7 @@ def _policy_step(side: Tabular, logits: Array, q: Array, size: Array) -> Array:
 def _steered_from_traps(
     logits: Array, allowed: Array, baseline: BaselineValues
 ) -> tuple[Array, Array]:
-    """Logits and action values under which no step leads where the pair may never end.
+    """Returns logits and action values that avoid states where an episode may never end.
 
     Such states have no values, and are not visited. So their rows can start afresh, on the actions
     that lead out, and a later step may then use them.
@@ -184,7 +192,11 @@ def _steered_from_traps(
 
 
 def gain_first(q: Any, config: Config, gains: Any) -> Any:
-    """Action values under which a way to a class of higher gain outweighs any bias."""
+    """Adjusts action values so that reaching a class of higher gain outweighs any bias.
+
+    Multichain policy iteration compares gains first, and biases only on a tie. Scaling up each rise
+    in gain that is more than rounding puts both comparisons into one number.
+    """
     library, q = numpy_unless_traced(q)
     precision = _TIED_EPSILONS * jnp.finfo(gains.dtype).eps
     rise = library.asarray(backup(config, gains)) - library.asarray(gains)[:, None]
@@ -192,7 +204,7 @@ def gain_first(q: Any, config: Config, gains: Any) -> Any:
 
 
 def greedy_rows(worth: Any, ceiling: Any) -> Any:
-    """The best row within the ceilings: it fills the options in the order of their worth."""
+    """Returns the best rows within the ceilings, by filling options in the order of worth."""
     library, worth = numpy_unless_traced(worth)
     order = library.argsort(-worth, axis=-1, stable=True)
     room = library.take_along_axis(library.asarray(ceiling), order, -1)
@@ -202,7 +214,7 @@ def greedy_rows(worth: Any, ceiling: Any) -> Any:
 
 
 def _under_ceiling(rows: Float[Array, "S A"], ceiling: Float[Array, "S A"]) -> Float[Array, "S A"]:
-    """Hands what is over a ceiling to the entries that have none, which is marked by 1."""
+    """Caps each probability, and gives the excess to the entries whose ceiling is 1."""
     free = ceiling >= 1
     kept = jnp.minimum(rows, ceiling)
     excess = (rows - kept).sum(-1, keepdims=True)

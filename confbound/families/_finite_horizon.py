@@ -1,4 +1,8 @@
-"""A fixed number of steps, as an episodic problem with the time in its state."""
+"""Turns a finite horizon into an episodic problem, by putting the time in the state.
+
+The states are repeated in one layer for each step. Every transition leads to the next layer, and
+the last layer is terminal, so no bound needs a case of its own for a horizon.
+"""
 
 import re
 from collections.abc import Callable
@@ -34,7 +38,7 @@ STEP_PREFIX = re.compile(r"step \d+: ")
 
 
 def with_horizon(problem: Problem, steps: int) -> Problem:
-    """The problem, ended after so many steps. Its discount and its terminal states still count.
+    """Ends a problem after so many steps. Its discount and its terminal states still count.
 
     A tabular policy starts out the same at every step, and is free to differ. Any other family
     keeps its params, and so cannot tell the time.
@@ -85,6 +89,7 @@ def with_horizon(problem: Problem, steps: int) -> Problem:
 
 
 def _timed_mdp(mdp: ConfMDP, layers: int) -> ConfMDP:
+    """Repeats the problem in layers, starting in the first and ending in the last."""
     states = len(mdp.initial)
     terminal = jnp.arange(layers * states) >= (layers - 1) * states
     if mdp.terminal is not None:
@@ -117,6 +122,7 @@ class _Stationary(eqx.Module):
 
 
 def _timed_family(family: Family, params: Any, pair: Pair, layers: int) -> tuple[Family, Any]:
+    """Repeats a built-in family and its params in layers, with a sparse configuration."""
     slots = _used_slots(family.config, pair.config)
     _check_size(slots.size, layers)
 
@@ -142,7 +148,7 @@ def _timed_family(family: Family, params: Any, pair: Pair, layers: int) -> tuple
 
 
 def _used_slots(side: Fixed | Tabular | Mixture, config: Config) -> np.ndarray:
-    """For each row, positions `[S, A, K]` that include all of its possible successors."""
+    """Returns positions `[S, A, K]` in each row that include all of its possible successors."""
     rows = weights(config)
     if is_traced((side, config)):
         return np.broadcast_to(np.arange(rows.shape[-1]), rows.shape)
@@ -158,7 +164,7 @@ def _successors(config: Config) -> Array:
 
 
 def _next_layer(next_state: Array, layers: int) -> Array:
-    """The successors at every step. The last layer is terminal, and its rows are ignored."""
+    """Points each layer's successors at the next layer. The last one's rows are ignored."""
     states = len(next_state)
     following = jnp.minimum(jnp.arange(1, layers + 1), layers - 1)
     timed = states * following[:, None, None, None] + next_state
@@ -168,6 +174,7 @@ def _next_layer(next_state: Array, layers: int) -> Array:
 
 
 def _repeat(rows: Array, layers: int) -> Array:
+    """Repeats an array along its axis of states, once for each layer."""
     return jnp.tile(rows, (layers,) + (1,) * (rows.ndim - 1))
 
 

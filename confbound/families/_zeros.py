@@ -1,4 +1,4 @@
-"""Whether a family's zeros are the same however it is compiled.
+"""Tests whether a family's zero probabilities are the same however it is compiled.
 
 Compiled code may fuse a product with a sum and round once, where uncompiled code rounds twice. So
 `maximum(0.4 - 0.6 * t, 0)` can be 0 in one and 1e-8 in the other. Without a discount that is no
@@ -40,7 +40,7 @@ class _Computed(Symbol):
 def with_exact_zeros(
     certificate: Certificate, mdp: ConfMDP, family: Callable[[PyTree], Pair], *points: PyTree
 ) -> Certificate:
-    """The certificate, which no longer applies if such a zero matters at any of these params."""
+    """Withdraws a certificate if a zero from cancellation matters at any of these params."""
     if not depends_on_support(mdp) or isinstance(family, Family):
         return certificate
     is_in_doubt = jnp.stack([_hangs_on_rounding(mdp, family, params) for params in points]).any()
@@ -49,6 +49,7 @@ def with_exact_zeros(
 
 
 def _hangs_on_rounding(mdp: ConfMDP, family: Callable[[PyTree], Pair], params: PyTree) -> Array:
+    """Returns whether rounding the family's products can change where its chain ends up."""
     arrays, rest = eqx.partition(frozen(params), eqx.is_array)
     program, shapes = jax.make_jaxpr(
         lambda arrays: conform(mdp, family(eqx.combine(arrays, rest)))[1], return_shape=True
@@ -66,7 +67,7 @@ def _hangs_on_rounding(mdp: ConfMDP, family: Callable[[PyTree], Pair], params: P
 
 @eqx.filter_jit
 def _fates_differ(mdp: ConfMDP, pairs: Pair) -> Array:
-    """Whether the pairs of a batch differ in their closed classes, or in whether episodes end."""
+    """Returns whether a batch of pairs differ in their closed classes, or in ending at all."""
 
     def fate(pair: Pair) -> Array:
         chain = Chain.of(mdp, pair)
@@ -80,7 +81,7 @@ def _fates_differ(mdp: ConfMDP, pairs: Pair) -> Array:
 
 
 def _moved(equation: JaxprEqn, operands: list[Any], signs: Iterator[int]) -> list[_Computed]:
-    """The equation's results, with any product that may be inexact moved in the next direction."""
+    """Runs one equation, and moves an inexact product by a rounding in the next direction."""
     arrays = [_array(x) for x in operands]
     results = evaluated(equation, arrays)
     name = equation.primitive.name
@@ -88,6 +89,7 @@ def _moved(equation: JaxprEqn, operands: list[Any], signs: Iterator[int]) -> lis
     is_product = name == "mul" or (name == "div" and not isinstance(operands[1], Symbol))
     if is_product and eqx.is_inexact_array(product := results[0]):
         factors = arrays if name == "mul" else arrays[1:]
+        # A product with a power of two is exact.
         is_exact = sum(jnp.abs(jnp.frexp(x)[0]) == 0.5 for x in factors) > 0
         move = 2 * next(signs) * jnp.finfo(product.dtype).eps
         results = [jnp.where(is_exact, product, product * (1 + move))]

@@ -1,4 +1,8 @@
-"""The rules of differentiation, for intervals on values and on slopes."""
+"""Forward-mode differentiation in interval arithmetic.
+
+Each rule maps intervals on its operands' values and derivatives (slopes) to such intervals on its
+result. At a kink, the interval holds the derivatives of both sides.
+"""
 
 import dataclasses
 from typing import Any
@@ -15,13 +19,14 @@ from confbound.numerics import Interval, select
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Enclosure(Symbol):
-    """Encloses an array over the box.
+    """Intervals that hold an array's values and derivatives, everywhere in a box.
 
     Attributes:
-        value: Floats are held in the dtype of the slopes. None for a random key, which may be any.
-        slope: It has one more axis, last, for the directions.
-        may_be_nan: Whether any entry may be, which no interval can say.
-        follows: Whether anything that moves went into it.
+        value: The interval on the values, with floats in the dtype of the derivatives. It is None
+            for a random key, which may be any key.
+        slope: The interval on the derivatives, with one more axis, last, for their directions.
+        may_be_nan: Whether any entry may be NaN, which no interval can say.
+        follows: Whether it was computed from anything that varies in the box.
     """
 
     value: Any
@@ -31,27 +36,30 @@ class Enclosure(Symbol):
 
     @property
     def moves(self) -> Array:
-        """Whether each entry may vary along any of the directions."""
+        """Marks the entries that may vary along any of the directions."""
         return ((self.slope.lower != 0) | (self.slope.upper != 0)).any(-1)
 
     @property
     def may_flip(self) -> Array:
-        """Whether each entry may go from -0 to 0, as 0·x does with a slope of 0."""
+        """Marks the entries that may go from -0 to 0, as 0·x does with a derivative of 0."""
         if self.value is None or not jnp.issubdtype(self.value.lower.dtype, jnp.floating):
             return jnp.array(False)
         return self.follows & (self.value.lower <= 0) & (self.value.upper >= 0)
 
     @property
     def is_settled(self) -> Array:
+        """Marks the entries whose value is known exactly."""
         return self.value.lower == self.value.upper
 
 
 def where(condition: Array, chosen: Enclosure, otherwise: Enclosure) -> Enclosure:
+    """Chooses between two enclosures, entry by entry."""
     value = select(condition, chosen.value, otherwise.value)
     return Enclosure(value, select(condition[..., None], chosen.slope, otherwise.slope))
 
 
 def _times(factor: Interval, slope: Interval) -> Interval:
+    """Multiplies the derivatives in every direction by one factor, as the chain rule does."""
     return iv.multiply(Interval(*(end[..., None] for end in factor)), slope)
 
 
@@ -60,6 +68,7 @@ def negative(x: Enclosure) -> Enclosure:
 
 
 def unary(name: str, x: Enclosure) -> Enclosure:
+    """Applies the function that has this name in `_intervals.UNARY`."""
     values, slopes = iv.UNARY[name]
     return Enclosure(values(x.value), _times(slopes(x.value), x.slope))
 
@@ -70,7 +79,7 @@ def power(x: Enclosure, exponent: int) -> Enclosure:
 
 
 def constant_power(x: Enclosure, exponent: Array) -> Enclosure:
-    """The exponent must be so small that subtracting 1 from it is exact."""
+    """Raises x to a float exponent, from which subtracting 1 must be exact."""
     factor = iv.multiply(iv.point(exponent), iv.constant_power(x.value, exponent - 1))
     return Enclosure(iv.constant_power(x.value, exponent), _times(factor, x.slope))
 
@@ -97,7 +106,10 @@ def smaller(x: Enclosure, y: Enclosure) -> Enclosure:
 
 
 def _extreme(pick: Any, x: Enclosure, y: Enclosure, is_x: Array, is_y: Array) -> Enclosure:
-    """It is continuous, so where either may be picked, it has the slopes of both."""
+    """Encloses a maximum or a minimum, given where x or y is sure to be picked.
+
+    The result is continuous, so where either may be picked, it has the derivatives of both.
+    """
     slope = select(is_y[..., None], y.slope, iv.hull(x.slope, y.slope))
     return Enclosure(
         Interval(*map(pick, x.value, y.value)), select(is_x[..., None], x.slope, slope)
@@ -105,6 +117,7 @@ def _extreme(pick: Any, x: Enclosure, y: Enclosure, is_x: Array, is_y: Array) ->
 
 
 def largest(x: Enclosure, axes: tuple[int, ...]) -> Enclosure:
+    """Encloses a maximum over axes, with the derivatives of every entry that may attain it."""
     contends = (x.value.upper >= x.value.lower.max(axes, keepdims=True))[..., None]
     least = jnp.where(contends, x.slope.lower, jnp.inf).min(axes)
     greatest = jnp.where(contends, x.slope.upper, -jnp.inf).max(axes)

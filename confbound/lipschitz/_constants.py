@@ -1,6 +1,8 @@
-"""Lipschitz constants. On a product, the steepest axis decides.
+"""The Lipschitz constants of a finite problem, as Metelli (2024) defines them.
 
-Each public one checks its input, and calls a compiled formula that the bounds use too.
+Distances between distributions are Wasserstein distances W. A product space has the sum of its
+axes' metrics, so its constant is the largest of those along single axes. Each public function
+checks its input, and calls a compiled formula that the bounds use too.
 """
 
 from collections.abc import Callable, Sequence
@@ -48,7 +50,7 @@ _Formula = Callable[[ConfMDP, Chain], Array]
 
 
 def seminorm(values: ArrayLike, metric: Metric | Sequence[Metric]) -> Float[Array, ""]:
-    """max |f(x) - f(y)| / d(x, y), rounded up.
+    """Computes the Lipschitz constant max |f(x) - f(y)| / d(x, y), rounded up.
 
     Args:
         values: f at each point.
@@ -74,7 +76,7 @@ def seminorm(values: ArrayLike, metric: Metric | Sequence[Metric]) -> Float[Arra
 
 
 def reward(mdp: ConfMDP, pair: Pair) -> Float[Array, ""]:
-    """L_r: the constant of r(s, a, s') under the sum of the three distances.
+    """Bounds L_r, the Lipschitz constant of r(s, a, s') under the sum of the three distances.
 
     Args:
         mdp: Its metrics give the distances. They are discrete by default.
@@ -94,7 +96,7 @@ def reward(mdp: ConfMDP, pair: Pair) -> Float[Array, ""]:
 
 
 def policy(mdp: ConfMDP, pair: Pair) -> Float[Array, ""]:
-    """L_π = max W(π(s), π(s̄)) / d(s, s̄).
+    """Bounds the policy's Lipschitz constant, L_π = max W(π(s), π(s̄)) / d(s, s̄).
 
     Args:
         mdp: Its metrics give the distances. They are discrete by default.
@@ -114,7 +116,9 @@ def policy(mdp: ConfMDP, pair: Pair) -> Float[Array, ""]:
 
 
 def config(mdp: ConfMDP, pair: Pair) -> Float[Array, ""]:
-    """L_p = max W(p(s, a), p(s̄, ā)) / (d(s, s̄) + d(a, ā)).
+    """Bounds the configuration's Lipschitz constant L_p.
+
+    That is the greatest W(p(s, a), p(s̄, ā)) / (d(s, s̄) + d(a, ā)).
 
     Args:
         mdp: Its metrics give the distances. They are discrete by default.
@@ -134,7 +138,9 @@ def config(mdp: ConfMDP, pair: Pair) -> Float[Array, ""]:
 
 
 def kernel(mdp: ConfMDP, pair: Pair) -> Float[Array, ""]:
-    """ℓ = max W(P(s), P(s̄)) / d(s, s̄) for the pair's state kernel P. At most L_p(1 + L_π).
+    """Bounds the Lipschitz constant ℓ = max W(P(s), P(s̄)) / d(s, s̄) of the state kernel P.
+
+    It is at most L_p(1 + L_π), and often much less.
 
     Args:
         mdp: Its metrics give the distances. They are discrete by default.
@@ -155,12 +161,14 @@ def kernel(mdp: ConfMDP, pair: Pair) -> Float[Array, ""]:
 
 @eqx.filter_jit
 def _seminorm(values: Array, metrics: list[Metric], error: Array) -> Array:
+    """Computes the formula of `seminorm`, for values that may each be off by `error`."""
     valid = jnp.stack([jnp.isfinite(values).all(), *(one.is_valid() for one in metrics)])
     constant = product_seminorm(finite_or_zero(values), metrics, error)
     return jnp.where(valid.all(), constant, jnp.inf)
 
 
 def _checked(formula: _Formula, mdp: ConfMDP, pair: Pair) -> Array:
+    """Runs a formula on the pair's chain, and raises if concrete input is invalid."""
     mdp, pair = conform(mdp, pair)
     constant, valid = _compiled(formula, mdp, pair)
     if not known_true(valid):
@@ -170,18 +178,21 @@ def _checked(formula: _Formula, mdp: ConfMDP, pair: Pair) -> Array:
 
 @eqx.filter_jit
 def _compiled(formula: _Formula, mdp: ConfMDP, pair: Pair) -> tuple[Array, Array]:
+    """Returns the formula's constant, or inf for invalid input, and whether it was valid."""
     valid = pair_is_valid(mdp, pair)
     return jnp.where(valid, formula(mdp, Chain.of(mdp, pinned(pair))), jnp.inf), valid
 
 
 class ValueBounds(NamedTuple):
+    """Lipschitz constants of the state values, the action values, and u = r + γv."""
+
     v: Array
     q: Array
     u: Array
 
 
 def contraction_margin(discount: Array, policy: Array, config: Array) -> Array:
-    """σ = 1 - γL_p(1 + L_π), rounded down. The paper's hypothesis is σ > 0."""
+    """Computes σ = 1 - γL_p(1 + L_π), rounded down. Metelli (2024) assumes that σ > 0."""
     # Three roundings in the product, and one in storing each factor.
     product = round_up(discount * config * (1 + policy), 6)
     return (1 - product) * (1 - jnp.finfo(product.dtype).eps)
@@ -190,12 +201,12 @@ def contraction_margin(discount: Array, policy: Array, config: Array) -> Array:
 def value_bounds(
     discount: ArrayLike, reward: ArrayLike, policy: ArrayLike, config: ArrayLike
 ) -> ValueBounds:
-    """The Lipschitz constants of the value functions, from those of the problem.
+    """Bounds the Lipschitz constants of the value functions, from those of the problem.
 
         ‖q‖ ≤ L_r(1 + L_p)/σ      ‖v‖ ≤ (1 + L_π)‖q‖      ‖u‖ ≤ L_r(1 + γ(1 + L_π))/σ
 
-    Here σ = 1 - γL_p(1 + L_π). These correct the paper's forms, which hold only if the reward
-    ignores the next state.
+    Here σ = 1 - γL_p(1 + L_π). These correct the forms in Metelli (2024), which hold only if the
+    reward ignores the next state.
 
     Args:
         discount: γ, in [0, 1).
@@ -223,6 +234,7 @@ def value_bounds(
 
 
 def _closed_forms(valid: Array, constants: Array) -> ValueBounds:
+    """Computes the formulas of `value_bounds`, from its four arguments in one stack."""
     discount, reward, policy, config = constants
     margin = contraction_margin(discount, policy, config)
     holds = valid & (margin > 0)
@@ -237,7 +249,10 @@ def _closed_forms(valid: Array, constants: Array) -> ValueBounds:
 def product_seminorm(
     values: Array, metrics: Sequence[Metric | None], error: ArrayLike = 0
 ) -> Array:
-    """Under the sum of one metric for each axis. Axes of length 1, or with None, are skipped."""
+    """Bounds an array's Lipschitz constant under the sum of one metric for each axis.
+
+    An axis is skipped if its length is 1, or if its metric is None.
+    """
     constants = [
         metric.seminorm(jnp.moveaxis(values, axis, 0).reshape(metric.size, -1), error)
         for axis, metric in enumerate(metrics)
@@ -247,11 +262,12 @@ def product_seminorm(
 
 
 def _transition_metrics(mdp: ConfMDP, chain: Chain) -> list[Metric | None]:
+    """Lists the metrics on the three axes of (s, a, s')."""
     return [mdp.state_metric, action_metric(mdp, chain.policy.shape[1]), mdp.state_metric]
 
 
 def reward_constant(mdp: ConfMDP, chain: Chain) -> Float[Array, ""]:
-    """L_r. Rewards on outcomes are no function of (s, a, s'), and have none."""
+    """Bounds L_r. Rewards on outcomes are no function of (s, a, s'), so they give inf."""
     if outcome_rewards(chain.config) is not None:
         return jnp.array(jnp.inf, chain.policy.dtype)
     rewards = all_rewards(mdp, chain.policy.shape[1])
@@ -260,7 +276,10 @@ def reward_constant(mdp: ConfMDP, chain: Chain) -> Float[Array, ""]:
 
 
 def u_constant(mdp: ConfMDP, chain: Chain, critic: Critic) -> Float[Array, ""]:
-    """‖u‖ for u = r + γw. Only the next-state axis sees w, so a small reward stays small."""
+    """Bounds the Lipschitz constant of u = r + γw, where w is the critic.
+
+    Only the next-state axis sees w, so a small reward is not lost in its rounding on the others.
+    """
     rewards = finite_or_zero(all_rewards(mdp, chain.policy.shape[1]))
     *sources, arrivals = _transition_metrics(mdp, chain)
     future = safe_discount(mdp) * critic.values
@@ -275,7 +294,7 @@ def u_constant(mdp: ConfMDP, chain: Chain, critic: Critic) -> Float[Array, ""]:
 
 
 def policy_constant(mdp: ConfMDP, chain: Chain) -> Float[Array, ""]:
-    """L_π."""
+    """Bounds L_π, the Lipschitz constant of the chain's policy."""
     actions = chain.policy.shape[1]
     error = growth(depth(actions) + 4, chain.policy.dtype)
     return _row_constant(
@@ -284,7 +303,7 @@ def policy_constant(mdp: ConfMDP, chain: Chain) -> Float[Array, ""]:
 
 
 def config_constant(mdp: ConfMDP, chain: Chain) -> Float[Array, ""]:
-    """L_p."""
+    """Bounds L_p, the Lipschitz constant of the chain's configuration."""
     error = growth(depth(weights(chain.config).shape[-1]) + 4, chain.policy.dtype)
     states, actions = mdp.state_metric, action_metric(mdp, chain.policy.shape[1])
     return jnp.maximum(
@@ -294,10 +313,11 @@ def config_constant(mdp: ConfMDP, chain: Chain) -> Float[Array, ""]:
 
 
 def kernel_constant(mdp: ConfMDP, chain: Chain) -> Float[Array, ""]:
-    """ℓ."""
+    """Bounds ℓ, the Lipschitz constant of the chain's state kernel."""
     error = growth(chain.entry_roundings() + chain.policy.shape[1], chain.policy.dtype)
     return _row_constant(mdp.state_metric, mdp.state_metric, chain.kernel(), error, axis=0)
 
 
 def _row_constant(domain: Metric, target: Metric, rows: Config, error: Array, axis: int) -> Array:
+    """Bounds the Lipschitz constant in W of distributions on `target`, along one axis."""
     return steepest(RowSlopes(domain, target, support(rows), weights(rows), error, axis))

@@ -1,7 +1,9 @@
-"""Carries intervals on values and on slopes through a function's own jaxpr, for one closed box.
+"""Interprets a jaxpr in interval arithmetic, to enclose its values and derivatives on a box.
 
-The jaxpr of its Jacobian would hide `floor`, `sign`, casts and `stop_gradient`. Here a value that
-may jump within the box has unbounded slopes, and so has the result of an operation with no rule.
+The function's own jaxpr is read, since that of its Jacobian would hide `floor`, `sign`, casts and
+`stop_gradient`. Here a value that may jump within the box has unbounded derivatives (slopes), and
+so has the result of an operation with no rule. So a finite result proves that the function is
+Lipschitz.
 """
 
 import dataclasses
@@ -21,11 +23,12 @@ from confbound.lipschitz._calculus import Enclosure
 from confbound.lipschitz._walk import Symbol, evaluated, is_impure, name_of, walk
 from confbound.numerics import FULL, Interval, select
 
-# Their branches agree where they meet.
+# The branches of these functions agree where they meet, so they do not jump.
 _CONTINUOUS = {f"jax {x}" for x in ("leaky_relu", "elu", "celu", "hard_tanh", "sparse_plus")}
 _WHOLE = {*_CONTINUOUS, *iv.UNARY, "jax _uniform"}
 _ALL = slice(None)
-# They only move numbers about. Each has the operands that it moves, and the rest are indices.
+# These operations only move numbers about. The slice picks the operands that are moved, and the
+# other operands are indices.
 _MOVES = {
     **dict.fromkeys(["broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "tile"], _ALL),
     **dict.fromkeys(["slice", "split", "concatenate", "stack", "unstack", "pad", "copy"], _ALL),
@@ -42,7 +45,7 @@ _LOGIC = ("and", "or", "reduce_and", "reduce_or")
 
 @dataclasses.dataclass
 class Encloser:
-    """The rules, for slopes of one dtype along so many directions.
+    """The interpreter, for derivatives of one dtype along a fixed number of directions.
 
     Attributes:
         blame: For each operation, whether it has made a slope unbounded.
@@ -55,9 +58,11 @@ class Encloser:
     is_continuous: bool = False
 
     def run(self, program: Any, arguments: Sequence[Any]) -> list[Enclosure]:
+        """Encloses the results of a jaxpr, whose arguments are enclosures or constants."""
         return [self.lifted(x) for x in walk(program, arguments, self._apply, _WHOLE)]
 
     def lifted(self, array: Any) -> Enclosure:
+        """Turns a constant into an enclosure with derivative 0, and leaves an enclosure alone."""
         if isinstance(array, Enclosure):
             return array
         if isinstance(array, jax.Ref) or not _is_real(jax.typeof(array).dtype):
@@ -71,10 +76,11 @@ class Encloser:
         return Enclosure(flat.value, flat.slope, jnp.isnan(array).any())
 
     def stepping(self, value: Interval, jumps: Any) -> Enclosure:
-        """Flat, except where it jumps."""
+        """Encloses a step function: its derivative is 0, and unbounded where it `jumps`."""
         return Enclosure(value, self._jumping(jnp.broadcast_to(jumps, value.lower.shape)))
 
     def anything(self, like: Any, moves: Any) -> Enclosure:
+        """Encloses an array of which nothing is known but its type, and where it may vary."""
         slope = self._jumping(jnp.broadcast_to(moves, like.shape))
         if jnp.issubdtype(like.dtype, jnp.floating):
             ends, dtype = (-jnp.inf, jnp.inf), self.dtype
@@ -87,6 +93,7 @@ class Encloser:
         return Enclosure(Interval(*(jnp.full(like.shape, x, dtype) for x in ends)), slope)
 
     def _jumping(self, jumps: Array) -> Interval:
+        """Returns derivatives that are unbounded where `jumps` is true, and 0 elsewhere."""
         flat = jnp.zeros((*jumps.shape, self.directions), self.dtype)
         return iv.unbounded_where(jumps[..., None], iv.point(flat))
 
@@ -94,6 +101,10 @@ class Encloser:
         return jnp.asarray(array, self.dtype)
 
     def _apply(self, equation: JaxprEqn, given: list[Any]) -> list[Enclosure]:
+        """Encloses one equation's results, by its rule if it has one.
+
+        It then allows for NaN and for division by a zero of either sign, and records any blame.
+        """
         name = name_of(equation)
         operands = [self.lifted(x) for x in given]
         moves = _any([x.moves.any() for x in operands]) | is_impure(equation)
@@ -113,25 +124,23 @@ class Encloser:
         return [dataclasses.replace(x, follows=follows) for x in results]
 
     def _accuse(self, blame: dict[str, Array]) -> None:
+        """Records the operations that have made a derivative unbounded."""
         for name, flags in blame.items():
             self.blame[name] = self.blame.get(name, False) | flags.any()
 
     def _ruled(
         self, name: str, equation: JaxprEqn, operands: list[Enclosure], given: list[Any]
     ) -> list[Enclosure] | None:
-        """None if there is no rule."""
+        """Applies the rule for an operation, or returns None if there is none.
+
+        Args:
+            operands: The operands as enclosures.
+            given: The same operands as they came, which shows the ones that are constants.
+        """
         if name == "scan":
             return self._scan(equation, operands)
         if name == "jax _uniform":
-            key = operands[0]
-            low, high = map(self._as_floats, operands[1:])
-            share = self.anything(equation.outvars[0].aval, key.moves.any())
-            share = Enclosure(Interval(*(jnp.clip(x, 0, 1) for x in share.value)), share.slope)
-            drawn = calculus.add(
-                low, calculus.multiply(share, calculus.add(high, calculus.negative(low)))
-            )
-            limits = low.value.lower, jnp.maximum(low.value.upper, high.value.upper)
-            return [Enclosure(Interval(*(jnp.clip(x, *limits) for x in drawn.value)), drawn.slope)]
+            return [self._uniform(equation, operands)]
         kinds = [x.aval.dtype for x in (*equation.invars, *equation.outvars)]  # pyright: ignore
         if not all(map(_is_real, kinds)):
             return None
@@ -160,8 +169,20 @@ class Encloser:
             return [Enclosure(value, Interval(*slope), result.may_be_nan)]
         if any(jnp.issubdtype(kind, jnp.floating) for kind in kinds):
             return None
+        # Any operation on integers can simply be run, provided that they are known exactly.
         exact = [self.lifted(x) for x in evaluated(equation, [x.value.lower for x in operands])]
         return self._if_settled(operands, operands, exact, equation)
+
+    def _uniform(self, equation: JaxprEqn, operands: list[Enclosure]) -> Enclosure:
+        """Encloses a uniform draw as low + share·(high - low), for any share in [0, 1]."""
+        key = operands[0]
+        low, high = map(self._as_floats, operands[1:])
+        share = self.anything(equation.outvars[0].aval, key.moves.any())
+        share = Enclosure(Interval(*(jnp.clip(x, 0, 1) for x in share.value)), share.slope)
+        width = calculus.add(high, calculus.negative(low))
+        drawn = calculus.add(low, calculus.multiply(share, width))
+        limits = low.value.lower, jnp.maximum(low.value.upper, high.value.upper)
+        return Enclosure(Interval(*(jnp.clip(x, *limits) for x in drawn.value)), drawn.slope)
 
     def _if_settled(
         self,
@@ -170,7 +191,10 @@ class Encloser:
         results: list[Enclosure],
         equation: JaxprEqn,
     ) -> list[Enclosure]:
-        """The results, which were worked out for the integers' lower ends."""
+        """Keeps `results` if the integers are known exactly, and otherwise knows nothing.
+
+        The results must have been computed from the lower ends of those integers.
+        """
         if not integers:
             return results
         moves = _any([x.moves.any() for x in operands])
@@ -178,6 +202,7 @@ class Encloser:
         return select(is_open, [self.anything(x.aval, moves) for x in equation.outvars], results)
 
     def _linear(self, name: str, equation: JaxprEqn, operands: list[Enclosure]) -> list[Enclosure]:
+        """Encloses an operation that moves or adds up entries, by running it on each end."""
         places = range(len(operands))[(_MOVES | _SUMS)[name]]
 
         def moved(*arrays: Array) -> list[Array]:
@@ -213,7 +238,7 @@ class Encloser:
     def _logical(
         self, name: str, equation: JaxprEqn, operands: list[Enclosure]
     ) -> Enclosure | None:
-        """The operations that take any dtype: comparisons, choices and casts."""
+        """Encloses a comparison, a choice or a cast, or returns None for any other operation."""
         x, y = operands[0], operands[-1]
         if name == "select_n":
             return self._choice(x, operands[1:])
@@ -240,11 +265,13 @@ class Encloser:
         return self.stepping(value, moves & (value.lower != value.upper))
 
     def _as_floats(self, x: Enclosure) -> Enclosure:
+        """Converts an enclosure to the working dtype. Large integers may round on the way."""
         may_round = jnp.issubdtype(x.value.lower.dtype, jnp.integer)
         ends = self._wide(x.value.lower), self._wide(x.value.upper)
         return Enclosure(iv.outwards(*ends) if may_round else Interval(*ends), x.slope)
 
     def _cast(self, x: Enclosure, new: Any) -> Enclosure | None:
+        """Encloses a change of dtype. A cast to integers or booleans is a step function."""
         if jnp.issubdtype(new, jnp.floating):
             # Half precision is too coarse a staircase to pass for a slope.
             if jnp.finfo(new).bits < 32:
@@ -261,6 +288,7 @@ class Encloser:
         return calculus.where(fits, cast, self.anything(value.lower, x.moves))
 
     def _choice(self, index: Enclosure, cases: Sequence[Enclosure]) -> Enclosure:
+        """Encloses the case that an index picks, which may jump if the index may change."""
         first, last = (end.astype("int32") for end in index.value)
         chosen = cases[0]
         for number, case in enumerate(cases[1:], 1):
@@ -275,6 +303,7 @@ class Encloser:
     def _arithmetic(
         self, name: str, equation: JaxprEqn, operands: list[Enclosure], given: list[Any]
     ) -> Enclosure | None:
+        """Encloses an arithmetic operation on floats, or returns None if it has no rule."""
         x, y = operands[0], operands[-1]
         if name == "neg":
             return calculus.negative(x)
@@ -300,7 +329,10 @@ class Encloser:
         return None
 
     def _power(self, x: Enclosure, y: Enclosure) -> Enclosure:
-        """A base that may not be positive needs a constant exponent, such as the 2.0 in x**2.0."""
+        """Encloses x**y, as exp(y log x) where x is positive.
+
+        Elsewhere the exponent must be a constant, such as the 2.0 in x**2.0.
+        """
         logarithm = calculus.multiply(self._as_floats(y), calculus.unary("log", x))
         raised = calculus.unary("exp", logarithm)
         exponent = self._wide(y.value.lower)
@@ -315,6 +347,7 @@ class Encloser:
     def _bilinear(
         self, equation: JaxprEqn, operands: list[Enclosure], given: list[Any]
     ) -> Enclosure:
+        """Encloses a matrix product or a convolution, in midpoint-radius arithmetic."""
         x, y = operands
         exact = {"precision": (FULL, FULL), "preferred_element_type": None}
         product = functools.partial(equation.primitive.bind, **equation.params | exact)
@@ -342,6 +375,7 @@ class Encloser:
         return Enclosure(value, Interval(*(jnp.where(moving, end, 0) for end in slope)))
 
     def _scan(self, equation: JaxprEqn, operands: list[Enclosure]) -> list[Enclosure]:
+        """Encloses a `lax.scan`, by scanning its body's enclosure."""
         options = equation.params
         # Later versions of JAX group the operands in a tree.
         if "ft_in" in options:
@@ -367,7 +401,10 @@ class Encloser:
 
 
 def _divisor_may_flip(name: str, equation: JaxprEqn, operands: list[Enclosure]) -> Array | None:
-    """Where a zero whose sign may change gives an infinity of that sign. None if none divides."""
+    """Marks where a division may meet a zero of either sign, and so jump from -inf to inf.
+
+    The result is None for an operation that does not divide.
+    """
     if name == "pow":
         return operands[0].may_flip & (operands[1].value.lower < 0)
     if name == "rsqrt" or (name == "integer_pow" and equation.params["y"] < 0):
@@ -384,13 +421,15 @@ def _any(flags: Sequence[Array]) -> Array:
 
 
 def _is_unbounded(enclosures: Sequence[Enclosure]) -> Array:
+    """Returns whether any of the derivatives has an infinite end."""
     return _any([jnp.isinf(end).any() for x in enclosures for end in x.slope])
 
 
 def _after_nan(result: Enclosure, unknown: Enclosure, takes_nan: Array) -> Enclosure:
-    """NaN spreads through floats, and makes anything of a comparison or a cast.
+    """Allows for an operand that may be NaN, and notes whether the result may be.
 
-    It can arise only where a value has no bound.
+    NaN spreads through floats, and can make anything of a comparison or a cast. It can arise only
+    where a value has no bound.
     """
     if result.value is None:
         return result

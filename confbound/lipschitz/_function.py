@@ -1,4 +1,9 @@
-"""The Lipschitz constant of a JAX function on a box, by intervals and by splitting the box."""
+"""Brackets the Lipschitz constant of a JAX function on a box, by branch and bound.
+
+Interval differentiation encloses the Jacobian over a box, and the norm of that is an upper bound.
+It is loose on a large box, so the parts with the highest bounds are halved until they come near a
+Jacobian that was seen. The lower bound is a difference quotient along the steepest direction found.
+"""
 
 import math
 import warnings
@@ -110,6 +115,7 @@ def function(
 
 
 def checked_box(low: Any, high: Any) -> Interval:
+    """Broadcasts two corners into a box, and raises if it is concrete and empty or infinite."""
     ends = as_array("low", low), as_array("high", high)
     try:
         shape = jnp.broadcast_shapes(*(end.shape for end in ends))
@@ -128,13 +134,14 @@ def checked_box(low: Any, high: Any) -> Interval:
 
 
 def culprits(blame: dict[str, Array]) -> str:
-    """Words for the operations that have made a slope unbounded."""
+    """Names the operations that have made a derivative unbounded, for a message."""
     names = [name.removeprefix("jax ") for name, flags in blame.items() if np.any(flags)]
     cause = "may jump or be infinitely steep in the box, or has no rule"
     return f"{', '.join(names)} {cause}" if names else "the numbers overflow"
 
 
 def in_one_vector(encloser: Encloser, results: list[Enclosure]) -> Enclosure:
+    """Flattens several enclosures into one vector, whose derivatives are then a Jacobian."""
     if any(x.value is None for x in results):
         raise ValueError("The function must return real numbers.")
     values = (
@@ -149,7 +156,7 @@ def in_one_vector(encloser: Encloser, results: list[Enclosure]) -> Enclosure:
 
 
 def steepest(slope: Interval) -> Array:
-    """At least the operator norm of any matrix in the interval."""
+    """Bounds the operator norm of every matrix in the interval."""
     centre, radius = iv.middle(slope)
     norms = iv.norm_at_most(jnp.stack([centre, radius, iv.absolute(slope).upper]))
     return jnp.minimum(norms[0] + norms[1], norms[2])
@@ -158,6 +165,12 @@ def steepest(slope: Interval) -> Array:
 def _bracket(
     program: Any, box: Interval, ceiling: Any, capacity: int
 ) -> tuple[Interval, dict[str, Array]]:
+    """Runs the branch and bound. Returns the bracket, and the operations to blame for an inf.
+
+    Args:
+        ceiling: An upper bound that is known already, or inf.
+        capacity: The most parts that the box may be split into.
+    """
     shape, given = box.lower.shape, box.lower.dtype
     dtype = jax.dtypes.canonicalize_dtype(float)
     low, high = (end.ravel().astype(dtype) for end in box)
@@ -172,12 +185,13 @@ def _bracket(
         return _Report(in_one_vector(encloser, encloser.run(program, [start])), encloser.blame)
 
     def steepest_of(points: Array) -> tuple[Array, Array, Array]:
-        """Among these, the point with the largest Jacobian, that Jacobian, and its norm."""
+        """Returns the point with the largest Jacobian, that Jacobian, and its norm."""
         jacobians = iv.middle(enclose(iv.point(points)).result.slope)[0]
         norms = iv.norm_at_most(jacobians)
         return points[norms.argmax()], jacobians[norms.argmax()], norms.max()
 
     def split(cover: _Cover) -> _Cover:
+        """Halves the boxes with the highest bounds, each across its relatively longest side."""
         bounds, places = jax.lax.top_k(cover.bounds, _PER_ROUND // 2)
         lower, upper = (end[places] for end in cover.boxes)
         shares = finite_or_zero((upper - lower) / (high - low))
@@ -213,6 +227,8 @@ def _bracket(
     worst = Interval(*(end[jax.lax.top_k(cover.bounds, _PER_ROUND)[1]] for end in cover.boxes))
     upper = jnp.minimum(cover.bounds.max(), ceiling)
 
+    # For the lower bound, pairs of points at many separations straddle the steepest point found,
+    # along the first singular vector of its Jacobian.
     best = steepest_of(iv.middle(worst)[0])
     centre, jacobian, _ = jax.tree.map(lambda x, y: jnp.where(best[2] > seen[2], x, y), best, seen)
     direction = jnp.linalg.svd(jacobian, full_matrices=False)[2][0]
@@ -227,7 +243,7 @@ def _bracket(
 
 
 def _secants(points: Array, values: Interval) -> Array:
-    """At most the slope from each point of the first half to its partner in the second."""
+    """Bounds from below the difference quotients between two halves of a list of points."""
 
     def length(ends: Interval) -> Interval:
         ahead, behind = (

@@ -23,7 +23,10 @@ _SQUARINGS = 10
 
 
 def outwards(lower: Array, upper: Array, roundings: int = 1, size: Array | float = 0) -> Interval:
-    """Allows for so many roundings, relative to each end and to `size`. NaN is no bound."""
+    """Widens an interval by so many roundings, relative to each end and to `size`.
+
+    An end that is NaN becomes infinite.
+    """
     share = growth(roundings + 2, lower.dtype)
     lower = lower - share * (jnp.abs(lower) + size)
     upper = upper + share * (jnp.abs(upper) + size)
@@ -41,6 +44,7 @@ def unbounded_where(condition: Array, x: Interval) -> Interval:
 
 
 def hull(x: Interval, y: Interval) -> Interval:
+    """Returns the smallest interval that holds both."""
     return Interval(jnp.minimum(x.lower, y.lower), jnp.maximum(x.upper, y.upper))
 
 
@@ -61,7 +65,7 @@ def shifted(x: Interval, constant: float) -> Interval:
 
 
 def multiply(x: Interval, y: Interval) -> Interval:
-    """An exact 0 stays 0, whatever it multiplies."""
+    """Multiplies two intervals. An exact 0 stays 0, even if the other is unbounded."""
     a, b, c, d = (jnp.where((u == 0) | (v == 0), 0, u * v) for u in x for v in y)
     least = jnp.minimum(jnp.minimum(a, b), jnp.minimum(c, d))
     greatest = jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d))
@@ -86,14 +90,14 @@ def power(x: Interval, exponent: int) -> Interval:
 
 
 def middle(x: Interval) -> tuple[Array, Array]:
-    """A centre and a radius, within a rounding or two. With no bound, the radius is infinite."""
+    """Returns a centre and a radius, within two roundings. With no bound, the radius is inf."""
     is_bounded = jnp.isfinite(x.upper - x.lower)
     centre = jnp.where(is_bounded, x.lower / 2 + x.upper / 2, 0)
     return centre, jnp.where(is_bounded, x.upper / 2 - x.lower / 2, jnp.inf)
 
 
 def norm_at_most(matrix: Array) -> Array:
-    """At least the operator norm of each matrix `[..., m, n]`, and within about 0.1% of it.
+    """Bounds the operator norm of each matrix `[..., m, n]` from above, within about 0.1%.
 
     It is the root of the Frobenius norm of a high power of AAᵀ. Batches of LAPACK calls would be
     slower, and several at once can deadlock jaxlib.
@@ -126,7 +130,10 @@ def _rising(
     *,
     size: float = 1,
 ) -> Unary:
-    """With a `size` of 0, the function is accurate relative to its value, however small."""
+    """Extends an increasing function with values in [least, greatest] to intervals.
+
+    Its error is relative to its value plus `size`, so 0 suits one that is accurate even when tiny.
+    """
 
     def enclose(x: Interval) -> Interval:
         lower, upper = outwards(function(x.lower), function(x.upper), _ELEMENTARY_ROUNDINGS, size)
@@ -136,6 +143,8 @@ def _rising(
 
 
 def _waving(function: Callable[[Array], Array], first_peak: float) -> Unary:
+    """Extends a sine wave to intervals. It reaches ±1 if a peak or a trough may lie inside."""
+
     def enclose(x: Interval) -> Interval:
         turns = scaled(shifted(x, -first_peak), 1 / (2 * math.pi))
         # π and the phase are rounded too.
@@ -152,11 +161,12 @@ def _one_less(x: Interval) -> Interval:
 
 
 def _bell(x: Interval) -> Interval:
+    """Encloses the derivative of erf."""
     return scaled(exp(negative(power(x, 2))), 2 / math.sqrt(math.pi))
 
 
 def _sign(x: Interval) -> Interval:
-    """The slopes of |x|. At 0 it has them all."""
+    """Encloses the derivative of |x|, which at 0 may be anything from -1 to 1."""
     one = jnp.ones_like(x.lower)
     return Interval(jnp.where(x.lower > 0, one, -one), jnp.where(x.upper < 0, -one, one))
 
@@ -185,7 +195,7 @@ def _log1p(x: Interval) -> Interval:
 
 
 def constant_power(x: Interval, exponent: Array) -> Interval:
-    """x to a power that is a float. Unless that is a whole number, x must not be negative."""
+    """Encloses x to a float exponent. Unless that is a whole number, x must not be negative."""
 
     def of_size(size: Interval) -> Interval:
         least = jnp.finfo(size.upper.dtype).tiny
@@ -201,7 +211,7 @@ def _rsqrt(x: Interval) -> Interval:
     return _positive_reciprocal(sqrt(x))
 
 
-# For each function that is continuous on its domain, its values and its slopes.
+# For each function that is continuous on its domain, its values and its derivatives.
 UNARY: dict[str, tuple[Unary, Unary]] = {
     "abs": (absolute, _sign),
     "square": (lambda x: power(x, 2), lambda x: scaled(x, 2)),

@@ -1,4 +1,9 @@
-"""Plain networks: their layers, read from a jaxpr, and a bound that needs no box."""
+"""Recognises a plain feed-forward network in a jaxpr, and bounds its Lipschitz constant.
+
+Reading the jaxpr works for a network from any library. Its operations are grouped into affine maps
+and known activations, and an activation is known by comparing its operations with a fresh trace.
+The bound, from Xu and Sivaranjani (2024), holds everywhere and so needs no box.
+"""
 
 import dataclasses
 import functools
@@ -17,7 +22,7 @@ from confbound.numerics import FULL, concrete, finite_or_zero, growth, round_up
 
 
 class Activation(NamedTuple):
-    """An elementwise function, an upper bound on the size of its slope, and whether it rises."""
+    """An elementwise function, a bound on its Lipschitz constant, and whether it is increasing."""
 
     function: Callable[[Array], Array]
     slope: float = 1.0
@@ -65,7 +70,7 @@ class Layer(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Result(Symbol):
-    """That of the operation at this place. The input is at -1."""
+    """Stands for the result of the operation at `place`. The function's input is at -1."""
 
     place: int
 
@@ -78,10 +83,11 @@ class _Operation(NamedTuple):
 def layers_of(
     function: Callable[[Array], Any], like: jax.ShapeDtypeStruct, largest: float = math.inf
 ) -> list[Layer] | None:
-    """None unless it is a chain of affine maps and known activations, whoever wrote it.
+    """Reads a function as a chain of affine maps and known activations, or returns None.
 
     Args:
-        largest: It is None too if a layer's matrix may have more entries than this.
+        like: The shape and dtype of the function's input.
+        largest: The result is None too if a layer's matrix may have more entries than this.
     """
     operations = _operations(function, like)
     if operations is None:
@@ -100,6 +106,7 @@ def layers_of(
     place = 0
 
     def close(activation: Activation, end: jax.ShapeDtypeStruct) -> None:
+        """Ends a layer with this activation, and starts the next."""
         nonlocal start
         layers.append(Layer(*_matrix(affine, start), activation))
         affine.clear()
@@ -124,7 +131,7 @@ def layers_of(
 
 
 def _operations(function: Callable[[Array], Any], like: Any) -> list[_Operation] | None:
-    """Those that lead from the input to the result, if there is one result."""
+    """Lists the operations from the input to the one result, or None if there is no such list."""
     operations = []
 
     def record(equation: JaxprEqn, operands: list[Any]) -> list[_Result]:
@@ -141,7 +148,10 @@ def _operations(function: Callable[[Array], Any], like: Any) -> list[_Operation]
 
 
 def _leading_to(result: _Result, operations: list[_Operation]) -> list[_Operation]:
-    """Without those that only a derivative rule would read."""
+    """Keeps only the operations that the result depends on, and renumbers them.
+
+    That drops those which only a derivative rule would read.
+    """
     needed = {result}
     for place in range(result.place, -1, -1):
         if _Result(place) in needed:
@@ -162,7 +172,7 @@ def _shape(operation: _Operation) -> jax.ShapeDtypeStruct:
 def _activation_at(
     operations: list[_Operation], place: int, like: jax.ShapeDtypeStruct
 ) -> tuple[Activation | None, int]:
-    """The longest known activation that begins here, and how many operations it is."""
+    """Returns the longest known activation that begins at `place`, and its operations' count."""
     for activation, outline in _outlines(like.shape, like.dtype):
         if _outline(operations[place : place + len(outline)], place) == outline:
             return activation, len(outline)
@@ -171,6 +181,7 @@ def _activation_at(
 
 @functools.cache
 def _outlines(shape: tuple[int, ...], dtype: Any) -> list[tuple[Activation, list[Any]]]:
+    """Traces each known activation at this shape, and lists them with the longest first."""
     like = jax.ShapeDtypeStruct(shape, dtype)
     if not jnp.issubdtype(dtype, jnp.floating):
         return []
@@ -179,7 +190,7 @@ def _outlines(shape: tuple[int, ...], dtype: Any) -> list[tuple[Activation, list
 
 
 def _outline(operations: Sequence[_Operation], first: int) -> list[Any]:
-    """What they compute, in a form that can be compared."""
+    """Describes what some operations compute, in a form that can be compared."""
 
     def described(operand: Any) -> Any:
         if isinstance(operand, _Result):
@@ -194,6 +205,7 @@ def _outline(operations: Sequence[_Operation], first: int) -> list[Any]:
 
 
 def _is_affine(operation: _Operation, place: int) -> bool:
+    """Returns whether the operation is affine in the previous result, and reads no other."""
     equation, operands = operation
     name = equation.primitive.name
     results = [x for x in operands if isinstance(x, _Result)]
@@ -205,6 +217,8 @@ def _is_affine(operation: _Operation, place: int) -> bool:
 
 
 def _matrix(operations: list[_Operation], like: jax.ShapeDtypeStruct) -> tuple[Array, Array]:
+    """Returns the weight matrix and the bias of a run of affine operations."""
+
     def affine(flat: Array) -> Array:
         x = flat.reshape(like.shape)
         for equation, operands in operations:
@@ -221,7 +235,9 @@ def _matrix(operations: list[_Operation], like: jax.ShapeDtypeStruct) -> tuple[A
 
 
 def layer_by_layer(layers: Sequence[Layer]) -> Float[Array, ""]:
-    """The closed form of Xu and Sivaranjani (2024), which is never above the product of norms.
+    """Bounds a network's Lipschitz constant by the closed form of Xu and Sivaranjani (2024).
+
+    It is never above the product of the layers' norms.
 
     A change of length 1 in the input leaves each layer's output within an ellipsoid, which is
     `gain` times one with the shape matrix S. An activation with slopes in [0, 1] takes a shape
@@ -252,7 +268,7 @@ def layer_by_layer(layers: Sequence[Layer]) -> Float[Array, ""]:
 
 
 def operator_norm(matrix: Float[Array, "m n"]) -> Float[Array, ""]:
-    """At least the largest singular value."""
+    """Bounds the largest singular value from above."""
     largest = jnp.linalg.svd(finite_or_zero(matrix), compute_uv=False)[0]
     # The decomposition is backward stable, with an error that grows modestly with the size.
     # Sixteen more roundings pay for the products in which the norm is used.

@@ -1,4 +1,8 @@
-"""Runs a jaxpr on values that are not all arrays: the one walk that its readers share."""
+"""A small jaxpr interpreter, for running a function on values that are not all arrays.
+
+It enters nested calls, computes whatever depends only on constants, and hands every other equation
+to a rule. Interval arithmetic, the reader of networks and the test of a family's zeros all use it.
+"""
 
 from collections.abc import Callable, Container, Sequence
 from typing import Any
@@ -26,10 +30,10 @@ def walk(
     apply: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
     whole: Container[str] = (),
 ) -> list[Any]:
-    """The program's results. `apply` gives those of each equation that has a `Symbol` operand,
-    or is impure.
+    """Runs a jaxpr, and returns its results.
 
     Args:
+        apply: Gives the results of each equation that has a `Symbol` operand, or is impure.
         whole: Functions of JAX's own that go to `apply` in one piece. Other calls are entered.
     """
     jaxpr, constants = (
@@ -53,19 +57,22 @@ def walk(
 
 
 def evaluated(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-    """The equation's results for these arrays."""
+    """Runs one equation on arrays, and returns its results."""
     primitive = equation.primitive
     results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
     return list(results) if primitive.multiple_results else [results]
 
 
 def is_impure(equation: JaxprEqn) -> bool:
-    """Such an equation is never run, since it may be in a branch that is not taken."""
+    """Returns whether an equation has side effects.
+
+    Such an equation is never run, since it may be in a branch that is not taken.
+    """
     return bool(equation.effects) or equation.primitive.name.endswith("callback")
 
 
 def name_of(equation: JaxprEqn) -> str:
-    """That of a known function in `jax.nn` or `jax.random`, or else that of the primitive.
+    """Names the known function of `jax.nn` or `jax.random` that is called, or else the primitive.
 
     A derivative keeps its function's name, so what the call computes is compared as well.
     """
@@ -93,6 +100,7 @@ def name_of(equation: JaxprEqn) -> str:
 
 
 def _steps(program: Any) -> list[str]:
+    """Lists the primitives of a jaxpr and of those inside it, except changes of layout."""
     steps = []
     for equation in program.eqns:
         steps += [equation.primitive.name] * (equation.primitive.name not in _LAYOUTS)

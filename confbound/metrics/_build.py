@@ -42,7 +42,7 @@ _TRIANGLE_EPSILONS = 8
 
 
 def discrete(n: int) -> Metric:
-    """Points that are each at distance 1 from the others. W₁ is then the total variation.
+    """Builds the metric in which all points are at distance 1. W₁ is then the total variation.
 
     Args:
         n: The number of points.
@@ -60,7 +60,7 @@ def discrete(n: int) -> Metric:
 
 
 def line(points: ArrayLike | Sequence[float]) -> Metric:
-    """Points on the real line. W₁ is exact.
+    """Builds the metric of points on the real line, for which W₁ is exact.
 
     Args:
         points: Distinct positions `[n]`, in any order.
@@ -79,7 +79,7 @@ def line(points: ArrayLike | Sequence[float]) -> Metric:
 
 
 def euclidean(points: ArrayLike | Sequence[Any], *, iterations: int | None = None) -> Metric:
-    """Points with the Euclidean distance.
+    """Builds the metric of points with the Euclidean distance.
 
     Args:
         points: Distinct positions `[n, dimension]`.
@@ -104,7 +104,7 @@ def grid(
     *,
     iterations: int | None = None,
 ) -> Metric:
-    """A lattice in row-major order, with the L1 distance.
+    """Builds the L1 metric on a lattice, whose points are numbered in row-major order.
 
     Args:
         shape: The number of points along each axis.
@@ -135,7 +135,7 @@ def graph(
     *,
     iterations: int | None = None,
 ) -> Metric:
-    """Shortest paths on a connected, undirected graph.
+    """Builds the metric of shortest paths on a connected, undirected graph.
 
     Args:
         n: The number of points.
@@ -177,7 +177,7 @@ def graph(
 
 
 def matrix(distances: ArrayLike | Sequence[Any], *, iterations: int | None = None) -> Metric:
-    """Any metric, as a table of distances.
+    """Builds any metric from a table of distances.
 
     Args:
         distances: Symmetric `[n, n]`, and meeting the triangle inequality. n is at most 4,096.
@@ -211,7 +211,7 @@ def matrix(distances: ArrayLike | Sequence[Any], *, iterations: int | None = Non
 
 @jax.jit
 def _metric_faults(distances: Float[Array, "n n"]) -> dict[str, Bool[Array, "n n"]]:
-    """Where each axiom fails. The keys are numbered because JAX sorts them."""
+    """Marks where each axiom fails. The keys are numbered because JAX sorts them."""
     diagonal = jnp.eye(len(distances), dtype=bool)
     shrunk = distances * (1 - _TRIANGLE_EPSILONS * jnp.finfo(distances.dtype).eps)
     detours = jax.lax.map(lambda row: (row[:, None] + distances).min(0), distances)
@@ -229,6 +229,7 @@ def _iterations(iterations: int | None) -> int | None:
 
 
 def _floats(name: str, value: Any, layout: str, ndim: int) -> Array:
+    """Converts to floats, and raises unless the array has `ndim` axes and is not empty."""
     array = as_floats(name, value)
     if array.ndim != ndim or array.size == 0:
         raise ValueError(f"{name} must have shape {layout} and not be empty; got {array.shape}.")
@@ -236,13 +237,14 @@ def _floats(name: str, value: Any, layout: str, ndim: int) -> Array:
 
 
 def _remainders(given: Any, stored: Array) -> Array | None:
-    """What the points lost on being stored, or None if they lost nothing that can be seen."""
+    """Returns what the points lost on being stored, or None if no loss can be seen."""
     if is_traced(given) or not (lost := np.asarray(given, np.float64) - np.asarray(stored)).any():
         return None
     return as_array("points", lost, stored.dtype)
 
 
 def _lengths(name: str, value: Any, count: int) -> tuple[Array, Array]:
+    """Returns `count` positive lengths, and whether the given ones were valid."""
     lengths = as_array(name, value)
     if lengths.shape not in ((), (count,)):
         raise ValueError(f"{name} must be one number or {count}, but its shape is {lengths.shape}.")
@@ -255,7 +257,10 @@ def _lengths(name: str, value: Any, count: int) -> tuple[Array, Array]:
 
 
 def _distinct_points(points: Float[Array, "n ..."]) -> tuple[Array, Array, Array]:
-    """The points, their sorted order, and whether they are finite and distinct."""
+    """Returns the points, their sorted order, and whether they are finite and distinct.
+
+    Bad concrete points raise, and bad traced ones are replaced by 0, 1, 2 and so on.
+    """
     xp, values = numpy_unless_traced(points)
     rows = values.reshape(len(values), -1)
     finite, order = xp.isfinite(rows).all(-1), xp.lexsort(rows.T)
@@ -277,6 +282,7 @@ def _distinct_points(points: Float[Array, "n ..."]) -> tuple[Array, Array, Array
 
 
 def _adjacency(n: int, edges: np.ndarray, lengths: np.ndarray) -> Any:
+    """Builds SciPy's sparse matrix of the edges' lengths."""
     from scipy.sparse import csr_array
 
     # Of parallel edges keep the shortest: SciPy would add them up.
@@ -286,6 +292,7 @@ def _adjacency(n: int, edges: np.ndarray, lengths: np.ndarray) -> Any:
 
 
 def _check_connected(n: int, edges: np.ndarray) -> None:
+    """Raises unless the edges join all of the n points."""
     from scipy.sparse.csgraph import connected_components
 
     if (outside := ((edges < 0) | (edges >= n)).any(-1)).any():
@@ -299,12 +306,14 @@ def _check_connected(n: int, edges: np.ndarray) -> None:
 
 
 def _dijkstra(n: int, edges: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Finds all shortest distances in a concrete graph, with SciPy."""
     from scipy.sparse.csgraph import dijkstra
 
     return np.asarray(dijkstra(_adjacency(n, edges, lengths), directed=False))
 
 
 def _floyd_warshall(n: int, edges: Int[Array, "edges 2"], lengths: Array) -> Array:
+    """Finds all shortest distances in a traced graph, differentiably."""
     direct = jnp.where(jnp.eye(n, dtype=bool), 0, jnp.inf).astype(lengths.dtype)
     direct = direct.at[edges[:, 0], edges[:, 1]].min(lengths)
 

@@ -1,4 +1,8 @@
-"""Distances between distributions."""
+"""The public distances between distributions.
+
+`wasserstein` encloses the exact W₁, so a certificate may use it. `sinkhorn_divergence` is the
+debiased entropic cost (Feydy et al., 2019), which is smooth but bounds nothing.
+"""
 
 import warnings
 from typing import Any
@@ -64,7 +68,7 @@ def wasserstein(p: ArrayLike, q: ArrayLike, metric: Metric) -> Interval:
 def sinkhorn_divergence(
     p: ArrayLike, q: ArrayLike, metric: Metric, *, epsilon: ArrayLike | None = None
 ) -> Float[Array, "*batch"]:
-    """OT_ε(p, q) - OT_ε(p, p)/2 - OT_ε(q, q)/2: a smooth loss, and no bound on W₁.
+    """Computes OT_ε(p, q) - OT_ε(p, p)/2 - OT_ε(q, q)/2, a smooth loss and no bound on W₁.
 
     Args:
         p, q: Distributions `[..., n]`, whose leading axes broadcast.
@@ -98,12 +102,14 @@ def sinkhorn_divergence(
 
 
 def require_metric(name: str, metric: Any) -> None:
+    """Raises unless the argument is a `Metric` that can be used in the present precision."""
     if not isinstance(metric, Metric):
         raise ValueError(f"{name} must come from confbound.metrics; got {type(metric).__name__}.")
     refuse_narrowing(name, metric)
 
 
 def _conform(p: ArrayLike, q: ArrayLike, metric: Metric) -> tuple[Array, Array]:
+    """Checks the shapes of two batches of distributions, and casts them to one dtype."""
     require_metric("metric", metric)
     p, q = as_array("p", p), as_array("q", q)
     for name, rows in (("p", p), ("q", q)):
@@ -117,6 +123,7 @@ def _conform(p: ArrayLike, q: ArrayLike, metric: Metric) -> tuple[Array, Array]:
 
 
 def _explain(valid: Array, p: Array, q: Array) -> None:
+    """Raises with the cause, if concrete input was found to be invalid."""
     if not known_true(valid):
         check_rows("p", p, ["point"])
         check_rows("q", q, ["point"])
@@ -124,6 +131,7 @@ def _explain(valid: Array, p: Array, q: Array) -> None:
 
 @eqx.filter_jit
 def _wasserstein(p: Array, q: Array, metric: Metric) -> tuple[Interval, Array]:
+    """Encloses W₁ through the difference of the rows, and says which rows were valid."""
     p, q = pinned((p, q))
     valid = are_distributions(p) & are_distributions(q) & metric.is_valid()
     signed, reach, *_ = difference(p, q)
@@ -135,6 +143,7 @@ def _wasserstein(p: Array, q: Array, metric: Metric) -> tuple[Interval, Array]:
 def _sinkhorn_divergence(
     p: Array, q: Array, metric: Metric, epsilon: Array | None
 ) -> tuple[Array, Array, Array]:
+    """Returns the divergences, whether their input was valid, and whether they converged."""
     cost = all_distances(metric, p.dtype)
     if epsilon is None:
         epsilon = jax.lax.stop_gradient(jnp.where(metric.size > 1, cost.mean() / 20, 1))

@@ -1,4 +1,10 @@
-"""What every metric can do, with rounding allowed for: transport, and the steepest slope."""
+"""What every metric can do: enclose a Wasserstein distance, and bound a Lipschitz constant.
+
+W₁(p, q) depends only on p - q, so a metric works on signed rows that sum to 0. A Lipschitz constant
+is the largest ratio of a rise to a distance. On a line, a grid or a graph only neighbours need be
+compared, so each metric numbers the pairs of points that decide it. Both results allow for
+rounding.
+"""
 
 import abc
 
@@ -40,62 +46,66 @@ class Metric(eqx.Module):
     @property
     @abc.abstractmethod
     def size(self) -> int:
-        """The number of points."""
+        """Returns the number of points."""
 
     @abc.abstractmethod
     def distance(self, i: Int[Array, "..."], j: Int[Array, "..."]) -> Float[Array, "..."]:
-        """Broadcast distances, in the widest float available."""
+        """Returns the distances between broadcast points, in the widest float available."""
 
     @abc.abstractmethod
     def diameter(self) -> Float[Array, ""]:
-        """At least the largest distance."""
+        """Returns an upper bound on the largest distance, before any allowance for rounding."""
 
     @abc.abstractmethod
     def bracket(self, signed: Float[Array, "batch n"]) -> Interval:
-        """W₁ between each row's positive and negative parts, before any allowance for rounding.
+        """Encloses W₁ between each row's positive and negative parts, but for rounding.
 
         A row whose mass is not zero may be balanced in any way that changes no more than that.
         """
 
     @abc.abstractmethod
     def restrict(self, points: Int[Array, " k"]) -> "Metric":
-        """The metric among some points. Of repeated ones, only the first may carry weight."""
+        """Returns the metric among some points. Of repeats, only the first may carry weight."""
 
     def is_valid(self) -> Bool[Array, ""]:
+        """Returns False if the metric was built from bad traced input."""
         return jnp.array(True)
 
     def roundings(self, dtype: DTypeLike) -> float:
-        """How inexact a distance is once cast to `dtype`, counted in roundings."""
+        """Counts the roundings in a distance, once it is cast to `dtype`."""
         return 4
 
     def diameter_bound(self, dtype: DTypeLike) -> Float[Array, ""]:
+        """Returns the diameter in `dtype`, rounded up."""
         return round_up(self.diameter().astype(dtype), self.roundings(dtype))
 
     def bracket_roundings(self) -> int:
-        """How inexact `bracket` is, relative to the diameter times the row's L1 norm."""
+        """Counts the roundings in `bracket`, relative to the diameter times a row's L1 norm."""
         return self.size + 8
 
     @property
     def bracket_is_cheap(self) -> bool:
+        """Returns whether W₁ has a closed form, so that `quick_upper` is exact."""
         return False
 
     def quick_upper(self, signed: Float[Array, "batch n"]) -> Float[Array, " batch"]:
-        """An upper end for `bracket` in linear time."""
+        """Bounds W₁ from above in linear time, by default as if all mass went furthest."""
         return total(magnitude(signed)) / 2 * self.diameter().astype(signed.dtype)
 
     @property
     def pair_count(self) -> int:
-        """How many pairs of points decide a Lipschitz constant."""
+        """Returns how many pairs of points decide a Lipschitz constant."""
         return self.size * (self.size - 1) // 2
 
     def pair(self, number: Int[Array, " k"]) -> tuple[Array, Array, Array]:
-        """The two points and the distance of each numbered pair."""
+        """Returns the two points and the distance of each numbered pair."""
+        # Each point is paired with the next on a ring, then with the next but one, and so on.
         first = number % self.size
         second = (first + 1 + number // self.size) % self.size
         return first, second, self.distance(first, second)
 
     def seminorm(self, values: Float[Array, "n columns"], error: ArrayLike = 0) -> Array:
-        """At least the Lipschitz constant of any column within `error` of one of these."""
+        """Bounds the Lipschitz constant of any column that is within `error` of one of these."""
         return steepest(_ValueSlopes(self, values, jnp.asarray(error, values.dtype)))
 
     def transport(
@@ -120,14 +130,18 @@ class Metric(eqx.Module):
 
 
 class Slopes(eqx.Module):
-    """Rise over distance, for each deciding pair of points of a domain and each column."""
+    """The ratios of rise to distance, whose maximum is a Lipschitz constant.
+
+    There is one for each column and each deciding pair of points. They are numbered, and computed
+    only on demand, since all of them together may not fit in memory.
+    """
 
     domain: eqx.AbstractVar[Metric]
 
     @property
     @abc.abstractmethod
     def shape(self) -> tuple[int, int]:
-        """The number of columns, and how many numbers one slope reads."""
+        """Returns the number of columns, and how many numbers one ratio reads."""
 
     @property
     @abc.abstractmethod
@@ -135,7 +149,7 @@ class Slopes(eqx.Module):
 
     @abc.abstractmethod
     def rise(self, first: Array, second: Array, column: Array, *, quick: bool) -> Array:
-        """Upper bounds on the rises. The quick ones may be looser, unless `quick_is_tight`."""
+        """Bounds the rises from above. The quick bounds may be looser, unless `quick_is_tight`."""
 
     @property
     def quick_is_tight(self) -> bool:
@@ -146,6 +160,7 @@ class Slopes(eqx.Module):
         return self.domain.pair_count * self.shape[0]
 
     def __call__(self, numbers: Array, *, quick: bool) -> Array:
+        """Bounds the ratios with these numbers from above."""
         first, second, distance = self.domain.pair(numbers // self.shape[0])
         rise = self.rise(first, second, numbers % self.shape[0], quick=quick)
         info, distance = jnp.finfo(self.dtype), distance.astype(self.dtype)
@@ -156,6 +171,8 @@ class Slopes(eqx.Module):
 
 
 class _ValueSlopes(Slopes):
+    """The ratios of a table of values, each of which may be off by `error`."""
+
     domain: Metric
     values: Float[Array, "n columns"]
     error: Float[Array, ""]
@@ -173,7 +190,7 @@ class _ValueSlopes(Slopes):
 
 
 def steepest(slopes: Slopes) -> Array:
-    """An upper bound on the largest slope, or 0 if there is none."""
+    """Bounds the largest of the ratios from above, or returns 0 if there is none."""
     if slopes.count == 0:
         return jnp.zeros((), slopes.dtype)
     refuse_large(
@@ -188,6 +205,7 @@ def steepest(slopes: Slopes) -> Array:
 
 @jax.custom_jvp
 def _maximum(slopes: Slopes) -> Array:
+    """Returns the largest ratio. Its gradient is that of this one ratio, not of the search."""
     return _search(slopes)[0]
 
 
@@ -199,7 +217,7 @@ def _maximum_jvp(primals: tuple[Slopes], tangents: tuple[Slopes]) -> tuple[Array
 
 
 def _search(slopes: Slopes) -> tuple[Array, Array]:
-    """The largest slope and its number."""
+    """Returns the largest ratio and its number, going through them chunk by chunk."""
     chunks = -(-slopes.count // max(1, chunk_elements() // slopes.shape[1]))
     size = -(-slopes.count // chunks)
 
@@ -224,6 +242,7 @@ def _search(slopes: Slopes) -> tuple[Array, Array]:
 
 
 def _update(best: tuple[Array, Array], values: Array, numbers: Array) -> tuple[Array, Array]:
+    """Keeps the larger of the best ratio so far and these, with its number. NaN counts as inf."""
     value = jnp.where(jnp.isnan(values), jnp.inf, values).max()
     return jnp.maximum(value, best[0]), jnp.where(
         value > best[0], numbers[values.argmax()], best[1]
@@ -238,7 +257,12 @@ def row_distances(
     *,
     quick: bool = False,
 ) -> Float[Array, "*rows"]:
-    """The upper ends of `metric.transport`. Without a support, a row covers all points."""
+    """Bounds W₁ between the positive and negative parts of each row, dense or sparse.
+
+    Args:
+        support: The point that each weight belongs to, or None if a row covers all points.
+        error: A bound on each row's L1 error.
+    """
     if support is None:
         return metric.transport(signed, error, quick=quick).upper
     shape, slots = signed.shape[:-1], signed.shape[-1]
@@ -246,12 +270,14 @@ def row_distances(
     error = error + growth(slots, signed.dtype) * jax.lax.stop_gradient(jnp.abs(signed).sum(-1))
 
     def spread_out(rows: tuple[Array, Array, Array]) -> Array:
+        """Scatters sparse rows into dense ones, which is quicker if they are long."""
         support, signed, error = rows
         table = jnp.zeros((len(signed), metric.size), signed.dtype)
         table = table.at[jnp.arange(len(signed))[:, None], support].add(signed)
         return metric.transport(table, error, quick=quick).upper
 
     def on_support(row: tuple[Array, Array, Array]) -> Array:
+        """Solves one row on its own few points, after merging those that repeat."""
         support, signed, error = row
         first = (support[:, None] == support).argmax(0)
         merged = jnp.where(first == jnp.arange(slots)[:, None], signed, 0).sum(1)
@@ -264,7 +290,7 @@ def row_distances(
 
 
 class RowSlopes(Slopes):
-    """W₁ between rows, over the distance between the points that the rows belong to.
+    """The ratios of W₁ between two rows to the distance between the points they belong to.
 
     Attributes:
         domain: The metric along `axis`, which is 0 or 1. The other axis holds the columns.

@@ -16,6 +16,8 @@ MAX_TABLE_POINTS = 4096
 
 
 class _ClosedForm(Metric):
+    """A metric whose `quick_upper` is the exact W₁."""
+
     @property
     def bracket_is_cheap(self) -> bool:
         return True
@@ -98,10 +100,12 @@ class Line(_ClosedForm):
         return first, second, self.distance(first, second)
 
     def _gaps(self) -> Array:
+        """Returns the distances between neighbours, in sorted order."""
         return _differences(self, self.order[1:], self.order[:-1])
 
 
 def refuse_large_table(size: int) -> None:
+    """Raises if a table of all distances among so many points would be too large."""
     if size > MAX_TABLE_POINTS:
         raise ValueError(
             f"Transport among {size:,} points is too large: it needs a table of {size**2:.3g} "
@@ -111,12 +115,15 @@ def refuse_large_table(size: int) -> None:
 
 
 def all_distances(metric: Metric, dtype: DTypeLike) -> Float[Array, "n n"]:
+    """Builds the table of distances between all points."""
     refuse_large_table(metric.size)
     points = jnp.arange(metric.size)
     return metric.distance(points[:, None], points).astype(dtype)
 
 
 class _General(Metric):
+    """A metric with no formula for W₁, which Sinkhorn's algorithm brackets instead."""
+
     valid: Bool[Array, ""]
     iterations: int | None = eqx.field(static=True)
 
@@ -175,18 +182,18 @@ class Euclidean(_General):
 
 
 def _parts(metric: Line | Euclidean) -> list[Array]:
-    """The arrays that add up to the points as they were given."""
+    """Returns the arrays that add up to the points as they were given."""
     return [x.astype(float) for x in (metric.points, frozen(metric.remainders)) if x is not None]
 
 
 def _differences(metric: Line | Euclidean, i: Array, j: Array) -> Array:
-    """Each part is subtracted on its own, so close points far from 0 keep their distance."""
+    """Subtracts points part by part, so that close points far from 0 keep their distance."""
     first, *rest = (part[i] - part[j] for part in _parts(metric))
     return sum(rest, first)
 
 
 def _norm(vectors: Array) -> Array:
-    """Scaled so that squares neither overflow nor vanish, and with gradient 0 at 0."""
+    """Returns Euclidean norms, scaled so that no square overflows, and with gradient 0 at 0."""
     largest = jnp.abs(vectors).max(-1)
     scale = jnp.where(largest > 0, largest, 1)
     squares = jnp.square(vectors / scale[..., None]).sum(-1)
@@ -260,7 +267,7 @@ class Grid(_General):
         )
 
     def quick_upper(self, signed: Float[Array, "batch n"]) -> Float[Array, " batch"]:
-        """The cost of a flow that settles one axis at a time. Exact for shifts along an axis."""
+        """Costs a flow that settles one axis at a time, which is exact for a shift along one."""
         cost = jnp.zeros(len(signed), signed.dtype)
         for axis in reversed(range(len(self.shape))):
             lines = signed.reshape(len(signed), -1, self.shape[axis])
@@ -272,7 +279,7 @@ class Grid(_General):
         return cost
 
     def _marginal_cost(self, signed: Float[Array, "batch n"]) -> Float[Array, " batch"]:
-        """A lower bound: each axis must at least move its own marginal."""
+        """Bounds W₁ from below, since each axis must at least move its own marginal."""
         lattice, cost = signed.reshape(-1, *self.shape), jnp.zeros(len(signed), signed.dtype)
         for axis, length in enumerate(self.shape):
             marginal = total(jnp.moveaxis(lattice, axis + 1, 1).reshape(len(signed), length, -1))
@@ -280,6 +287,7 @@ class Grid(_General):
         return cost
 
     def _cost_along(self, axis: int, lines: Float[Array, "batch lines length"]) -> Array:
+        """Adds up the exact W₁ of signed lines that run along one axis."""
         crossing = magnitude(jnp.cumsum(lines, axis=-1)[..., :-1])
         return total(crossing.reshape(len(lines), -1)) * self.spacing[axis].astype(lines.dtype)
 

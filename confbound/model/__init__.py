@@ -1,4 +1,4 @@
-"""Problems, pairs, and the operators through which everything else reaches a configuration."""
+"""Configurable MDPs, pairs of a policy and a configuration, and the Markov chains they make."""
 
 from confbound.model._classes import (
     Classes as Classes,

@@ -1,6 +1,9 @@
-"""The closed classes of a chain: the sets of states in which it can stay for ever.
+"""The closed (recurrent) classes of a Markov chain, in which it can stay for ever.
 
-They depend only on which probabilities are positive, and certificates trust them.
+The average reward depends on which classes can be reached, and they depend only on which
+probabilities are positive. Certificates trust this structure, so it is found exactly. For a
+concrete chain, SciPy finds the strongly connected components, and a class is one with no exit. For
+a traced chain, labels are propagated along the possible moves until nothing changes.
 """
 
 from collections.abc import Callable
@@ -39,17 +42,21 @@ class Classes(NamedTuple):
 
     @property
     def settled(self) -> States:
-        """The only states that can have a share of the long run."""
+        """Marks the recurrent states that are reached. Only they have a share of the long run."""
         return self.recurrent & self.visited
 
 
 def classes_of(mdp: ConfMDP, chain: Chain) -> Classes:
-    """Sweeps cost the chain's size times its diameter, so a concrete chain is left to SciPy."""
+    """Finds the chain's closed classes, and the states that it reaches from the start.
+
+    Sweeps cost the chain's size times its diameter, so a concrete chain is left to SciPy.
+    """
     search = _by_sweeps if is_traced((mdp.initial, chain)) else _on_the_host
     return search(*frozen((mdp.initial, chain)))
 
 
 def _on_the_host(initial: Array, chain: Chain) -> Classes:
+    """Finds the classes of a concrete chain, as strongly connected components with no exit."""
     from scipy.sparse import csgraph, csr_array
 
     states = np.arange(len(initial), dtype=np.int32)
@@ -74,17 +81,20 @@ def _on_the_host(initial: Array, chain: Chain) -> Classes:
 
 @jax.jit
 def _by_sweeps(initial: Array, chain: Chain) -> Classes:
+    """Finds the classes of a traced chain, by propagating labels along its possible moves."""
     moves = chain.possible_moves().collapsed()
     possible, following = weights(moves.config)[:, 0] > 0, successors(moves.config)[:, 0]
     states = jnp.arange(len(initial), dtype=np.int32)
 
     def best_reachable(labels: Array, sign: int) -> Array:
-        """Each label is a state that can be reached, so that state's own label counts too."""
+        """Gives each state the greatest (sign 1) or least (sign -1) label that it can reach."""
 
         def sweep(state: tuple[Array, Array]) -> tuple[Array, Array]:
             old = state[0]
             ahead = jnp.where(possible, old[following], old[:, None])
             new = sign * jnp.maximum(sign * old, (sign * ahead).max(-1))
+            # A label is itself a state that can be reached, so its own label counts too. This
+            # pointer jumping shortens the search.
             new = sign * jnp.maximum(sign * new, sign * new[new])
             return new, some(new != old)
 
@@ -106,7 +116,7 @@ def _by_sweeps(initial: Array, chain: Chain) -> Classes:
 
 
 def _is_certain(probabilities: Array) -> Array:
-    """1 where a probability is positive however the code that computed it is compiled, or else 0.
+    """Gives 1 where a probability is positive however it was compiled, and otherwise 0.
 
     A difference such as 0.4 - 0.6t can be 0 outside `jit`, and leave a remainder inside it, where
     the product is not rounded. Such a remainder is below ε, and a multiple of about ε².
@@ -117,7 +127,7 @@ def _is_certain(probabilities: Array) -> Array:
 
 
 def closure(start: States, neighbours: Callable[[States], States]) -> tuple[States, Array]:
-    """The least set that holds `start` and its own neighbours, and the rounds that it took."""
+    """Grows `start` by its neighbours until none is new. Returns the set and the rounds taken."""
 
     def grow(state: tuple[States, Array, Array]) -> tuple[States, Array, Array]:
         states, rounds, _ = state

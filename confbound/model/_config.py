@@ -1,4 +1,10 @@
-"""Dense and sparse configurations. Every operator here also takes signed weights."""
+"""Dense and sparse configurations, and the linear operators that apply them.
+
+A configuration is the transition kernel p(s'|s,a). It is a table `[S, A, S]`, or a `Sparse` with K
+slots for each state and action, each of which holds one outcome. The rest of the library reaches
+either kind through the functions here. They also take signed weights, so they apply to the
+difference of two configurations as well.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -46,10 +52,12 @@ Config = Float[Array, "S A S"] | Sparse
 
 
 def weights(config: Config) -> Float[Array, "S A K"]:
+    """Returns the probability in each slot. A dense table has a slot for every next state."""
     return config.probability if isinstance(config, Sparse) else config
 
 
 def with_weights(config: Config, new: Float[Array, "S A K"]) -> Config:
+    """Returns the configuration with other weights in the same slots."""
     return on_support(support(config), new, outcome_rewards(config))
 
 
@@ -58,19 +66,22 @@ def on_support(
     weights: Float[Array, "S A K"],
     reward: Float[Array, "S A K"] | None = None,
 ) -> Config:
+    """Builds a `Sparse` on these successors, or a dense table if `next_state` is None."""
     return weights if next_state is None else Sparse(next_state, weights, reward)
 
 
 def outcome_rewards(config: Config) -> Float[Array, "S A K"] | None:
+    """Returns the rewards that the configuration itself pays, or None if it has none."""
     return config.reward if isinstance(config, Sparse) else None
 
 
 def without_rewards(config: Config) -> Config:
+    """Returns the configuration without any rewards of its own."""
     return on_support(support(config), weights(config))
 
 
 def as_sparse(config: Config, *, paid: bool = False) -> Sparse:
-    """The same, with a slot for each weight. If `paid`, with rewards too, be they zeros."""
+    """Converts to a `Sparse` with the same slots. If `paid`, missing rewards become zeros."""
     rows = weights(config)
     reward = outcome_rewards(config)
     if paid and reward is None:
@@ -79,11 +90,12 @@ def as_sparse(config: Config, *, paid: bool = False) -> Sparse:
 
 
 def support(config: Config) -> Int[Array, "S A K"] | None:
+    """Returns the successors of a `Sparse`, or None for a dense table."""
     return config.next_state if isinstance(config, Sparse) else None
 
 
 def successors(config: Config) -> Int[Array, "#S #A K"]:
-    """The next state that each weight belongs to."""
+    """Returns the next state of each slot, in a shape that broadcasts with the weights."""
     if isinstance(config, Sparse):
         return config.next_state
     return jnp.arange(config.shape[-1])[None, None, :]
@@ -91,7 +103,7 @@ def successors(config: Config) -> Int[Array, "#S #A K"]:
 
 @jax.jit
 def backup(config: Config, values: Float[Array, " S"]) -> Float[Array, "S A"]:
-    """Σ_s' p(s'|s,a) f(s')."""
+    """Computes the expected next value Σ_s' p(s'|s,a) f(s') of each state and action."""
     if not isinstance(config, Sparse):
         return jnp.matmul(config, values, precision=FULL)
     slots = config.next_state.shape[-1]
@@ -106,7 +118,10 @@ def backup(config: Config, values: Float[Array, " S"]) -> Float[Array, "S A"]:
 
 @jax.jit
 def push(config: Config, mass: Float[Array, "S A"]) -> Float[Array, " S"]:
-    """Σ_{s,a} m(s,a) p(s'|s,a). A batch of measures makes this one matrix product."""
+    """Moves a measure on states and actions one step forward: Σ_{s,a} m(s,a) p(s'|s,a).
+
+    Under `vmap`, a batch of measures makes this one matrix product.
+    """
     if not isinstance(config, Sparse):
         return jnp.matmul(mass.ravel(), config.reshape(mass.size, -1), precision=FULL)
     return _scatter(config, mass, lambda probability, mass: probability * mass)
@@ -125,7 +140,7 @@ def _scatter(config: Sparse, mass: Array, amount: Callable[[Array, Array], Array
         return totals.at[rows[0]].add(amount(*rows[1:]), **_CLIP)
 
     def in_blocks(totals: Array, rows: tuple[Array, Array, Array]) -> Array:
-        """On a CPU a scatter first copies its operands: blocks keep the copies in the cache."""
+        """Scatters block by block, so that the copies which a CPU makes stay in its cache."""
         whole = count - count % (2 * size)
         blocks = jax.tree.map(lambda x: x[:whole].reshape(-1, 2, size, x.shape[-1]), rows)
 
@@ -148,7 +163,7 @@ def _scatter(config: Sparse, mass: Array, amount: Callable[[Array, Array], Array
 
 
 def average(config: Config, policy: Float[Array, "S A"]) -> Config:
-    """The state kernel Σ_a π(a|s) p(s'|s,a), as a configuration with one action."""
+    """Returns the state kernel Σ_a π(a|s) p(s'|s,a), as a configuration with one action."""
     weighted = policy[..., None] * weights(config)
     if isinstance(config, Sparse):
         return Sparse(*(x.reshape(len(policy), 1, -1) for x in (config.next_state, weighted)))
@@ -156,7 +171,7 @@ def average(config: Config, policy: Float[Array, "S A"]) -> Config:
 
 
 def dense(config: Config) -> Float[Array, "S A S"]:
-    """The probabilities alone: a table has no room for rewards on outcomes."""
+    """Converts to a table `[S, A, S]`, which has no room for rewards on outcomes."""
     if not isinstance(config, Sparse):
         return config
     states, actions, _ = config.next_state.shape
@@ -171,7 +186,7 @@ def dense(config: Config) -> Float[Array, "S A S"]:
 
 
 def align(new: Config, old: Config) -> tuple[Config, Config]:
-    """Both configurations on one support, so that their weights can be subtracted.
+    """Puts both configurations in the same slots, so that their weights can be subtracted.
 
     If either has rewards on outcomes, both get them. They differ only in slots that cancel.
     """
@@ -186,35 +201,37 @@ def align(new: Config, old: Config) -> tuple[Config, Config]:
         same = new.next_state == old.next_state
         shared = select(same, old, shared)
         own = select(same, _emptied(old), old)
+    # The first half of a row has the new slots, and the second half the old ones that differ.
     return side_by_side(new, _emptied(old)), side_by_side(shared, own)
 
 
 def side_by_side(*configs: Sparse) -> Sparse:
-    """The slots of all of them, in one row."""
+    """Joins the slots of several configurations into longer rows."""
     return jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), *configs)
 
 
 def _emptied(config: Sparse) -> Sparse:
+    """Returns the same slots with probability 0."""
     return Sparse(config.next_state, jnp.zeros_like(config.probability), config.reward)
 
 
 def row_terms(config: Config) -> Array | int:
-    """The most non-zero terms in one sum of `backup`. Adding zeros is exact."""
+    """Counts the most non-zero terms in one sum of `backup`, since adding zeros is exact."""
     if isinstance(config, Sparse):
         return config.next_state.shape[-1]
     return peak(total(_indicator(config)))
 
 
 def column_terms(config: Config) -> Array:
-    """The most non-zero terms in one sum of `push`."""
+    """Counts the most non-zero terms in one sum of `push`."""
     if isinstance(config, Sparse):
         ones = jnp.ones(config.next_state.shape[:2], "int32")
         counts = _scatter(config, ones, lambda probability, one: (probability != 0) * one)
         return peak(counts.astype(config.probability.dtype))
-    # Apart, the sum over actions is short enough to store no terms.
+    # Taken on its own, the sum over actions is short enough for XLA to store no terms.
     return peak(pinned(_indicator(config).sum(1)).sum(0))
 
 
 def _indicator(config: Array) -> Array:
-    """1 for each non-zero weight. Counting in floats is exact here, and faster on a CPU."""
+    """Gives 1 for each non-zero weight. Counting in floats is exact here, and faster on a CPU."""
     return (config != 0).astype(config.dtype)

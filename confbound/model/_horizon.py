@@ -1,7 +1,12 @@
-"""The horizon: the one place that knows for how long a chain goes on.
+"""Clocks, which bound for how long a chain goes on under each kind of return.
+
+Every bound must turn an error e in each step into an error in the return. With a discount alone
+that is a factor 1/(1 - γ). A clock generalises the factor, so that the bounds are written once for
+discounted, episodic and average returns.
 
 Write Q for the discounted kernel and N = (I - Q)⁻¹, which adds up a reward over all steps to come.
-A clock is any τ ≥ 0 whose tick c = τ - Qτ is positive. Then Nc = τ, so for any e the sum Ne lies
+A clock is any τ ≥ 0 whose tick c = τ - Qτ is positive. In other words, it is a Lyapunov function,
+such as a guess at the remaining length of an episode. Then Nc = τ, so for any e the sum Ne lies
 between x₋τ and x₊τ, where x₋ and x₊ are the least and greatest e/c. For the average reward, the
 long-run mean takes the place of that sum, and counts as one step.
 """
@@ -40,7 +45,9 @@ ByState = Float[Array, " S"]
 
 
 class Reach(NamedTuple):
-    """Sets of states, none of which holds a terminal one.
+    """Where an episodic chain can go, and from where it is sure to end.
+
+    No set here holds a terminal state.
 
     Attributes:
         visited: Those that an episode can be in. The chain leaves them only by ending.
@@ -58,12 +65,16 @@ class Reach(NamedTuple):
 
     @property
     def ends(self) -> Bool[Array, ""]:
-        """Whether every episode does."""
+        """Returns whether every episode ends, with probability 1."""
         return ~some(self.visited & self.trapped)
 
 
 def reach_of(mdp: ConfMDP, chain: Chain, *, may_collapse: bool = True) -> Reach:
-    """`may_collapse` says whether a dense chain may be turned into an S×S kernel."""
+    """Finds the states that an episodic chain visits, and those from which it may never end.
+
+    Args:
+        may_collapse: Whether a dense chain may be turned into an S×S kernel, which is quicker.
+    """
     live = live_states(mdp)
     chain, initial, discount = jax.lax.stop_gradient((chain, safe_initial(mdp), safe_discount(mdp)))
     # Products of probabilities can underflow, so possible moves are followed as ones and zeros.
@@ -101,6 +112,7 @@ def check_ends(mdp: ConfMDP, pair: Pair, labels: Sequence[str] | None = None) ->
 
 @eqx.filter_jit
 def _visited_traps(mdp: ConfMDP, pair: Pair) -> States:
+    """Marks the states that an episode can reach, and from which it cannot end."""
     reach = reach_of(mdp, Chain.of(mdp, pair))
     return reach.visited & reach.trapped
 
@@ -109,12 +121,12 @@ class Clock(eqx.Module):
     """What is certain about the discounted number of steps that one chain takes.
 
     Attributes:
-        steps: ρ·τ, the number from the start, as well as it is known.
-        later: ρQ·τ, the same without the first step.
-        length: Encloses the true number from the start.
-        longest: At least the true number from any state that the chain visits.
-        valid: Whether this is a clock. If not, the numbers are harmless and mean nothing.
-        roundings: Those in `later`, beyond its sum over states.
+        steps: An estimate ρ·τ of that number, where ρ is the start distribution.
+        later: The same estimate without the first step, ρQ·τ.
+        length: An interval that holds the true number from the start.
+        longest: An upper bound on the true number from any state that the chain visits.
+        valid: Whether the ticks are positive. If not, the numbers are harmless and mean nothing.
+        roundings: How many roundings `later` has met, beyond those of its sum over states.
     """
 
     steps: Float[Array, ""]
@@ -126,23 +138,23 @@ class Clock(eqx.Module):
 
     @abc.abstractmethod
     def rates(self, residual: ByState) -> Interval:
-        """x₋ and x₊."""
+        """Returns the least and greatest residual per tick, x₋ and x₊."""
 
     @abc.abstractmethod
     def where_visited(self, values: ByState) -> ByState:
-        """The values, with 0 at states that the chain is known never to take a step from."""
+        """Zeroes the values at states from which the chain is known never to take a step."""
 
     @abc.abstractmethod
     def covers(self, other: "Clock") -> Bool[Array, ""]:
-        """Whether `longest` holds at every state that the other clock's chain visits."""
+        """Returns whether `longest` holds at every state that the other clock's chain visits."""
 
     @abc.abstractmethod
     def spread(self, residual: ByState) -> Float[Array, ""]:
-        """The most that the residual can add to a return, for each visit that is moved."""
+        """Bounds what the residual can add to a return, for each visit that is moved."""
 
     @abc.abstractmethod
     def as_visits(self, guess: ByState) -> ByState:
-        """Any guess at the expected visits, made fit to stand for m in the residual bound."""
+        """Makes any guess at the expected visits fit to stand for m in the residual bound."""
 
 
 class Discounting(Clock):
@@ -170,19 +182,19 @@ class Discounting(Clock):
         return span(residual)
 
     def as_visits(self, guess: ByState) -> ByState:
-        """The true visits have a known mass. Giving it to m leaves η with none."""
+        """Scales the guess to the true total, 1/(1 - γ), so its flow residual sums to 0."""
         return self.steps * as_distribution(guess, 1 / len(guess))
 
 
 class EpisodeClock(Clock):
-    """Any guess at the remaining length of an episode, once its ticks have been checked.
+    """A clock made from any guess at the remaining length of an episode, by checking its ticks.
 
     A valid one proves that the chain ends.
 
     Attributes:
-        reach: The chain's. Only the visited states count.
-        remaining: τ, which is 0 at terminal states.
-        tick: Encloses c. Rounding it down alone would be unsound where e is negative.
+        reach: Where the chain can go. Only the visited states count.
+        remaining: The guess τ, which is 0 at terminal states.
+        tick: An interval around c. A lower bound alone would be unsound where e is negative.
     """
 
     reach: Reach
@@ -197,7 +209,7 @@ class EpisodeClock(Clock):
         backup: Callable[[ByState], ByState],
         roundings: Array,
     ) -> None:
-        """`backup` applies the undiscounted kernel, with so many roundings."""
+        """Checks the guess. `backup` applies the undiscounted kernel, with so many roundings."""
         longest_checkable = 1 / jnp.finfo(guess.dtype).eps
         remaining = live_states(mdp) * jnp.clip(finite_or_zero(guess), 1, longest_checkable)
         after_step = safe_discount(mdp) * backup(remaining)
@@ -222,6 +234,7 @@ class EpisodeClock(Clock):
 
     @staticmethod
     def of(mdp: ConfMDP, chain: Chain, reach: Reach, guess: ByState) -> "EpisodeClock":
+        """Checks a guess at the remaining steps against the chain's own kernel."""
         return EpisodeClock(mdp, reach, guess, chain.backup, chain.backup_roundings())
 
     def rates(self, residual: ByState) -> Interval:
@@ -239,7 +252,7 @@ class EpisodeClock(Clock):
         return every(self.reach.visited | ~other.reach.visited)
 
     def spread(self, residual: ByState) -> Float[Array, ""]:
-        """Visits can be lost as well as moved, so 0 counts as one of the values."""
+        """Returns the span of the residual and 0, since visits can be lost as well as moved."""
         return span(jnp.append(self.where_visited(residual), 0))
 
     def as_visits(self, guess: ByState) -> ByState:
@@ -247,7 +260,7 @@ class EpisodeClock(Clock):
 
 
 class LongRunGuess(NamedTuple):
-    """A chain's closed classes, and guesses at how it comes to them.
+    """A chain's closed classes, and a solver's guesses at how it comes to them.
 
     Attributes:
         gains: The long-run reward for each step from each state, less any one constant.
@@ -269,8 +282,9 @@ class LongRun(Clock):
     constant on each. The latter is the return of an episode that ends on entering a class.
 
     Attributes:
-        level: ρ·u, with the slope of the long-run mean of u.
-        doubt: How far that mean can be from it. Without a clock for the episode, infinite.
+        level: The estimate ρ·u of the long-run mean of u, with the gradient of that mean.
+        doubt: How far the mean can be from `level`. It is infinite unless the chain is proved to
+            enter a closed class.
     """
 
     outlook: LongRunGuess
@@ -285,6 +299,8 @@ class LongRun(Clock):
         self.valid = jnp.array(True)
         self.roundings = jnp.zeros_like(mdp.discount)
 
+        # The mean of u is ρ·u plus the drift Pu - u, summed over the steps before a class is
+        # entered. An exact u has no drift.
         gains = jnp.where(classes.visited, frozen(self.outlook.gains), 0)
         transient = classes.visited & ~classes.recurrent
         drift = jnp.where(transient, chain.backup(gains) - gains, 0)
@@ -292,7 +308,8 @@ class LongRun(Clock):
         passing = frozen(finite_or_zero(outlook.passing))
         self.level = with_slope_of(level, level + total(passing * drift))
 
-        # The spare ones cover a pair that is computed anew, and rounded differently.
+        # An episodic clock bounds those steps. The spare roundings cover a pair that is computed
+        # anew, and rounded differently.
         roundings = chain.backup_roundings() + 40
         ending = eqx.tree_at(
             lambda x: x.terminal, mdp, classes.recurrent, is_leaf=lambda x: x is None
@@ -307,6 +324,7 @@ class LongRun(Clock):
         self.doubt = frozen(jnp.where(enters, each_step * entry.length.upper + sums, jnp.inf))
 
     def rates(self, residual: ByState) -> Interval:
+        """Encloses the long-run mean in both ways, and returns the intersection."""
         together = self._ends(residual)
         apart = self._ends(residual - frozen(self.outlook.gains))
         lower = jnp.maximum(together.lower, apart.lower + self.level - self.doubt)
@@ -314,12 +332,13 @@ class LongRun(Clock):
         return Interval(lower, upper)
 
     def _ends(self, values: ByState) -> Interval:
+        """Returns the least and the greatest value among the lasting states."""
         lasting = self._lasting
         return Interval(*extremes(jnp.where(lasting, values, values[lasting.argmax()])))
 
     @property
     def _lasting(self) -> States:
-        """The states that may have a share of the long run, however the pair was compiled."""
+        """Marks the states that may have a share of the long run, however it was compiled."""
         return self.outlook.classes.settled | self.outlook.classes.lingering
 
     def where_visited(self, values: ByState) -> ByState:

@@ -1,4 +1,10 @@
-"""The part of a problem that stays fixed."""
+"""The part of a configurable MDP that stays fixed: rewards, discount, start and metrics.
+
+The setting is that of Metelli (2024), in which both the policy and the transition kernel may
+change. Each check here comes in two forms. A `check_` function raises for concrete input, and an
+`_is_valid` function gives a flag for traced input. The `safe_` functions replace invalid numbers by
+harmless ones, so that an invalid result still has a finite gradient.
+"""
 
 import functools
 from collections.abc import Callable
@@ -120,7 +126,7 @@ class ConfMDP(eqx.Module):
 
 
 def widest_dtype(reward: Any, discount: Any, initial: Any) -> np.dtype:
-    """The float dtype that holds all three. A reward function counts by its result."""
+    """Returns the float dtype that holds all three. A reward function counts by its result."""
     if callable(reward):
         refuse_narrowing("reward", reward)
         reward = jax.eval_shape(functools.partial(call_reward, reward), *_indices())
@@ -130,7 +136,7 @@ def widest_dtype(reward: Any, discount: Any, initial: Any) -> np.dtype:
 
 
 def with_dtype(mdp: ConfMDP, dtype: np.dtype) -> ConfMDP:
-    """The problem as its constructor would store it, since `eqx.tree_at` can put anything in it.
+    """Stores the problem in `dtype` as its constructor would, whatever `eqx.tree_at` put in it.
 
     Metrics and reward functions keep their own dtype, and are cast where they are used.
     """
@@ -147,18 +153,22 @@ def with_dtype(mdp: ConfMDP, dtype: np.dtype) -> ConfMDP:
 
 
 def storage_error_of(mdp: ConfMDP) -> StorageError:
+    """Returns how far the problem's numbers have moved on being stored."""
     return mdp._storage_error
 
 
 def with_error(mdp: ConfMDP, error: StorageError) -> ConfMDP:
-    """For a problem that is made of numbers which have been rounded before, by this much."""
+    """Records that the problem was made from numbers which had been rounded before, by `error`."""
     with jax.ensure_compile_time_eval():
         larger = jax.tree.map(jnp.maximum, mdp._storage_error, error)
     return eqx.tree_at(lambda x: x._storage_error, mdp, larger)
 
 
 def _measured_error(given: tuple[Any, Any], stored: tuple[Any, Array]) -> StorageError:
-    """Compares rewards and discounts. A reward function has no stored numbers to compare."""
+    """Measures how far the reward and the discount moved on being stored.
+
+    A reward function has no stored numbers to compare, so it counts as unmeasured.
+    """
     rewards = (0.0, as_array("reward", 0.0, stored[1].dtype))
     if not callable(given[0]):
         rewards = given[0], stored[0]
@@ -167,6 +177,7 @@ def _measured_error(given: tuple[Any, Any], stored: tuple[Any, Array]) -> Storag
 
 
 def _stored(reward: Any, discount: Any, initial: Any, dtype: np.dtype) -> tuple[Any, Array, Array]:
+    """Converts the reward, the discount and the start to the form in which they are kept."""
     initial = as_array("initial", initial, dtype)
     if initial.ndim != 1 or initial.size == 0:
         raise ValueError(f"initial must have shape [S], not {initial.shape}.")
@@ -178,6 +189,7 @@ def _stored(reward: Any, discount: Any, initial: Any, dtype: np.dtype) -> tuple[
 
 
 def _indices() -> list[jax.ShapeDtypeStruct]:
+    """Returns stand-ins for (s, a, s'), with which a reward function can be traced."""
     return 3 * [jax.ShapeDtypeStruct((1, 1, 1), "int32")]
 
 
@@ -186,6 +198,7 @@ def call_reward(reward: Callable[..., Any], *indices: Array) -> Array:
 
 
 def _mask(name: str, flags: Any) -> Array | None:
+    """Converts flags to booleans, and refuses numbers other than 0 and 1."""
     if flags is None:
         return None
     array = as_array(name, flags)
@@ -266,6 +279,7 @@ def check_mdp(mdp: ConfMDP) -> None:
 
 
 def _is_discount(mdp: ConfMDP, discount: Any) -> Any:
+    """Returns whether the discount is in the range that the kind of return allows."""
     if mdp.average:
         return discount == 1
     return (discount >= 0) & (discount < 1 if mdp.terminal is None else discount <= 1)
@@ -288,11 +302,12 @@ def depends_on_support(mdp: ConfMDP) -> bool:
 
 
 def live_states(mdp: ConfMDP) -> Bool[Array, " S"]:
-    """Those that are not terminal."""
+    """Marks the states that are not terminal."""
     return jnp.ones(len(mdp.initial), bool) if mdp.terminal is None else ~mdp.terminal
 
 
 def unpaid_after_the_end(mdp: ConfMDP, rewards: Float[Array, "S ..."]) -> Array:
+    """Zeroes the rewards of steps from terminal states, whatever was given for them."""
     if mdp.terminal is None:
         return rewards
     return jnp.where(jnp.expand_dims(mdp.terminal, range(1, rewards.ndim)), 0, rewards)
@@ -301,6 +316,7 @@ def unpaid_after_the_end(mdp: ConfMDP, rewards: Float[Array, "S ..."]) -> Array:
 def check_finite_rewards(
     rewards: Array, axes: tuple[str, ...] = AXES, name: str = "reward"
 ) -> None:
+    """Raises, naming the place, if a concrete reward is NaN or infinite."""
     if (values := concrete(rewards)) is not None and (bad := ~np.isfinite(values)).any():
         index, place = locate(bad, axes[: values.ndim])
         raise ValueError(
@@ -310,6 +326,7 @@ def check_finite_rewards(
 
 
 def mdp_is_valid(mdp: ConfMDP) -> Bool[Array, ""]:
+    """Returns whether the discount, the start, the metrics and the reward table are valid."""
     valid = _is_discount(mdp, mdp.discount) & are_distributions(mdp.initial)
     valid &= metrics_are_valid(mdp)
     if callable(mdp.reward):
@@ -323,13 +340,15 @@ def metrics_are_valid(mdp: ConfMDP) -> Bool[Array, ""]:
 
 
 def safe_discount(mdp: ConfMDP) -> Float[Array, ""]:
-    """The discount, or 0 in place of an invalid one."""
+    """Returns the discount, or 0 in place of an invalid one."""
     return jnp.where(_is_discount(mdp, mdp.discount), mdp.discount, 0)
 
 
 def safe_initial(mdp: ConfMDP) -> Float[Array, " S"]:
+    """Returns the start distribution, normalised and free of invalid entries."""
     return normalise(mdp.initial)
 
 
 def action_metric(mdp: ConfMDP, actions: int) -> Metric:
+    """Returns the problem's metric on actions, or else the discrete one."""
     return discrete(actions) if mdp.action_metric is None else mdp.action_metric

@@ -1,4 +1,9 @@
-"""A policy with a configuration, the checks that it fits a problem, and the chain that it makes."""
+"""A policy with a configuration, the checks that it fits a problem, and the chain it makes.
+
+JAX rebuilds pytrees without their constructors, so a `Pair` cannot check itself. Instead, `conform`
+checks its shapes, `pair_is_valid` gives a flag for its values even under `jit`, and `check_pair`
+explains a concrete failure. A `Chain` is the normalised pair, seen as a Markov chain on states.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -84,7 +89,7 @@ class Pair(eqx.Module):
 
 
 def as_arrays(pair: Pair, name: str, mdp: ConfMDP | None = None) -> Pair:
-    """The pair in JAX arrays, with probabilities in place of an action number for each state."""
+    """Converts a pair to JAX arrays. A policy of action numbers becomes one-hot rows."""
     if not isinstance(pair, Pair):
         raise ValueError(f"{name} must be a Pair(policy, config), not {type(pair).__name__}.")
     terminal: Any = None if mdp is None else mdp.terminal
@@ -92,6 +97,7 @@ def as_arrays(pair: Pair, name: str, mdp: ConfMDP | None = None) -> Pair:
     config = _config_arrays(pair.config, f"{name}.config", store)
     policy = store(f"{name}.policy", pair.policy)
     if _holds_actions(policy, weights(config).shape):
+        # The action of a terminal state is ignored, so it may be any number, such as -1.
         if np.shape(terminal) == policy.shape[-1:]:
             with jax.ensure_compile_time_eval():
                 policy = jnp.where(terminal, 0, policy)
@@ -110,7 +116,10 @@ def _config_arrays(config: Config, name: str, store: Callable[[str, Any], Array]
 
 
 def _holds_actions(policy: Array, config_shape: tuple[int, ...]) -> bool:
-    """Integers `[S]`, or `[N, S]` for a batch. Integers `[S, A]` are probabilities."""
+    """Returns whether the policy is given as action numbers `[S]`, or `[N, S]` for a batch.
+
+    Integers of the shape `[S, A]` are probabilities.
+    """
     rows = config_shape[-3:-1]
     if len(rows) < 2 or not jnp.issubdtype(policy.dtype, jnp.integer):
         return False
@@ -118,7 +127,7 @@ def _holds_actions(policy: Array, config_shape: tuple[int, ...]) -> bool:
 
 
 def _one_hot(choices: Array, actions: int, name: str) -> Array:
-    """A traced action that is out of range gives a row of zeros, which is invalid."""
+    """Turns action numbers into rows. A traced one that is out of range gives invalid zeros."""
     if (known := concrete(choices)) is not None and (bad := (known < 0) | (known >= actions)).any():
         index, place = locate(bad, AXES[:1])
         raise ValueError(
@@ -129,7 +138,10 @@ def _one_hot(choices: Array, actions: int, name: str) -> Array:
 
 
 def conform(mdp: ConfMDP, pair: Pair, name: str = "pair") -> tuple[ConfMDP, Pair]:
-    """Checks the shapes, which are known even when traced, and casts to one float dtype."""
+    """Checks that the pair's shapes fit the problem, and casts both to one float dtype.
+
+    Shapes are known even when the values are traced, so a wrong one always raises.
+    """
     if not isinstance(mdp, ConfMDP):
         raise ValueError(f"mdp must be a ConfMDP, not {type(mdp).__name__}.")
     refuse_narrowing("mdp", mdp)
@@ -176,22 +188,23 @@ def conform(mdp: ConfMDP, pair: Pair, name: str = "pair") -> tuple[ConfMDP, Pair
 
 
 def as_rows(mdp: ConfMDP, given: Array) -> Array:
-    """Normalised. In the long run it matters which of the weights are positive, however small."""
+    """Normalises rows of probabilities, keeping tiny ones positive where that can matter."""
     rows = normalise(given)
     return with_support_of(given, rows) if depends_on_support(mdp) else rows
 
 
 def absorbing(mdp: ConfMDP, pair: Pair) -> Pair:
-    """The pair as every formula sees it: terminal states stay put. It may be a batch."""
+    """Makes terminal states absorbing, as every formula expects. The pair may be a batch."""
     return Pair(absorbing_policy(mdp, pair.policy), absorbing_config(mdp, pair.config))
 
 
 def pair_is_valid(mdp: ConfMDP, pair: Pair) -> Bool[Array, ""]:
-    """Whether both the problem and the pair pass `check_pair`, for traced input."""
+    """Returns whether the problem and the pair would pass `check_pair`, even if traced."""
     return mdp_is_valid(mdp) & config_is_valid(mdp, pair.config) & policy_is_valid(mdp, pair.policy)
 
 
 def config_is_valid(mdp: ConfMDP, config: Config) -> Bool[Array, ""]:
+    """Returns whether live rows are distributions over real states, with finite rewards."""
     config = pinned(config)
     valid = every(are_distributions(weights(config)) | ~live_states(mdp)[:, None])
     config = absorbing_config(mdp, config)
@@ -205,11 +218,13 @@ def config_is_valid(mdp: ConfMDP, config: Config) -> Bool[Array, ""]:
 
 
 def policy_is_valid(mdp: ConfMDP, policy: Float[Array, "S A"]) -> Bool[Array, ""]:
+    """Returns whether each live row is a distribution over the available actions."""
     policy = absorbing_policy(mdp, pinned(policy))
     return every(are_distributions(policy) & respects_available(mdp, policy))
 
 
 def respects_available(mdp: ConfMDP, policy: Float[Array, "S A"]) -> Bool[Array, " S"] | bool:
+    """Marks the states in which the policy uses only available actions."""
     allowed = allowed_actions(mdp)
     if allowed is None:
         return True
@@ -245,6 +260,7 @@ def check_pair(mdp: ConfMDP, pair: Pair, name: str = "pair") -> None:
 
 
 def check_policy(name: str, policy: Array, allowed: Array | None) -> None:
+    """Raises unless each concrete row is a distribution over the allowed actions."""
     known = concrete(policy)
     if known is not None and (empty := ~known.any(-1)).any():
         raise ValueError(
@@ -262,14 +278,14 @@ def check_policy(name: str, policy: Array, allowed: Array | None) -> None:
 
 
 def allowed_actions(mdp: ConfMDP) -> Bool[Array, "S A"] | None:
-    """`mdp.available`, with every action at a terminal state that has none."""
+    """Returns `mdp.available`, with every action allowed at a terminal state that has none."""
     if mdp.available is None or mdp.terminal is None:
         return mdp.available
     return mdp.available | (mdp.terminal & ~mdp.available.any(-1))[:, None]
 
 
 def absorbing_policy(mdp: ConfMDP, policy: Float[Array, "*batch S A"]) -> Array:
-    """The policy, made uniform at terminal states."""
+    """Makes the policy uniform at terminal states, whose given rows are ignored."""
     if mdp.terminal is None:
         return policy
     allowed = allowed_actions(mdp)
@@ -279,7 +295,7 @@ def absorbing_policy(mdp: ConfMDP, policy: Float[Array, "*batch S A"]) -> Array:
 
 
 def absorbing_config(mdp: ConfMDP, config: Config) -> Config:
-    """The configuration, with each terminal state leading to itself."""
+    """Makes each terminal state lead to itself, and pay nothing."""
     if mdp.terminal is None:
         return config
     ended = mdp.terminal[:, None, None]
@@ -296,9 +312,11 @@ def absorbing_config(mdp: ConfMDP, config: Config) -> Config:
 
 
 class Chain(eqx.Module):
-    """The state kernel P as two operators. Its rows are normalised.
+    """The Markov chain P on states that a pair makes, with normalised rows.
 
-    The two counts are the most non-zero terms in a sum of `backup` and of `push`.
+    Attributes:
+        row_terms: The most non-zero terms in one sum of `backup`, for counting roundings.
+        column_terms: The same for `push`.
     """
 
     policy: Float[Array, "S A"]
@@ -308,12 +326,13 @@ class Chain(eqx.Module):
 
     @staticmethod
     def of(mdp: ConfMDP, pair: Pair) -> "Chain":
+        """Builds the chain of a pair, with terminal states made absorbing."""
         policy = as_rows(mdp, absorbing_policy(mdp, pair.policy))
         return Chain.under(mdp, pair.config).with_policy(policy)
 
     @staticmethod
     def under(mdp: ConfMDP, config: Config) -> "Chain":
-        """One that awaits its policy."""
+        """Builds a chain that has a configuration, and gets its policy from `with_policy`."""
         rows = as_rows(mdp, weights(config))
         given = absorbing_config(mdp, config)
         counts = (jnp.asarray(count(given), rows.dtype) for count in (row_terms, column_terms))
@@ -321,7 +340,7 @@ class Chain(eqx.Module):
         return Chain(None, config, *counts)  # pyright: ignore[reportArgumentType]
 
     def possible_moves(self) -> "Chain":
-        """The same, with 1 in place of every positive probability."""
+        """Returns the chain with 1 in place of every positive probability."""
         config = with_weights(self.config, jnp.sign(weights(self.config)))
         return Chain(jnp.sign(self.policy), config, self.row_terms, self.column_terms)
 
@@ -329,36 +348,42 @@ class Chain(eqx.Module):
         return dataclasses.replace(self, policy=policy)
 
     def backup(self, values: Float[Array, " S"]) -> Float[Array, " S"]:
-        """P f."""
+        """Computes Pf, the expected value of the next state from each state."""
         return total(self.policy * backup(self.config, values))
 
     def push(self, measure: Float[Array, " S"]) -> Float[Array, " S"]:
-        """m P."""
+        """Computes mP, the measure on states one step later."""
         return push(self.config, measure[:, None] * self.policy)
 
     def kernel(self) -> Config:
-        """P itself, as a configuration with one action."""
+        """Returns P itself, as a configuration with one action."""
         return average(self.config, self.policy)
 
     def collapsed(self) -> "Chain":
-        """The same chain with the actions averaged out: cheaper to apply, but S×S if dense."""
+        """Averages the actions out. The result is cheaper to apply, but S×S if it is dense."""
         return Chain.of_kernel(self.kernel())
 
     @staticmethod
     def of_kernel(kernel: Config) -> "Chain":
-        """Its rounding is not accounted for, so it serves only work that is checked after."""
+        """Wraps a kernel as a chain with one action.
+
+        Its rounding is not accounted for, so it serves only work whose result is checked
+        afterwards.
+        """
         ones = jnp.ones_like(weights(kernel)[..., 0])
         unknown = jnp.full((), jnp.inf, ones.dtype)
         return Chain(ones, kernel, unknown, unknown)
 
     def entry_roundings(self) -> Array:
-        """The roundings in one product π(a|s) p(s'|s,a), normalisation included."""
+        """Counts the roundings in one product π(a|s) p(s'|s,a), normalisation included."""
         width = weights(self.config).shape[-1]
         row = jnp.minimum(self.row_terms, depth(width))
         return row + depth(self.policy.shape[-1]) + 9
 
     def backup_roundings(self) -> Array:
+        """Counts the roundings that one term meets in `backup`."""
         return self.entry_roundings() + self.row_terms + self.policy.shape[-1]
 
     def push_roundings(self) -> Array:
+        """Counts the roundings that one term meets in `push`."""
         return self.entry_roundings() + self.column_terms

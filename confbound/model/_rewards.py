@@ -1,4 +1,9 @@
-"""A problem's rewards, laid out beside a configuration's weights, and two compact forms."""
+"""Lays a problem's rewards out in the slots of a configuration.
+
+A reward may be a table or a function, and a `Sparse` configuration may pay more on top of it. The
+functions here give all of these one shape, which broadcasts with the configuration's weights. Two
+compact reward functions follow, for problems in which a table `[S, A, S]` would be too large.
+"""
 
 import equinox as eqx
 import jax
@@ -12,11 +17,12 @@ from confbound.numerics import finite_or_zero, pinned, refuse_large
 
 
 def raw_rewards(mdp: ConfMDP, config: Config) -> Float[Array, "S #A #K"]:
-    """The problem's own r(s, a, s') beside each weight. Axes that r ignores have length 1."""
+    """Returns the problem's own r(s, a, s') in each slot. Axes that r ignores have length 1."""
     return unpaid_after_the_end(mdp, _stated_rewards(mdp, config))
 
 
 def _stated_rewards(mdp: ConfMDP, config: Config) -> Float[Array, "S #A #K"]:
+    """Reads the reward table, or calls the reward function, for each slot."""
     states, actions, _ = shape = weights(config).shape
     if callable(mdp.reward):
         s, a = jnp.arange(states)[:, None, None], jnp.arange(actions)[None, :, None]
@@ -34,14 +40,14 @@ def _stated_rewards(mdp: ConfMDP, config: Config) -> Float[Array, "S #A #K"]:
 
 
 def all_rewards(mdp: ConfMDP, actions: int) -> Float[Array, "S #A #S"]:
-    """The reward of every transition, possible or not. Axes that it ignores have length 1."""
+    """Returns the reward of every transition, possible or not. Ignored axes have length 1."""
     if callable(mdp.reward):
         return raw_rewards(mdp, jnp.broadcast_to(0.0, all_transitions(len(mdp.initial), actions)))
     return raw_rewards(mdp, jnp.zeros((len(mdp.initial), actions, 1)))
 
 
 def all_transitions(states: int, actions: int) -> tuple[int, int, int]:
-    """The shape of a dense table, if one fits."""
+    """Returns the shape `[S, A, S]`, and raises if a table of that shape would not fit."""
     refuse_large(
         f"A table over all {states:,} × {actions} × {states:,} transitions",
         "Work with v and q, and with `certify`, which read only the transitions that can happen.",
@@ -51,19 +57,24 @@ def all_transitions(states: int, actions: int) -> tuple[int, int, int]:
 
 
 def rewards(mdp: ConfMDP, config: Config, offset: ArrayLike = 0.0) -> Float[Array, "S #A #K"]:
-    """All that is paid beside each weight, less an offset. What is not finite counts as 0."""
+    """Returns all that each slot pays, less an offset. What is not finite counts as 0."""
     centred, rest = _parts(mdp, config, offset)
     return centred if rest is None else centred + rest
 
 
 def reward_sizes(mdp: ConfMDP, config: Config, offset: ArrayLike) -> Float[Array, "S #A #K"]:
-    """At least the size of `rewards`, and so large that one rounding of it covers theirs."""
+    """Bounds the size of `rewards`, so that one rounding of the bound covers all of theirs."""
     centred, rest = _parts(mdp, config, offset)
     return jnp.abs(centred) if rest is None else jnp.abs(centred) + jnp.abs(centred + rest)
 
 
 def _parts(mdp: ConfMDP, config: Config, offset: ArrayLike) -> tuple[Array, Array | None]:
-    """The offset comes off the larger of the two rewards, which is the one that has the level."""
+    """Returns the two summands of a slot's reward.
+
+    The second is None without outcome rewards. The offset comes off the larger one. If the rewards
+    share a large constant, that is where it sits, and taking it off first keeps the digits of the
+    smaller one.
+    """
     stated = finite_or_zero(raw_rewards(mdp, config))
     if (extra := outcome_rewards(config)) is None:
         return stated - offset, None
@@ -75,7 +86,7 @@ def _parts(mdp: ConfMDP, config: Config, offset: ArrayLike) -> tuple[Array, Arra
 
 
 class TransitionReward(eqx.Module):
-    """r(s, a, s'), looked up among the successors of each state and action.
+    """A reward r(s, a, s') that is looked up among the successors of each state and action.
 
     Attributes:
         next_state: Each row is sorted. Of a repeated successor, the last slot counts.
@@ -93,7 +104,7 @@ class TransitionReward(eqx.Module):
 
 @jax.jit
 def _look_up(table: TransitionReward, s: Array, a: Array, s_next: Array) -> Array:
-    """A binary search, so that nothing larger than the result is built."""
+    """Finds each reward by a binary search, so that nothing larger than the result is built."""
     last = table.next_state.shape[-1] - 1
     slot = jnp.zeros(jnp.broadcast_shapes(*map(jnp.shape, (s, a, s_next))), "int32")
     for power in reversed(range(last.bit_length())):

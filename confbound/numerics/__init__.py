@@ -1,4 +1,4 @@
-"""What every layer computes with: checked input, rounding, chunks, series and certificates."""
+"""The numerical base of the library: checked input, rounding errors, batches and certificates."""
 
 from confbound.numerics._arrays import (
     anywhere as anywhere,

@@ -1,4 +1,9 @@
-"""Large batches: run in chunks, spread over devices, and refused if they cannot fit."""
+"""Runs large batches in chunks, spreads them over devices, and refuses those that cannot fit.
+
+A plain `vmap` over many candidates needs memory for all of them at once. Here the function is
+traced to find how much one row needs, and `lax.map` then runs it on chunks of a bounded size. With
+several devices, `shard_map` first gives each of them a share of the rows.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -34,12 +39,15 @@ def refuse_large(what: str, alternative: str, *, elements: int = 0, operations: 
 
 
 def chunk_elements() -> int:
-    """A CPU wants its arrays in the cache. An accelerator wants enough work for each launch."""
+    """Returns how many numbers the largest array of one chunk may hold.
+
+    A CPU wants its arrays in the cache, while an accelerator wants enough work for each launch.
+    """
     return 2**20 if jax.default_backend() == "cpu" else 2**26
 
 
 def padded_length(count: int) -> int:
-    """The length to pad so many rows to: the next power of two, and at least 1,024.
+    """Returns the length to pad `count` rows to: the next power of two, and at least 1,024.
 
     JAX compiles a function anew for each shape, and never frees the result. With padding, a list
     that keeps growing needs one more compilation only when its length has doubled.
@@ -57,10 +65,16 @@ def pad_rows(tree: Any, multiple: int) -> Any:
 def map_chunks(
     function: Callable[[Any], Any], rows: Any, elements_per_row: int, at_least: int = 0
 ) -> Any:
-    """Applies a batched function to equal chunks of rows, compiling it once."""
+    """Applies a batched function to equal chunks of rows, compiling it once.
+
+    Args:
+        elements_per_row: The size of the largest array that the function needs for one row.
+        at_least: A chunk may hold this many numbers, even if that exceeds the usual budget.
+    """
     count = len(jax.tree.leaves(rows)[0])
     budget = max(chunk_elements(), at_least)
-    fewest = -(-count // max(1, budget // max(1, elements_per_row)))
+    rows_per_chunk = max(1, budget // max(1, elements_per_row))
+    fewest = math.ceil(count / rows_per_chunk)
     if fewest <= 1:
         return function(rows)
     # Padding copies the rows, so a count that needs none is preferred.
@@ -73,12 +87,16 @@ def map_chunks(
 
 
 def elements_per_row(function: Callable[[Any], Any], rows: Any) -> int:
-    """The largest array that one row needs. Tracing finds it out for anybody's bound."""
+    """Returns the size of the largest array that a batched function needs for each row.
+
+    The size is read from a trace, so this works for a user's own bound, and allocates nothing.
+    """
     probe = jax.tree.map(lambda x: jax.ShapeDtypeStruct((_PROBE, *x.shape[1:]), x.dtype), rows)
     return max(_sizes(jax.make_jaxpr(function)(probe)), default=0) // _PROBE
 
 
 def _sizes(program: Any) -> Iterator[int]:
+    """Yields the size of each array that a jaxpr, or any jaxpr inside it, computes."""
     for equation in getattr(program, "eqns", ()):
         yield from (math.prod(getattr(x.aval, "shape", ())) for x in equation.outvars)
         for inner in jax.tree.leaves(equation.params):
@@ -86,7 +104,7 @@ def _sizes(program: Any) -> Iterator[int]:
 
 
 def over_devices(function: Callable[[PyTree, PyTree], Any], common: PyTree, rows: PyTree) -> Any:
-    """The compiled `function(common, rows)`, with each device taking its share of the rows.
+    """Compiles and runs `function(common, rows)`, with a share of the rows on each device.
 
     The devices are those of `jax.set_mesh`, or else those that the input has been put on. Input
     that is known to be free goes to all of them, in this process and others.
@@ -95,24 +113,28 @@ def over_devices(function: Callable[[PyTree, PyTree], Any], common: PyTree, rows
 
 
 def for_each_row(function: Callable[..., Any], common: tuple, rows: tuple) -> Any:
-    """`function(*common, *row)`, in chunks and over the devices, with no copy of the rows."""
+    """Maps `function(*common, *row)` over the rows, in chunks and over the devices."""
     return over_devices(_row_by_row, (function, common), rows)
 
 
 def _row_by_row(work: tuple[Callable[..., Any], tuple], rows: tuple) -> Any:
+    """Does one device's share of `for_each_row`."""
     function, common = work
     batched = jax.vmap(lambda row: function(*common, *row))
 
     def at(places: jax.Array) -> Any:
         return batched(jax.tree.map(lambda x: x.at[places].get(mode="promise_in_bounds"), rows))
 
-    # It is the places that are cut into chunks, since padding the rows would copy them all.
+    # The row numbers are cut into chunks, and not the rows, since padding would copy those.
     places = jnp.arange(len(jax.tree.leaves(rows)[0]), dtype=jnp.int32)
     return map_chunks(at, places, elements_per_row(batched, rows))
 
 
 def unsplit(array: jax.Array) -> jax.Array:
-    """Whole on each device, if its type says that it is split. Most operations refuse that."""
+    """Replicates an array on each device if its type says that it is sharded.
+
+    Most operations refuse an array with explicit sharding.
+    """
     sharding = jax.typeof(array).sharding
     if not any(sharding.spec):
         return array
@@ -121,7 +143,10 @@ def unsplit(array: jax.Array) -> jax.Array:
 
 
 def _mesh(inputs: PyTree) -> Mesh | AbstractMesh | None:
-    """None leaves the work where it is. JAX allows one set of devices for each computation."""
+    """Chooses the devices to spread the work over, or None to leave it where it is.
+
+    JAX allows one set of devices for each computation, so a mesh that is in use takes precedence.
+    """
     arrays = [leaf for leaf in jax.tree.leaves(inputs) if isinstance(leaf, jax.Array)]
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
     for mesh in meshes:
@@ -143,6 +168,7 @@ def _spread(
     rows: PyTree,
     mesh: Mesh | AbstractMesh | None,
 ) -> Any:
+    """Runs the function on each device's share of the rows, and gathers the results on all."""
     if mesh is None:
         return function(common, rows)
     arrays, static = eqx.partition(common, eqx.is_array)

@@ -1,4 +1,4 @@
-"""The result types that every bound shares."""
+"""The result types that every bound shares, and the few ways in which a claim may be changed."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ Subject = Literal["model", "worlds", "simulator", "log"]
 
 
 def is_guaranteed(basis: Basis) -> bool:
-    """Whether a claim on this basis may be called certified."""
+    """Returns whether a claim on this basis may be called certified."""
     return basis in ("proved", "statistical")
 
 
@@ -44,11 +44,11 @@ class Interval(NamedTuple):
 
 
 class WorldSet(eqx.Module):
-    """The worlds in all of which a robust certificate holds.
+    """The uncertainty (ambiguity) set of a robust certificate, whose members are called worlds.
 
     Attributes:
         uncertainty: The `robust.Uncertainty` that declares them.
-        worst_action_values: At most the candidate's q in any of them, less one constant.
+        worst_action_values: A lower bound on the candidate's q in all worlds, less one constant.
         is_common: Whether a batch holds one `uncertainty` for all, without the batch's axes.
     """
 
@@ -75,7 +75,7 @@ class Certificate(eqx.Module):
     """The claim that `lower <= J(candidate) - J(current) <= upper`.
 
     It is never NaN. If `applies` is false, the estimate is not finite, or the penalty is NaN or
-    negative, it claims nothing: `applies` is false and the interval is the whole line.
+    negative, it claims nothing: `applies` is false and the interval is (-∞, ∞).
 
     A batch of certificates can be indexed, like an array.
 
@@ -163,11 +163,12 @@ class Certificate(eqx.Module):
         return len(self.applies)
 
     def __getitem__(self, index: Any) -> "Certificate":
-        """Some of a batch, chosen as from an array. Details that the batch shares stay whole."""
+        """Indexes a batch like an array. Details that the whole batch shares stay as they are."""
         shape = (len(self), *self.applies.shape[1:])
         if not is_traced(index):
             # NumPy raises IndexError where JAX would give the nearest candidate's certificate.
             np.broadcast_to(False, shape)[index]
+        # These are positions in the flattened batch. A traced index that is out of range gives -1.
         chosen = (
             jnp.arange(self.applies.size).reshape(shape).at[index].get(mode="fill", fill_value=-1)
         )
@@ -177,6 +178,7 @@ class Certificate(eqx.Module):
                 return leaf
             return jnp.asarray(leaf).reshape(-1, *leaf.shape[len(shape) :])[chosen]
 
+        # An uncertainty that the batch shares has no batch axes, whatever its shape suggests.
         common = self.worlds.uncertainty if self.worlds and self.worlds.is_common else None
         picked = jax.tree.map(pick, self, is_leaf=lambda node: node is common)
         return picked if not is_traced(index) else widened(picked, 0, applies=chosen >= 0)
@@ -198,13 +200,14 @@ class Certificate(eqx.Module):
 
 
 def checked_certificate(certificate: object) -> Certificate:
+    """Returns what a user's bound gave, and raises unless that is a `Certificate`."""
     if not isinstance(certificate, Certificate):
         raise ValueError(f"bound must return a Certificate, not {type(certificate).__name__}.")
     return certificate
 
 
 def violated_names(certificate: Certificate) -> list[str]:
-    """The declared constants that a sample has contradicted."""
+    """Lists the assumptions, such as declared constants, that were seen to fail."""
     flags = certificate.details.get("violated")
     if not isinstance(flags, dict) or is_traced(flags):
         return []
@@ -221,14 +224,17 @@ def between_ends(
     about: Subject = "model",
     worlds: WorldSet | None = None,
 ) -> Certificate:
-    """The claim that the gain lies between two ends. Rounding or chance can leave them crossed."""
+    """Builds the certificate that the gain lies between `lower` and `upper`.
+
+    Rounding or chance can leave the ends crossed, and they are then taken in the other order.
+    """
     width = jnp.where(upper >= lower, upper - lower, lower - upper)
     fields = {"basis": basis, "about": about, "details": details, "worlds": worlds}
     return Certificate((lower + upper) / 2, width / 2, applies=applies, **fields)
 
 
 def between_floats(lower: float, upper: float, basis: Basis) -> Certificate:
-    """`between_ends`, for float64 ends that must still be enclosed in JAX's default dtype."""
+    """Builds a certificate about a log from float64 ends, widened for JAX's default dtype."""
     dtype = canonicalize_dtype(float)
     rounding = float(growth(8, dtype)) * max(abs(lower), abs(upper)) + underflow(dtype)
     penalty = abs(upper - lower) / 2 + rounding
@@ -238,7 +244,10 @@ def between_floats(lower: float, upper: float, basis: Basis) -> Certificate:
 
 
 def _without_narrowing(array: Array) -> Any:
-    """Outside 64-bit mode JAX would round float64 to the nearest float32, which may be unsafe."""
+    """Hands a float64 array to NumPy if 64-bit mode is off.
+
+    JAX would round it to the nearest float32, which may move an end of the interval inwards.
+    """
     known = concrete(array) if array.dtype != canonicalize_dtype(array.dtype) else None
     return array if known is None else known
 
@@ -249,7 +258,7 @@ def widened(
     applies: ArrayLike = True,
     details: dict[str, Any] | None = None,
 ) -> Certificate:
-    """The same claim, weakened by a margin and a further condition."""
+    """Returns the certificate with `margin` added to its half-width, and one more condition."""
     return dataclasses.replace(
         certificate,
         penalty=certificate.penalty + margin,
@@ -269,7 +278,10 @@ def complying(certificate: Certificate, compliance: Compliance, is_allowed: Arra
 
 
 def without_limits(certificate: Certificate) -> Certificate:
-    """For one of a batch. Limits are as large as a configuration, and `vmap` would copy them."""
+    """Strips a robust certificate's limits on probabilities, before `vmap` returns it.
+
+    They are as large as a configuration, and `vmap` would copy them for each candidate.
+    """
     worlds = certificate.worlds
     if worlds is None or worlds.uncertainty.lower is None:
         return certificate
@@ -278,7 +290,10 @@ def without_limits(certificate: Certificate) -> Certificate:
 
 
 def with_limits(batch: Certificate, bound: Callable[..., Certificate], current: Any) -> Certificate:
-    """Puts back one copy. Limits describe the current pair, so the candidates share them."""
+    """Puts back one copy of the limits that `without_limits` took from a batch.
+
+    The limits describe the current pair, so all candidates share them.
+    """
     if batch.worlds is None or not batch.worlds.is_common:
         return batch
     worlds = dataclasses.replace(batch.worlds, uncertainty=_declared(bound, current))
@@ -287,5 +302,5 @@ def with_limits(batch: Certificate, bound: Callable[..., Certificate], current: 
 
 @eqx.filter_jit
 def _declared(bound: Callable[..., Any], current: Any) -> Any:
-    """Compiled, so that the rest of the certificate is never computed."""
+    """Returns the uncertainty of a robust bound. Under `jit`, nothing else is computed."""
     return bound(current, current.pair).worlds.uncertainty

@@ -1,4 +1,10 @@
-"""Users' numbers on their way into JAX, which would wrap or narrow them without a word."""
+"""Checks and converts the numbers that users give, on their way into JAX.
+
+Outside 64-bit mode, JAX wraps a large integer around and turns a large float into infinity, both
+without a word. A certificate would then be about other numbers. So input passes through NumPy
+first, where it is either made safe or refused. Each function takes the argument's `name` for its
+error message.
+"""
 
 import numbers
 from collections.abc import Callable, Iterable, Sequence
@@ -20,7 +26,7 @@ ENABLE_FLOAT64 = 'jax.config.update("jax_enable_x64", True)'
 
 
 def as_array(name: str, value: Any, dtype: DTypeLike | None = None) -> Array:
-    """Real numbers as a JAX array. Integers that JAX cannot hold become floats.
+    """Converts real numbers to a JAX array. Integers that JAX cannot hold become floats.
 
     Constants stay concrete inside `jit`, so that they can be checked.
     """
@@ -42,14 +48,17 @@ def as_array(name: str, value: Any, dtype: DTypeLike | None = None) -> Array:
 
 
 def as_floats(name: str, value: Any, dtype: DTypeLike | None = None) -> Array:
-    """`as_array`, with integers and half precision turned into floats of 32 bits or more."""
+    """Converts as `as_array` does, but to floats of 32 bits or more."""
     if dtype is None:
         dtype = float_dtype(as_array(name, value))
     return as_array(name, value, dtype)
 
 
 def as_weights(name: str, value: Any) -> Array:
-    """One that is too small for float32 stays positive, since in the long run that can matter."""
+    """Converts probabilities, keeping positive any that is too small for float32.
+
+    Without a discount, the least leak into a trap can decide the return.
+    """
     array = as_array(name, value)
     if array is value or is_traced(value):
         return array
@@ -60,7 +69,7 @@ def as_weights(name: str, value: Any) -> Array:
 
 
 def as_indices(name: str, value: Any, axes: Sequence[str]) -> Array:
-    """Integers as a signed JAX array, wide enough for arithmetic. The caller checks the range."""
+    """Converts integers to a signed JAX array of 32 bits or more. The caller checks their range."""
     if not (is_traced(value) or _is_native(value)):
         value = _numbers(name, value)
         if value.dtype.kind in "iuO" and (outside := _outside(value, np.int32)).any():
@@ -73,14 +82,14 @@ def as_indices(name: str, value: Any, axes: Sequence[str]) -> Array:
 
 
 def as_function(name: str, function: Any) -> Callable[..., Any]:
-    """A function as a pytree, since a bare one is no valid leaf under `jit`."""
+    """Wraps a function as a pytree, since a bare one is no valid leaf under `jit`."""
     if not callable(function):
         raise ValueError(f"{name} must be a function, not {type(function).__name__}.")
     leaves = jax.tree.leaves(function)
     if leaves and leaves[0] is function:
         return jax.tree_util.Partial(function)
     refuse_wrapping(name, function)
-    # Copied, or an edit to a NumPy table would go unseen by whatever was computed from it.
+    # NumPy tables are copied, or a later edit would go unseen by results computed from them.
     return jax.tree.map(lambda x: as_array(name, x) if _is_numpy_table(x) else x, function)
 
 
@@ -107,24 +116,26 @@ def refuse_narrowing(name: str, tree: PyTree) -> None:
 
 
 def positive_integer(name: str, value: Any) -> int:
+    """Returns the value as an `int`, and raises unless it is a positive integer."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
         raise ValueError(f"{name} must be a positive integer, not {value!r}.")
     return int(value)
 
 
 def as_count(name: str, value: Any) -> int:
-    """A number of things that compiled code makes or does, one by one."""
+    """Checks a positive count that compiled code must be able to reach in int32."""
     if positive_integer(name, value) > MAX_COUNT:
         raise ValueError(f"{name} must be at most {MAX_COUNT:,}, not {value:,}.")
     return int(value)
 
 
 def as_limit(name: str, value: Any) -> int:
-    """The most steps that a compiled loop may take. A huge number means no limit."""
+    """Checks a limit on the steps of a compiled loop. A huge number means no limit."""
     return min(positive_integer(name, value), MAX_COUNT)
 
 
 def as_labels(name: str, given: Iterable[object] | None, count: int) -> tuple[str, ...]:
+    """Returns `count` distinct labels as text, by default "0", "1" and so on."""
     labels = tuple(map(str, range(count) if given is None else given))
     if len(labels) != count or len(set(labels)) != count:
         raise ValueError(f"{name} must be {count} distinct labels, but has {len(set(labels))}.")
@@ -132,7 +143,10 @@ def as_labels(name: str, given: Iterable[object] | None, count: int) -> tuple[st
 
 
 def by_label(name: str, value: Any, *labels: Sequence[str]) -> Any:
-    """A pandas object in the order of these labels, along each axis that is headed by them."""
+    """Reorders a pandas object to match `labels`, which holds one sequence for each axis.
+
+    An axis that has none of these labels is left alone, and so is anything that is not from pandas.
+    """
     for axis, (index, wanted) in enumerate(zip(getattr(value, "axes", ()), labels, strict=False)):
         given = list(map(str, index))
         # pandas numbers an axis that was given no labels.
@@ -163,7 +177,7 @@ def refuse_if_like_labels(name: str, positions: np.ndarray, actions: Sequence[st
 
 
 def checked_key(key: Any) -> PRNGKeyArray:
-    """One typed Threefry key, made from a key of any kind.
+    """Makes one typed Threefry key from a random key of any kind.
 
     Under `vmap`, the "rbg" generators read only the first key of the batch, so samples that are
     drawn with them need not be independent.
@@ -185,11 +199,12 @@ def _is_numpy_table(value: Any) -> bool:
 
 
 def _is_native(value: Any) -> bool:
+    """Returns whether the value is a JAX array already, in a dtype that JAX will not narrow."""
     return isinstance(value, jax.Array) and value.dtype == canonicalize_dtype(value.dtype)
 
 
 def _numbers(name: str, value: Any) -> np.ndarray:
-    """A NumPy array. Its dtype is `object` if it holds integers beyond 64 bits."""
+    """Converts to a NumPy array, whose dtype is `object` if it holds integers beyond 64 bits."""
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -202,7 +217,7 @@ def _numbers(name: str, value: Any) -> np.ndarray:
 
 
 def _representable(name: str, value: Any, dtype: DTypeLike | None) -> Any:
-    """The same numbers in a form that `jnp.asarray` at most rounds."""
+    """Returns the same numbers in a form that `jnp.asarray` may round, but cannot wrap."""
     array = _numbers(name, value)
     is_integer = array.dtype.kind in "iu"
     if array.dtype == object or (
@@ -223,5 +238,6 @@ def _representable(name: str, value: Any, dtype: DTypeLike | None) -> Any:
 
 
 def _outside(integers: np.ndarray | np.generic, dtype: DTypeLike) -> np.ndarray:
+    """Marks the integers that `dtype` cannot hold."""
     limits = np.iinfo(dtype)  # pyright: ignore[reportCallIssue, reportArgumentType]
     return np.asarray((integers < limits.min) | (integers > limits.max))  # pyright: ignore[reportOperatorIssue]

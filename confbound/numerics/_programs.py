@@ -1,4 +1,4 @@
-"""What a user's function computes just now.
+"""Notices when a user's function has changed since it was compiled.
 
 `jit` knows a function by its identity, and would not notice a change to something that it closes
 over. A digest of a fresh trace does, and as a static argument it has the call compiled again.
@@ -28,7 +28,10 @@ class Snapshot(eqx.Module):
 
 
 def snapshot(function: Any, *arguments: Any) -> Any:
-    """The function as it stands for such arguments. The library's own close over nothing."""
+    """Wraps a function with a digest of what it now computes for such arguments.
+
+    The library's own functions close over nothing, so only snapshots inside them are renewed.
+    """
     if isinstance(function, Snapshot):
         function = function.function
     elif _is_ours(getattr(function, "func", function)):
@@ -39,11 +42,13 @@ def snapshot(function: Any, *arguments: Any) -> Any:
 
 
 def digest_of(function: Callable[..., Any], *arguments: Any) -> bytes:
+    """Traces the function afresh, and hashes its jaxpr together with its constants."""
     program = eqx.filter_make_jaxpr(lambda call, *rest: call(*rest))(function, *arguments)[0]
     return hashlib.sha256(str(program).encode()).digest() + digest_of_constants(program)
 
 
 def digest_of_constants(program: ClosedJaxpr) -> bytes:
+    """Hashes the values of a jaxpr's constants, which its text leaves out."""
     digest = hashlib.sha256()
     for constant in _constants(program):
         digest.update(as_numbers(constant).tobytes())
@@ -51,7 +56,7 @@ def digest_of_constants(program: ClosedJaxpr) -> bytes:
 
 
 def detached(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)`, with copies of the NumPy arrays that it closes over.
+    """Calls `function(*arguments)` with copies of the NumPy arrays that it closes over.
 
     JAX keeps its float32 version of such an array for as long as a compiled program holds that,
     and gives it to every later trace, even if the array has been edited since.
@@ -72,11 +77,15 @@ def detached(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def inner_programs(equation: Any) -> list[Any]:
+    """Lists the jaxprs inside an equation, such as a loop's body or the branches of a `cond`."""
     return [x for x in jax.tree.leaves(equation.params) if isinstance(x, Jaxpr | ClosedJaxpr)]
 
 
 def _constants(program: Any) -> Iterator[Any]:
-    """Those that are fixed when it is compiled. A tracer or a reference is read when it runs."""
+    """Yields the values that are fixed when a jaxpr is compiled.
+
+    Tracers and references are left out, since they are read when it runs.
+    """
     constants = getattr(program, "consts", ())
     yield from (x for x in constants if not (is_traced(x) or isinstance(x, jax.Ref)))
     for equation in program.eqns:
@@ -86,15 +95,16 @@ def _constants(program: Any) -> Iterator[Any]:
 
 
 def is_key(leaf: Any) -> bool:
+    """Returns whether the leaf is a typed random key."""
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def as_numbers(leaf: Any) -> np.ndarray:
-    """A concrete leaf in NumPy, which has no type for keys."""
+    """Converts a concrete leaf to NumPy. A random key becomes its underlying integers."""
     with jax.ensure_compile_time_eval():
         return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
 
 
 def _is_ours(function: Any) -> bool:
-    """Code that `exec` has run may have a module of None."""
+    """Returns whether the library defines the function. After `exec`, its module may be None."""
     return str(getattr(function, "__module__", None)).startswith("confbound.")

@@ -1,4 +1,9 @@
-"""Arithmetic whose worst-case error is known: sums, and rows of probabilities.
+"""Arithmetic whose worst-case rounding error is known: sums, and rows of probabilities.
+
+This is the standard model of floating point (Higham, Accuracy and Stability of Numerical
+Algorithms). Each operation errs by a share of at most eps/2, so k of them err by about k·eps/2. A
+formula counts its roundings, and `growth` turns the count into a relative error. Long sums are
+taken in blocks, so that their count grows with the logarithm of their length.
 
 docs/guarantee.md derives every count of roundings that is passed in here.
 """
@@ -39,7 +44,7 @@ Rows = Float[Array, "*rows n"]
 
 
 def growth(roundings: ArrayLike, dtype: DTypeLike) -> Array:
-    """The relative error after so many roundings, in any order. A division counts as four.
+    """Bounds the relative error after so many roundings. A division counts as four.
 
     The margin over `roundings * eps / 2` pays for higher-order terms, for the rounding of
     whatever the result multiplies, and for rows that sum to 1 only within 1e-5.
@@ -50,17 +55,17 @@ def growth(roundings: ArrayLike, dtype: DTypeLike) -> Array:
 
 
 def round_up(value: Array, roundings: ArrayLike) -> Array:
-    """An upper bound on a non-negative quantity that was computed with so many roundings."""
+    """Bounds from above a non-negative quantity that was computed with so many roundings."""
     return value * (1 + growth(roundings + 2, value.dtype))
 
 
 def narrowing(dtype: DTypeLike) -> float:
-    """The relative error of a number of this dtype that the user may have given as float64."""
+    """Returns the relative error of storing a float64 number in `dtype`."""
     return float(growth(1, dtype)) if dtype == np.float32 else 0.0
 
 
 def storage_error(given: Any, stored: Array) -> Array:
-    """The most that any finite number has moved on being stored.
+    """Returns the most that any finite number of `given` has moved on becoming `stored`.
 
     Traced input may have been rounded by `jit` already, so it counts as rounded once.
     """
@@ -75,20 +80,23 @@ def storage_error(given: Any, stored: Array) -> Array:
 
 
 def underflow(dtype: DTypeLike) -> float:
-    """More than is lost when every subnormal number in a computation is flushed to zero."""
+    """Bounds what is lost when every subnormal number in a computation is flushed to zero."""
     info = jnp.finfo(dtype)
     return float(info.tiny) / float(info.eps) ** 2
 
 
 def total(terms: Float[Array, "*batch n"]) -> Float[Array, "*batch"]:
-    """A sum in blocks, whose error grows with `depth(n)` and not with n."""
+    """Sums the last axis in blocks, so that the error grows with `depth(n)` and not with n."""
     return terms.sum(-1) if terms.shape[-1] <= _SHORT_AXIS else totals(terms, terms)[0]
 
 
 @jax.custom_jvp
 @jax.jit
 def totals(*terms: Float[Array, "*batch n"]) -> tuple[Float[Array, "*batch"], ...]:
-    """The `total` of each. On a CPU, one pass for all stores no terms, and is ten times faster."""
+    """Returns the `total` of each of several arrays.
+
+    On a CPU, one pass for all of them stores no terms, and is ten times faster.
+    """
     terms = tuple(jnp.broadcast_arrays(*terms))
     while terms[0].shape[-1] > _BLOCK:
         # Without the barrier XLA may merge the levels into one long sum.
@@ -102,20 +110,23 @@ def _totals_with_slopes(terms: tuple[Array, ...], slopes: tuple[Array, ...]) -> 
 
 
 def _in_blocks(terms: Array) -> Array:
+    """Pads the last axis with zeros, and splits it into blocks of equal length."""
     widths = [(0, 0, 0)] * (terms.ndim - 1) + [(0, -terms.shape[-1] % _BLOCK, 0)]
     padded = jax.lax.pad(terms, np.zeros((), terms.dtype), widths)
     return padded.reshape(*terms.shape[:-1], padded.shape[-1] // _BLOCK, _BLOCK)
 
 
 def in_columns(terms: Float[Array, " n"]) -> Float[Array, "block columns"]:
-    """Pads with zeros. A sum down the columns, and then a `total`, has the same `depth`.
+    """Pads the terms with zeros, and arranges them in columns of one block each.
 
-    A CPU then computes a costly function of the terms several at a time.
+    A sum down the columns, followed by a `total`, has the same `depth` as a `total` of the terms.
+    In this layout a CPU computes a costly function of the terms several at a time.
     """
     return _in_blocks(terms).reshape(_BLOCK, -1)
 
 
 def _one_pass(terms: tuple[Array, ...]) -> tuple[Array, ...]:
+    """Sums the last axis of each array, in a single reduction."""
     zeros = tuple(np.zeros((), x.dtype) for x in terms)
     return jax.lax.reduce(
         terms, zeros, lambda a, b: jax.tree.map(jnp.add, a, b), [terms[0].ndim - 1]
@@ -123,7 +134,7 @@ def _one_pass(terms: tuple[Array, ...]) -> tuple[Array, ...]:
 
 
 def depth(count: int) -> int:
-    """The most roundings that one term meets in `total`."""
+    """Returns the most roundings that one of `count` terms meets in `total`."""
     return count if count <= _BLOCK else _BLOCK + depth(-(-count // _BLOCK))
 
 
@@ -144,7 +155,7 @@ def check_rows(name: str, rows: Rows | np.ndarray, axes: Sequence[str]) -> None:
 
 
 def are_distributions(rows: Rows) -> Bool[Array, "*rows"]:
-    """The test of `check_rows`, for traced rows."""
+    """Marks the rows that would pass `check_rows`. It works on traced rows too."""
     return jnp.abs(_sums(rows)[1] - 1) <= SUM_TOLERANCE
 
 
@@ -154,6 +165,7 @@ def clean(rows: Rows) -> Rows:
 
 
 def normalise(rows: Rows) -> Rows:
+    """Scales rows that nearly sum to 1 so that they do. Bad rows give finite numbers."""
     return clean(rows) / jnp.maximum(_sums(rows)[0], 0.5)[..., None]
 
 
@@ -171,7 +183,7 @@ def as_distribution(guess: Float[Array, " n"], otherwise: Array | float) -> Floa
 
 
 class Difference(NamedTuple):
-    """The difference of two normalised rows.
+    """The difference of two normalised rows of probabilities.
 
     Attributes:
         rows: The signed weights.
@@ -188,7 +200,11 @@ class Difference(NamedTuple):
 
 
 def difference(new: Rows, old: Rows) -> Difference:
-    """`normalise(new) - normalise(old)`, with an error that shrinks with the difference."""
+    """Computes `normalise(new) - normalise(old)`, with an error that shrinks with the result.
+
+    Normalising first would leave an error of one rounding, however close the rows are. So the raw
+    rows are subtracted first, and the difference of their sums is corrected for afterwards.
+    """
     raw = clean(new) - clean(old)
     excess, size, mass, marked = totals(raw, jnp.abs(raw), clean(new), _marked(new))
     mass = jnp.maximum(mass, 0.5)[..., None]
@@ -201,7 +217,10 @@ def difference(new: Rows, old: Rows) -> Difference:
 
 
 def _sums(rows: Rows) -> tuple[Array, ...]:
-    """One pass, which XLA shares between `normalise` and `are_distributions`."""
+    """Sums each row's `clean` and `_marked` weights.
+
+    Both are taken in one pass, which XLA shares between `normalise` and `are_distributions`.
+    """
     return totals(clean(rows), _marked(rows))
 
 
@@ -211,10 +230,11 @@ def _marked(rows: Rows) -> Rows:
 
 
 def _least(rows: Rows | np.ndarray) -> float:
+    """Returns the most negative weight that still counts as a rounded zero."""
     return -_NEGATIVE_EPSILONS * float(jnp.finfo(float_dtype(rows)).eps)
 
 
 def with_support_of(given: Array, rows: Rows) -> Rows:
-    """The rows, with the least normal number wherever a positive weight in `given` has vanished."""
+    """Puts the least normal number wherever a weight is positive in `given`, but lost in `rows`."""
     least = jnp.finfo(rows.dtype).tiny
     return rows + jnp.where(is_positive(given) & (rows < least), least, 0)

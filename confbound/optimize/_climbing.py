@@ -1,4 +1,9 @@
-"""Proposals by gradients, for any family: on the return itself, or on a bound. They are pure."""
+"""Proposes updates by gradient ascent, on the return itself or on a bound, for any family.
+
+An ascent from the current parameters can be slow, or stuck at a kink. So it starts from a better
+point where one is known: after a natural policy gradient step, if the family has one, or after a
+selective greedy step for a robust bound. Everything here is pure, and nothing is certified.
+"""
 
 import functools
 from collections.abc import Callable
@@ -38,17 +43,18 @@ Policy = Float[Array, "S A"]
 # From steps that are lost in rounding up to one that is greedy for any advantage that is not.
 _NATURAL_SIZES = (1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 4e-3, 0.016, 0.06, 0.25, 1, 4, 16, 64, 1e3, 1e6)
 _GREEDY = 1e12
-# The share that is moved from an action that is left alone, to see the slope beyond a kink.
+# The share that is moved from an action that is left alone, to see the gradient beyond a kink.
 _PROBE = 1e-3
 
 
 class Climber(eqx.Module):
-    """What stays the same from one climb to the next.
+    """The parts of a gradient ascent that stay the same from one update to the next.
 
     Attributes:
         config_is_fixed: Whether the family returns the start's configuration itself. That spares
             comparing the two, but arrays lose their identity on the way into `jit`.
-        digest: That of the family and the cost, which are compiled again if they have changed.
+        digest: A hash of what the family and the cost compute, so that a change to either has the
+            ascent compiled again.
     """
 
     family: Any
@@ -66,6 +72,7 @@ class Climber(eqx.Module):
         return Climber(family, ascent, requirements, is_fixed, digest)
 
     def pair_of(self, current: Evaluation, params: PyTree) -> Pair:
+        """Returns the family's pair, with the very arrays of `current` for a fixed config."""
         pair = self.family(params)
         return Pair(pair.policy, current.pair.config) if self.config_is_fixed else pair
 
@@ -73,13 +80,14 @@ class Climber(eqx.Module):
     def climb(
         self, current: Evaluation, params: PyTree, bound: Bound | None, negligible: Any
     ) -> tuple[PyTree, Array]:
-        """Climbs the net gain within the constraints: the bound's, or with None the true one.
+        """Maximises the gain less the cost, within the constraints.
 
         Args:
-            negligible: A natural step that gains no more has stalled.
+            bound: The bound whose lower end is maximised, or None for the true gain in the model.
+            negligible: A natural step that gains no more than this has stalled.
 
         Returns:
-            Where it ends, and the gain there.
+            The params at which the ascent ends, and the gain there.
         """
         current = up_to_date(current)
         pair_of = functools.partial(self.pair_of, current)
@@ -116,9 +124,10 @@ class Climber(eqx.Module):
         objective: Callable[[PyTree], Height],
         negligible: Array | float,
     ) -> PyTree:
-        """The shortest natural step with nearly the best gain: longer ones only saturate logits.
+        """Returns the params after the shortest natural step that has nearly the best gain.
 
-        If none gains, policy iteration may: it finds the gains in states that are not reached.
+        Longer steps would only saturate the logits. If no step gains, policy iteration is tried,
+        since it also finds the gains in states that are not reached yet.
         """
         free, fixed = self.ascent.partition(params)
         least = recompilation_error(baseline_of(current)) + negligible
@@ -159,7 +168,7 @@ class Climber(eqx.Module):
         return eqx.combine(found.trial[1], fixed)
 
     def _selective_start(self, current: Evaluation, params: PyTree, bound: Any) -> PyTree:
-        """Only a family that can take on any policy has one."""
+        """Returns the params of `_selective_policy`, if the family can take on any policy."""
         allowed = getattr(self.family, "free_actions", None)
         if allowed is None:
             return params
@@ -172,7 +181,11 @@ class Climber(eqx.Module):
 
 
 def _true_gain(current: Evaluation, candidate: Pair) -> Float[Array, ""]:
-    """Theorem 6.1 gives its value, and the policy gradient theorem its slope."""
+    """Returns J(candidate) - J(current), or -inf for an invalid candidate.
+
+    The value comes from the performance difference lemma, which is accurate for a small step, and
+    the gradient from the policy gradient theorem.
+    """
     mdp = current.mdp
     if mdp.average:
         return certify(current, candidate).lower
@@ -190,12 +203,13 @@ def _true_gain(current: Evaluation, candidate: Pair) -> Float[Array, ""]:
 
 
 class _Move(NamedTuple):
-    """How `_selective_policy` makes one trial from the last.
+    """How `_selective_policy` makes one trial, always from the current policy.
 
     Attributes:
-        share: What is moved from each chosen action to its state's best one.
-        everything: Whether all actions are chosen, and not those that the last slope favours.
-        cautious: Whether the best action is chosen afresh, in the last policy's worst world.
+        share: The share of each chosen action's probability that moves to its state's best action.
+        everything: Whether all actions are chosen. Otherwise only those are for which the bound's
+            gradient at the last trial favoured the move.
+        cautious: Whether the best action is chosen afresh, in the last trial's worst world.
     """
 
     share: float
@@ -203,16 +217,28 @@ class _Move(NamedTuple):
     cautious: bool = False
 
 
-# The bound is not concave, so the search starts from the kink, and again from the far end.
-_MOVES = (
-    *map(_Move, (0, 1, 1, 0.3, 0.1)),
-    _Move(1, everything=True),
-    *[_Move(1, everything=True, cautious=True)] * 5,
-    *map(_Move, (1, 1, 1, 0.3)),
-)
+# The bound is not concave, so it is searched from both ends. The first trial moves nothing, and
+# only measures the gradient. The others move the actions that it favours, whole and then in part.
+_FROM_THE_CURRENT_POLICY = [_Move(share) for share in (0, 1, 1, 0.3, 0.1)]
+# The model's greedy policy is followed by five steps of robust policy iteration.
+_GREEDY_MOVE = _Move(1, everything=True)
+_ROBUST_GREEDY_MOVE = _Move(1, everything=True, cautious=True)
+_TO_THE_ROBUST_GREEDY_POLICY = [_GREEDY_MOVE] + 5 * [_ROBUST_GREEDY_MOVE]
+# From there, the moves that the gradient does not favour are taken back.
+_BACK_FROM_THE_GREEDY_POLICY = [_Move(share) for share in (1, 1, 1, 0.3)]
+_MOVES = _FROM_THE_CURRENT_POLICY + _TO_THE_ROBUST_GREEDY_POLICY + _BACK_FROM_THE_GREEDY_POLICY
 
 
 class _Selection(NamedTuple):
+    """What one trial of `_selective_policy` hands to the next.
+
+    Attributes:
+        worth: The action values that name each state's best action.
+        worst_worth: The action values of this trial in its worst world.
+        chosen: The actions whose probability the gradient would move to the best one.
+        best: The policy with the highest certified gain so far, which is `best_gain`.
+    """
+
     worth: Float[Array, "S A"]
     worst_worth: Float[Array, "S A"]
     chosen: Bool[Array, "S A"]
@@ -223,11 +249,16 @@ class _Selection(NamedTuple):
 def _selective_policy(
     judge: Callable[[Policy], Certificate], policy: Policy, q: Array, allowed: Array
 ) -> Policy:
-    """A first step for a robust bound, which has a kink at the current pair. `q` is the model's.
+    """Finds a first step for a robust bound, which has a kink at the current policy.
 
     Moving probability between two actions of nearly equal worth loses in some world, however little
     is moved. So no step along all of the advantages may be certified, while one that leaves those
-    actions alone is. The bound's own slope, just off the kink, tells which they are.
+    actions alone is. The bound's own gradient, just off the kink, tells which they are.
+
+    Args:
+        judge: The robust bound, as a function of the candidate's policy.
+        q: The current pair's action values in the model.
+        allowed: The actions that may be used.
     """
     policy = normalise(policy)
 
@@ -247,7 +278,7 @@ def _selective_policy(
 
         (value, worlds), slope = jax.value_and_grad(gain, has_aux=True)(moved(_PROBE))
         chosen = jnp.take_along_axis(slope, best_action, -1) > slope
-        best = select(value > last.best_gain, (moved(0), value), last[-2:])
+        best = select(value > last.best_gain, (moved(0), value), (last.best, last.best_gain))
         return _Selection(worth, worlds.worst_action_values, chosen, *best), None
 
     start = _Selection(q, q, jnp.zeros(q.shape, bool), policy, jnp.zeros((), policy.dtype))

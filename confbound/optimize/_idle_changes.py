@@ -1,4 +1,9 @@
-"""What each state's change of policy is worth, and undoing those that are worth nothing."""
+"""Measures what each state's change of policy is worth, and undoes those that are idle.
+
+An optimiser changes every state that gains anything, even one that is hardly ever visited. A person
+who must review the new policy wants few changes. By the performance difference lemma a state's part
+of the gain is its visits times its advantage, so the least valuable changes can be put back.
+"""
 
 from collections.abc import Iterator
 
@@ -22,11 +27,12 @@ _SPARE_MARGIN = 0.25
 
 
 def gain_by_state(start: Evaluation, end: Evaluation) -> ByState | None:
-    """Shares out what the new policy gains over the old, both under the new configuration.
+    """Splits the new policy's gain over the old among the states, under the new configuration.
 
     That gain is the new visits times the old advantages, and equally the old visits times the
     new advantages. The mean of the two gives credit both to a change and to those that lead to it.
-    None if the old policy may never end there, or if the two visit classes with different gains.
+    The result is None if the old policy may never end there, or if the two visit closed classes
+    with different gains.
     """
     if not shares_config(start, end.pair):
         start = evaluate_quietly(end.mdp, Pair(start.pair.policy, end.pair.config))
@@ -45,14 +51,15 @@ def tidying(
     tables_of: TablesOf,
     tolerance: float,
 ) -> Proposer:
-    """Puts before each candidate the same with its idle states put back.
+    """Wraps a proposer, so that each candidate is first offered with its idle changes undone.
 
-    They go back to the start if possible, and otherwise to where they are now.
+    The idle states go back to the starting policy if possible, and otherwise to the current one.
     """
     start = judge.start
     levels = np.array(judge.requirements.levels, float)
 
     def tidied(current: Iterate, params: PyTree) -> Iterator[PyTree]:
+        """Yields simpler forms of one candidate, each of which keeps nearly all of its return."""
         tables = tables_of(params)
         policy = np.asarray(judge.family(params).policy, float)
         if (run := tables.run(policy)) is None:
@@ -83,7 +90,7 @@ def tidying(
 
 
 def _idle_states(values: list[PolicyValues], old: Policy, budgets: np.ndarray) -> States:
-    """As many changed states as together hold no more of any reward than its budget."""
+    """Picks as many changed states as can go back within the budget of every reward."""
     budgets = np.maximum(budgets, np.finfo(np.float32).tiny)
     shares = (np.array([_stakes(each, old) for each in values]) / budgets[:, None]).max(0)
     (changed,) = (values[0].policy != old).any(-1).nonzero()
@@ -94,6 +101,6 @@ def _idle_states(values: list[PolicyValues], old: Policy, budgets: np.ndarray) -
 
 
 def _stakes(values: PolicyValues, old: Policy) -> ByState:
-    """To first order, how far the return moves if one state goes back. Ties count as 0."""
+    """Estimates how far the return moves if one state goes back to `old`. Ties count as 0."""
     gaps = np.abs(values.advantage_of(old))
     return np.where(gaps <= values.noise / 4, 0, gaps * values.visits)

@@ -1,4 +1,9 @@
-"""Certified updates on a model: one that is pure, or a run of them."""
+"""Safe policy and configuration improvement on a known model.
+
+`safe_update` makes one update by gradient ascent on a bound, and is pure. `improve` is a loop in
+Python that tries several proposers, the quickest first. Both move only when the certificate of the
+very pair that they would return is positive, so the return never falls.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -203,6 +208,7 @@ def _checked(
     cost: Cost | None,
     constraints: Iterable[Constraint],
 ) -> tuple[PyTree, Evaluation, Requirements]:
+    """Checks the arguments, and evaluates the start under the reward and each constraint."""
     refuse_wrapping("family", family)
     params = eqx.combine(*ascent.partition(params))
     start = evaluate(mdp, family(params))
@@ -213,7 +219,10 @@ def _checked(
 
 
 def _proposers(judge: ModelJudge, ascent: Ascent, tolerance: float) -> list[Proposer]:
-    """The quickest come first."""
+    """Lists the proposers that suit this family and bound, with the quickest first.
+
+    They are the planner, an ascent on the true gain, and an ascent on the bound.
+    """
     start, limits = judge.start, judge.limits
 
     @functools.cache
@@ -254,7 +263,7 @@ def _proposers(judge: ModelJudge, ascent: Ascent, tolerance: float) -> list[Prop
 
 
 def _reason(run: Run, judge: ModelJudge) -> Reason:
-    """Why the run stopped, in more detail than the search knows."""
+    """Says why the run stopped, in more detail than the search itself knows."""
     if run.reason != "converged":
         return run.reason
     if not (run.certified or run.refused or judge.applies_at_start()):

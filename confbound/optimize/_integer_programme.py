@@ -1,8 +1,9 @@
-"""The best rows for a pool of states, with all others as in a base policy, by HiGHS.
+"""Chooses the best policy rows for a small pool of states, by a mixed-integer programme.
 
-Let y be the visits made under each optional row. By Theorem 6.1, any return is then the base's
-plus y times the rows' advantages. The visits to a state of the pool are such a return. So the
-programme is exact, and its size is that of the pool.
+Each state of the pool has a few optional rows, and all other states follow a base policy. Let y be
+the visits made under each option. By the performance difference lemma, any return is the base's
+plus y times the options' advantages. The visits to a state of the pool are such a return too. So
+the programme is exact, and its size is that of the pool. HiGHS solves it.
 """
 
 from functools import partial
@@ -51,10 +52,13 @@ def best_rows(
     limits: PolicyLimits,
     levels: Levels,
 ) -> Policy | None:
-    """None if HiGHS finds no policy that meets the levels, and is as good as a base that does.
+    """Returns the base policy with the best rows in the pool, within the limits on its form.
+
+    The result is None if HiGHS finds no policy that meets the levels of the constraints. If the
+    base meets them, the policy must also be as good as the base.
 
     Args:
-        ideal: A policy whose rows are options too.
+        ideal: The best policy without limits, whose rows are options too.
     """
     risky = tables.risky(tables.values(base.policy, tables.rewards[0]))
     owner, rows = _options(pool, base.policy, ideal, limits, risky)
@@ -76,7 +80,7 @@ def best_rows(
 def _options(
     pool: Pool, base: Policy, ideal: Policy, limits: PolicyLimits, risky: np.ndarray
 ) -> tuple[Int[np.ndarray, " options"], Float[np.ndarray, "options A"]]:
-    """The rows that each state may take, with the position of that state in the pool."""
+    """Lists the rows that the pool's states may take, after each row's position in the pool."""
     options = []
     for state in pool:
         whole = np.eye(base.shape[-1])[limits.ceiling[state] >= 1]
@@ -94,6 +98,7 @@ def _relaxation(
     rows: np.ndarray,
     levels: Levels,
 ) -> _Relaxation:
+    """Builds the linear programme over the options' visits, without the limits on changes."""
     state = pool[owner]
 
     def advantages(reward: np.ndarray) -> ByOption:
@@ -118,7 +123,10 @@ def _relaxation(
 
 
 def _most_visits(relaxation: _Relaxation) -> Float[np.ndarray, " pool"]:
-    """Each state's, in any solution. The search for integers is quick only if these are tight."""
+    """Bounds each state's visits in any solution, by one linear programme for each.
+
+    These are the big-M constants, and the search for integers is quick only if they are tight.
+    """
     from scipy.optimize import linprog
 
     belongs, flow, visits, gains, needed, most = relaxation
@@ -134,7 +142,7 @@ def _solve(
     *,
     deterministic: bool,
 ) -> ByOption | None:
-    """The options' shares of their states, up to a factor, with at most `budget` states changed.
+    """Returns each option's unnormalised share of its state, changing at most `budget` states.
 
     Beside y there are switches. Each lets visits use one option if the policy is to be
     deterministic, and otherwise all of one state's changes.

@@ -1,4 +1,9 @@
-"""The test that every candidate must pass, as the very pair that would be returned."""
+"""The test that every proposal must pass before `improve` takes it.
+
+The judge builds the very pair that would be returned, certifies it net of costs, and checks the
+constraints and the limits on its form. For a bound about the model it also compares the certificate
+with the evaluated gain, which catches a user's bound that is wrong.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -48,7 +53,7 @@ class Iterate(NamedTuple):
 
     @property
     def noise(self) -> float:
-        """A gain of this size is too small to certify."""
+        """Returns the size of a gain that is too small to be told from rounding."""
         size = float(baseline_of(self.evaluation).scale) * float(self.evaluation.expected_steps)
         return _NOISE_EPSILONS * float(np.finfo(self.evaluation.v.dtype).eps) * size
 
@@ -57,8 +62,8 @@ class ModelJudge:
     """Holds candidates to the bound, the constraints and the limits.
 
     Attributes:
-        outline: A certificate of the bound's, without its numbers. It shows what they are about,
-            and what they rest on.
+        outline: A certificate from the bound with shapes in place of numbers. It gives the
+            bound's `basis` and `about` at no cost.
     """
 
     def __init__(
@@ -82,13 +87,15 @@ class ModelJudge:
 
     @property
     def trusts_model(self) -> bool:
-        """Whether no certificate can be above the gain in the model."""
+        """Returns whether the bound is about the model, and so cannot exceed the gain in it."""
         return self.outline.about == "model"
 
     def applies_at_start(self) -> bool:
+        """Returns whether the bound applies even to a candidate that changes nothing."""
         return bool(_standing(self.bound, self.start.evaluation).applies)
 
     def __call__(self, current: Iterate, params: PyTree, negligible: float) -> Verdict:
+        """Certifies the move to `params`. A refused move has a gain of -inf in its verdict."""
         before = current.evaluation
         after = evaluate_quietly(before.mdp, self.family(params), like=before)
         after = reconfigured(after, self.start.evaluation.pair.config)
@@ -118,20 +125,25 @@ class ModelJudge:
         return Iterate(params, evaluation, self.requirements.cost(params), margins)
 
     def admits(self, iterate: Iterate) -> bool:
+        """Returns whether the iterate keeps the constraints, and the limits on its form."""
         within_limits = self.limits is None or self.limits.admits(iterate.policy)
         return bool(within_limits and (iterate.margins >= 0).all())
 
 
 def _standing(bound: Bound, current: Evaluation) -> Certificate:
+    """Applies the bound to a candidate that is the current pair itself."""
     return bound(current, current.pair)
 
 
-# Never run, but so its trace is kept.
+# This is only traced for its shapes, and never run. Wrapping it in `jit` caches the trace.
 _outline = eqx.filter_jit(_standing)
 
 
 def at_most_the_rise(gain: float, rise: float) -> float:
-    """A certificate can be sharper than the difference of two rounded returns."""
+    """Caps a certified gain at the difference of the two returns that will be reported.
+
+    A certificate can be sharper than that difference, since both returns are rounded.
+    """
     return min(gain, rise)
 
 
@@ -143,7 +155,7 @@ def net_certificate(
     old_cost: ArrayLike,
     new_cost: ArrayLike,
 ) -> tuple[Certificate, Array]:
-    """The certificate less costs, and its lower end.
+    """Returns the certificate of the gain less the rise in cost, and its lower end.
 
     It allows for a family that rounds differently when it is compiled anew, but keeps its zeros.
     """

@@ -38,18 +38,20 @@ class PolicyLimits:
 
     @property
     def discrete(self) -> bool:
-        """Whether a blend of two admitted policies may not be admitted."""
+        """Returns whether a blend of two admitted policies may fail to be admitted."""
         return self.deterministic or self.max_changes is not None
 
     @property
     def must_change(self) -> States:
+        """Marks the states whose starting row is randomised, if none may be."""
         return randomised(self.start) & self.deterministic
 
     def changed(self, policy: Policy) -> States:
+        """Marks the live states whose row differs from the start's by more than rounding."""
         return self.live & (np.abs(policy - self.start).max(-1) > self.resolution)
 
     def admits(self, policy: Policy) -> bool:
-        """Exactly, with no allowance for rounding."""
+        """Returns whether the policy keeps the limits exactly, with no allowance for rounding."""
         if self.deterministic and (self.live & randomised(policy)).any():
             return False
         changes = (self.live & (policy != self.start).any(-1)).sum()
@@ -57,10 +59,12 @@ class PolicyLimits:
 
 
 def live_mask(mdp: ConfMDP) -> States:
+    """Marks the states that are not terminal, in NumPy."""
     return np.ones(len(mdp.initial), bool) if mdp.terminal is None else ~np.asarray(mdp.terminal)
 
 
 def randomised(policy: Policy) -> States:
+    """Marks the states in which the policy uses more than one action."""
     return np.count_nonzero(policy, -1) > 1
 
 
@@ -72,7 +76,10 @@ def limits_of(
     deterministic: bool,
     max_changes: int | None,
 ) -> PolicyLimits | None:
-    """None for a family of the user's own, whose policy cannot be set state by state."""
+    """Checks the options on the policy's form, and collects the limits of a built-in family.
+
+    A family of the user's own gives None, since its policy cannot be set state by state.
+    """
     if not isinstance(deterministic, bool | np.bool):
         raise ValueError(f"deterministic must be True or False, not {deterministic!r}.")
     if max_changes is not None and (max_changes != 0 or max_changes is False):
@@ -105,6 +112,7 @@ def limits_of(
 
 
 def _whole_actions(ceiling: Policy, live: States) -> Policy:
+    """Keeps only the actions that may have probability 1, and raises if a state has none."""
     whole = ceiling >= 1
     stuck = whole.sum(-1) == 0
     if (stuck & live).any():

@@ -1,4 +1,9 @@
-"""Updates for a built-in family that need no gradient: planned, then certified."""
+"""Proposes updates for a built-in family by planning, with no gradient ascent.
+
+Under one configuration, the best policy comes from policy iteration, or from a linear programme if
+there are constraints. If the configuration may change too, a line search moves it uphill and plans
+anew at each point. The judge certifies the result like any other proposal.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -27,7 +32,7 @@ _HALVINGS = 0.5 ** np.arange(1, 16)
 # A line to another configuration is tried at these, and then around the best at each spacing.
 _GRID = (1, 0.75, 0.5, 0.25)
 _SPACINGS = 0.25 * _HALVINGS[:10]
-# A probability of 0 has no logit to differentiate by, so slopes are taken this far inside.
+# A probability of 0 has no logit to differentiate by, so gradients are taken this far inside.
 _INSIDE = 1e-4
 # Rows that are not visited yet count for this little, so that they are ready when they are.
 _FAINT_VISITS = 1e-12
@@ -64,13 +69,18 @@ class Planner:
 
     @property
     def is_worthwhile(self) -> bool:
-        """A plan is the best for the model, so a robust bound has one only for constraints."""
+        """Returns whether planning is likely to beat gradient ascent.
+
+        A plan is the best for the model alone, so a robust bound uses one only for constraints.
+        """
         requirements = self._judge.requirements
         is_solvable = self._ascent.project is None and not self._limits.moves_config
         is_priced = requirements.cost_function is not None
-        return bool(requirements.starts) or self._judge.trusts_model and (is_priced or is_solvable)
+        has_constraints = bool(requirements.starts)
+        return has_constraints or (self._judge.trusts_model and (is_priced or is_solvable))
 
     def __call__(self, current: Iterate, negligible: float) -> Iterator[PyTree]:
+        """Yields proposals, or None to say that no proposer can do better than `current`."""
         if self._best is None or self._limits.moves_config:
             self._best = self._clear_of_rounding(current)
         if self._best is None:
@@ -85,7 +95,7 @@ class Planner:
             yield None
 
     def _clear_of_rounding(self, current: Iterate) -> _PlannedConfig | None:
-        """The best trial. If rounding costs it a constraint, it is planned again."""
+        """Finds the best plan, and plans again if rounding makes it break a constraint."""
         if not len(self._levels.aim):
             return self._best_trial(current)
         if run := self._tables(current.params).run(current.policy):
@@ -101,14 +111,20 @@ class Planner:
         return best
 
     def _widen_slack(self, run: EvaluatedPolicy, margins: np.ndarray) -> bool:
-        """Makes it twice what these margins fall short of the run's. Says whether it had to."""
+        """Widens the slack to twice the gap between the planned and the certified margins.
+
+        It returns whether any slack was too narrow.
+        """
         errors = np.nan_to_num(run.returns[1:] - self._levels.at_least - margins, posinf=0)
         too_narrow = self._levels.slack < 2 * errors
         self._levels = self._levels._replace(slack=np.maximum(self._levels.slack, 2 * errors))
         return bool(too_narrow.any())
 
     def _is_exhaustive(self) -> bool:
-        """Plans ignore projections and costs of the policy, and lines may miss a narrow way."""
+        """Returns whether the planner has searched all that gradient ascent could reach.
+
+        Plans ignore projections and costs of the policy, and line searches may miss a narrow way.
+        """
         params = self._judge.start.params
         is_priced = "policy" in params and self._cost_slopes(params, "policy").any()
         one_line = not self._limits.moves_config or params["config"].size == 2
@@ -116,6 +132,7 @@ class Planner:
         return self._ascent.project is None and not is_priced and (one_line or is_smooth)
 
     def _best_trial(self, current: Iterate) -> _PlannedConfig | None:
+        """Finds the best configuration and policy that it can, within the policy's limits."""
         ceiling = self._limits.ceiling
         if (here := self._planned(current.params, ceiling, [current.policy])) is None:
             return None
@@ -138,11 +155,13 @@ class Planner:
     def _planned(
         self, params: PyTree, ceiling: Policy, seeds: list[Policy]
     ) -> _PlannedConfig | None:
+        """Plans the best policy under the configuration of `params`, starting from `seeds`."""
         tables = self._tables(params)
         plan = best_plan(tables, ceiling, self._levels, seeds)
         return None if plan is None else self._trial(params, tables, plan)
 
     def _trial(self, params: PyTree, tables: Tables, plan: Plan) -> _PlannedConfig:
+        """Ranks a plan by its shortfall from the constraints, and then by its net return."""
         feasibility, gross = self._levels.merit(plan.run)
         net = gross - float(self._judge.requirements.cost(params))
         return _PlannedConfig(
@@ -150,14 +169,18 @@ class Planner:
         )
 
     def _with_better_config(self, origin: _PlannedConfig, ceiling: Policy) -> _PlannedConfig:
-        """Plans anew at each trial: at a constraint, neither side can move without the other."""
+        """Improves the configuration by line searches from `origin`.
+
+        It plans anew at each point, since at an active constraint neither the policy nor the
+        configuration can move without the other.
+        """
         if not self._limits.moves_config:
             return origin
 
         shares = self._shares(origin.params, "config")
         targets = _uphill_targets(shares, self._config_slopes(origin), self._allowed("config"))
         if isinstance(self._family.config, Mixture) and self._best is None:
-            # With a policy to suit it, a configuration may be the best even if the slope is down.
+            # With a policy to suit it, a configuration may be the best even if it lies downhill.
             targets += list(np.eye(len(shares)))
 
         def attempt(target: Shares, size: float, near: _PlannedConfig) -> _PlannedConfig | None:
@@ -167,7 +190,10 @@ class Planner:
         return _best_on_lines(attempt, origin, shares, targets)
 
     def _config_slopes(self, trial: _PlannedConfig) -> Shares:
-        """Those of the plan's net return, which by the envelope theorem are the Lagrangian's."""
+        """Returns the gradient of the plan's net return in the configuration's probabilities.
+
+        By the envelope theorem it is that of the Lagrangian, at the plan's own prices.
+        """
         tables, (run, prices, _) = trial.tables, trial.plan
         values = np.nan_to_num(tables.priced(run.policy, prices).v, neginf=0)
         future = (
@@ -181,7 +207,7 @@ class Planner:
         return slopes - prices[0] * self._cost_slopes(trial.params, "config")
 
     def _cost_slopes(self, params: PyTree, side: str) -> Shares:
-        """By each probability of one side, up to a constant in each row."""
+        """Returns the cost's gradient in one side's probabilities, up to a constant per row."""
         inside = self._shares(params, side) + _INSIDE
         inside /= inside.sum(-1, keepdims=True)
         if self._judge.requirements.cost_function is None:
@@ -194,19 +220,23 @@ class Planner:
         return np.nan_to_num(np.asarray(slopes, float)) / inside
 
     def _shorter_step(self, current: Iterate, target: PyTree, run: EvaluatedPolicy) -> PyTree:
-        """A weak bound certifies only part of the way. Stops once shorter steps certify less."""
+        """Finds the part of the way to `target` that a weak bound certifies best.
+
+        The step is halved until a shorter one certifies less.
+        """
         here = PolicyValues.of(current.evaluation)
         gains = here.visits * here.advantage_of(run.policy)
         order = np.argsort(-gains)
 
         def fewer_changes(share: float) -> PyTree:
+            """Changes only this share of the states that gain, with the most valuable first."""
             chosen = order[: int(np.ceil(share * (gains > 0).sum()))]
             policy = here.policy.copy()
             policy[chosen] = run.policy[chosen]
             return self._with_policy(current.params, policy)
 
         def blended(share: float) -> PyTree:
-            """Under one configuration, every return is linear along a blend of the visits."""
+            """Blends the visits of both ends, along which every return is linear."""
             params = current.params
             if self._limits.moves_config:
                 old, new = (self._shares(each, "config") for each in (params, target))
@@ -225,18 +255,25 @@ class Planner:
         return search_sizes(attempt, sizes, standing, lambda x, y: x[0] > y[0], patience=1).trial[1]
 
     def _allowed(self, side: str) -> np.ndarray:
+        """Marks the entries of the "policy" or "config" side that may be positive."""
         rule = getattr(self._family, side)
         return np.asarray(rule.allowed if isinstance(rule, Tabular) else True)
 
     def _shares(self, params: PyTree, side: str) -> Shares:
+        """Returns the distributions that one side's logits stand for."""
         return np.asarray(softmax(params[side], jnp.asarray(self._allowed(side))), float)
 
     def _with_config(self, params: PyTree, shares: Shares) -> PyTree:
+        """Returns the params whose configuration has these probabilities."""
         logits = to_logits(jnp.asarray(shares, params["config"].dtype))
         return self._ascent.constrain(params | {"config": logits}, params)
 
     def _with_policy(self, params: PyTree, policy: Policy) -> PyTree:
-        """Rows that are as at the start get its very logits, and so its very probabilities."""
+        """Returns the params for a policy.
+
+        A row that is as at the start gets the start's own logits, so that it has exactly the same
+        probabilities and does not count as changed.
+        """
         if "policy" not in params:
             return params
         logits = to_logits(jnp.asarray(policy, params["policy"].dtype))
@@ -251,7 +288,10 @@ def _best_on_lines(
     shares: Shares,
     targets: list[Shares],
 ) -> _PlannedConfig:
-    """The best of a grid on the lines to the targets, refined on its line, or else on the first."""
+    """Searches the lines from `shares` to each target, and returns the best plan found.
+
+    A coarse grid on all lines is refined on the best one, or on the first if no point was better.
+    """
     distinct = []
     for target in targets:
         if not any(np.allclose(target, other, 0, 1e-9) for other in [shares, *distinct]):
@@ -276,7 +316,7 @@ def _best_on_lines(
 
 
 def _uphill_targets(shares: Shares, slopes: Shares, allowed: np.ndarray) -> list[Shares]:
-    """Two ways to move each row's weight to its best option.
+    """Returns two targets, each of which moves every row's weight towards its best option.
 
     The first takes from the others in proportion to how much worse they are, so that it can reach
     a face of the simplex without zigzags. The second takes everything.

@@ -1,4 +1,9 @@
-"""How much any policy could still gain, under a fixed configuration."""
+"""Bounds how much any policy could still gain, under a fixed configuration.
+
+No policy has a larger advantage than the greedy one, so the range bound with that advantage covers
+them all. This is the usual bound on suboptimality from a Bellman residual. With terminal states it
+also needs a bound on the length of an episode under every policy that matters.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,7 +36,11 @@ _HOPELESS = 64
 
 
 def policy_gap(current: Evaluation) -> float:
-    """The range bound at the best policy that can be found, plus what that gains."""
+    """Bounds the optimal return less the current one, in the same configuration.
+
+    The bound is loose far from the optimum. So it is also taken at the best policy that can be
+    found, with that policy's gain added, and the smaller result is returned.
+    """
     baseline = baseline_of(current)
     tables = Tables(current.mdp, baseline.chain, Requirements())
     available = allowed_actions(current.mdp)
@@ -52,7 +61,9 @@ def policy_gap(current: Evaluation) -> float:
 def _free_loops(
     current: Evaluation, tables: Tables, allowed: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Groups of states in which a policy can wander for ever at no gain or loss.
+    """Finds the groups of states in which a policy can wander for ever at no gain or loss.
+
+    These are the maximal end components of the actions that pay nothing.
 
     No clock serves such a policy. But all states of a group are worth the same, so it counts as
     one state, and only the actions that may leave it count as steps.
@@ -80,7 +91,12 @@ def _free_loops(
 
 @eqx.filter_jit
 def _greedy_gap(current: Evaluation, allowed: Any, loops: tuple[Any, Any] | None) -> Array:
-    """The range bound, with an advantage that is at least that of every policy."""
+    """Applies the range bound to an advantage that is at least that of every policy.
+
+    Args:
+        allowed: The actions that a policy may use.
+        loops: The result of `_free_loops`, or None if the problem has no terminal states.
+    """
     baseline = baseline_of(current)
     if current.mdp.average:
         return _long_run_gap(current, allowed)
@@ -94,6 +110,7 @@ def _greedy_gap(current: Evaluation, allowed: Any, loops: tuple[Any, Any] | None
     group, idle = loops
 
     def pooled(values: Array) -> Array:
+        """Gives each state the greatest value in its group."""
         return jax.ops.segment_max(values, group, len(group))[group]
 
     # With one value for each group, an idle action's advantage is exactly 0.
@@ -105,6 +122,7 @@ def _greedy_gap(current: Evaluation, allowed: Any, loops: tuple[Any, Any] | None
     contenders = gains > -_HOPELESS * best.max() * baseline.clock.longest
 
     def slowest(remaining: Array) -> Array:
+        """Backs up the remaining steps under the contending action that takes longest."""
         return pooled(jnp.where(contenders, backup(baseline.chain.config, remaining), 0).max(-1))
 
     remaining = _longest_stay(current, slowest, pooled(baseline.clock.remaining))
@@ -112,14 +130,16 @@ def _greedy_gap(current: Evaluation, allowed: Any, loops: tuple[Any, Any] | None
     roundings = baseline.chain.backup_roundings()
     clock = EpisodeClock(current.mdp, everywhere, remaining, slowest, roundings)
     most = clock.rates(best).upper * clock.remaining.max()
+    # The actions that were left out must lose more than the contenders could gain after them.
     holds = current.valid & clock.valid & (contenders | (gains + 2 * most <= 0)).all()
     gap = range_bound(clock, initial, values - baseline.critic.values, best).upper
+    # Episodes may be longer under the numbers that were given than under the stored ones.
     gap += most * (baseline.storage.length_factor(clock.longest) - 1)
     return jnp.where(holds, gap + current.error_bound, jnp.inf)
 
 
 def _long_run_gap(current: Evaluation, allowed: Any) -> Array:
-    """No policy's gain is above the greatest q - w, from any start."""
+    """Bounds the gap in average reward. No policy's gain exceeds the greatest q - w."""
     baseline = baseline_of(current)
     values = baseline.critic.values
     best = jnp.where(allowed, baseline.q - values[:, None], -jnp.inf).max()
@@ -128,7 +148,7 @@ def _long_run_gap(current: Evaluation, allowed: Any) -> Array:
 
 
 def _longest_stay(current: Evaluation, slowest: Callable[[Array], Array], guess: Array) -> Array:
-    """Value iteration on the length of an episode, until it is near enough to be a clock."""
+    """Runs value iteration on the longest episode, until it is near enough to be a clock."""
     live = live_states(current.mdp)
 
     def sweep(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -1,8 +1,9 @@
-"""The best policy within the constraints: the linear programme over visits, by column generation.
+"""Solves a constrained MDP: the linear programme over visits, by column generation.
 
-HiGHS blends a few policies, and prices the constraints. Policy iteration then finds the policy
-that is best at those prices, until it has no better one to add. Unlike the whole programme, this
-scales as evaluation does, and never takes a rarely visited state for an unvisited one.
+HiGHS blends a few policies, and its dual variables put a price on each constraint. Policy iteration
+then finds the policy that is best at those prices, until it has no better one to add. Unlike the
+whole programme, this scales as evaluation does, and never takes a rarely visited state for an
+unvisited one.
 """
 
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ _CLOSE_ENOUGH = 1e-7
 
 
 class Levels(NamedTuple):
-    """Plans aim above each constraint's level, by a slack that leaves room for rounding."""
+    """The levels of the constraints, and a slack above each that leaves room for rounding."""
 
     at_least: Float[np.ndarray, " constraints"]
     slack: Float[np.ndarray, " constraints"]
@@ -30,15 +31,16 @@ class Levels(NamedTuple):
         return self.at_least + self.slack
 
     def shortfall(self, run: EvaluatedPolicy) -> float:
+        """Adds up how far the policy falls short of the levels and most of their slack."""
         return float(np.maximum(self.aim - self.slack / 4 - run.returns[1:], 0).sum())
 
     def merit(self, run: EvaluatedPolicy) -> tuple[float, float]:
-        """Meeting the levels comes first, and the return second."""
+        """Returns a key that ranks policies by meeting the levels first, and by return second."""
         return -self.shortfall(run), run.returns[0]
 
 
 class Plan(NamedTuple):
-    """A run, the prices at which it is best, and the policies that it blends."""
+    """The best policy, the prices (Lagrange multipliers) at which it is best, and its parts."""
 
     run: EvaluatedPolicy
     prices: ByReward
@@ -48,10 +50,13 @@ class Plan(NamedTuple):
 def best_plan(
     tables: Tables, ceiling: Policy, levels: Levels, seeds: Sequence[Policy]
 ) -> Plan | None:
-    """If no policy meets the levels, the nearest. None if none was found that ends.
+    """Finds the best policy that meets the levels, or else the one that comes nearest.
+
+    The result is None if no policy was found whose episodes end.
 
     Args:
-        seeds: Policies to begin with, of which there must be one.
+        ceiling: The most probability that each action may have.
+        seeds: Policies to begin with, of which there must be at least one.
     """
     prices = np.eye(len(tables.rewards))[0]
     runs = []
@@ -81,7 +86,7 @@ def best_plan(
 def blend(
     runs: Sequence[EvaluatedPolicy], shares: Sequence[float] | np.ndarray, elsewhere: Policy
 ) -> EvaluatedPolicy:
-    """The run whose visits and returns are the weighted mean of theirs.
+    """Builds the policy whose visits and returns are the weighted mean of those of `runs`.
 
     Args:
         elsewhere: The policy for the states that none of them visits.
@@ -97,7 +102,10 @@ def blend(
 def _best_blend(
     returns: Float[np.ndarray, "runs rewards"], levels: Levels
 ) -> tuple[Float[np.ndarray, " runs"], ByReward]:
-    """Each run's share, and each reward's price. The return has none until the levels are met."""
+    """Solves the master programme, for each policy's share and each reward's price.
+
+    If no blend meets the levels, it minimises the worst shortfall, and the return has no price.
+    """
     from scipy.optimize import linprog
 
     excess = returns - np.r_[returns[:, 0].max(), levels.aim]

@@ -1,4 +1,9 @@
-"""From the best plan to one that is deterministic, or changes few states."""
+"""Turns the best plan into one that is deterministic, or that changes few states.
+
+Both limits make the problem combinatorial. A greedy pass drops the least valuable changes and
+rounds the rest. If that loses a noticeable part of the gain, an integer programme chooses again
+among the states that matter most. The result is only a proposal, and need not be optimal.
+"""
 
 import numpy as np
 
@@ -16,10 +21,11 @@ _SMALL_LOSS = 1e-3
 def within_limits(
     tables: Tables, free: Plan, limits: PolicyLimits, levels: Levels, current: Policy
 ) -> EvaluatedPolicy | None:
-    """The best run that was found within the limits. It may fall short of the levels.
+    """Returns the best policy that is found within the limits. It may fall short of the levels.
 
     Args:
-        free: The best plan without them.
+        free: The best plan without the limits.
+        current: The present policy, from which to start again if nothing else meets the levels.
     """
     thinned = _with_fewer_changes(tables, free, limits, levels)
     best = None if thinned is None else thinned.run
@@ -61,13 +67,14 @@ def _with_fewer_changes(
 def _changing_only(
     states: States, tables: Tables, policy: Policy, limits: PolicyLimits, levels: Levels
 ) -> Plan | None:
+    """Plans again, with every live state but `states` held at its starting row."""
     free = (states | ~limits.live)[:, None]
     seeds = np.where(free, policy, limits.start), limits.start
     return best_plan(tables, np.where(free, limits.ceiling, limits.start), levels, seeds)
 
 
 def _stakes(tables: Tables, plan: Plan, limits: PolicyLimits) -> ByState:
-    """To first order, what the plan would lose without each change.
+    """Estimates what the plan would lose without each state's change, to first order.
 
     A change that trades the return for a constraint is a tie at the plan's prices, and may be
     needed all the same. So each reward counts on its own too.
@@ -80,7 +87,7 @@ def _stakes(tables: Tables, plan: Plan, limits: PolicyLimits) -> ByState:
 def _rearranged(
     tables: Tables, base: EvaluatedPolicy, free: Plan, limits: PolicyLimits, levels: Levels
 ) -> EvaluatedPolicy:
-    """The better of the base, and what the integer programme makes of it."""
+    """Returns the better of `base` and what the integer programme makes of it."""
     pool = _pool(tables, base, free, limits)
     policy = best_rows(tables, base, free.run.policy, pool, limits, levels) if len(pool) else None
     if policy is None:
@@ -94,7 +101,10 @@ def _rearranged(
 
 
 def _pool(tables: Tables, base: EvaluatedPolicy, free: Plan, limits: PolicyLimits) -> np.ndarray:
-    """The states that come first by any of several signs that their choice matters."""
+    """Picks the states for the integer programme, by several signs that their choice matters.
+
+    The states are ranked by each sign, and their best rank decides.
+    """
     values = tables.priced(base.policy, free.prices)
     best = np.where(limits.ceiling > 0, values.q, -np.inf).max(-1)
     promise = values.visits * (best - (base.policy * values.q).sum(-1))

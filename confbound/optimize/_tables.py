@@ -1,6 +1,7 @@
-"""The choice of a policy under one configuration, with a table for the gain and each constraint.
+"""Policy evaluation and policy iteration under one configuration, for the planner.
 
-Nothing here is certified: it serves to make proposals.
+The problem's reward and each constraint's are kept as tables by state and action, so that any
+weighted sum of them can be optimised. Nothing here is certified, since it only makes proposals.
 """
 
 import functools
@@ -48,8 +49,8 @@ class PolicyValues(NamedTuple):
     """What a policy is worth under one reward.
 
     Attributes:
-        q: It is known up to a constant.
-        v: It is -inf where the policy may never end.
+        v: The state values, which are -inf where an episode may never end.
+        q: The action values, up to a constant.
         noise: Advantages within this may be rounding.
         gains: For the average reward, each state's gain less the scalar `gain`. `v` is the bias.
             Otherwise both are 0.
@@ -83,7 +84,7 @@ class PolicyValues(NamedTuple):
         )
 
     def advantage_of(self, policy: Policy) -> ByState:
-        """What one step of another policy gains, in each state."""
+        """Returns what one step of another policy gains, in each state."""
         return np.einsum("sa,sa->s", policy - self.policy, self.q)
 
 
@@ -101,6 +102,9 @@ class EvaluatedPolicy(NamedTuple):
 
 class Tables:
     """The problem and its constraints under the configuration of one chain.
+
+    A ban is a constraint with level 0 on a reward that is never positive, so that it forbids every
+    step with a negative one.
 
     Attributes:
         rewards: The mean of each reward, by state and action.
@@ -124,14 +128,15 @@ class Tables:
 
     @functools.cached_property
     def paid(self) -> list[Float[np.ndarray, "S #A #K"]]:
-        """Each reward, beside the weights of the configuration."""
+        """Returns each reward in the slots of the configuration."""
         return [np.asarray(each, float) for each in _paid(*self._rewarded)]
 
     def remember(self, evaluation: Evaluation) -> None:
-        """Spares solving again for a pair that has been evaluated under this configuration."""
+        """Caches an evaluation under this configuration, which spares solving for it again."""
         self._last = PolicyValues.of(evaluation), self.rewards[0]
 
     def values(self, policy: Policy, reward: ByAction) -> PolicyValues:
+        """Evaluates a policy under a reward by state and action. The last result is cached."""
         last = self._last
         if last and np.array_equal(last[0].policy, policy) and np.array_equal(last[1], reward):
             return last[0]
@@ -169,11 +174,14 @@ class Tables:
         return self._last[0]
 
     def priced(self, policy: Policy, prices: ByReward) -> PolicyValues:
-        """The values under a weighted sum of the rewards."""
+        """Evaluates a policy under the sum of the rewards, weighted by their prices."""
         return self.values(policy, np.tensordot(prices, self.rewards, 1))
 
     def run(self, policy: Policy) -> EvaluatedPolicy | None:
-        """None if the policy may never end, or may take a banned action."""
+        """Evaluates a policy under every reward.
+
+        The result is None if an episode may never end, or if the policy may take a banned action.
+        """
         if self._without_bans(policy) is None:
             return None
         return self._run(self.values(policy, self.rewards[0]))
@@ -181,7 +189,7 @@ class Tables:
     def best_response(
         self, prices: ByReward, policy: Policy, ceiling: Policy
     ) -> EvaluatedPolicy | None:
-        """Policy iteration on the priced reward, from this policy and within the ceilings."""
+        """Runs policy iteration on the priced reward, from `policy` and within the ceilings."""
         if (within := self._without_bans(ceiling)) is None:
             return None
         reward = np.tensordot(prices, self.rewards, 1)
@@ -211,20 +219,25 @@ class Tables:
         return self._run(*policy_iteration(visit, first, first.point.noise / 2))
 
     def leads_to(self, states: States) -> Bool[np.ndarray, "S A"]:
-        """The actions after which the next state may be one of these."""
+        """Marks the actions after which the next state may be one of `states`."""
         if not states.any():
             return np.zeros(self._banned.shape, bool)
         return np.asarray(_backup(self.config, states.astype(self._mdp.initial.dtype))) > 0
 
     def doomed(self, values: PolicyValues) -> States:
-        """The states from which the policy may never end, or may break a ban."""
+        """Marks the states from which the policy may never end, or may break a ban."""
         return np.isneginf(values.v) | self._within_bans(values.policy)[0]
 
     def risky(self, values: PolicyValues) -> Bool[np.ndarray, "S A"]:
+        """Marks the actions that are banned, or that may lead to a doomed state."""
         return self._banned | self.leads_to(self.doomed(values))
 
     def rounded(self, policy: Policy) -> Policy:
-        """The likeliest action in each state. In an episode the quickest, so that it still ends."""
+        """Makes a policy deterministic, by taking its likeliest action in each state.
+
+        With terminal states it takes the quickest action in use instead, so that episodes still
+        end.
+        """
         preference = policy
         if self._mdp.terminal is not None and randomised(policy).any():
             hurry = self.values(policy, -np.ones_like(policy))
@@ -232,7 +245,11 @@ class Tables:
         return np.eye(policy.shape[-1])[preference.argmax(-1)]
 
     def _within_bans(self, ceiling: Policy) -> tuple[States, Policy]:
-        """Where no policy within the ceilings keeps the bans, and the ceilings that keep them."""
+        """Finds the states in which no policy within the ceilings can keep the bans.
+
+        It also returns ceilings that keep them everywhere else, by forbidding any way to such a
+        state.
+        """
         doomed = np.zeros(len(ceiling), bool)
         while self._banned.any():
             safe = ceiling * ~(self._banned | self.leads_to(doomed))
@@ -243,11 +260,12 @@ class Tables:
         return doomed, ceiling
 
     def _without_bans(self, ceiling: Policy) -> Policy | None:
-        """None if the start is doomed."""
+        """Lowers the ceilings so that they keep the bans, or gives None if no start can."""
         doomed, safe = self._within_bans(ceiling)
         return None if np.asarray(self._mdp.initial)[doomed].any() else safe
 
     def _run(self, values: PolicyValues, is_blocked: Any = False) -> EvaluatedPolicy | None:
+        """Computes the return under each reward from a policy's visits, if it is valid."""
         if not values.valid:
             return None
         returns = np.tensordot(self.rewards, values.visits[:, None] * values.policy)
@@ -259,18 +277,20 @@ TablesOf = Callable[[PyTree], Tables]
 
 
 def exceeds(policy: Policy, ceiling: Policy) -> States:
+    """Marks the states in which the policy is over a ceiling by more than rounding."""
     return np.asarray((policy > ceiling * (1 + _OVER_THE_CEILING)).any(-1))
 
 
 def endangered(evaluation: Evaluation) -> Bool[Array, " S"] | bool:
-    """The states from which the pair may never end."""
+    """Marks the states from which the pair's episodes may never end."""
     clock = baseline_of(evaluation).clock
     return isinstance(clock, EpisodeClock) and clock.reach.endangered
 
 
 def long_run_gains(evaluation: Evaluation) -> Array:
-    """From each state, for the average reward. Otherwise 0."""
-    clock, critic = baseline_of(evaluation)[1:3]
+    """Returns the average reward from each state, or 0 for another kind of return."""
+    baseline = baseline_of(evaluation)
+    clock, critic = baseline.clock, baseline.critic
     is_average = isinstance(clock, LongRun)
     return critic.offset + clock.outlook.gains if is_average else jnp.zeros_like(critic.offset)
 
@@ -280,10 +300,10 @@ class Visit(NamedTuple):
 
     Attributes:
         point: The iterate, with whatever else is worth keeping if it is the last.
-        values: A state from which it may never end counts as worse than any other.
+        values: Its state values, which are -inf where an episode may never end.
         greedy: The next iterate.
         moves: False if that is known to be the same.
-        gains: For the average reward. Where one of them rises, the values may fall.
+        gains: Each state's average reward, or 0. Where one of them rises, the values may fall.
     """
 
     point: PyTree
@@ -338,10 +358,12 @@ _backup = jax.jit(backup)
 
 @eqx.filter_jit
 def _paid(mdp: ConfMDP, constraints: tuple[ConfMDP, ...], config: Config) -> list[Array]:
+    """Returns the problem's reward and each constraint's, in the configuration's slots."""
     return [rewards(mdp, config), *(rewards(x, without_rewards(config)) for x in constraints)]
 
 
 @eqx.filter_jit
 def _mean_rewards(mdp: ConfMDP, constraints: tuple[ConfMDP, ...], config: Config) -> Array:
+    """Returns the expectation of each reward, by state and action."""
     means = [mean_reward(config, each) for each in _paid(mdp, constraints, config)]
     return jnp.stack([jnp.broadcast_to(each, weights(config).shape[:2]) for each in means])

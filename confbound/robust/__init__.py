@@ -1,4 +1,8 @@
-"""Certificates that survive a wrong model."""
+"""Certificates that hold for every model in an uncertainty (ambiguity) set.
+
+A model in that set is called a world. Each row of the transition kernel errs on its own, so the set
+is (s, a)-rectangular, as in robust dynamic programming (Iyengar, 2005).
+"""
 
 from confbound._namespace import show_only_public_names
 from confbound.robust._certify import (

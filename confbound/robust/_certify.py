@@ -1,4 +1,11 @@
-"""The certificate that holds in every world, and the largest error that it bears."""
+"""The certificate that holds for every model in an uncertainty set, and the largest such set.
+
+Subtracting the current pair's best case from the candidate's worst would let the two meet different
+models. Instead the gain D = v' - v is bounded within one and the same model. `_rules` gives three
+Bellman inequalities that D satisfies, and robust value iteration takes the best of them at each
+state. As in `_worlds`, the leading axis of length 2 holds a lower bound on a quantity and a lower
+bound on its negative.
+"""
 
 import dataclasses
 import math
@@ -60,7 +67,7 @@ def certify(
     uncertainty: Uncertainty,
     max_iterations: int | None = None,
 ) -> Certificate:
-    """Brackets J(candidate) - J(current) in every world that `uncertainty` allows.
+    """Brackets J(candidate) - J(current) for every model (world) that `uncertainty` allows.
 
     Both pairs meet the same world, so the width shrinks with the change. With terminal states and
     γ = 1, it applies only if both pairs end in every world. For the average reward, each pair gets
@@ -91,7 +98,9 @@ def certify(
 def least_return(
     current: Evaluation, candidate: Pair, uncertainty: Uncertainty
 ) -> Float[Array, ""]:
-    """At most the candidate's return in every world, or -inf. Pure and differentiable.
+    """Bounds the candidate's return from below in every world, or gives -inf.
+
+    It is pure and differentiable.
 
     The worlds are those of `certify(current, candidate, uncertainty=uncertainty)`.
     """
@@ -101,7 +110,7 @@ def least_return(
 def largest_error(
     current: Evaluation, candidate: Pair, *, uncertainty: Uncertainty, cost: float = 0.0
 ) -> float | None:
-    """The largest multiple of `uncertainty` under which the gain is certified to exceed `cost`.
+    """Finds the largest multiple of `uncertainty` at which the gain provably exceeds `cost`.
 
     All radii are multiplied, and so is each limit's distance from the model. A bisection finds the
     multiple to three digits, so this does not run under `jit`.
@@ -162,7 +171,12 @@ def largest_error(
 def _judge(
     current: Evaluation, candidate: Pair, uncertainty: Uncertainty, max_iterations: int | None
 ) -> tuple[Certificate, Bool[Array, ""]]:
-    """And whether the candidate uses a row of which the sets say nothing."""
+    """Computes the robust certificate, and raises if a world may reach a non-finite reward.
+
+    Returns:
+        The certificate, and whether the candidate uses a changed row that the uncertainty does not
+        describe. The certificate does not apply if it does.
+    """
     found = _on_worlds(_certify, current, candidate, uncertainty, max_iterations)
     certificate, uncovered, paid = found
     if not (is_traced(paid) or paid):
@@ -180,7 +194,10 @@ def _on_worlds(
     uncertainty: Uncertainty,
     max_iterations: int | None,
 ) -> Any:
-    """Checks the input, and runs the compiled formula on it."""
+    """Checks the input, and runs the compiled `formula(change, uncertainty, usable, steps)`.
+
+    `usable` is false if the uncertainty set is empty, or describes another configuration.
+    """
     current, candidate = conform_step(current, candidate, "candidate")
     check_shapes(uncertainty, weights(current.pair.config).shape)
     check_rewards(current.mdp, current.pair.config, candidate.config, uncertainty)
@@ -198,7 +215,12 @@ def _on_worlds(
 def _certify(
     change: Change, uncertainty: Uncertainty, usable: Array, iterations: int
 ) -> tuple[Certificate, Bool[Array, ""], Bool[Array, ""]]:
-    """The best of three rules, state by state. `_judge` says what the flags are."""
+    """Bounds the gain by the best of three inequalities, state by state.
+
+    Returns:
+        The certificate, whether the candidate uses a row that the uncertainty does not describe,
+        and whether the rewards are finite wherever a world may go.
+    """
     sets = sets_of(change, uncertainty)
     if change.mdp.average:
         return _certify_long_run(change, uncertainty, sets, usable, iterations)
@@ -210,6 +232,8 @@ def _certify(
 
     rules = [naive(old, new), coupled(change, old, new, sets.kept, before.precision)]
     if len(visited) <= MOST_MIXING_STATES:
+        # The third inequality holds only in states whose rows all keep their errors. Elsewhere the
+        # naive one takes its place.
         taken = change.old.policy + change.new.policy > 0
         keeps_errors = (sets.kept | ~taken).all(-1)
         mixing = mixing_aware(before, old)
@@ -238,8 +262,13 @@ def _certify(
 def _certify_long_run(
     change: Change, uncertainty: Uncertainty, sets: AmbiguitySets, usable: Array, iterations: int
 ) -> tuple[Certificate, Bool[Array, ""], Bool[Array, ""]]:
+    """Bounds a change in the average reward, and returns what `_certify` does.
+
+    Each pair gets its own worst world.
+    """
     old = gains_of(change, change.old, sets.old, iterations)
     new = gains_of(change, change.new, sets.new, iterations)
+    # The lower end is the least new gain less the greatest old one, and the upper end the reverse.
     lower, negated = new.least + old.least[::-1]
     uncovered = _is_uncovered(change, new.visited, sets)
     exact = between_ends(
@@ -259,6 +288,7 @@ def _certify_long_run(
 def _least_return(
     change: Change, uncertainty: Uncertainty, usable: Array, iterations: int
 ) -> Float[Array, ""]:
+    """Computes the formula of `least_return`."""
     sets = sets_of(change, uncertainty)
     one = jnp.ones_like(change.scale)
     if change.mdp.average:
@@ -275,6 +305,7 @@ def _least_return(
     # Rewards are centred only if no episode ends, so the offset is paid alike in every world.
     level = change.baseline.critic.offset * change.baseline.clock.steps
     storage = change.baseline.storage
+    # That level is offset/(1 - γ), so it moves with the rounding of the discount too.
     share = growth(8, level.dtype) + storage.discount * storage.steps(longest, longest)
     rounding = jax.lax.stop_gradient(share * jnp.abs(level))
     least = centred - allowance + (level - rounding)
@@ -283,12 +314,15 @@ def _least_return(
 
 
 def _is_uncovered(change: Change, visited: Array, sets: AmbiguitySets) -> Bool[Array, ""]:
-    """Whether the candidate uses a row of which the sets say nothing."""
+    """Returns whether the candidate uses a row that the uncertainty does not describe."""
     return (visited[:, None] & (change.new.policy > 0) & ~sets.covered).any()
 
 
 def _gains(worlds: RobustChain, rules: list[GainInequality]) -> Array:
-    """The ends of D. `worlds` are the candidate's."""
+    """Bounds D = v' - v at each state, from below and from above, by robust value iteration.
+
+    `worlds` is the candidate's chain, through which each inequality carries D forward.
+    """
     shares = jnp.stack([rule.shares for rule in rules])
     ticks = worlds.ticks(shares)
 
@@ -303,7 +337,10 @@ def _gains(worlds: RobustChain, rules: list[GainInequality]) -> Array:
 
 
 def scaled(uncertainty: Uncertainty, multiple: float, current: Evaluation) -> Uncertainty:
-    """So many times the error. Limits that exclude the model are first stretched to include it."""
+    """Multiplies the radii, and each limit's distance from the model.
+
+    Limits that exclude the model are first extended to include it.
+    """
 
     def times(size: Array | None, most: Array | float) -> Array | None:
         return None if size is None else jnp.minimum(multiple * size, most)
@@ -325,7 +362,7 @@ def scaled(uncertainty: Uncertainty, multiple: float, current: Evaluation) -> Un
 def _stops_growing(
     uncertainty: Uncertainty, multiple: float, current: Evaluation, candidate: Pair
 ) -> bool:
-    """Whether no larger multiple allows any further world."""
+    """Returns whether every larger multiple of the uncertainty allows the same worlds."""
     here = scaled(uncertainty, multiple, current)
     further = scaled(uncertainty, 2 * multiple, current)
     if here.relative is None:
@@ -339,4 +376,5 @@ def _stops_growing(
 
 
 def _probabilities(current: Evaluation, pair: Pair) -> Array:
+    """Returns the normalised probabilities of a pair's configuration."""
     return normalise(weights(absorbing(current.mdp, pair).config))

@@ -1,4 +1,10 @@
-"""A model fitted to counts or to a log, with limits that hold the world with some confidence."""
+"""Fits a model to counts or to a log, with limits that hold the true one with some confidence.
+
+Each transition probability gets a confidence sequence (Robbins, 1970), and a union bound covers all
+of them. A confidence sequence holds at every sample size at once, so it does not matter how the
+actions were chosen or when the counting stopped. With sparse counts, one more limit in each row
+covers all the successors that were never seen.
+"""
 
 import math
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -59,7 +65,7 @@ def from_counts(
     confidence: float = 0.95,
     known_means: bool = False,
 ) -> tuple[Config, Uncertainty]:
-    """The observed frequencies, and limits that hold all of the world's rows with `confidence`.
+    """Returns the observed frequencies, and limits that hold the true model with `confidence`.
 
     That is so however the actions were chosen, and whenever the counting stopped. One event covers
     every candidate, so a policy may be chosen and judged on the same counts. A row with no counts
@@ -117,6 +123,7 @@ def from_counts(
         elsewhere = _unseen_mass(tally, log_failure - math.log(max(used.sum(), 1)))
     else:
         allowed = _checked_possible(possible, tally)
+        # The union bound is over the limits that can fail, in rows that a policy can use.
         entries = _free_entries(allowed)[used].sum()
     lower, upper = _limits(tally, allowed, log_failure - math.log(max(entries, 1)))
     if elsewhere is None:
@@ -137,7 +144,11 @@ def from_counts(
 
 
 def _tally_of_counts(mdp: ConfMDP, given: Any, *, listed: bool) -> _Tally:
-    """`listed` says whether the slots hold every outcome that can happen."""
+    """Checks an array or a `Sparse` of counts.
+
+    Args:
+        listed: Whether the slots are known to hold every outcome that can happen.
+    """
     states = len(mdp.initial)
     is_sparse = isinstance(given, Sparse)
     counts = np.asarray(given.probability if is_sparse else given)
@@ -161,7 +172,10 @@ def _tally_of_counts(mdp: ConfMDP, given: Any, *, listed: bool) -> _Tally:
 
 
 def _check_outcomes_are_states(tally: _Tally) -> None:
-    """The limit on unseen outcomes takes a union bound over sets of next states."""
+    """Raises unless each outcome that was seen is a next state of its own.
+
+    The limit on unseen outcomes needs that, since its union bound is over sets of next states.
+    """
     if tally.reward is not None:
         raise ValueError(
             "counts has rewards on outcomes, so nothing says what an unseen outcome pays. Give "
@@ -176,6 +190,7 @@ def _check_outcomes_are_states(tally: _Tally) -> None:
 
 
 def _tally_of_steps(mdp: ConfMDP, log: _Steps, *, dense: bool) -> _Tally:
+    """Counts a log's transitions, in a dense table or with a slot for each one seen."""
     states = len(mdp.initial)
     actions = log.actions
     if log.states > states:
@@ -192,6 +207,7 @@ def _tally_of_steps(mdp: ConfMDP, log: _Steps, *, dense: bool) -> _Tally:
     unknown = np.bincount(row[~known], minlength=states * actions).reshape(states, actions)
     transitions, times = np.unique(row[known] * states + following[known], return_counts=True)
     row, successor = np.divmod(transitions, states)
+    # The transitions are sorted by row, so a slot is the position since the row's first one.
     slot = successor if dense else np.arange(len(row)) - np.searchsorted(row, row)
     shape = states, actions, states if dense else int(slot.max(initial=0)) + 1
     refuse_large("A table of these counts", "Group the states.", elements=int(np.prod(shape)))
@@ -206,7 +222,10 @@ def _tally_of_steps(mdp: ConfMDP, log: _Steps, *, dense: bool) -> _Tally:
 
 
 def _check_order(log: _Steps) -> None:
-    """A model has no labels, so an order that only the reader chose may not be the model's."""
+    """Raises if only the reader chose the order of the log's states or actions.
+
+    A model has no labels, so nothing would show that its own order is another.
+    """
     for kind, labels in (("states", log.state_labels), ("actions", log.action_labels)):
         if kind in log.inferred and labels != tuple(map(str, range(len(labels)))):
             shown = ", ".join(map(repr, labels[:5])) + ", ..." * (len(labels) > 5)
@@ -234,7 +253,10 @@ def _check_one_reward(mdp: ConfMDP, log: _Steps) -> None:
 
 
 def _successors(mdp: ConfMDP, log: _Steps) -> np.ndarray:
-    """A step that ends its episode leads to a terminal state. Negative where it is not known."""
+    """Returns each step's next state in `mdp`, or a negative number where that is not known.
+
+    A step that ends its episode leads to a terminal state.
+    """
     terminal = np.flatnonzero(~np.asarray(live_states(mdp)))
     goes_on = ~np.isin(log.next_state, terminal)
     in_doubt = log.may_have_ended & goes_on & (len(terminal) > 0)
@@ -251,6 +273,7 @@ def _successors(mdp: ConfMDP, log: _Steps) -> np.ndarray:
 
 
 def _checked_possible(possible: Any, tally: _Tally) -> Mask:
+    """Checks `possible` against the counts, and returns the mask of allowed outcomes."""
     shape = tally.counts.shape
     allowed = np.ones(shape, bool) if possible is None else np.asarray(possible)
     if allowed.shape != shape or allowed.dtype != bool:
@@ -263,15 +286,19 @@ def _checked_possible(possible: Any, tally: _Tally) -> Mask:
 
 
 def _free_entries(allowed: Mask) -> np.ndarray:
-    """How many of a row's limits can fail apart. Of two successors, each mirrors the other."""
+    """Counts the probabilities of each row whose limits can fail on their own.
+
+    With two successors there is only one, since each probability is 1 less the other.
+    """
     successors = allowed.sum(-1)
     return np.where(successors > 2, successors, successors - 1)
 
 
 def _limits(tally: _Tally, allowed: Mask, log_failure: float) -> tuple[np.ndarray, np.ndarray]:
-    """A step with no recorded successor counts against whichever limit is being set.
+    """Returns the lower and upper limit on each probability, each pair at this failure rate.
 
-    To drop such steps would favour the successors that do get recorded, such as an episode's end.
+    A step with no recorded successor counts against whichever limit is being set. To drop such
+    steps would favour the successors that do get recorded, such as an episode's end.
     """
     unknown = tally.unknown[..., None]
     trials = tally.counts.sum(-1, keepdims=True) + unknown
@@ -282,7 +309,7 @@ def _limits(tally: _Tally, allowed: Mask, log_failure: float) -> tuple[np.ndarra
 
 
 def _unseen_mass(tally: _Tally, log_failure: float) -> Float[np.ndarray, "S A"]:
-    """At least the chance of all the successors that a row has not been seen to reach.
+    """Bounds the total probability of the successors that a row has not been seen to reach.
 
     Which those are depends on the counts, so the risk is spread over every set that they could be:
     a share 1/(j(j + 1)) for having seen j successors, in equal parts among the ways to choose them.
@@ -299,13 +326,14 @@ def _unseen_mass(tally: _Tally, log_failure: float) -> Float[np.ndarray, "S A"]:
 
 
 def _frequencies(tally: _Tally, allowed: Mask) -> np.ndarray:
-    """A row with no counts is uniform."""
+    """Returns the observed frequencies. A row with no counts is uniform over what is allowed."""
     uniform = allowed | ~allowed.any(-1, keepdims=True)
     counts = np.where(tally.counts.any(-1, keepdims=True), tally.counts, uniform)
     return counts / counts.sum(-1, keepdims=True)
 
 
 def _rounded(limits: np.ndarray, dtype: np.dtype, *, towards: int) -> Array:
+    """Stores limits in `dtype`, rounded outwards: towards 0 if lower, and towards 1 if upper."""
     stored = limits.astype(dtype)
     inward = stored < limits if towards else stored > limits
     return jnp.asarray(np.where(inward, np.nextafter(stored, dtype.type(towards)), stored))

@@ -1,6 +1,8 @@
-"""Sets of errors E = p - p̂, and the most by which each can lower a row's expectation.
+"""The inner problem of a robust Bellman backup: how far can an error lower a row's mean?
 
-Both kinds go through a dual: any choice of its variable gives a true bound, so a search for the
+An error is E = p - p̂, a true row less the model's. It lies in a `Box` of limits or in a
+Wasserstein `Ball`, and `drop` bounds -E·g over that set, for outcomes that are worth g. Both kinds
+go through the Lagrangian dual. Any choice of its variable gives a true bound, so the search for the
 best one needs no accuracy.
 """
 
@@ -24,7 +26,7 @@ _FEW_SLOTS = 8
 _BISECTIONS = 16
 # Up to so many states, a ball is bounded through its table of distances.
 _MOST_TABULATED_STATES = 512
-# The prices that are tried run from the steepest slope down to this share of it.
+# The prices that are tried run from the Lipschitz constant down to this share of it.
 _LOWEST_PRICE = 1 / 64
 _PRICE_OPERATIONS = 2**17
 
@@ -34,11 +36,12 @@ class Errors(eqx.Module):
 
     @abc.abstractmethod
     def drop(self, values: Interval, sign: Array | None, precision: Array) -> Rows:
-        """At least -E·g for every E in the set, and every g = sign·r + v with v in `values`.
+        """Bounds -E·g from above, for every E in the set and every g = sign·r + v.
 
         Args:
-            values: By next state. Both ends are one array if they are known exactly.
-            sign: None leaves the rewards out.
+            values: An interval around v, by next state. Both ends are one array if v is known
+                exactly.
+            sign: 1 or -1, or None to leave the rewards out.
             precision: The relative rounding error to allow for.
         """
 
@@ -50,7 +53,8 @@ class Box(Errors):
 
     Attributes:
         opens: The slots that may gain weight. `limits` can lose that in rounding.
-        rewards: Beside each slot.
+        elsewhere: The mass that may go to any state, whatever the limits.
+        rewards: The reward in each slot.
         any_reward: Encloses the reward of going to any state.
         mass, paid: The weight that rounding is relative to, and that times the rewards' sizes.
     """
@@ -98,6 +102,7 @@ class Box(Errors):
         high = low if exact else outcomes(values.upper)
         size = self.mass * _size(values) + (0 if sign is None else self.paid)
         if self.elsewhere is not None:
+            # Mass that may go anywhere gets one more slot, which holds the worst outcome of all.
             anywhere = self._lowest(low, values.lower, sign)
             low = _appended(low, anywhere)
             high = low if exact else _appended(high, anywhere)
@@ -108,7 +113,7 @@ class Box(Errors):
         return value + precision * jax.lax.stop_gradient(size + self.mass * jnp.abs(pivot))
 
     def _lowest(self, low: Array, values: Array, sign: Array | None) -> Rows:
-        """At most g at any state."""
+        """Bounds g from below over all states, including those that have no slot."""
         if not isinstance(self.config, Sparse):
             return -largest(-low, -1)
         lowest = -largest(-values, 0)
@@ -119,7 +124,10 @@ class Box(Errors):
 
 
 class _Dual:
-    """h(t) = Σ max -E(g - t), over each slot's limits on E and g. It is convex, with kinks."""
+    """The dual function h(t) = Σ max -E(g - t), with each slot's E and g within their limits.
+
+    It is convex and piecewise linear, with one kink for each slot, so its minimum is at a kink.
+    """
 
     def __init__(self, least: Array, most: Array, low: Array, high: Array) -> None:
         self.least, self.most, self.low, self.high = least, most, low, high
@@ -133,8 +141,10 @@ class _Dual:
         self.kinks = jnp.where(self.movable, self.kinks, 0)
 
     def __call__(self, pivot: Rows) -> Rows:
+        """Evaluates h at the pivot t of each row."""
+
         def term(outcomes: Array) -> Array:
-            """Its slope is 0 at a tie, where the model's own row is as bad as any."""
+            """Returns each slot's worst case. At a tie its gradient is 0, as no error does harm."""
             above = outcomes - pivot[..., None]
             return -above * jnp.where(above > 0, self.least, jnp.where(above < 0, self.most, 0))
 
@@ -143,7 +153,10 @@ class _Dual:
         return _slot_sum(jnp.maximum(term(self.low), term(self.high)))
 
     def minimum(self) -> tuple[Rows, Rows]:
-        """And where it is. That is a kink, and moves with it, which makes the gradient exact."""
+        """Returns the least value of h that is found, and the pivot that gives it.
+
+        The pivot is a kink and moves with it, which makes the gradient exact.
+        """
         slots = self.kinks.shape[-1]
         if slots > _FEW_SLOTS:
             distance = jnp.abs(self.kinks - self._bisected()[..., None])
@@ -159,6 +172,7 @@ class _Dual:
         return best, pivot
 
     def _bisected(self) -> Rows:
+        """Finds roughly where the derivative of h changes sign, by bisection."""
         kinks, least, most = jax.lax.stop_gradient((self.kinks, self.least, self.most))
 
         def halve(_: Array, bracket: Interval) -> Interval:
@@ -174,28 +188,30 @@ class _Dual:
 
 
 def _slot_sum(terms: Array) -> Rows:
-    """Written out, a short sum fuses with its terms."""
+    """Sums over slots. A short sum is written out, so that XLA fuses it with its terms."""
     if terms.shape[-1] > _FEW_SLOTS:
         return total(terms)
     return functools.reduce(jnp.add, jnp.unstack(terms, axis=-1))
 
 
 def _size(values: Interval) -> Float[Array, ""]:
+    """Returns the largest absolute value within the intervals."""
     return jnp.maximum(jnp.abs(values.lower), jnp.abs(values.upper)).max()
 
 
 def _appended(slots: Array, last: Array | float) -> Array:
+    """Adds one more slot to each row."""
     column = jnp.broadcast_to(last, slots.shape[:-1]).astype(slots.dtype)
     return jnp.concatenate([slots, column[..., None]], -1)
 
 
 class Ball(Errors):
-    """W₁(p, p̂) is at most the radius.
+    """The rows whose Wasserstein distance W₁(p, p̂) from the model's is at most the radius.
 
     At a price λ for distance, -E·g ≤ λ·radius + Σₓ p̂(x) max_y (g(x) - g(y) - λ d(x, y)).
 
     Attributes:
-        reward_drop: At least |E·r|.
+        reward_drop: A bound on |E·r|, the error's effect on the expected reward.
     """
 
     config: Config
@@ -212,6 +228,7 @@ class Ball(Errors):
         return drop + precision * jax.lax.stop_gradient(drop + 2 * _size(values))
 
     def _tabulated(self, values: Interval) -> tuple[Array, Float[Array, "prices S"]]:
+        """Returns a grid of prices λ, and at each the most that moving mass from a state gains."""
         states = jnp.arange(self.metric.size)
         elsewhere = states[:, None] != states
         distances = self.metric.distance(states[:, None], states).astype(values.lower.dtype)
@@ -223,7 +240,11 @@ class Ball(Errors):
         return prices, _positive(largest(falls - prices[:, None, None] * distances, -1))
 
     def _by_slope(self, values: Interval) -> tuple[Array, Float[Array, "2 S"]]:
-        """At the steepest slope no move is worth its price, and at 0 every move is free."""
+        """Returns two prices and their gains, for a metric too large to tabulate.
+
+        At the Lipschitz constant of the values no move is worth its price, and at 0 every move is
+        free.
+        """
         middle = (values.lower + values.upper) / 2
         error = largest(jnp.maximum(values.upper - middle, middle - values.lower), 0)
         slope = self.metric.seminorm(middle[:, None], error)
@@ -233,5 +254,5 @@ class Ball(Errors):
 
 
 def _positive(values: Array) -> Array:
-    """With slope 0 at 0."""
+    """Returns the positive part, with gradient 0 at 0."""
     return jnp.where(values > 0, values, 0)

@@ -1,4 +1,9 @@
-"""A pair's least and greatest average reward over all of the worlds."""
+"""Bounds a pair's average reward over all of the models in an uncertainty set.
+
+For any w and in any model, the gain is at least the least Bellman residual r + Pw - w among the
+states that can be reached (Odoni, 1969). A robust backup bounds that residual for all models at
+once, and relative value iteration finds a w for which the bound is tight.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,12 +24,13 @@ _TOLERANCE = 1e-5
 
 
 class Gains(NamedTuple):
-    """Entry 0 is about the gain less the critic's offset, and entry 1 about its negative.
+    """Bounds on a pair's gain. Entry 0 is for the gain, and entry 1 for its negative.
 
     Attributes:
-        least: At most that, in every world, but for two roundings of `scale`.
-        q: The action values that showed it.
-        scale: At least any centred reward plus any value.
+        least: Lower bounds in every world, less the critic's offset. They leave out two roundings
+            of `scale`.
+        q: The robust action values from which the bounds came.
+        scale: A bound on any centred reward plus any value.
         visited: The states that some world lets the pair reach.
     """
 
@@ -35,9 +41,10 @@ class Gains(NamedTuple):
 
 
 def gains_of(change: Change, chain: Chain, sets: list[Errors], iterations: int) -> Gains:
-    """For any w, a gain is at least the least e = r + Pw - w at a state that can be reached."""
+    """Bounds the chain's average reward from both sides, with its rows anywhere in `sets`."""
     visited = visited_states(change, (chain, sets))
     worlds = RobustChain(change, chain, sets, visited, iterations)
+    # The iteration is not differentiated, so it runs on a copy that has no gradient.
     fixed = RobustChain(*frozen((change, chain, sets)), visited, iterations)
     start = jnp.where(visited, fixed.change.baseline.critic.values, 0)
     enough = _TOLERANCE * peak(jnp.where(visited[:, None] & (chain.policy > 0), fixed.reward, 0))
@@ -51,6 +58,7 @@ def gains_of(change: Change, chain: Chain, sets: list[Errors], iterations: int) 
         return values[visited.argmax()]
 
     def least(sign: Array) -> tuple[Array, Array, Array]:
+        """Bounds sign·gain from below. Also returns its action values and their size."""
         fixed_residual = partial(residual, fixed, sign)
         values = relative_value_iteration(
             fixed_residual, sign * start, level=at_reference, steps=iterations, tolerance=enough

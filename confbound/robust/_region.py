@@ -1,6 +1,9 @@
-"""The distributions that each row of a world may be: whether there are any, and the cheapest.
+"""The distributions that one row may be: whether there are any, and which has the least mean cost.
 
-The certificates bound a row's least cost from below, by duality. Here it is attained.
+The certificates bound that least cost from below, by duality. The search for a worst model needs a
+row that attains it, and that is built here. Limits and total variation are solved greedily, by
+moving mass from the dearest outcomes to the cheapest. A Wasserstein ball is solved by a search for
+the price of distance.
 """
 
 from typing import Any, NamedTuple
@@ -44,9 +47,10 @@ class Region(NamedTuple):
 
 
 def region_of(model: Rows, other: Rows, uncertainty: Uncertainty, slack: float = 0.0) -> Region:
-    """Around the model, for an error that must leave the `other` row a distribution too.
+    """Builds the set of rows that the uncertainty allows around the model's.
 
     Args:
+        other: A row that shares the error, and must not be made negative by it.
         slack: Each limit is relaxed by this share of itself.
     """
     lower = jnp.maximum((1 - slack) * model - other, 0)
@@ -66,10 +70,13 @@ def region_of(model: Rows, other: Rows, uncertainty: Uncertainty, slack: float =
 
 
 def recentred(region: Region, distance: Distances | None) -> tuple[Region, PerRow]:
-    """A subset whose centre is within its limits, and a number that is positive if that failed.
+    """Moves a region's centre inside its limits, which the model itself may break.
 
     The move to that centre is taken out of the radii. It is the shortest in total variation, so
     only a Wasserstein radius can make it miss a distribution that exists.
+
+    Returns:
+        A subset of the region, and for each row a number that is positive if the move failed.
     """
     model, lower, upper, cap, elsewhere, total_variation, wasserstein = region
     # `elsewhere` pays first for lower limits above the upper ones, and then for not moving.
@@ -81,6 +88,7 @@ def recentred(region: Region, distance: Distances | None) -> tuple[Region, PerRo
     clipped = jnp.clip(model, lower, ceiling)
     missing = (model - clipped).sum(-1)
     remoteness = -model if distance is None else _weighted(jnp.abs(clipped - model), distance)
+    # Clipping changed the row's total, so mass is added or removed, at the nearest slots first.
     added = _poured(missing, ceiling - clipped, remoteness)
     centre = clipped + added - _poured(-missing, clipped - lower, remoteness)
 
@@ -98,7 +106,9 @@ def recentred(region: Region, distance: Distances | None) -> tuple[Region, PerRo
 def has_worlds(
     mdp: ConfMDP, config: Config, new_config: Config, uncertainty: Uncertainty
 ) -> Bool[Array, ""] | np.bool:
-    """Whether each row has a distribution in all of its sets. If it is known not to, raises.
+    """Returns whether each row has a distribution in all of its sets, or raises if one has none.
+
+    It raises only for concrete input.
 
     Every radius holds the model, so only limits can leave a row with none.
     """
@@ -120,6 +130,7 @@ def has_worlds(
     with jax.ensure_compile_time_eval():
         doubtful, region = jax.tree.map(np.array, _doubtful_rows(*given))
         states = np.broadcast_to(successors(config), region.centre.shape)
+        # The quick test is exact except for a Wasserstein radius, where a linear programme decides.
         for row in map(tuple, np.argwhere(doubtful)):
             one = jax.tree.map(lambda x, row=row: x[row].astype(float), region)
             if one.wasserstein is None or not _is_within_reach(one, mdp.state_metric, states[row]):
@@ -133,6 +144,7 @@ def has_worlds(
 
 @eqx.filter_jit
 def _crossed_rows(mdp: ConfMDP, lower: Rows, upper: Rows, elsewhere: PerRow | None) -> Array:
+    """Marks the usable rows in which no distribution lies between the limits alone."""
     most = upper.sum(-1) + (0 if elsewhere is None else elsewhere)
     unreachable = (lower.sum(-1) > 1 + SUM_TOLERANCE) | (most < 1 - SUM_TOLERANCE)
     return used_rows(mdp) & (unreachable | (lower > upper).any(-1))
@@ -142,6 +154,7 @@ def _crossed_rows(mdp: ConfMDP, lower: Rows, upper: Rows, elsewhere: PerRow | No
 def _doubtful_rows(
     mdp: ConfMDP, config: Config, new_config: Config, uncertainty: Uncertainty
 ) -> tuple[Bool[Array, "S A"], Region]:
+    """Marks the usable rows in which `recentred` finds no distribution, and gives the regions."""
     model = normalise(weights(config))
     other = jnp.where(same_slots(config, new_config)[..., None], weights(new_config), model)
     region = region_of(model, other, uncertainty, slack=2 * SUM_TOLERANCE)
@@ -150,7 +163,11 @@ def _doubtful_rows(
 
 
 def _is_within_reach(row: Region, metric: Metric, states: Any) -> bool:
-    """By a linear programme in the mass that goes from slot to slot, and in each slot's excess."""
+    """Returns whether a distribution within the row's limits is also within its radii.
+
+    A linear programme finds the cheapest transport plan from the centre. Its variables are the mass
+    that goes from slot to slot, and the excess of each slot over its upper limit.
+    """
     from scipy import optimize, sparse
 
     slots = len(states)
@@ -159,6 +176,9 @@ def _is_within_reach(row: Region, metric: Metric, states: Any) -> bool:
     leaving = sparse.kron(sparse.eye(len(sources)), np.ones((1, slots)))
     arriving = sparse.kron(np.ones((1, len(sources))), sparse.eye(slots))
     moves = (sources[:, None] != np.arange(slots)).reshape(1, -1).astype(float)
+    # Each constraint is its coefficients on the plan and on the excess, then its least and its
+    # most. In turn they fix the sources, bound the arrivals, define the excess, limit its total,
+    # and limit the mass that moves.
     limits: list[Any] = [
         (leaving, None, row.centre[sources], row.centre[sources]),
         (arriving, None, row.lower, row.cap),
@@ -174,7 +194,7 @@ def _is_within_reach(row: Region, metric: Metric, states: Any) -> bool:
 
 
 def slot_distances(metric: Metric, config: Config) -> Distances:
-    """At least the distance between the successors of each two slots of a row."""
+    """Bounds the distance between the successors of each two slots of a row."""
     states = successors(config)
     first, second = states[..., None], states[..., None, :]
     dtype = weights(config).dtype
@@ -186,11 +206,14 @@ def slot_distances(metric: Metric, config: Config) -> Distances:
 
 
 def cheapest(cost: Rows, region: Region, distance: Distances | None, sources: int) -> Rows:
-    """A point of a recentred region: the cheapest, unless a Wasserstein radius meets another kind.
+    """Finds the distribution of least mean cost in a region that holds its centre.
+
+    If a Wasserstein radius is combined with another kind of set, the result is in the region but
+    may not be the cheapest.
 
     Args:
-        distance: The same for all rows.
-        sources: At least the number of positive entries in any centre.
+        distance: The distances between slots, which all rows share.
+        sources: A bound on the number of positive entries in any centre.
     """
     centre, lower, upper, cap, elsewhere, total_variation, wasserstein = region
     # A move from the centre cannot spend the part of `elsewhere` that the centre has used.
@@ -219,7 +242,7 @@ def cheapest(cost: Rows, region: Region, distance: Distances | None, sources: in
 
 
 def _exchange(cost: Rows, surplus: Rows, room: Rows, most: PerRow) -> Rows:
-    """Mass goes from the dearest slots to the cheapest, for as long as that pays."""
+    """Moves up to `most` mass from the dearest slots to the cheapest, for as long as that pays."""
     order = jnp.argsort(cost)
     room_so_far = jnp.take_along_axis(room, order, -1).cumsum(-1)
     surplus_so_far = jnp.take_along_axis(surplus, order, -1).cumsum(-1)
@@ -237,7 +260,11 @@ class _Plan(NamedTuple):
 
 
 def _carried(cost: Array, mass: Array, radius: Array, distance: Array, sources: int) -> Array:
-    """The optimum mixes two plans, one on each side of the radius, that are best at one price."""
+    """Returns where one row's mass is cheapest, after transport of at most `radius` work.
+
+    The optimum mixes two plans, one on each side of the radius, that are both best at one price for
+    distance. Each round tries the price at which the two present plans tie.
+    """
     amounts, origins = jax.lax.top_k(mass, sources)
     noise = 512 * jnp.finfo(cost.dtype).eps * jnp.abs(cost).max()
 
@@ -264,7 +291,7 @@ def _carried(cost: Array, mass: Array, radius: Array, distance: Array, sources: 
 
 
 def _poured(mass: PerRow, room: Rows, cost: Rows) -> Rows:
-    """How much each slot gets, if the cheapest are filled first."""
+    """Shares `mass` out among the slots, filling the room of the cheapest first."""
     order = jnp.argsort(cost)
     ordered = jnp.maximum(jnp.take_along_axis(room, order, -1), 0)
     earlier = ordered.cumsum(-1) - ordered
@@ -273,19 +300,21 @@ def _poured(mass: PerRow, room: Rows, cost: Rows) -> Rows:
 
 
 def _moved_mass(move: Rows) -> PerRow:
+    """Returns the total variation of a move, whose entries sum to 0."""
     return jnp.abs(move).sum(-1) / 2
 
 
 def _enough_work(move: Rows, distance: Distances) -> PerRow:
-    """At least W₁: the work if every source serves every target in proportion."""
+    """Bounds a move's W₁ by the plan in which each source serves each target in proportion."""
     work = (_weighted(jnp.maximum(-move, 0), distance) * jnp.maximum(move, 0)).sum(-1)
     return _ratio(work, _moved_mass(move), otherwise=0)
 
 
 def _weighted(mass: Rows, distance: Distances) -> Rows:
+    """Returns the cost of carrying all of the mass to each slot."""
     return jnp.matmul(mass[..., None, :], distance, precision=FULL)[..., 0, :]
 
 
 def _ratio(above: Array, below: Array, otherwise: float = 1.0) -> Array:
-    """`otherwise` where the denominator is not positive."""
+    """Divides, and gives `otherwise` where the denominator is not positive."""
     return jnp.where(below > 0, above / jnp.where(below > 0, below, 1), otherwise)

@@ -1,6 +1,8 @@
-"""Inequalities D ≥ source + γ Σₐ share·⌊D⌋ on the gain D = v' - v, in one and the same world.
+"""Three Bellman inequalities on the gain D = v' - v, which hold within any one model.
 
-docs/theory.md derives the three. Sources hold both ends, as in `_worlds`.
+Each has the form D ≥ source + γ Σₐ share·⌊D⌋, where ⌊D⌋ is the least expected next D over the
+uncertainty set. None is always the best, so the certificate takes the best at each state.
+docs/theory.md derives them. Sources hold both ends of an interval, as `_worlds` explains.
 """
 
 from typing import NamedTuple
@@ -20,33 +22,44 @@ _ROUNDS = 5
 
 
 class GainInequality(NamedTuple):
+    """One inequality: what each state gains at once, and the weight of each action after that."""
+
     source: Float[Array, "2 S"]
     shares: Float[Array, "S A"]
 
 
 class ValueRange(NamedTuple):
-    """The ends of one pair's values, over the worlds."""
+    """Bounds on one pair's state and action values, over all of the worlds."""
 
     v: Float[Array, "2 S"]
     q: Float[Array, "2 S A"]
 
 
 def naive(old: ValueRange, new: ValueRange) -> GainInequality:
-    """Lets the world differ between the pairs."""
+    """Subtracts the best old value from the worst new one, as if the models could differ."""
     return GainInequality(new.v + old.v[::-1], jnp.zeros_like(new.q[0]))
 
 
 def coupled(
     change: Change, old: ValueRange, new: ValueRange, kept: Bool[Array, "S A"], precision: Array
 ) -> GainInequality:
-    """Where both pairs take the same action on a row that keeps its error, they move together."""
+    """Couples the pairs wherever they take the same action on a row that keeps its error.
+
+    On that common part of the policies they move together, and only the gain at the next state
+    counts. The rest is bounded as in `naive`.
+
+    Args:
+        kept: The rows that have the same error and the same rewards under both pairs.
+        precision: The relative rounding error to allow for.
+    """
     before, after = change.old.policy, change.new.policy
     added, removed = _parts(change.policy_step.rows)
     added = jnp.where(kept, added, after)
     removed = jnp.where(kept, removed, before)
     common = jnp.where(kept, jnp.minimum(before, after), 0)
 
-    # (p' - p)·u on such a row is the model's, but for the world's values.
+    # On such a row p' - p is known, so (p' - p)·u differs from the model's only through the world's
+    # values, which deviate from the critic's by this much.
     deviation = old.v - _signed(change.baseline.critic.values)
     rises, falls = (on_support(change.support, x) for x in _parts(change.config_step.rows))
     moved = jax.vmap(lambda x, y: backup(rises, x) + backup(falls, y))(deviation, deviation[::-1])
@@ -60,11 +73,13 @@ def coupled(
 
 
 def mixing_aware(worlds: RobustChain, values: ValueRange) -> GainInequality:
-    """For states whose rows all keep their errors. The error that all states share cancels.
+    """Bounds the advantage in a way that lets an error which all states share cancel.
+
+    It holds for the states whose rows all keep their errors, and is tight if the chain mixes fast.
 
     With the critic w, write x = v - w. In any world x = f + γP̂x, where f is the critic's residual
     plus Σₐ π E·u. The true advantage is the model's, plus Σₐ (π' - π) E·u, plus γ(P̂' - P̂)x.
-    `worlds` and `values` are the current pair's.
+    Here P̂ is the model's kernel, and `worlds` and `values` are those of the current pair.
     """
     change = worlds.change
     critic = change.baseline.critic
@@ -73,6 +88,7 @@ def mixing_aware(worlds: RobustChain, values: ValueRange) -> GainInequality:
     transfer = _Transfer(worlds, jax.lax.stop_gradient(deviation))
 
     def sources(errors: Array) -> Array:
+        """Bounds f from both sides, given such bounds on E·u for each row."""
         policy = change.old.policy
         size = change.scale + total(policy * jnp.abs(errors))
         sums = _signed(change.baseline.residual) + total(policy * errors)
@@ -84,6 +100,7 @@ def mixing_aware(worlds: RobustChain, values: ValueRange) -> GainInequality:
     signs = _signed(jnp.ones_like(deviation))
 
     def refine(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+        """Tightens the bounds on E·u from those on the values, and then the reverse."""
         errors, ends = state
         onward = change.discount * ends
 
@@ -112,7 +129,10 @@ def mixing_aware(worlds: RobustChain, values: ValueRange) -> GainInequality:
 
 
 class _Transfer:
-    """Bounds Gx from the ends of f, as Zf with Z = G(I - γP̂)⁻¹, and pays for an inexact Z."""
+    """Bounds a linear function Gx of the solution to x = f + γP̂x, given bounds on f.
+
+    It writes Gx as Zf with Z = G(I - γP̂)⁻¹, and pays for the residual of an inexact Z.
+    """
 
     def __init__(self, worlds: RobustChain, deviation: Array) -> None:
         change = worlds.change
@@ -123,6 +143,7 @@ class _Transfer:
         self.solve = jax.vmap(visits_from(self.kernel, self.discount))
 
     def of(self, matrix: Float[Array, "S S"]) -> jax.tree_util.Partial:
+        """Returns the function from bounds on f to bounds on Gx, where G is `matrix`."""
         solved = finite_or_zero(self.solve(matrix))
         missed = matrix - solved + self.discount * jnp.matmul(solved, self.kernel, precision=FULL)
         sizes = total(jnp.abs(matrix) + 2 * jnp.abs(solved))
@@ -131,6 +152,8 @@ class _Transfer:
 
 
 def _applied(solved: Array, unexplained: Array, precision: Array, ends: Array) -> Array:
+    """Multiplies the interval `ends` by the matrix `solved`, rounding outwards."""
+
     def times(matrix: Array, ends: Array) -> Array:
         return jnp.matmul(ends, matrix.T, precision=FULL)
 
@@ -141,14 +164,15 @@ def _applied(solved: Array, unexplained: Array, precision: Array, ends: Array) -
 
 
 def _kernel(config: Config, policy: Array) -> Float[Array, "S S"]:
+    """Returns the dense state kernel of a configuration and a policy, which may be signed."""
     return dense(average(config, policy))[:, 0]
 
 
 def _signed(exact: Array) -> Array:
-    """Both ends of what is known exactly."""
+    """Writes an exact quantity as an interval, with itself and its negative."""
     return jnp.stack([exact, -exact])
 
 
 def _parts(difference: Array) -> tuple[Array, Array]:
-    """The positive and the negative part. At 0 each has half of the slope."""
+    """Returns the positive and the negative part. At 0, each has half of the gradient."""
     return jnp.maximum(difference, 0), jnp.maximum(-difference, 0)

@@ -1,4 +1,9 @@
-"""From an `Uncertainty` to the sets of errors around each pair's rows."""
+"""Turns an `Uncertainty` into the ambiguity sets around each row of both pairs.
+
+Relative errors, total variation and limits all become a `Box`, and a Wasserstein radius becomes a
+`Ball`. This module also decides which rows keep the same error through the change, since the
+certificate is tight only on those.
+"""
 
 from typing import Any, NamedTuple
 
@@ -36,11 +41,11 @@ from confbound.values import UNCHANGED_EPSILONS, Change
 
 
 class AmbiguitySets(NamedTuple):
-    """The world's rows lie in all of their side's sets.
+    """The sets of errors before and after a change. A true row lies in all sets of its side.
 
     Attributes:
         kept: The rows that have the same error and the same rewards on both sides.
-        covered: Whether the sets say anything of each of the candidate's rows.
+        covered: The candidate's rows that the uncertainty describes.
         paid: Whether the rewards are finite wherever a world may go.
         valid: Whether that is so, and the step and the uncertainty are good input.
     """
@@ -54,19 +59,20 @@ class AmbiguitySets(NamedTuple):
 
 
 def is_rounding(step: Any, rows: Any, dtype: DTypeLike) -> Any:
-    """For each row, whether the step that led to it counts as no change."""
+    """Marks the rows whose `step` is so small beside `rows` that it counts as no change."""
     epsilon = float(jnp.finfo(dtype).eps)
     return (abs(step) <= epsilon * (UNCHANGED_EPSILONS * rows + epsilon)).all(-1)
 
 
 def is_anchored(uncertainty: Uncertainty) -> bool:
-    """Whether the errors of changed rows are measured from the current configuration."""
+    """Returns whether the errors of changed rows are measured from the current configuration."""
     return uncertainty.lower is not None or (
         uncertainty.relative is not None and uncertainty.shared
     )
 
 
 def _may_lead_anywhere(uncertainty: Uncertainty) -> bool:
+    """Returns whether an error may move probability to a state that the model rules out."""
     sizes = uncertainty.total_variation, uncertainty.wasserstein, uncertainty.elsewhere
     return any(size is not None for size in sizes)
 
@@ -87,18 +93,23 @@ def check_rewards(mdp: ConfMDP, old: Config, new: Config, uncertainty: Uncertain
 
 
 def _rewards_are_known(mdp: ConfMDP, uncertainty: Uncertainty, actions: int) -> Bool[Array, ""]:
-    """Whether they are finite wherever a world may go. The model's own outcomes were checked."""
+    """Returns whether rewards are finite wherever a world may go.
+
+    Only a reward function can fail, since a table and the model's own outcomes have been checked.
+    """
     if not (_may_lead_anywhere(uncertainty) and callable(mdp.reward)):
         return jnp.array(True)
     return (jnp.isfinite(_possible_rewards(mdp, actions)).all(-1) | ~used_rows(mdp)).all()
 
 
 def sets_of(change: Change, uncertainty: Uncertainty) -> AmbiguitySets:
+    """Builds the ambiguity sets of both pairs, and finds the rows that keep their errors."""
     old, new = change.old.config, change.new.config
     shape = change.old.policy.shape
     given, uncertainty = uncertainty, cast_floats(uncertainty, change.scale.dtype)
     paid = _rewards_are_known(change.mdp, uncertainty, shape[1])
     valid = change.valid & paid & is_valid(uncertainty)
+    # Invalid sizes have been noted above, and are now replaced by harmless ones.
     uncertainty = jax.tree.map(lambda x: jnp.maximum(finite_or_zero(x), 0), uncertainty)
     if depends_on_support(change.mdp):
         # JAX takes a subnormal radius for 0, but the least leak into a trap decides the return.
@@ -128,7 +139,11 @@ def sets_of(change: Change, uncertainty: Uncertainty) -> AmbiguitySets:
 def _around(
     change: Change, uncertainty: Uncertainty, config: Config, origin: Array
 ) -> list[Errors]:
-    """`origin` holds the probabilities that limits on the error are measured from."""
+    """Builds one set around each row of `config` for each kind of error that was declared.
+
+    Args:
+        origin: The probabilities from which relative errors and limits are measured.
+    """
     mdp, critic = change.mdp, change.baseline.critic
     model = weights(config)
     live = live_states(mdp)[:, None]
@@ -137,6 +152,7 @@ def _around(
         return jnp.broadcast_to(jnp.where(live, size, 0), model.shape[:2])
 
     def box(least: Array, most: Array, opens: Array, elsewhere: Array | None) -> Box:
+        """Builds a `Box` in which no probability turns negative, and terminal rows do not err."""
         least = jnp.where(live[..., None], jnp.maximum(least, -model), 0)
         most = jnp.where(live[..., None], jnp.maximum(most, least), 0)
         any_reward = None
@@ -165,6 +181,8 @@ def _around(
         sets.append(box(-model, nothing, nothing > 0, uncertainty.total_variation))
     if uncertainty.lower is not None:
         lower, upper = _holding_a_distribution(uncertainty)
+        # A slot that the model rules out opens if its upper limit may exceed the origin, which was
+        # rounded when it was normalised.
         opens = (upper > 0) & (round_up(upper, 2 * model.shape[-1] + 12) >= origin)
         sets.append(box(lower - origin, upper - origin, opens, uncertainty.elsewhere))
     if uncertainty.wasserstein is not None:
@@ -174,7 +192,7 @@ def _around(
 
 
 def _holding_a_distribution(uncertainty: Uncertainty) -> Interval:
-    """Limits that sum to 1 only within the tolerance stand for their normalised selves."""
+    """Rescales limits that sum to 1 only within the tolerance, so that they hold a row."""
     assert uncertainty.lower is not None and uncertainty.upper is not None
     lower, upper = uncertainty.lower, jnp.minimum(uncertainty.upper, 2)
     most = upper.sum(-1) + (0 if uncertainty.elsewhere is None else uncertainty.elsewhere)
@@ -185,11 +203,13 @@ def _holding_a_distribution(uncertainty: Uncertainty) -> Interval:
 
 
 def same_layout(old: Config, new: Config) -> bool:
+    """Returns whether both configurations are dense, or both sparse with as many slots."""
     alike = isinstance(old, Sparse) == isinstance(new, Sparse)
     return alike and weights(old).shape == weights(new).shape
 
 
 def same_slots(old: Config, new: Config) -> Bool[Array, "#S #A"]:
+    """Marks the rows whose slots lead to the same states in both configurations."""
     if not same_layout(old, new):
         return jnp.array(False)
     if isinstance(old, Sparse) and isinstance(new, Sparse):
@@ -198,6 +218,7 @@ def same_slots(old: Config, new: Config) -> Bool[Array, "#S #A"]:
 
 
 def _same_rewards(old: Config, new: Config) -> Bool[Array, "#S #A"]:
+    """Marks the rows whose outcomes pay the same in both configurations."""
     before, after = outcome_rewards(old), outcome_rewards(new)
     if before is None and after is None:
         return jnp.array(True)
@@ -208,7 +229,7 @@ def _same_rewards(old: Config, new: Config) -> Bool[Array, "#S #A"]:
 
 
 def _reward_table(mdp: ConfMDP, actions: int) -> Array:
-    """The problem's reward for every successor, with one column if that makes no difference."""
+    """Returns the problem's reward for every successor, in one column if they are all alike."""
     shape = len(mdp.initial), actions, 2
     probe = Sparse(jnp.zeros(shape, "int32"), jnp.zeros(shape, mdp.initial.dtype))
     if jax.eval_shape(lambda: rewards(mdp, probe)).shape[-1] == 1:
@@ -222,7 +243,7 @@ def _reward_table(mdp: ConfMDP, actions: int) -> Array:
 
 
 def _possible_rewards(mdp: ConfMDP, actions: int) -> Array:
-    """The same values, in any order."""
+    """Returns all rewards that each row can pay, in any order and without a dense table."""
     if not isinstance(mdp.reward, TransitionReward):
         return _reward_table(mdp, actions)
     table = jnp.concatenate([mdp.reward.reward, mdp.reward.elsewhere[..., None]], -1)
@@ -230,7 +251,10 @@ def _possible_rewards(mdp: ConfMDP, actions: int) -> Array:
 
 
 def _reward_range(mdp: ConfMDP, config: Config, offset: Array) -> Interval:
-    """Of going to any state. Such an outcome pays within the range of its row's outcomes."""
+    """Encloses the centred reward of going from each row to any state at all.
+
+    With rewards on outcomes, such a step is taken to pay within the range of its row's outcomes.
+    """
     table = finite_or_zero(_possible_rewards(mdp, weights(config).shape[1]))
     lower = -largest(-table, -1) - offset
     upper = largest(table, -1) - offset
@@ -243,6 +267,10 @@ def _reward_range(mdp: ConfMDP, config: Config, offset: Array) -> Interval:
 
 
 def _reward_drop(mdp: ConfMDP, config: Config, radius: Array) -> Array:
+    """Bounds how far an error within the Wasserstein radius can move a row's expected reward.
+
+    That is the radius times the reward's Lipschitz constant, and never more than its span.
+    """
     if outcome_rewards(config) is not None:
         raise ValueError(
             "A Wasserstein error says nothing of outcomes that share a successor, so it cannot be "

@@ -17,7 +17,9 @@ GUESSED = "The problem only guesses what some transitions pay that its table lea
 
 
 class Uncertainty(eqx.Module):
-    """How far each row p(s, a) of the world may be from the model's. The rewards are known.
+    """An uncertainty set: how far each true row p(s, a) may be from the model's.
+
+    A model within the set is called a world. The rewards are known.
 
     Each row errs on its own, and the rows of terminal states do not err. A radius is one number or
     `[S, A]`. Given several kinds of set, the world is in all of them, and it is an error if
@@ -83,7 +85,7 @@ class Uncertainty(eqx.Module):
 
 
 def check_shapes(uncertainty: Any, shape: tuple[int, ...]) -> None:
-    """`shape` is that of the current configuration's probabilities."""
+    """Raises unless the uncertainty fits a configuration whose probabilities have `shape`."""
     if not isinstance(uncertainty, Uncertainty):
         raise ValueError(
             f"uncertainty must be a robust.Uncertainty, not {type(uncertainty).__name__}."
@@ -94,21 +96,23 @@ def check_shapes(uncertainty: Any, shape: tuple[int, ...]) -> None:
 
 
 def is_valid(uncertainty: Uncertainty) -> Bool[Array, ""]:
-    """The constructor's check of the numbers, for traced input."""
+    """Returns whether all sizes are finite and not negative, even if they are traced."""
     return jnp.array([((x >= 0) & (x < jnp.inf)).all() for x in jax.tree.leaves(uncertainty)]).all()
 
 
 def has_radius(uncertainty: Uncertainty) -> bool:
+    """Returns whether a radius was given, and not only limits."""
     radii = uncertainty.relative, uncertainty.total_variation, uncertainty.wasserstein
     return any(radius is not None for radius in radii)
 
 
 def used_rows(mdp: ConfMDP) -> Bool[Array, "S #A"]:
-    """Those that a policy can use. The limits of the others may fail without harm."""
+    """Marks the rows that a policy can use. The limits of the others may fail without harm."""
     return live_states(mdp)[:, None] & (True if mdp.available is None else mdp.available)
 
 
 def _sizes(name: str, value: Any, axes: tuple[int, ...]) -> Array | None:
+    """Checks a radius or limits, which must have one of the numbers of axes in `axes`."""
     if value is None:
         return None
     array = as_weights(name, value)

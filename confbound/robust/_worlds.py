@@ -1,4 +1,7 @@
-"""One pair in all of the worlds at once.
+"""Robust policy evaluation: one pair's values in every model (world) of an uncertainty set.
+
+This is robust value iteration (Iyengar, 2005), with each backup rounded down. It need not converge,
+since a clock that holds in every world turns any iterate into a true bound.
 
 A quantity's two ends are kept as two lower bounds: entry 0 on the quantity, and entry 1 on its
 negative. So each formula is written once, and `[::-1]` turns to the other end.
@@ -45,7 +48,7 @@ _UNEVEN_TICKS = 0.1
 
 
 class Ticks(NamedTuple):
-    """A clock that serves every world.
+    """A clock τ that holds in every world. `model._horizon` explains clocks and their ticks.
 
     Attributes:
         tick: Encloses τ - Mτ, for each rule and state.
@@ -60,7 +63,7 @@ class Ticks(NamedTuple):
 
     @property
     def longest(self) -> Float[Array, ""]:
-        """At least the discounted number of steps from any state."""
+        """Bounds the expected discounted number of steps from any state."""
         return self.remaining.max() / jnp.where(self.visited, self.tick.lower, jnp.inf).min()
 
 
@@ -70,27 +73,30 @@ def lower_solution(
     ticks: Ticks,
     iterations: int,
 ) -> ByState:
-    """A lower bound on any f that has f ≥ b + Mf for each rule, with M ≥ 0 as the world makes it.
+    """Bounds from below any f that has f ≥ b + Mf for each rule, where the world sets M ≥ 0.
 
     `rules(x)` is at most b + Mx in every world, but for one rounding. Take any guess x, with
     residuals e ≤ b + Mx - x, and a clock τ whose ticks τ - Mτ are positive. If each state has a
     rule whose e is at least k times its tick, then f ≥ x + kτ. So no iteration needs to converge.
-    The slope is that of the rules' fixed point.
+    The gradient is that of the rules' fixed point.
     """
     visited = ticks.visited
     precision = growth(12, start.dtype)
     tolerance = jnp.maximum(_TOLERANCE, 8 * jnp.finfo(start.dtype).eps * ticks.longest)
 
     def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        """Turns a guess into a true bound, and says whether another step is worth taking."""
         guess, _, count = state
         bounds = rules(guess)
         residuals = bounds - guess - precision * (jnp.abs(bounds) + jnp.abs(guess))
+        # The tick is an interval, and each division or product takes the end that is safe.
         rates = (residuals / jnp.where(residuals < 0, *ticks.tick)).max(0)
         rate = jnp.where(visited.any(), jnp.where(visited, rates, jnp.inf).min(), 0)
         # One more application of the rules, to x + kτ.
         later = rate * (ticks.remaining - jnp.where(rate < 0, *ticks.tick))
         rounding = precision * (jnp.abs(bounds) + jnp.abs(rate) * ticks.remaining)
         improved = jnp.where(visited, (bounds + later - rounding).max(0), 0)
+        # The greatest rate gives an upper bound in the same way, and so says how much is left.
         hoped = (residuals / jnp.where(residuals >= 0, *ticks.tick)).max(0)
         left = (jnp.where(visited, hoped, -jnp.inf).max() - rate) * ticks.remaining.max()
         # The margins for rounding keep the rates apart, even where nothing moves any more.
@@ -114,7 +120,7 @@ def lower_solution(
 
 
 def _neumann(matrix: Callable[[Array], Array], b: Array, tolerance: Array, limit: int) -> Array:
-    """Solves (I - M)x = b as Σ Mᵗb."""
+    """Solves (I - M)x = b by the Neumann series Σ Mᵗb, where `matrix` applies I - M."""
 
     def add(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         solution, term, count = state
@@ -127,18 +133,18 @@ def _neumann(matrix: Callable[[Array], Array], b: Array, tolerance: Array, limit
 
 
 class _Clock(NamedTuple):
-    """τ, and for each row the ends of γp·τ over the worlds."""
+    """A guess τ at the remaining steps, and each row's range of γp·τ over the worlds."""
 
     remaining: Float[Array, " S"]
     onward: Interval
 
 
 class RobustChain:
-    """A pair whose rows are anywhere in their sets. Values are centred, as the critic's are.
+    """A pair whose rows are anywhere in their sets. Its values are centred, like the critic's.
 
     Attributes:
         visited: Holds every state that either pair can take a step from, in any world.
-        reward: The mean for each state and action, centred.
+        reward: The model's expected centred reward for each state and action.
         precision: Exceeds the relative rounding error of a backup, by a chain or by their step.
     """
 
@@ -162,12 +168,12 @@ class RobustChain:
         self.clock = self._discounting() if change.mdp.terminal is None else frozen(self._timed())
 
     def drop(self, values: Interval, sign: Array | None) -> Rows:
-        """At least -E·(sign·r + v), for every v within `values`."""
+        """Bounds -E·(sign·r + v) for every v within `values`, by the tightest of the sets."""
         drops = [errors.drop(values, sign, self.precision) for errors in self.sets]
         return drops[0] if len(drops) == 1 else -largest(-jnp.stack(drops), 0)
 
     def least(self, values: Float[Array, " S"], sign: Array | None = None) -> Rows:
-        """At most p·(sign·r + γv) in every world: ⌊·⌋ of the theory."""
+        """Bounds p·(sign·r + γv) from below in every world. This is the robust backup."""
         onward = self.change.discount * values
         expected = backup(self.chain.config, onward)
         size = jnp.abs(onward).max()
@@ -178,12 +184,12 @@ class RobustChain:
         return expected - self.drop(Interval(onward, onward), sign) - rounding
 
     def mixed(self, shares: Float[Array, "rules S A"], rows: Rows) -> Float[Array, "rules S"]:
-        """At most Σₐ share·row."""
+        """Computes Σₐ share·row for each rule and state, rounded down."""
         mean, size = totals(shares * rows, shares * jnp.abs(rows))
         return mean - self._by_action * jax.lax.stop_gradient(size)
 
     def ticks(self, shares: Float[Array, "rules S A"]) -> Ticks:
-        """For rules that go on through each action with these weights."""
+        """Checks the clock for rules that go on through each action with these weights."""
         remaining, onward = self.clock
         shares = jax.lax.stop_gradient(shares)
         error = self._by_action * remaining
@@ -194,7 +200,7 @@ class RobustChain:
         return Ticks(remaining, tick, self.visited, (ticking == self.visited).all())
 
     def least_values(self, sign: Array) -> Float[Array, " S"]:
-        """At most sign·v in every world."""
+        """Bounds sign·v from below in every world."""
         policy = self.chain.policy[None]
 
         def rule(values: Array) -> Array:
@@ -204,12 +210,13 @@ class RobustChain:
         return lower_solution(rule, start, self.ticks(policy), self.iterations)
 
     def values(self) -> tuple[Float[Array, "2 S"], Float[Array, "2 S A"]]:
-        """The ends of v and q."""
+        """Bounds the state values and the action values from both sides."""
         signs = jnp.array([1, -1], self.precision.dtype)
         values = jax.vmap(self.least_values)(signs)
         return values, jax.vmap(self.least)(values, signs)
 
     def _discounting(self) -> _Clock:
+        """Returns the clock of a discounted chain, τ = 1, which is the same in every world."""
         discount = jax.lax.stop_gradient(self.change.discount)
         return _Clock(jnp.ones_like(self.change.occupancy), Interval(discount, discount))
 
@@ -236,7 +243,10 @@ class RobustChain:
 
 
 def visited_states(change: Change, *sides: tuple[Chain, list[Errors]]) -> Bool[Array, " S"]:
-    """Those that are not terminal, and that the pairs can reach by turns in some world."""
+    """Marks the live states that some world lets the pairs reach, even by taking turns.
+
+    In a purely discounted problem all states count, which spares the search.
+    """
     live = live_states(change.mdp)
     if not depends_on_support(change.mdp):
         return live
@@ -249,6 +259,7 @@ def visited_states(change: Change, *sides: tuple[Chain, list[Errors]]) -> Bool[A
 
 
 def _reached(chain: Chain, sets: list[Errors], states: Array) -> Bool[Array, " S"]:
+    """Marks the states that one step from `states` can reach under every one of the sets."""
     taken = jnp.sign(chain.policy) * states[:, None]
 
     def within(errors: Errors) -> Array:

@@ -1,4 +1,8 @@
-"""A search for the world in which a change does worst.
+"""A search for the model in the uncertainty set under which a change does worst.
+
+The method is Frank-Wolfe. The gain is linearised in the transition probabilities, each row moves
+towards its cheapest allowed distribution, and a line search picks the step. The problem is not
+convex, so the result is an example and no certificate.
 
 Arrays have a leading axis for the two sides of the change: before it, and after.
 """
@@ -67,7 +71,7 @@ class World(NamedTuple):
 def worst_world(
     current: Evaluation, candidate: Pair, *, uncertainty: Uncertainty, max_iterations: int = 50
 ) -> World:
-    """The world with the least gain that a local search finds, by Frank-Wolfe from the model.
+    """Searches the uncertainty set for the model with the least gain, by Frank-Wolfe.
 
     The true least gain lies between `certify(...).lower` and this one. So a negative gain shows
     that the change can do harm, while a positive one proves nothing. The search keeps to worlds
@@ -115,9 +119,11 @@ def worst_world(
 def adverse_pairs(
     current: Evaluation, reached: Evaluation, uncertainty: Uncertainty, sign: Array | np.int8
 ) -> tuple[list[Pair], Bool[Array, ""]]:
-    """Two dense pairs in the world that makes sign·Δ least to first order, and whether it exists.
+    """Returns both pairs in the world that makes sign·Δ least to first order.
 
-    Pure. The slope is that of the model's rows, with their errors held still.
+    It also returns whether such a world was found.
+
+    The function is pure. The gradient is that of the model's rows, with their errors held still.
     """
     space = _space_of(current.mdp, current.pair, reached.pair, uncertainty, current.v.dtype)
     still, outcomes = frozen((space, _outcomes(current, reached)))
@@ -130,7 +136,7 @@ class _Space(NamedTuple):
     """Every world that an uncertainty allows for one change, as rows that vary independently.
 
     Attributes:
-        pairs: The model's, with rows that are dense unless outcomes have rewards of their own.
+        pairs: The two pairs in the model. They are dense unless outcomes have rewards of their own.
         apart: The rows that have another error after the change.
         missed: The rows for which no distribution was found.
     """
@@ -147,13 +153,17 @@ class _Space(NamedTuple):
         return weights(self.pairs.config)
 
     def world(self, point: Sides) -> Sides:
-        """A point's second side counts only for the rows that are apart."""
+        """Returns both sides' rows at a point of the search.
+
+        The point's second side counts only for rows that are apart. The others keep the first's
+        error.
+        """
         kept = point[0] + (self.rows[1] - self.rows[0])
         return jnp.maximum(point.at[1].set(jnp.where(self.apart[..., None], point[1], kept)), 0)
 
     @jax.jit
     def pairs_at(self, point: Sides) -> list[Pair]:
-        """The pairs as they are in that world. Their slope is that of the model's rows."""
+        """Returns the pairs in the world at `point`, with the gradient of the model's rows."""
         rows = with_slope_of(self.world(point), self.rows)
         pairs = Pair(self.pairs.policy, with_weights(self.pairs.config, rows))
         return [jax.tree.map(lambda x, side=side: x[side], pairs) for side in (0, 1)]
@@ -163,6 +173,7 @@ class _Space(NamedTuple):
 def _space_of(
     mdp: ConfMDP, old: Pair, new: Pair, uncertainty: Uncertainty, dtype: np.dtype
 ) -> _Space:
+    """Lays both pairs out in the same slots, and builds the region that each row may be in."""
     is_paid = _is_paid(old, new)
     stored = old.policy.dtype
     old, new, uncertainty = cast_floats((old, new, uncertainty), dtype)
@@ -188,6 +199,7 @@ def _space_of(
     others = jnp.stack([jnp.where(apart[..., None], before, after), after])
     region = region_of(rows, others, uncertainty)
     if isinstance(mdp.state_metric, Discrete) and region.wasserstein is not None:
+        # Under the discrete metric, W₁ is the total variation, which is solved exactly.
         radii = jax.tree.leaves((region.total_variation, region.wasserstein))
         region = region._replace(total_variation=jnp.stack(radii).min(0), wasserstein=None)
     distance = None if region.wasserstein is None else slot_distances(mdp.state_metric, before)
@@ -200,7 +212,9 @@ def _space_of(
 
 
 class _Linearisation(NamedTuple):
-    """A pair's return, which is NaN if episodes are endless or nearly so, and its derivative.
+    """A pair's return, and the parts of its derivative in the transition probabilities.
+
+    The return is NaN if episodes are endless, or nearly so.
 
     Attributes:
         visits: The expected discounted uses of each row.
@@ -215,6 +229,8 @@ class _Linearisation(NamedTuple):
 
 @eqx.filter_jit
 def _outcomes(before: Evaluation, after: Evaluation) -> _Linearisation:
+    """Linearises the returns of both sides, and stacks the results."""
+
     def outcome(evaluation: Evaluation) -> _Linearisation:
         mdp, pair, v = evaluation.mdp, evaluation.pair, evaluation.v
         clock = baseline_of(evaluation).clock
@@ -234,13 +250,14 @@ class _SearchPoint(NamedTuple):
 
 
 def _at(space: _Space, point: Sides) -> _SearchPoint:
+    """Evaluates both pairs in the world at `point`."""
     outcomes = _outcomes(*(evaluate_quietly(space.mdp, x) for x in space.pairs_at(point)))
     before, after = outcomes.expected_return.tolist()
     return _SearchPoint(point, outcomes, after - before)
 
 
 def _step(space: _Space, trial: _SearchPoint, sources: int) -> _SearchPoint:
-    """Halves the step for as long as that helps, or until it first does."""
+    """Takes one Frank-Wolfe step, halving it until it helps and then while that helps more."""
     move = np.asarray(_downhill(space, trial.point, trial.outcomes, sources))
     best = trial
     for size in _STEP_SIZES if move.any() else ():
@@ -254,9 +271,13 @@ def _step(space: _Space, trial: _SearchPoint, sources: int) -> _SearchPoint:
 
 @eqx.filter_jit
 def _downhill(space: _Space, point: Sides, outcomes: _Linearisation, sources: int) -> Sides:
-    """The move to the lowest point of the gain's tangent plane. Rows that cannot gain stay put."""
+    """Returns the move to the allowed point at which the linearised gain is least.
+
+    Rows that cannot lower it stay put.
+    """
     before, after = outcomes.visits[..., None] * outcomes.worth
     apart = space.apart[..., None]
+    # A row that keeps its error acts on both pairs, through the first side of the point.
     slope = jnp.stack([after * ~apart - before, after * apart])
     move = cheapest(slope, space.region, space.distance, sources) - point
     gains = ((slope * move).sum(-1) < 0) & (jnp.ptp(slope, -1) > 0)
@@ -267,7 +288,12 @@ def _downhill(space: _Space, point: Sides, outcomes: _Linearisation, sources: in
 def _loss(
     space: _Space, point: Sides, met: _Linearisation, expected: _Linearisation
 ) -> Float[Array, "S A"]:
-    """The performance difference between the model and a world, row by row."""
+    """Splits the model's gain less a world's among the rows, by the simulation lemma.
+
+    Args:
+        met: The linearisation in the world, which gives the visits.
+        expected: The linearisation in the model, which gives the values.
+    """
     world = space.world(point)
     q = (space.rows * expected.worth).sum(-1)
     # This is not 0 at the states from which the model may never end.
@@ -284,10 +310,12 @@ def _stacked(before: Any, after: Any) -> Any:
 
 
 def _is_paid(*pairs: Pair) -> bool:
+    """Returns whether any of the pairs has rewards on outcomes."""
     return any(outcome_rewards(pair.config) is not None for pair in pairs)
 
 
 def _check(current: Evaluation, candidate: Pair, uncertainty: Uncertainty) -> None:
+    """Raises unless the input is concrete, valid, and small enough for a dense search."""
     if is_traced((current, candidate, uncertainty)):
         raise ValueError("worst_world searches in Python, so it cannot run under jit or vmap.")
     states, actions = current.q.shape
@@ -312,6 +340,7 @@ def _check(current: Evaluation, candidate: Pair, uncertainty: Uncertainty) -> No
 
 
 def _check_space(space: _Space, uncertainty: Uncertainty) -> None:
+    """Raises if the uncertainty does not describe a changed row, or leaves a row empty."""
     apart, missed = jax.device_get((space.apart, space.missed))
     if apart.any() and not has_radius(uncertainty):
         raise ValueError(

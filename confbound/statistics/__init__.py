@@ -1,4 +1,4 @@
-"""Confidence intervals by betting, on arrays of numbers. Whoever has episodes comes here."""
+"""Betting confidence sequences on arrays of numbers, behind every statistical certificate."""
 
 from confbound.statistics._betting import (
     Winnings,

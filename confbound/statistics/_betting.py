@@ -1,10 +1,10 @@
 """Lower confidence bounds on a mean, by betting (Waudby-Smith and Ramdas, 2024).
 
-The samples are never below a known floor a. To test a mean m, a gambler stakes part of their wealth
-on each sample being above m, and cannot lose more than all of it. If the mean is m or less, the
-wealth is a supermartingale, so by Ville's inequality it ever grows 1/δ-fold with chance at most δ.
-The bound is the largest m at which it does. The wealth of each strategy here falls as m rises, so
-a search finds that m. An upper bound is a lower bound on the negated samples.
+The samples are never below a known lower bound a, the floor. To test a mean m, a gambler stakes
+part of their wealth on each sample being above m, and cannot lose more than all of it. If the mean
+is m or less, the wealth is a supermartingale, so by Ville's inequality it ever grows 1/δ-fold with
+chance at most δ. The bound is the largest m at which it does. The wealth of each strategy here
+falls as m rises, so a search finds that m. An upper bound is a lower bound on the negated samples.
 """
 
 import math
@@ -27,11 +27,12 @@ _GRID = _MOST_STAKED / 2.0 ** np.arange(15)
 # Bold bets suit few samples, where every bit of wealth counts, so they start with more of it.
 _GRID_WEIGHTS = 1 / (np.arange(2, 17) * np.arange(3, 18))
 _GRID_WEIGHTS /= _GRID_WEIGHTS.sum()
-# Paired weights vanish with the step, and then all depends on the boldest bet.
+# A difference of importance weights vanishes for a small step, and then all depends on the boldest
+# bet.
 _BOLD_GRID = 0.99 / 2.0 ** np.arange(15)
 _BOLD_WEIGHTS = 1 / (np.arange(1, 16) * np.arange(2, 17))
 _BOLD_WEIGHTS /= _BOLD_WEIGHTS.sum()
-# None of those loses more logarithm than this, for each share of the wealth that it loses.
+# If one of those bets loses the share x of the wealth, -log(1 - x) is at most this times x.
 _STEEPEST_LOSS = -math.log1p(-_BOLD_GRID[0]) / _BOLD_GRID[0]
 _GUESSES_PER_ROUND = 15
 _ROUNDS = 7
@@ -59,10 +60,11 @@ def grid_lower_bound(
     *,
     where: Bool[Array, " n"] | bool = True,
 ) -> Array:
-    """Spreads the wealth over a fixed grid of constant bets.
+    """Bounds the mean from below, by spreading the wealth over a fixed grid of constant bets.
 
-    So a lower bound on a sample may stand in for it. The grid does not depend on n either, so the
-    bound may be taken again as samples come in.
+    The bound fails with probability at most `failure`. The wealth rises with each sample, so a
+    lower bound on a sample may stand in for it. The grid does not depend on n, so the bound may be
+    taken again as samples come in.
 
     Args:
         counts: How often each sample had been seen, at each look at the wealth. By default there
@@ -80,7 +82,10 @@ def grid_lower_bound(
 
 
 def _log_wealth(ratios: Float[Array, " n"], counts: Float[Array, "looks n"] | None) -> Array:
-    """Rounded down. A ratio is a sample's height above the floor, over that of the tested mean."""
+    """Returns the logarithm of the grid's wealth at each look, rounded down.
+
+    Each ratio is a sample's height above the floor, divided by that of the tested mean.
+    """
     shares = jnp.asarray(_GRID, ratios.dtype)[:, None]
     gains = jnp.log1p(shares * (ratios - 1))
     # Each factor is at least 1 - _MOST_STAKED, which magnifies the rounding of its argument.
@@ -109,7 +114,7 @@ class Winnings(NamedTuple):
 
     @staticmethod
     def on(samples: Float[Array, " n"], count: ArrayLike) -> "Winnings":
-        """Any entries that are not among the `count` samples must be 0."""
+        """Plays every bet on the samples. Entries that are not among the `count` must be 0."""
         samples = jnp.where(samples < -1, -1, samples)
         error = growth(depth(len(samples)) + 32, samples.dtype)
         at_stake = total(jnp.maximum(-frozen(samples), 0))
@@ -124,14 +129,15 @@ class Winnings(NamedTuple):
         return Winnings(jax.lax.map(won, shares), jnp.asarray(count, samples.dtype))
 
     def forecast(self, count: ArrayLike) -> "Winnings":
-        """What another number of samples like these would win."""
+        """Predicts what another number of samples like these would win."""
         return Winnings(self.logs * (count / self.rounds), jnp.asarray(count, self.logs.dtype))
 
     def refutes(self, mean: ArrayLike, failure: ArrayLike) -> Array:
-        """Whether the true mean is shown to be above this one."""
+        """Returns whether the true mean is shown to be above `mean`."""
         return self._log_wealth(mean) >= -jnp.log(failure)
 
     def lower_bound(self, failure: Array) -> Array:
+        """Bounds the mean from below, with this chance of failure and an exact gradient."""
         fixed = frozen(self)
         # No bet gains against a mean above this.
         highest = (
@@ -144,12 +150,13 @@ class Winnings(NamedTuple):
         return with_slope_of(height - 1, self._log_wealth(height - 1) / steepness)
 
     def samples_to_refute_zero(self, failure: Array) -> Array:
-        """About how many like these would show that the mean is positive. It may be infinite."""
+        """Estimates how many samples like these would prove a positive mean. It may be inf."""
         rates = frozen(self.logs / self.rounds)
         to_gain = -jnp.log(failure * _BOLD_WEIGHTS.astype(rates.dtype))
         return jnp.where(rates > 0, to_gain / rates, jnp.inf).min()
 
     def _log_wealth(self, mean: ArrayLike) -> Array:
+        """Returns the logarithm of the wealth against this mean, rounded down."""
         dtype = self.logs.dtype
         price = self.rounds * jnp.log1p(_BOLD_GRID.astype(dtype) * mean)
         error = frozen(growth(32, dtype) * (jnp.abs(self.logs) + jnp.abs(price) + 16))
@@ -164,7 +171,9 @@ def adaptive_lower_bound(
     count: Array | int | None = None,
     edge: Float[Array, " n"] | float = 0.0,
 ) -> Array:
-    """Sets each bet from the samples before it, so they must be in the order of their drawing.
+    """Bounds the mean from below, by setting each bet from the samples before it.
+
+    So the samples must be in the order in which they were drawn.
 
     The stake is what it would take to reach the target with the samples that remain, as in Voráček
     and Orabona's sequential target-recalculating bets. It is held level near the target. So it
@@ -189,7 +198,7 @@ def adaptive_lower_bound(
         mean = lowest + heights
 
         def bet(index: Array, wealth: Array) -> Array:
-            """The wealth is counted in shares of the target."""
+            """Plays one sample. The wealth is counted in shares of its target, and stops there."""
             level = jnp.clip(wealth, jnp.finfo(wealth.dtype).tiny, math.exp(-0.5))
             wanted = level * jnp.sqrt(-2 * jnp.log(level)) * caution[index]
             affordable = _MOST_STAKED * wealth / heights
@@ -206,18 +215,18 @@ def adaptive_lower_bound(
 
 
 def _settled(wealth: Array, winnings: Array) -> Array:
-    """Their sum, rounded down. The winnings have been rounded twice."""
+    """Adds winnings, which have been rounded twice, to the wealth, and rounds down."""
     return wealth + winnings - growth(2, wealth.dtype) * (wealth + 3 * jnp.abs(winnings))
 
 
 def _raised(floor: Array, height: Array) -> Array:
-    """Their sum, rounded down enough to pay for shifting and scaling the samples as well."""
+    """Adds a height to the floor, rounded down enough to pay for scaling the samples too."""
     rounding = growth(16, height.dtype) * (jnp.abs(floor) + height)
     return jnp.maximum(floor, floor + height - rounding)
 
 
 def _earlier_variance(samples: Float[Array, " n"]) -> Float[Array, " n"]:
-    """For each sample, the variance of those before it."""
+    """Estimates, for each sample, the variance from those before it and from a prior."""
     seen = jnp.arange(1, len(samples) + 1)
     earlier_mean = jnp.pad(jnp.cumsum(samples) / seen, (1, 0))[:-1]
     earlier_squares = jnp.pad(jnp.cumsum((samples - earlier_mean) ** 2), (1, 0))[:-1]
@@ -225,7 +234,10 @@ def _earlier_variance(samples: Float[Array, " n"]) -> Float[Array, " n"]:
 
 
 def _highest_win(wins: Callable[[Array], Array], highest: Array, guesses: int) -> Array:
-    """Nearly the greatest height above the floor at which the gambler wins, and never more."""
+    """Searches for the greatest height above the floor at which the gambler wins.
+
+    Each round tries `guesses` heights at once. The result is a winning height or 0, so it is safe.
+    """
     fractions = jnp.arange(1, guesses + 1, dtype=highest.dtype) / (guesses + 1)
 
     def narrow(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -240,7 +252,7 @@ def _highest_win(wins: Callable[[Array], Array], highest: Array, guesses: int) -
 
 
 def running_lower_bound(samples: Float[np.ndarray, " n"], floor: float, failure: float) -> float:
-    """`grid_lower_bound`, with the wealth looked at all along the sequence.
+    """Applies `grid_lower_bound` with the wealth looked at all along the sequence.
 
     Each sample is split between the two nearest of a few levels, keeping its mean. The logarithm
     of the wealth is concave in a sample, so that can only lower it, and the bets then cost the same
@@ -261,18 +273,19 @@ def running_lower_bound(samples: Float[np.ndarray, " n"], floor: float, failure:
 
 
 def looks(count: int) -> np.ndarray:
-    """The lengths at which a sequence is looked at, from 1 to all of it. Some may repeat."""
+    """Returns the lengths at which a sequence is looked at, from 1 to `count`. Some may repeat."""
     return np.geomspace(1, count, _LOOKS).round().astype(int)
 
 
 def grid_margin(spread: np.ndarray, height: float, count: np.ndarray, failure: float) -> np.ndarray:
-    """About how far the bound will lie below a mean that is this high above the floor."""
+    """Estimates how far the grid's bound will lie below a mean this high above the floor."""
     # A few of the grid's bets are near enough to the best one to count.
     target = np.log(5 / failure)
     return np.maximum(spread * np.sqrt(2 * target / count), target * height / count)
 
 
 def _running_counts(samples: np.ndarray, levels: np.ndarray) -> Float[np.ndarray, "looks levels"]:
+    """Splits each sample between its two nearest levels, and totals them up to each look."""
     upper = np.searchsorted(levels, samples).clip(1)
     gaps = np.diff(levels)[upper - 1]
     upper_share = (samples - levels[upper - 1]) / np.where(gaps > 0, gaps, 1)
@@ -286,7 +299,7 @@ def _running_counts(samples: np.ndarray, levels: np.ndarray) -> Float[np.ndarray
 def probability_limits(
     hits: ArrayLike, trials: ArrayLike, log_failure: ArrayLike
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Limits on a probability from a count, which hold at all sample sizes (Robbins, 1970).
+    """Bounds a probability from a count, at all sample sizes at once (Robbins, 1970).
 
     After k hits in n trials, a gambler who spread their wealth over every alternative to p, by
     Jeffreys' prior, has
@@ -308,6 +321,7 @@ def probability_limits(
 
 
 def _lower_limit(hits: np.ndarray, misses: np.ndarray, log_failure: np.ndarray) -> np.ndarray:
+    """Finds the greatest refuted probability below the observed frequency, by bisection."""
     from scipy.special import betaln, xlog1py, xlogy
 
     trials = hits + misses
@@ -324,15 +338,19 @@ def _lower_limit(hits: np.ndarray, misses: np.ndarray, log_failure: np.ndarray) 
 
 
 def likely_margin(spread: Array, limit: Array, count: ArrayLike, failure: Array) -> Array:
-    """About how far one end will lie from the mean, for samples in ±limit with this deviation."""
+    """Estimates how far one end will lie from the mean, for samples within ±limit.
+
+    `spread` is their standard deviation.
+    """
     by_noise = _BETTING_PREMIUM * jnp.abs(ndtri(failure)) * spread / jnp.sqrt(count)
     by_range = -jnp.log(failure) * limit / count
     return by_noise + by_range
 
 
 def samples_needed(gain: float, spread: float, limit: float, failure: float) -> int:
-    """About how many samples bring `likely_margin` below a positive gain."""
+    """Estimates how many samples bring `likely_margin` below a positive gain."""
     by_noise = float(likely_margin(jnp.array(spread), jnp.array(0.0), 1, jnp.array(failure)))
     by_range = -math.log(failure) * limit
+    # This solves gain = by_noise/√n + by_range/n for √n.
     root = (by_noise + math.sqrt(by_noise**2 + 4 * gain * by_range)) / (2 * gain)
     return math.ceil(root**2)

@@ -19,7 +19,7 @@ _FALSE_ALARM = 1e-4
 
 
 def are_both_sorted(lists: Float[Array, "2 n"], count: Int[Array, ""]) -> Bool[Array, ""]:
-    """Whether both lists are sorted throughout, or both look sorted and one is beyond doubt.
+    """Returns whether both lists are fully sorted, or both look it and one is beyond doubt.
 
     Lists in the order of their drawing meet the second condition at most once in 10,000 times. Very
     short ones meet the first more often, but pairing those after sorting would be unsound too.
@@ -37,7 +37,10 @@ def are_both_sorted(lists: Float[Array, "2 n"], count: Int[Array, ""]) -> Bool[A
 
 
 def _orderliness(samples: Float[Array, " n"], count: Int[Array, ""]) -> tuple[Array, Array]:
-    """The number d of descents, or of ascents if they are fewer, and the log of the bound above."""
+    """Returns the number d of descents, and the log of the module's bound on its chance.
+
+    If there are fewer ascents than descents, they are counted instead.
+    """
     position = jnp.arange(len(samples))
     is_sample = position < count
     steps = jnp.where(is_sample[1:], jnp.diff(samples), 0)

@@ -1,4 +1,8 @@
-"""A certificate from two arrays of returns, and the checks on a confidence and a range."""
+"""A certificate from two arrays of returns, and the checks on a confidence and a range.
+
+Paired returns get one betting confidence sequence on their differences. Unpaired returns get one
+for each side, at half of the risk each, and the two intervals are subtracted.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -78,6 +82,7 @@ def certify_returns(
 
 
 def failure_probability(confidence: Any) -> Array:
+    """Checks a confidence, and returns 1 - confidence without first rounding it to float32."""
     array = as_array("confidence", confidence)
     if array.ndim:
         raise ValueError(f"confidence must be one number, not an array {array.shape}.")
@@ -89,6 +94,7 @@ def failure_probability(confidence: Any) -> Array:
 
 
 def as_range(return_range: Any) -> Interval:
+    """Checks that `return_range` is two finite numbers in order, and returns an `Interval`."""
     array = as_array("return_range", return_range)
     if array.shape != (2,):
         raise ValueError(f"return_range must be two numbers (least, greatest), not {return_range}.")
@@ -100,6 +106,7 @@ def as_range(return_range: Any) -> Interval:
 
 
 def _as_returns(name: str, returns: Any, limits: Interval) -> Array:
+    """Checks that there is one return for each episode, and that all are within the range."""
     array = as_array(name, returns)
     if array.ndim != 1 or not array.size:
         raise ValueError(f"{name} must hold one return for each episode, not shape {array.shape}.")
@@ -116,7 +123,7 @@ def _as_returns(name: str, returns: Any, limits: Interval) -> Array:
 
 
 def _narrowest(returns: Array, limits: Interval) -> np.dtype:
-    """A return at an end of the range equals it only in the coarser of their dtypes."""
+    """Returns the coarser dtype, the only one in which a return can equal an end of the range."""
     return min(float_dtype(returns), limits.lower.dtype, key=lambda dtype: dtype.itemsize)
 
 
@@ -136,7 +143,7 @@ class _Returns(NamedTuple):
 
 
 def _padded(returns: Array, length: int) -> _Returns:
-    """The padding repeats the last return, so it is within the range if the returns are."""
+    """Pads returns to `length` by repeating the last, which is within the range if they are."""
     xp, returns = numpy_unless_traced(returns)
     return _Returns(xp.pad(returns, (0, length - len(returns)), "edge"), xp.asarray(len(returns)))
 
@@ -145,6 +152,7 @@ def _padded(returns: Array, length: int) -> _Returns:
 def _certify(
     current: _Returns, candidate: _Returns, limits: Interval, failure: Array, paired: bool
 ) -> Certificate:
+    """Computes the certificate of `certify_returns`, from padded returns."""
     sides = current, candidate
     coarse = min((_narrowest(x.values, limits) for x in sides), key=lambda dtype: dtype.itemsize)
     dtype = float_dtype(current.values, candidate.values)

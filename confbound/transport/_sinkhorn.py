@@ -1,5 +1,9 @@
 """Sinkhorn's algorithm on ott's geometries, and true brackets on W₁ from any of its outputs.
 
+The entropic cost is no bound on W₁, and the algorithm may not converge. So its plan is repaired
+until it has the right marginals (Altschuler, Weed and Rigollet, 2017), and the cost of that is an
+upper bound. Its potential is made 1-Lipschitz, and by Kantorovich duality that gives a lower bound.
+
 Within `bracket`, costs are scaled to at most 1, and the source and target have mass 1.
 """
 
@@ -40,13 +44,15 @@ class _Solution(NamedTuple):
 
 
 def roundings(points: int) -> int:
-    """How inexact `bracket` is, relative to the largest cost times the row's L1 norm."""
+    """Counts the roundings in `bracket`, relative to the largest cost times a row's L1 norm."""
     return 4 * points + 24
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
 def bracket(signed: Float[Array, "batch n"], cost: Array, iterations: int | None) -> Interval:
-    """Both ends have the slope of W₁ itself, as far as the dual solution knows it.
+    """Encloses W₁ between the positive and the negative part of each row.
+
+    Both ends have the gradient of W₁ itself, as far as the dual solution knows it.
 
     The shared mass has been cancelled in `signed`, so the relative width does not grow as two
     distributions approach each other.
@@ -55,6 +61,10 @@ def bracket(signed: Float[Array, "batch n"], cost: Array, iterations: int | None
 
 
 def _bracket_jvp(iterations: int | None, primals: Any, tangents: Any) -> tuple[Interval, Interval]:
+    """Differentiates W₁ by the envelope theorem.
+
+    The gradient in the masses is the potential, and the gradient in the costs is the plan.
+    """
     signed, cost = jax.lax.stop_gradient(primals)
     interval, solution = _solve(signed, cost, iterations)
     slope = jnp.zeros_like(interval.upper)
@@ -71,6 +81,7 @@ bracket.defjvp(_bracket_jvp, symbolic_zeros=True)
 
 
 def _solve(signed: Array, cost: Array, iterations: int | None) -> tuple[Interval, _Solution]:
+    """Scales each row to a problem of unit mass and unit cost, solves it, and scales back."""
     surplus, deficit = jnp.maximum(signed, 0), jnp.maximum(-signed, 0)
     mass = jnp.minimum(total(surplus), total(deficit))
     moves = mass > 0
@@ -97,7 +108,7 @@ def _solve(signed: Array, cost: Array, iterations: int | None) -> tuple[Interval
 
 
 def _solve_together(sources: Array, targets: Array, cost: Array) -> _Solution:
-    """One kernel for the whole batch, so that an iteration is two matrix products.
+    """Solves a batch with one kernel, so that an iteration is two matrix products.
 
     That kernel underflows when mass has far to go, and blurs tight clusters. The problems that it
     leaves wide are solved again, alone.
@@ -129,7 +140,10 @@ def _solve_together(sources: Array, targets: Array, cost: Array) -> _Solution:
 def _solve_alone(
     source: Array, target: Array, cost: Array, gap: float, iterations: int | None
 ) -> _Solution:
-    """Halves ε in stages. Each absorbs the potentials into its kernel, which cannot underflow."""
+    """Solves one problem, halving ε in stages until its bounds are within the share `gap`.
+
+    Each stage absorbs the potentials into its kernel, so that the kernel does not underflow.
+    """
     per_stage = min(iterations or _STAGE_ITERATIONS, _STAGE_ITERATIONS)
     stages = _STAGES if iterations is None else iterations // per_stage
     used = (source > 0)[:, None] & (target > 0)
@@ -163,6 +177,7 @@ def _solve_alone(
 def _with_lower_bound(
     upper: Array, g: Array, epsilon: Array, source: Array, target: Array, cost: Array
 ) -> _Solution:
+    """Completes a solution with the lower bound that any dual vector g gives, even NaN."""
     g = jnp.where((target > 0) & ~jnp.isnan(g), jnp.clip(g, -64, 64), -jnp.inf)
     g = jnp.where(jnp.isfinite(g.max()), g - g.max(), 0)
     potential = _lipschitz_potential(g, cost)
@@ -171,6 +186,7 @@ def _with_lower_bound(
 
 
 def _best(old: _Solution, new: _Solution) -> _Solution:
+    """Keeps the higher lower bound with its potential, and the lower upper bound."""
     return select(new.lower > old.lower, new, old)._replace(upper=jnp.minimum(old.upper, new.upper))
 
 
@@ -182,7 +198,7 @@ def _usable_kernel(kernel: Float[Array, "n n"], cost: Float[Array, "n n"]) -> Ar
 def _feasible_cost(
     kernel: Array, u: Array, v: Array, source: Array, target: Array, cost: Array
 ) -> tuple[Array, Array]:
-    """The cost of a true plan near diag(u) K diag(v), and the part of it due to the repair.
+    """Returns the cost of a true plan near diag(u) K diag(v), and the repair's part of it.
 
     Rows and columns are scaled down to fit, and what is missing moves independently (Altschuler,
     Weed and Rigollet, 2017). Only products with vectors are needed, so a batch shares them.
@@ -203,19 +219,23 @@ def _feasible_cost(
 
 
 def _lipschitz_potential(g: Float[Array, " n"], cost: Float[Array, "n n"]) -> Float[Array, " n"]:
-    """min_j d(x, y_j) - g_j, which is 1-Lipschitz for any g whose largest entry is 0."""
+    """Returns the c-transform min_j d(x, y_j) - g_j, which is 1-Lipschitz for any g.
+
+    The largest entry of g must be 0, so that rounding is relative to the costs.
+    """
     return (cost - g).min(1)
 
 
 @cache
 def _ott() -> Any:
-    """Imported on first use: ott takes a second to load, and its dependencies warn."""
+    """Imports ott on first use, since it takes a second to load and its dependencies warn."""
     with warnings.catch_warnings(), jax.ensure_compile_time_eval():
         warnings.simplefilter("ignore", DeprecationWarning)
         return importlib.import_module("ott")
 
 
 def _divide(mass: Array, by: Array) -> Array:
+    """Divides by a denominator that is kept away from 0, so that the result stays finite."""
     return mass / jnp.maximum(by, jnp.finfo(by.dtype).tiny ** 0.75)
 
 
@@ -226,7 +246,7 @@ def _scalings(
     start: Float[Array, " n"],
     iterations: int,
 ) -> tuple[Array, Array]:
-    """u and v such that diag(u) K diag(v) has about these marginals, from v = start.
+    """Finds u and v such that diag(u) K diag(v) has about these marginals, from v = `start`.
 
     Over-relaxation halves the iterations needed. ott's own momentum overflows in kernel mode,
     so the loop is ours, and clips the extrapolation.
@@ -250,7 +270,7 @@ def _scalings(
 def divergence(
     p: Array, q: Array, cost: Float[Array, "n n"], epsilon: Array
 ) -> tuple[Array, Array]:
-    """The Sinkhorn divergence of one pair of distributions, and the mass left misplaced."""
+    """Returns the Sinkhorn divergence of two distributions, and the mass left misplaced."""
     sources = jnp.stack([p, p, q])
     targets = jnp.stack([q, p, q])
     solve = jax.vmap(_entropic_cost, (0, 0, None, None))
@@ -259,9 +279,9 @@ def divergence(
 
 
 def _entropic_cost(p: Array, q: Array, cost: Array, epsilon: Array) -> tuple[Array, Array]:
-    """OT_ε, and the L1 error in its plan's marginal.
+    """Returns the entropic cost OT_ε, and the L1 error in its plan's marginal.
 
-    At the optimum the dual objective has the slope of OT_ε, zero weights included.
+    At the optimum the dual objective has the gradient of OT_ε, even at weights of zero.
     """
     a, b, fixed_cost, fixed_epsilon = jax.lax.stop_gradient((p, q, cost, epsilon))
     f, g = _potentials(a, b, fixed_cost, fixed_epsilon)
@@ -273,7 +293,10 @@ def _entropic_cost(p: Array, q: Array, cost: Array, epsilon: Array) -> tuple[Arr
 
 
 def _potentials(a: Array, b: Array, cost: Array, epsilon: Array) -> tuple[Array, Array]:
-    """An iteration moves them by about ε, so a small ε is approached in stages."""
+    """Finds the dual potentials of the entropic problem with ott.
+
+    An iteration moves them by about ε, so a small ε is approached in stages.
+    """
     ott = _ott()
     # Averaged, simultaneous updates keep a symmetric problem symmetric, and settle it at once.
     solver = ott.solvers.linear.sinkhorn.Sinkhorn(

@@ -1,6 +1,10 @@
 """What rounding and inexact solves can cost a certificate. docs/guarantee.md derives each term.
 
 The bounds are written as if arithmetic were exact, and then widened by an `Allowance`.
+
+Here Δ is the gain in return, A the candidate's advantage, and the critic the computed values of the
+current pair. For a guess w at the candidate's values, e is its Bellman residual. For a guess m at
+the candidate's expected visits, η is its flow residual.
 """
 
 from typing import NamedTuple
@@ -27,9 +31,9 @@ class Allowance(NamedTuple):
         underflow: Subnormal numbers that are flushed to zero.
         residual: The rounding of e.
         sums: The rounding of sums over states, and of the interval's ends.
-        occupancy: The paper's bounds use the evaluated occupancy, which is inexact.
+        occupancy: The error of the evaluated occupancy, which the bounds of Metelli (2024) use.
         split: The policy's and the configuration's advantages are rounded apart from A.
-        penalty: The rounding of a penalty in the paper's formulas.
+        penalty: The rounding of a penalty in those bounds.
         storage: The rounding of the user's numbers to float32, on their way in.
     """
 
@@ -46,19 +50,20 @@ class Allowance(NamedTuple):
     storage: Array | float = 0.0
 
     def total(self) -> Array:
-        """Each term holds a few products and quotients that no count of roundings covers."""
+        """Adds up the terms, with room for the few products and quotients in each of them."""
         return jax.lax.stop_gradient(round_up(jnp.asarray(sum(self)), 32))
 
     def widen(self, exact: Certificate) -> Certificate:
+        """Widens a certificate that assumed exact arithmetic, and records the terms in it."""
         details = {"allowance": self.total(), "terms": jax.lax.stop_gradient(self)}
         return widened(exact, self.total(), details=details)
 
 
 def step_allowance(change: Change, clock: Clock) -> Allowance:
-    """How far Δ is from the candidate's return with the computed A as its reward.
+    """Bounds how far Δ is from the candidate's return with the computed A as its reward.
 
     Args:
-        clock: The candidate's.
+        clock: The clock of the candidate's chain.
     """
     baseline = change.baseline
     length = clock.length.upper
@@ -73,7 +78,7 @@ def step_allowance(change: Change, clock: Clock) -> Allowance:
 
 
 def residual_allowance(change: Change, clock: Clock, values: Array, residual: Array) -> Allowance:
-    """For the range and residual bounds, given their w and e."""
+    """Returns the allowance of the range and residual bounds, given their w and e."""
     length = clock.length.upper
     largest_value = peak(clock.where_visited(values))
     largest_residual = peak(clock.where_visited(residual))
@@ -87,7 +92,7 @@ def residual_allowance(change: Change, clock: Clock, values: Array, residual: Ar
 
 
 def paper_allowance(change: Change, penalty: Array, *, decoupled: bool) -> Allowance:
-    """For a bound that is a mean advantage, plus or minus this penalty."""
+    """Returns the allowance of a bound of Metelli (2024): a mean advantage ± `penalty`."""
     clock = change.baseline.clock
     step = step_allowance(change, clock)
     mean = growth(2 * depth(len(change.occupancy)) + 16, penalty.dtype)
@@ -102,7 +107,7 @@ def paper_allowance(change: Change, penalty: Array, *, decoupled: bool) -> Allow
 
 
 def long_run_allowance(old: BaselineValues, new: BaselineValues) -> Allowance:
-    """For the difference of two gains, each of which is bracketed by its own residual."""
+    """Returns the allowance of a difference of two average rewards, each bracketed apart."""
     scale = old.scale + new.scale
     none, one = jnp.zeros_like(scale), jnp.ones_like(scale)
     return Allowance(
@@ -118,11 +123,12 @@ def long_run_allowance(old: BaselineValues, new: BaselineValues) -> Allowance:
 
 
 def robust_allowance(change: Change, gains: Array, scale: Array, longest: Array) -> Allowance:
-    """What is left to pay once every step of a robust bound has been rounded down.
+    """Returns what is left to pay once every step of a robust bound has been rounded down.
 
     Args:
-        gains: The ends of v' - v.
-        scale, longest: At least the centred values, and either pair's steps, in any world.
+        gains: The bounds on v' - v at each state, which are about to be averaged over the start.
+        scale: A bound on the centred values, in any model of the uncertainty set.
+        longest: A bound on either pair's expected steps, in any such model.
     """
     none = jnp.zeros_like(scale)
     sums = growth(2 * depth(gains.shape[-1]) + 16, scale.dtype)
@@ -140,13 +146,13 @@ def robust_allowance(change: Change, gains: Array, scale: Array, longest: Array)
 
 
 def step_precision(change: Change) -> Float[Array, ""]:
-    """The relative error in a step's rows, and in their products with rewards and values."""
+    """Bounds the relative error of a step's rows, times rewards and values."""
     actions = change.old.policy.shape[1]
     return growth(3 * change.row_terms + 3 * actions + 24, change.scale.dtype)
 
 
 def largest_move(change: Change) -> Float[Array, ""]:
-    """At least ‖P'(s) - P(s)‖₁ at any state.
+    """Bounds the L1 distance ‖P'(s) - P(s)‖₁ between the two kernels, at any state.
 
     The margin is for rows that sum to 1 only within 1e-5, and for the 1,000 roundings or fewer
     that `total` makes.
@@ -155,12 +161,12 @@ def largest_move(change: Change) -> Float[Array, ""]:
 
 
 def advantage_error(change: Change) -> Float[Array, ""]:
-    """The rounding error in A, at any state."""
+    """Bounds the rounding error in the advantage A, at any state."""
     return step_precision(change) * _advantage_size(change)
 
 
 def _advantage_size(change: Change) -> Float[Array, ""]:
-    """The most that the terms of A add up to in size, at any state."""
+    """Bounds the sum of the sizes of the terms of A, which its rounding is relative to."""
     size = peak(change.moved) * change.scale
     if change.pays_on_outcomes:
         size += peak(total(change.old.policy * change.repriced))
@@ -168,21 +174,22 @@ def _advantage_size(change: Change) -> Float[Array, ""]:
 
 
 def penalty_error(change: Change, penalty: Array) -> Float[Array, ""]:
-    """The rounding error in a mean distance, once multiplied by a few constants."""
+    """Bounds the rounding error in a mean distance, once multiplied by a few constants."""
     states, actions = change.old.policy.shape
     return growth(2 * depth(states) + 2 * actions + 48, penalty.dtype) * penalty
 
 
 def occupancy_error(change: Change) -> Float[Array, ""]:
-    """A bound on the total variation that an inexact current occupancy adds to μ' - μ."""
+    """Bounds the total variation that an inexact current occupancy adds to μ' - μ."""
     return jax.lax.stop_gradient(flow_residual(change.mdp, change.old, change.visits).surplus)
 
 
 def recompilation_error(baseline: BaselineValues, certificate: Certificate | None = None) -> Array:
-    """How far J can move when a family is compiled anew, and rounds its pair differently.
+    """Bounds how far J can move when a family is compiled anew, and rounds differently.
 
     Args:
-        certificate: The pair's. It may know of larger rewards or longer episodes.
+        certificate: A certificate for the pair, which may know of larger rewards or longer
+            episodes.
     """
     error = growth(32, baseline.scale.dtype) * baseline.scale * baseline.clock.length.upper
     terms = None if certificate is None else certificate.details.get("terms")
@@ -190,18 +197,19 @@ def recompilation_error(baseline: BaselineValues, certificate: Certificate | Non
 
 
 class Flow(NamedTuple):
-    """η = ρ + mQ - m, the visits that m leaves unexplained, and a bound on each entry's error."""
+    """The flow residual η = ρ + mQ - m of guessed visits m, and a bound on each entry's error."""
 
     residual: Float[Array, " S"]
     error: Float[Array, " S"]
 
     @property
     def surplus(self) -> Float[Array, ""]:
-        """At least ‖η₊‖₁, if η has no mass."""
+        """Bounds the positive mass ‖η₊‖₁, provided that the exact η sums to 0."""
         return total(jnp.abs(self.residual) + self.error) / 2
 
 
 def flow_residual(mdp: ConfMDP, chain: Chain, visits: Float[Array, " S"]) -> Flow:
+    """Measures how far the visits are from satisfying the chain's Bellman flow equation."""
     initial = safe_initial(mdp)
     arrivals = safe_discount(mdp) * chain.push(visits)
     residual = initial + arrivals - visits
@@ -212,31 +220,35 @@ def flow_residual(mdp: ConfMDP, chain: Chain, visits: Float[Array, " S"]) -> Flo
 
 
 def _recomputation_error(scale: Array, length: Array) -> Float[Array, ""]:
+    """Bounds the effect on a return of computing the same candidate twice, rounded apart."""
     return growth(4, scale.dtype) * scale * length
 
 
 def _moved_visits(change: Change, clock: Clock) -> Float[Array, ""]:
-    """At least the expected visits that the step adds, and at least those that it removes."""
+    """Bounds both the expected visits that the step adds, and those that it removes."""
     old_length = change.baseline.clock.length.upper
+    # Each step of the current pair diverts at most half of `largest_move`, and what is diverted
+    # goes on for at most `longest` steps.
     by_step = old_length * change.discount * largest_move(change) / 2 * clock.longest
     by_step = jnp.where(clock.covers(change.baseline.clock), by_step, jnp.inf)
     return jnp.minimum(by_step, jnp.maximum(old_length, clock.length.upper))
 
 
 def _candidate_storage(change: Change) -> Storage:
+    """Returns the storage errors of the problem under the candidate's configuration."""
     return Storage.of(change.mdp, change.new.config, change.baseline.critic.offset, change.scale)
 
 
 def _storage_error(
     change: Change, clock: Clock, values: Array | float, residual: Array, rounding: Array | float
 ) -> Float[Array, ""]:
-    """How far the gain under the numbers that were given is from that in the stored model.
+    """Bounds how far the gain under the given numbers is from the gain in the stored model.
 
     First the rewards are changed to the given ones, which acts linearly. Then the probabilities and
     the discount are, one pair at a time, and that acts on each pair's values less a constant.
 
     Args:
-        clock: The candidate's.
+        clock: The clock of the candidate's chain.
         values: The size of a guess w at the candidate's values with the advantage as its reward.
         residual: That guess's residual e.
         rounding: The error in e that is relative to w.

@@ -1,4 +1,9 @@
-"""What every bound needs to know about the current pair, and how far off that may be."""
+"""The computed values of the current pair, and how far off they may be.
+
+No solver is trusted. Whatever values it returns become the critic, whose Bellman residual is then
+measured, and every bound pays for that residual. Rewards and values are kept less a constant, so
+that rounding is relative to their spread and not to their level.
+"""
 
 from typing import NamedTuple
 
@@ -22,9 +27,10 @@ from confbound.values._storage import Storage
 
 
 def mean_reward(config: Config, rewards: Float[Array, "S #A #K"]) -> Float[Array, "S #A"]:
+    """Returns the expected reward of each state and action, given the reward in each slot."""
     if rewards.shape[-1] == 1:
         return rewards[..., 0]
-    # Gains and losses apart make it a sum of two, which `totals` takes in one pass.
+    # Summing gains and losses apart makes two sums, which `totals` takes in one quick pass.
     terms = weights(config) * rewards
     is_gain = terms > 0
     gains, losses = totals(jnp.where(is_gain, terms, 0), jnp.where(is_gain, 0, terms))
@@ -32,11 +38,11 @@ def mean_reward(config: Config, rewards: Float[Array, "S #A #K"]) -> Float[Array
 
 
 class CentredRewards(NamedTuple):
-    """What a normalised configuration pays, less an offset.
+    """The rewards under a normalised configuration, less a constant offset.
 
     Attributes:
-        mean: Σ_s' p(s'|s,a) r.
-        size: At least |r|. Rewards that meet only zero weights cause no rounding.
+        mean: The expected centred reward Σ_s' p(s'|s,a) r of each state and action.
+        size: A bound on |r|. It leaves out rewards that have no weight, which cause no rounding.
     """
 
     offset: Float[Array, ""]
@@ -56,11 +62,11 @@ class CentredRewards(NamedTuple):
         )
 
     def q(self, mdp: ConfMDP, config: Config, values: Float[Array, " S"]) -> Float[Array, "S A"]:
-        """Σ_s' p(s'|s,a) (r + γw)."""
+        """Returns the action values Σ_s' p(s'|s,a) (r + γw) for the state values w."""
         return self.mean + safe_discount(mdp) * backup(config, values)
 
     def scale(self, values: Float[Array, " S"]) -> Float[Array, ""]:
-        """At least |r + γw|."""
+        """Bounds |r + γw|, which is the size that rounding errors are relative to."""
         return self.size + peak(values)
 
 
@@ -75,19 +81,21 @@ class Critic(eqx.Module):
     values: Float[Array, " S"]
 
     def rewards(self, mdp: ConfMDP, config: Config) -> Float[Array, "S #A #K"]:
+        """Returns the centred reward in each slot of a configuration."""
         return rewards(mdp, config, self.offset)
 
     def q(self, mdp: ConfMDP, config: Config) -> Float[Array, "S A"]:
+        """Returns the critic's action values under a configuration."""
         return CentredRewards.of(mdp, config, self.offset).q(mdp, config, self.values)
 
 
 class BaselineValues(NamedTuple):
-    """The current chain, its clock, its critic, and how good that critic is.
+    """A pair's chain, its clock, its critic, and how good that critic is.
 
     Attributes:
         q: The critic's action values.
-        scale: The critic's, under this configuration. For the average reward, only in the classes
-            that can be reached.
+        scale: A bound on any centred reward plus any of the critic's values. For the average
+            reward, only the values in the closed classes that can be reached count.
         residual: The critic's Bellman residual. An inexact solve shows here.
         storage: How far the problem and the pair can be from the numbers that the user gave.
     """
@@ -104,6 +112,7 @@ class BaselineValues(NamedTuple):
     def of(
         mdp: ConfMDP, chain: Chain, clock: Clock, payments: CentredRewards, values: Array
     ) -> "BaselineValues":
+        """Takes any `values` for the critic, and measures their Bellman residual."""
         q = payments.q(mdp, chain.config, values)
         residual = total(chain.policy * q) - values
         # The bias on the way to a closed class may be huge, and the gain does not read it.
@@ -115,17 +124,17 @@ class BaselineValues(NamedTuple):
 
     @property
     def unvisited_residual(self) -> Float[Array, " S"]:
-        """Where the current pair never goes, the critic may be wrong by any amount."""
+        """Returns the residual where the pair never goes, which may be of any size."""
         return self.residual - self.clock.where_visited(self.residual)
 
 
 def residual_error(baseline: BaselineValues) -> Float[Array, ""]:
-    """The rounding error in the critic's residual, or in one of its action values."""
+    """Bounds the rounding error in the critic's residual, or in one of its action values."""
     return growth(baseline.chain.backup_roundings() + 6, baseline.q.dtype) * baseline.scale
 
 
 def gain_error(baseline: BaselineValues) -> Float[Array, ""]:
-    """What each step of any policy may gain beyond its computed advantage over the critic."""
+    """Bounds what a step of any policy may gain beyond its computed advantage."""
     # Two action values in an advantage, two ends of the residual's span, and the sums over states.
     roundings = 4 * (baseline.chain.backup_roundings() + 6) + 4 * depth(len(baseline.q)) + 48
     rounding = growth(roundings, baseline.q.dtype) * baseline.scale
@@ -135,7 +144,11 @@ def gain_error(baseline: BaselineValues) -> Float[Array, ""]:
 
 
 def value_error(baseline: BaselineValues, unsolved: Array, level: Array) -> Float[Array, ""]:
-    """How far the critic plus `level` is from v, given the largest residual that was left."""
+    """Bounds how far the critic plus `level` is from the true values.
+
+    Args:
+        unsolved: The largest Bellman residual that the solver left.
+    """
     accumulated = (unsolved + residual_error(baseline)) * baseline.clock.longest
     sums = growth(2 * depth(len(baseline.residual)) + 16, level.dtype)
     rounding = sums * (accumulated + baseline.scale + jnp.abs(level))
@@ -147,6 +160,7 @@ def value_error(baseline: BaselineValues, unsolved: Array, level: Array) -> Floa
 
 
 def flushed(scale: Array, length: Array, longest: Array) -> Float[Array, ""]:
-    """Lengths below 1 count as 1, or this term could underflow itself."""
+    """Bounds what a return loses when subnormal numbers are flushed to zero."""
+    # Lengths below 1 count as 1, or this term could underflow itself.
     steps = jnp.maximum(length, 1) * jnp.maximum(longest, 1)
     return underflow(scale.dtype) * (1 + scale) * steps

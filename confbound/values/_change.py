@@ -1,8 +1,9 @@
 """A candidate seen from the current pair.
 
-Theorem 6.1 says that Δ is the candidate's return with the advantage A as its reward. Every bound
-starts from the A of a `Change`. It is built from the differences between the two pairs, so that
-its rounding error shrinks with the step.
+The performance difference lemma (Theorem 6.1 of Metelli, 2024) says that the gain Δ is the
+candidate's return with the advantage A as its reward. Every bound starts from the A of a `Change`.
+It is built from the differences between the two pairs, so that its rounding error shrinks with the
+step. A prime marks what belongs to the candidate, and u is r + γv.
 """
 
 from collections.abc import Callable
@@ -63,12 +64,12 @@ class Change(eqx.Module):
 
     Attributes:
         new: The candidate's chain.
-        occupancy: The current pair's, as evaluated. It may be inexact.
+        occupancy: The current pair's occupancy, as evaluated. It may be inexact.
         policy_step: π' - π.
         config_step: p' - p, on `support` if that is not None.
         config_advantage: Σ_s' (p'u' - pu), where u' has the candidate's rewards on outcomes.
         repriced: The mean size of the change in those rewards, Σ_s' p |r' - r|.
-        advantage: A.
+        advantage: The candidate's advantage A over the current pair, in each state.
         moved: The size of the step, which bounds ‖P'(s) - P(s)‖₁ up to rounding.
         scale: At least the size of any centred reward plus any centred value.
         row_terms: The most non-zero terms in a row of either configuration, or of their difference.
@@ -91,7 +92,7 @@ class Change(eqx.Module):
     row_terms: Float[Array, ""]
 
     def __init__(self, current: Evaluation, policy: Array, config: Config | None) -> None:
-        """A configuration of None stands for the current one."""
+        """Compares a candidate with `current`. A `config` of None stands for the current one."""
         mdp = current.mdp
         baseline = baseline_of(current)
         old_policy = absorbing_policy(mdp, pinned(current.pair.policy))
@@ -115,11 +116,15 @@ class Change(eqx.Module):
         self.new = side.chain.with_policy(
             as_rows(mdp, policy) if depends_on_support(mdp) else self.policy_step.new
         )
+        # A = Σ_a (π' - π) q' + Σ_a π (q' - q), where q' is the critic's q under the new
+        # configuration.
         advantage, config_reach = totals(
             self.policy_step.rows * side.q + self.old.policy * side.advantage,
             self.old.policy * side.step.reach,
         )
         self.advantage = advantage
+        # The formula takes the critic's residual for 0. The allowance pays for that where the
+        # current pair goes, and elsewhere the residual is added in full.
         if mdp.terminal is not None:
             self.advantage += baseline.unvisited_residual
         self.moved = jax.lax.stop_gradient(self.policy_step.reach + config_reach)
@@ -128,25 +133,26 @@ class Change(eqx.Module):
 
     @property
     def old(self) -> Chain:
+        """Returns the current pair's chain."""
         return self.baseline.chain
 
     @property
     def pays_on_outcomes(self) -> bool:
-        """Whether either configuration has rewards of its own."""
+        """Returns whether either configuration has rewards of its own."""
         return any(outcome_rewards(chain.config) is not None for chain in (self.old, self.new))
 
     @property
     def visits(self) -> Float[Array, " S"]:
-        """The occupancy, scaled to the current pair's expected visits."""
+        """Returns the current pair's expected discounted visits to each state."""
         return self.occupancy * self.baseline.clock.steps
 
     @property
     def policy_advantage(self) -> Float[Array, " S"]:
-        """Σ_a (π' - π) q."""
+        """Returns Σ_a (π' - π) q, the advantage of the new policy alone."""
         return total(self.policy_step.rows * self.baseline.q)
 
     def mean(self, values: Float[Array, " S"]) -> Float[Array, ""]:
-        """The mean under the current occupancy."""
+        """Averages values under the current occupancy."""
         return total(self.occupancy * values)
 
     @property
@@ -159,7 +165,7 @@ class Change(eqx.Module):
 
 
 class _ConfigSide(NamedTuple):
-    """The parts of a `Change` that the configuration decides. `q` is the critic's, under it."""
+    """The parts of a `Change` that depend on the new configuration, but not on the policy."""
 
     step: Difference
     support: Array | None
@@ -173,6 +179,7 @@ class _ConfigSide(NamedTuple):
 
 
 def _same_config(baseline: BaselineValues) -> _ConfigSide:
+    """Describes an unchanged configuration, with no pass over its table."""
     rows = weights(baseline.chain.config)
     nothing = jnp.zeros_like(baseline.q)
     valid = jnp.array(True)
@@ -192,6 +199,7 @@ def _same_config(baseline: BaselineValues) -> _ConfigSide:
 def _new_config(
     mdp: ConfMDP, baseline: BaselineValues, old: Config, candidate: Config
 ) -> _ConfigSide:
+    """Compares the candidate's configuration with the current one, slot by slot."""
     critic = baseline.critic
     new, old = align(absorbing_config(mdp, candidate), absorbing_config(mdp, old))
     step = difference(weights(new), weights(old))
@@ -226,7 +234,7 @@ def _new_config(
 
 
 def _reward_step(new: Config, old: Config) -> Float[Array, "S A K"] | None:
-    """p (r' - r) in each slot of two aligned configurations, if they have rewards on outcomes."""
+    """Returns p (r' - r) in each aligned slot, or None without rewards on outcomes."""
     after, before = outcome_rewards(new), outcome_rewards(old)
     if after is None or before is None:
         return None
@@ -234,7 +242,7 @@ def _reward_step(new: Config, old: Config) -> Float[Array, "S A K"] | None:
 
 
 def conform_step(current: Evaluation, candidate: Pair, name: str) -> tuple[Evaluation, Pair]:
-    """Checks the shapes, and brings both to the wider of their dtypes."""
+    """Checks the candidate's shapes, and brings it and `current` to the wider of their dtypes."""
     current = up_to_date(current)
     mdp, candidate = conform(current.mdp, candidate, name)
     if candidate.policy.shape != current.q.shape:
@@ -253,7 +261,7 @@ def on_change(
 ) -> Result:
     """Checks a step, and runs the compiled `formula(change, *options)` on it."""
     current, candidate = conform_step(current, candidate, "candidate")
-    # Arguments lose their identity on the way into `jit`.
+    # Arguments lose their identity on the way into `jit`, so None marks an unchanged one.
     config = None if shares_config(current, candidate) else candidate.config
     result, valid = _compiled(formula, current, candidate.policy, config, *options)
     if not known_true(valid):
@@ -265,6 +273,7 @@ def on_change(
 def _compiled(
     formula: Callable[..., Result], current: Evaluation, policy: Array, config: Any, *options: Any
 ) -> tuple[Result, Array]:
+    """Builds the `Change` and runs the formula on it, in one compiled program."""
     change = Change(current, policy, config)
     return formula(change, *options), change.valid
 

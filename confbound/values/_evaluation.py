@@ -1,4 +1,10 @@
-"""Policy evaluation."""
+"""Policy evaluation: the values, the occupancy and the return of one pair.
+
+The rewards are centred, the two linear systems go to a solver, and the Bellman residual of its
+answer is measured. That gives `error_bound`, whatever the solver did. An `Evaluation` also keeps
+the private results on which the bounds rely, with a record of the input that they came from, so
+that `up_to_date` can tell when they have gone stale.
+"""
 
 import dataclasses
 import warnings
@@ -168,7 +174,7 @@ def evaluate(mdp: ConfMDP, pair: Pair, *, max_iterations: int | None = None) -> 
 
 
 def evaluate_quietly(mdp: ConfMDP, pair: Pair, like: Evaluation | None = None) -> Evaluation:
-    """`evaluate` for a pair that is only being tried: no error or warning, but `valid` tells.
+    """Evaluates a pair that is only being tried. A bad one gives `valid=False`, and no error.
 
     Args:
         like: A valid evaluation. If it was made from the very same problem and configuration,
@@ -178,7 +184,7 @@ def evaluate_quietly(mdp: ConfMDP, pair: Pair, like: Evaluation | None = None) -
 
 
 def up_to_date(current: Evaluation) -> Evaluation:
-    """The evaluation of the problem and pair that `current` holds now.
+    """Returns an evaluation that is true of the problem and pair which `current` holds now.
 
     Bounds trust the baseline, but `eqx.tree_at` can change what it was worked out from. That
     calls for a new evaluation. If the change shows only in traced values, the result is invalid.
@@ -205,21 +211,23 @@ def up_to_date(current: Evaluation) -> Evaluation:
 
 
 def shares_config(current: Evaluation, candidate: Pair) -> bool:
-    """Whether the two configurations are the very same arrays, which spares comparing them."""
+    """Returns whether both configurations are the very same arrays, and need no comparing."""
     return same_objects(candidate.config, current.pair.config)
 
 
 def baseline_of(current: Evaluation) -> BaselineValues:
+    """Returns the checked values behind an evaluation, on which the bounds rely."""
     return current._baseline
 
 
 def evaluate_again(current: Evaluation, mdp: ConfMDP) -> Evaluation:
+    """Evaluates the same pair on `mdp`, with the options of the earlier evaluation."""
     again = evaluate(mdp, current.pair, max_iterations=current._max_iterations)
     return dataclasses.replace(again, _reconfigured=current._reconfigured)
 
 
 def reconfigured(evaluation: Evaluation, start_config: Config) -> Evaluation:
-    """The evaluation, marked if its configuration is not the one that a run began with.
+    """Marks the evaluation if its configuration is not the one that a run began with.
 
     Limits on a model's error were given for that one, and say nothing of another.
     """
@@ -230,11 +238,13 @@ def reconfigured(evaluation: Evaluation, start_config: Config) -> Evaluation:
 
 
 def is_reconfigured(evaluation: Evaluation) -> Bool[Array, ""] | np.bool:
+    """Returns the mark that `reconfigured` sets."""
     return evaluation._reconfigured
 
 
 @jax.jit
 def _differ(start: Config, config: Config) -> Bool[Array, ""]:
+    """Returns whether two configurations differ by more than rounding."""
     if jax.tree.map(jnp.shape, start) != jax.tree.map(jnp.shape, config):
         return jnp.array(True)
     tolerance = UNCHANGED_EPSILONS * jnp.finfo(weights(start).dtype).eps
@@ -246,11 +256,13 @@ def _differ(start: Config, config: Config) -> Bool[Array, ""]:
 
 
 def _premises(mdp: ConfMDP, pair: Pair, occupancy: Array | None) -> PyTree:
+    """Collects what the baseline depends on. The first entry is all that `like` must share."""
     tables = mdp.reward, mdp.discount, mdp.initial, mdp.available, mdp.terminal, pair.config
     return tables, pair.policy, occupancy
 
 
 def _warn_if_inaccurate(evaluation: Evaluation, likely_error: Array) -> None:
+    """Warns if the likely error is a noticeable share of the values, or of the rewards."""
     size = max(np.abs(evaluation.q).max(), float(evaluation._baseline.scale))
     subject = f"The values, of up to {size:.3g},"
     if evaluation.mdp.average:
@@ -269,10 +281,11 @@ def _warn_if_inaccurate(evaluation: Evaluation, likely_error: Array) -> None:
 def _evaluate(
     mdp: ConfMDP, pair: Pair, like: Evaluation | None, max_iterations: int | None
 ) -> tuple[Evaluation, Array]:
-    """Also returns the likely error, which is the error bound less its worst case.
+    """Evaluates a conformed pair, and also returns the likely error of its values.
 
-    The stages are compiled one by one. So the solver sees concrete input as it is, and later
-    pairs and candidates share the programs.
+    The likely error counts one rounding for each step, where `error_bound` counts the worst case.
+    The stages are compiled one by one. So the solver sees concrete input as it is, and later pairs
+    and candidates share the programs.
     """
     if like is not None and same_objects(_premises(mdp, pair, None)[0], like._premises[0]):
         chain, valid, payments = like._baseline.chain, like.valid, like._payments
@@ -299,24 +312,34 @@ def _evaluate(
 
 
 def with_solved_candidate(current: Evaluation, reached: Evaluation) -> Evaluation:
-    """`current`, with the solution of a candidate that has been evaluated on the same problem.
+    """Attaches a candidate's evaluation to `current`, so that it is not solved for twice.
 
-    Only for the average reward are its systems the very ones that `solve_candidate` would pose.
+    That helps only for the average reward, where `solve_candidate` poses the very same systems.
     """
-    _, clock, critic, *_ = reached._baseline
+    clock, critic = reached._baseline.clock, reached._baseline.critic
     if not isinstance(clock, LongRun):
         return current
-    parts = reached.occupancy, critic.values, critic.offset, None, None, reached.solver
-    return dataclasses.replace(
-        current, _solved_candidate=(reached.pair, Solution(*parts, clock.outlook))
+    solution = Solution(
+        visits=reached.occupancy,
+        values=critic.values,
+        drift=critic.offset,
+        remaining=None,
+        reach=None,
+        solver=reached.solver,
+        outlook=clock.outlook,
     )
+    return dataclasses.replace(current, _solved_candidate=(reached.pair, solution))
 
 
 def solve_candidate(current: Evaluation, candidate: Pair, may_collapse: bool) -> Solution:
-    """The candidate's chain with its advantage as the reward, rounded more than in a `Change`.
+    """Solves the candidate's chain, with its advantage as the reward, as a guess for a bound.
 
-    For the average reward it has its own reward, since the current bias may be far larger than its.
-    A bound no longer depends on its guess once that is solved for, so this has no gradient.
+    The bound measures the residuals of the guess, so the rounding here does not matter. At the
+    exact solution the bound does not depend on its guess to first order, so the result has no
+    gradient.
+
+    For the average reward the candidate is solved with its own reward, since the current pair's
+    bias may be far larger than the candidate's.
     """
     if current._solved_candidate is not None and same_objects(
         current._solved_candidate[0], candidate
@@ -338,18 +361,24 @@ def solve_candidate(current: Evaluation, candidate: Pair, may_collapse: bool) ->
 
 @eqx.filter_jit
 def checked_config(mdp: ConfMDP, config: Config) -> tuple[Chain, Bool[Array, ""]]:
-    """A chain that awaits its policy, and whether the problem and the configuration are valid."""
+    """Builds a configuration's chain, with no policy yet, and says whether it is valid."""
     return Chain.under(mdp, pinned(config)), mdp_is_valid(mdp) & config_is_valid(mdp, config)
 
 
 @eqx.filter_jit
 def _centred_rewards(mdp: ConfMDP, config: Config) -> CentredRewards:
-    """Less the mean reward that is nearest to 0: none grows by that, and a common level is gone."""
+    """Subtracts a constant from the rewards, so that a level they all share costs no digits.
+
+    The constant is the point nearest to 0 in the range of the expected rewards. So it is 0 if their
+    signs differ, and no expected reward grows in size. With terminal states nothing is subtracted,
+    since a constant would then pay for the length of an episode.
+    """
     payments = CentredRewards.of(mdp, config, jnp.zeros_like(mdp.discount))
     if mdp.terminal is not None:
         return payments
     means = frozen(payments.mean)
     if mdp.available is not None:
+        # An unavailable action copies an available one, so that it does not widen the range.
         means = jnp.where(mdp.available, means, means[0, mdp.available[0].argmax()])
     return CentredRewards.of(mdp, config, jnp.clip(0, *extremes(means)))
 
@@ -363,6 +392,11 @@ def _measured(
     valid: Array,
     solution: Solution,
 ) -> tuple[dict[str, Array], BaselineValues, Array]:
+    """Turns a solver's answer into the fields of an `Evaluation`, by measuring its residuals.
+
+    Returns:
+        Those fields, the baseline without its chain, and the likely error.
+    """
     clock, values, visits = settle(mdp, chain, solution)
     drift = finite_or_zero(solution.drift)
     if mdp.terminal is None:
@@ -374,6 +408,7 @@ def _measured(
     occupancy = as_distribution(visits, safe_initial(mdp))
     level = (payments.offset + drift) * clock.steps
     if isinstance(clock, LongRun):
+        # The gain is the offset plus the long-run mean of the residual, which the clock encloses.
         least, greatest = frozen(clock.rates(baseline.residual))
         mean = total(occupancy * baseline.residual)
         gain = with_slope_of(jnp.clip(finite_or_zero(mean), least, greatest), mean)

@@ -1,6 +1,8 @@
 """Four ways to solve (I - γP) x = b, and the same system transposed.
 
-None is for differentiating, and no certificate trusts them: each measures the residuals itself.
+They are dense LU, SciPy's sparse LU, block elimination for a banded chain, and iteration. None is
+differentiated, since `_solve` does that implicitly. No certificate trusts them either, since each
+measures the residuals itself.
 """
 
 from collections.abc import Callable
@@ -32,7 +34,7 @@ _FAST_MIXING = 0.65
 
 
 def dense_lu(matrix: Float[Array, "n n"]) -> Solve:
-    """LU factors that are safe under `vmap`."""
+    """Factorises a matrix, and returns a function that solves with it, even under `vmap`."""
     # LAPACK reads by columns. Building a kernel in that order would be ten times slower.
     factors = _in_pieces(lu_factor, len(matrix) ** 3)(matrix.T)
 
@@ -70,9 +72,10 @@ def _in_pieces(function: Callable[..., Any], operations: int) -> Callable[..., A
 
 
 def sparse_lu(kernel: Config, discount: Array, classes: Classes | None) -> Solve:
-    """SciPy's factors, for NumPy arrays. It works in float64, along the last axis of b.
+    """Factorises I - γP with SciPy, in float64, and returns a function that solves with it.
 
-    With classes, each recurrent state's row has 1 added in the column of its root.
+    That function takes NumPy arrays, and works along their last axis. With classes, each recurrent
+    state's row has 1 added in the column of its root, as `LinearSystem` explains.
     """
     from scipy.sparse import csr_array
     from scipy.sparse.linalg import splu
@@ -81,6 +84,7 @@ def sparse_lu(kernel: Config, discount: Array, classes: Classes | None) -> Solve
     own = np.arange(states, dtype=np.int32)
     root, recurrent = (own, 0 * own) if classes is None else classes[:2]
     moves = -float(discount) * np.asarray(weights(kernel)[:, 0], float)
+    # Each row holds -γP, then the 1 of the identity, and then the 1 at its root, if it has one.
     entries = np.column_stack([moves, np.ones(states), recurrent])
     columns = np.column_stack([successors(kernel)[:, 0].clip(0, states - 1), own, root])
     is_kept = entries != 0
@@ -103,7 +107,7 @@ def sparse_lu(kernel: Config, discount: Array, classes: Classes | None) -> Solve
 
 
 def band(kernel: Config) -> Array:
-    """The longest jump of a sparse kernel, with the states' numbers taken as a ring."""
+    """Returns the longest jump of a sparse kernel, with the states' numbers taken as a ring."""
     xp, next_state = numpy_unless_traced(successors(kernel)[:, 0])
     states = len(next_state)
     jumps = abs(next_state - xp.arange(states, dtype=next_state.dtype)[:, None])
@@ -111,13 +115,16 @@ def band(kernel: Config) -> Array:
 
 
 def by_blocks(kernel: Config, discount: Array, size: int, b: Array, transposed: bool) -> Array:
-    """Gaussian elimination on blocks of so many states, for a `band` of up to half that."""
+    """Solves a banded system by block-tridiagonal Gaussian elimination.
+
+    Each block has `size` states, which must be at least twice the kernel's `band`.
+    """
     states = len(b)
     blocks = -(-states // size)
     times = partial(jnp.matmul, precision=FULL)
 
     def place(state: Array) -> Array:
-        """Taken from both ends in turn, the neighbours on a ring stay close."""
+        """Renumbers the states from both ends in turn, so that neighbours on a ring stay close."""
         return jnp.minimum(2 * state, 2 * (states - state) - 1)
 
     def eliminate(last: tuple[Array, Array], block: tuple[Array, Array]) -> Any:
@@ -130,6 +137,7 @@ def by_blocks(kernel: Config, discount: Array, size: int, b: Array, transposed: 
         return reduced, reduced
 
     def substitute(following: Array, reduced: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Finds a block's unknowns, once those of the next block are known."""
         known, onwards = reduced
         solution = known + times(onwards, following)
         return solution, solution
@@ -193,11 +201,13 @@ def iterate(
         return _Progress(solution, b - matrix(solution), iterations, jnp.array(False))
 
     def sweep(state: _Progress) -> _Progress:
+        """Takes one step of value iteration, and notes whether the residual still falls fast."""
         new = at(state.solution + state.residual, state.iterations + 1)
         fast = mass(new.residual) < _FAST_MIXING * mass(state.residual)
         return new._replace(stalled=~fast & (new.iterations > depth))
 
     def restart(state: _Progress) -> _Progress:
+        """Runs one round of BiCGSTAB, and a round of value iteration if that did not help."""
         size = norm(state.residual)
         wanted = jnp.maximum(negligible(state) / size, tolerance)
         step, _ = bicgstab(matrix, state.residual / size, tol=wanted / 2, maxiter=per_round)  # pyright: ignore[reportArgumentType]

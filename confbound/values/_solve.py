@@ -1,6 +1,8 @@
-"""A chain's visits and values: `pose` its systems, `solve` them, and `settle` what comes back.
+"""Finds a chain's expected visits and values, in three steps.
 
-`choose_solver` is the one place that decides how.
+`pose` builds the two linear systems. `solve` hands them to the solver that `choose_solver` picks,
+and differentiates the solution implicitly. `settle` makes whatever came back safe for a bound, and
+checks the chain's clock.
 """
 
 import dataclasses
@@ -81,7 +83,7 @@ class Solver(eqx.Module):
 
     @property
     def name(self) -> Any:
-        """One of `SOLVERS`, or an array of them for a batch. It needs concrete values."""
+        """Returns one of `SOLVERS`, or an array of them for a batch. It needs concrete values."""
         return np.array(SOLVERS, object)[np.asarray(self.index)]
 
     def __str__(self) -> str:
@@ -89,15 +91,16 @@ class Solver(eqx.Module):
 
 
 class LinearSystem(eqx.Module):
-    """(I - γP) w = reward and m (I - γP) = initial, and what may be done to solve them.
+    """The systems (I - γP) w = reward and m (I - γP) = initial, and how they may be solved.
 
     Attributes:
-        chain: P. If it is sparse, its actions have been averaged out.
-        reach: With terminal states, the chain's. P is 0 from any state that may never end.
-        classes: For the average reward, the chain's. Each recurrent state's equation then has one
-            more term, w at its root, which makes that the gain of the class.
-        nearby: An occupancy that is close to m's. It marks a candidate that never ends, for which
-            half the digits are enough.
+        chain: The chain P. If it is sparse, its actions have been averaged out.
+        reach: Where the chain can go, if it has terminal states. P is 0 from any state at which
+            an episode may never end.
+        classes: The closed classes, for the average reward. Each recurrent state's equation then
+            has one more term, w at the root of its class, which makes that the class's gain.
+        nearby: An occupancy that is close to m, from which to start iterating. It is given for a
+            discounted candidate, for which half of the digits are enough.
         max_iterations: Forces the iterative solver, and cuts it short.
         may_collapse: Whether a dense chain may be turned into an S×S kernel.
     """
@@ -114,7 +117,7 @@ class LinearSystem(eqx.Module):
 
 
 class Solution(NamedTuple):
-    """What a solver returns, which may be anything.
+    """What a solver returns. It is not trusted, and may even hold NaN.
 
     Attributes:
         values: w, for the reward less `drift`.
@@ -135,7 +138,11 @@ class Solution(NamedTuple):
 def pose(
     mdp: ConfMDP, chain: Chain, policy: Array, q: Array, values: Any, may_collapse: bool = True
 ) -> tuple[Chain, LinearSystem]:
-    """The chain under a policy, and the system whose reward is that policy's mean of q - values."""
+    """Puts a policy on a chain, and builds the systems for the reward Σ_a π(a|s) q - values.
+
+    With expected rewards for `q` and zeros for `values`, that is plain policy evaluation. With a
+    critic's action values and state values, the reward is the advantage.
+    """
     policy, system = _pose(mdp, chain.with_policy(None), policy, q, values, may_collapse)
     if system.chain.config is None:
         system = dataclasses.replace(system, chain=chain.with_policy(system.chain.policy))
@@ -149,6 +156,7 @@ def pose(
 def _pose(
     mdp: ConfMDP, chain: Chain, policy: Array, q: Array, values: Array, may_collapse: bool
 ) -> tuple[Array, LinearSystem]:
+    """Does the compiled part of `pose`, and returns the normalised policy with the systems."""
     policy = as_rows(mdp, absorbing_policy(mdp, pinned(policy)))
     chain = chain.with_policy(policy)
     initial, reward = safe_initial(mdp), total(policy * q) - values
@@ -174,7 +182,7 @@ def _pose(
 
 
 def choose_solver(system: LinearSystem) -> str:
-    """The quickest way that the system's shapes allow, and its values if they are known.
+    """Names the quickest solver for the system's shapes, and its values if they are known.
 
     Block elimination has the last word itself, when it runs: it leaves a chain that it does not
     suit to the iteration.
@@ -192,6 +200,7 @@ def choose_solver(system: LinearSystem) -> str:
 
 
 def _has_a_narrow_band(system: LinearSystem) -> bool:
+    """Returns whether sparse factors would be cheaper than iterating, and would fit in memory."""
     width, states = int(band(jax.tree.map(np.asarray, system.chain.config))), len(system.reward)
     horizon = 1 / max(1 - float(system.discount), 1 / _LONGEST_HORIZON)
     return width**2 <= _OPERATIONS_PER_STEP * horizon and width * states <= _MAX_FILL
@@ -204,7 +213,7 @@ def solve(system: LinearSystem) -> Solution:
         with np.errstate(all="ignore"):
             return _solve(jax.tree.map(np.asarray, system), solver)
     if solver == DENSE_LU:
-        # It has no use for them, and without them a candidate shares `evaluate`'s program.
+        # LU needs no starting point, and without one a candidate shares `evaluate`'s program.
         system = dataclasses.replace(system, nearby=None)
     if system.nearby is not None and _builds_a_kernel(system):
         return _solve_nearby(system)
@@ -212,17 +221,22 @@ def solve(system: LinearSystem) -> Solution:
 
 
 def _builds_a_kernel(system: LinearSystem) -> bool:
+    """Returns whether a dense chain will be collapsed to an S×S kernel before it is solved."""
     return system.may_collapse and not isinstance(system.chain.config, Sparse)
 
 
 @custom_vmap
 def _solve_nearby(system: LinearSystem) -> Solution:
+    """Iterates from a nearby occupancy. It exists for its rule under `vmap`, which follows."""
     return _solve_compiled(system, ITERATION)
 
 
 @_solve_nearby.def_vmap
 def _solve_each(_: int, is_batched: list[Any], systems: LinearSystem) -> tuple[Solution, Any]:
-    """Policies that share a dense configuration build no kernels: a step is one product for all."""
+    """Solves a batch, and builds no kernels if its policies share a dense configuration.
+
+    A step of the iteration is then one matrix product for the whole batch.
+    """
 
     def solve_one(system: LinearSystem) -> Solution:
         has_own_config = is_batched[0].chain.config
@@ -234,7 +248,10 @@ def _solve_each(_: int, is_batched: list[Any], systems: LinearSystem) -> tuple[S
 
 
 def _solve(system: LinearSystem, solver: str) -> Solution:
-    """It keeps to operators, so that NumPy arrays compile nothing."""
+    """Solves for the visits and the values, under any kind of return.
+
+    It uses only operations that NumPy has too, so the sparse solver compiles nothing.
+    """
     forward, backward, used = _operators(system, solver)
     xp: Any = np if solver == SPARSE_LU else jnp
     if system.classes is not None:
@@ -253,23 +270,33 @@ def _solve(system: LinearSystem, solver: str) -> Solution:
 def _in_the_long_run(
     system: LinearSystem, forward: Operator, backward: Operator, xp: Any
 ) -> tuple[ByState, ByState, Array, LongRunGuess]:
-    """The long-run shares, the bias, and the gain of one class, which the outlook's leave out.
+    """Solves an average-reward chain, which may have several closed classes.
 
     The classes are solved apart from the way to them, which may be too long for the dtype.
+
+    Returns:
+        The long-run share of each state, the bias, the gain of one class that is reached, and a
+        guess whose gains are relative to that one.
     """
     assert system.classes is not None
     root, recurrent, *_ = classes = system.classes
     reward, states = system.reward, len(root)
 
     def by_class(terms: Array) -> Array:
+        """Gives each recurrent state the sum of the terms over its class, and the others 0."""
         size = {"minlength": states} if xp is np else {"length": states}
         return xp.where(recurrent, xp.bincount(root, terms, **size)[root], 0).astype(terms.dtype)
 
     is_root = recurrent & (root == xp.arange(states))
+    # From the start, the visits to a class add up to the chance of entering it. From a root, they
+    # are the stationary distribution of its class.
     arrivals, shares = forward(xp.stack([system.initial, is_root]))
+    # Within a class this gives the bias up to a constant, with the gain at the root. A reward of 1
+    # on the transient states gives the steps until a class is entered.
     relative, remaining = backward(xp.stack([recurrent * reward, ~recurrent]))
     drift = frozen(relative[root[classes.settled.argmax()]])
     gains = backward(recurrent * (relative[root] - drift))
+    # The bias has a stationary mean of 0 in each class, and is carried back to transient states.
     means = by_class(shares * relative)
     on_the_way = backward(xp.where(recurrent, -means, reward - drift - gains))
     bias = relative + xp.where(recurrent, -means, on_the_way)
@@ -283,14 +310,18 @@ _solve_compiled = jax.jit(_solve, static_argnums=1)
 
 
 def visits_from(kernel: Float[Array, "S S"], discount: Array) -> Operator:
-    """Maps any source to its discounted visits."""
+    """Returns the map from any start measure to its discounted visits under a dense kernel."""
     nothing = jnp.zeros_like(kernel[0])
     system = LinearSystem(Chain.of_kernel(kernel[:, None]), discount, nothing, nothing)
     return _operators(system, choose_solver(system))[0]
 
 
 def _operators(system: LinearSystem, solver: str) -> tuple[Operator, Operator, Solver]:
-    """From a source to its visits, and from a reward to its values. Both take stacks too."""
+    """Returns two differentiable solves, and a record of the solver that they use.
+
+    The first maps a start measure to its visits, and the second a reward to its values. Both also
+    take a stack of right-hand sides.
+    """
     chain, discount, index = system.chain, system.discount, np.int32(SOLVERS.index(solver))
     if solver == SPARSE_LU:
         direct = sparse_lu(chain.config, discount, system.classes)
@@ -320,6 +351,7 @@ def _operators(system: LinearSystem, solver: str) -> tuple[Operator, Operator, S
 
 
 def _left_side(chain: Chain, system: LinearSystem, transposed: bool, x: Array) -> Array:
+    """Applies the system's matrix, or its transpose, to x."""
     left = x - system.discount * (chain.push(x) if transposed else chain.backup(x))
     if system.classes is None:
         return left
@@ -328,6 +360,7 @@ def _left_side(chain: Chain, system: LinearSystem, transposed: bool, x: Array) -
 
 
 def _factorised(chain: Chain, system: LinearSystem) -> Solve:
+    """Builds the system's dense matrix, and returns a function that solves with it."""
     states = len(chain.policy)
     refuse_large(
         f"Factorising a dense chain of {states:,} states",
@@ -343,7 +376,11 @@ def _factorised(chain: Chain, system: LinearSystem) -> Solve:
 
 
 def _eliminated(chain: Chain, system: LinearSystem) -> tuple[Solve, Array]:
-    """Block elimination if the chain is slow and fits it, and iteration for what is left."""
+    """Returns a solve by block elimination, and the index of the solver that it really uses.
+
+    Elimination runs only if the chain is slow and narrowly banded, which is not known until run
+    time. Iteration follows in any case, and stops at once if nothing is left to do.
+    """
     states = len(system.reward)
     size = min(_MAX_BLOCK, _BLOCK_ELEMENTS // states)
     # A block costs about as much as half a step of the horizon does in iterations.
@@ -351,11 +388,13 @@ def _eliminated(chain: Chain, system: LinearSystem) -> tuple[Solve, Array]:
 
     def inverse(b: Array, transposed: bool) -> Array:
         def eliminate(trip: Array, _: Array) -> Array:
-            # Unless it hangs on the trip, XLA moves the work out of the loop, and always does it.
+            # This loop runs once or not at all. XLA hoists whatever does not depend on the counter
+            # out of a loop, and would then always eliminate. So the kernel is made to depend on it.
             kernel = jax.tree.map(lambda x: jnp.where(trip == 0, x, 0), chain.config)
             return finite_or_zero(by_blocks(kernel, system.discount, size, b, transposed))
 
-        # Not a `cond`, which under `vmap` would eliminate even if it suits no member of the batch.
+        # A loop stands in for `lax.cond`, which under `vmap` would eliminate even if that suits no
+        # member of the batch.
         guess = _first_guess(system, b, transposed)
         start = jax.lax.fori_loop(0, suits.astype(int), eliminate, guess)
         return _iterated(chain, system, b, transposed, start)
@@ -366,6 +405,7 @@ def _eliminated(chain: Chain, system: LinearSystem) -> tuple[Solve, Array]:
 def _iterated(
     chain: Chain, system: LinearSystem, b: Array, transposed: bool, start: Array | None = None
 ) -> Array:
+    """Solves one system iteratively, from `start` or else from a first guess."""
     layout = system.reach or system.classes
     # Without a discount, whole steps would go round a periodic chain for ever.
     pace = 1 if system.classes is None else 0.5
@@ -382,6 +422,7 @@ def _iterated(
 
 
 def _first_guess(system: LinearSystem, b: Array, transposed: bool) -> Array:
+    """Returns where the iteration starts: at 0 for values, and near the answer for visits."""
     if not transposed:
         return jnp.zeros_like(b)
     if system.reach is not None or system.classes is not None:
@@ -393,7 +434,10 @@ def _first_guess(system: LinearSystem, b: Array, transposed: bool) -> Array:
 
 
 def settle(mdp: ConfMDP, chain: Chain, solution: Solution) -> tuple[Clock, ByState, ByState]:
-    """The chain's clock, its values and its visits. All are 0 unless it is sure to end."""
+    """Turns an untrusted solution into a checked clock, finite values, and visits.
+
+    With terminal states, the values and visits are 0 wherever an episode may never end.
+    """
     values, reach = finite_or_zero(solution.values), solution.reach
     if solution.outlook is not None:
         long_run = LongRun(mdp, chain, solution.outlook)

@@ -42,7 +42,7 @@ class Storage(NamedTuple):
 
     @staticmethod
     def of(mdp: ConfMDP, config: Config, offset: Scalar, size: Scalar) -> "Storage":
-        """For rewards that, wherever they can be paid, are within `size` of `offset`."""
+        """Bounds the errors, for rewards that are within `size` of `offset` where they are paid."""
         largest = size + jnp.abs(offset)
         measured, discount, unmeasured = cast_floats(storage_error_of(mdp), size.dtype)
         # This is the relative error of a number that counts as rounded once.
@@ -59,14 +59,17 @@ class Storage(NamedTuple):
         return frozen(Storage(reward, outcomes, discount, kernel, lengthening))
 
     def per_step(self, scale: Scalar) -> Scalar:
-        """The error in one step, if no centred reward plus centred value is larger than `scale`."""
+        """Bounds the error in one step, if no centred reward plus value exceeds `scale`."""
         return self.reward + self.outcomes + self.kernel * scale
 
     def length_factor(self, longest: Scalar) -> Scalar:
-        """By what factor the given model's expected steps can exceed the stored one's."""
+        """Bounds the ratio of the given model's expected steps to the stored model's.
+
+        If each step goes on with up to δ more probability, L steps become at most L/(1 - δL).
+        """
         room = 1 - self.lengthening * longest
         return jnp.where(room > 0, 1 / room, jnp.inf)
 
     def steps(self, length: Scalar, longest: Scalar) -> Scalar:
-        """At least the given model's expected steps, and at least one, which is for the start."""
+        """Bounds the given model's expected steps. The bound is at least 1, to cover the start."""
         return jnp.maximum(length, 1) * self.length_factor(longest)

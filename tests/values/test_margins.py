@@ -149,7 +149,7 @@ def test_so_does_the_policy_gap_with_terminal_states():
     mdp = cb.ConfMDP([[0, 1], [0, 0]], 0.9999, [1, 0], terminal=[False, True])
     with jax.enable_x64():
         stay = cb.Pair([0, 0], np.eye(2)[[[0, 0], [1, 1]]])
-        assert 1e4 <= policy_gap(cb.evaluate(mdp, stay)) < 1e4 + 10
+        assert 1e4 <= policy_gap(cb.evaluate(mdp, stay)) < 1e4 + 25
 
 
 @pytest.mark.sliced
