@@ -54,7 +54,7 @@ def certify(
     lookahead: int | None = None,
     kernel_lipschitz: ArrayLike | Literal["auto", "compute"] | None = "auto",
 ) -> Certificate:
-    """A two-sided certificate on J(candidate) - J(current) that needs no hypothesis.
+    """Brackets J(candidate) - J(current) from both sides, with no hypothesis on the problem.
 
     With terminal states, it does not apply to a candidate whose episodes may never end. For the
     average reward it brackets each pair's gain apart, and `kernel_lipschitz` is not used.

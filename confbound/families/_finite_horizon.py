@@ -156,6 +156,7 @@ def _used_slots(side: Fixed | Tabular | Mixture, config: Config) -> np.ndarray:
         used = np.asarray(side.allowed)
     else:
         used = np.asarray(side.vertices if isinstance(side, Mixture) else rows[None]).any(0)
+    # A stable sort brings each row's used slots to the front, in their order.
     return np.argsort(~used, axis=-1, kind="stable")[..., : max(1, used.sum(-1).max())]
 
 

@@ -206,6 +206,7 @@ class Encloser:
         places = range(len(operands))[(_MOVES | _SUMS)[name]]
 
         def moved(*arrays: Array) -> list[Array]:
+            """Runs the operation on these arrays, with the indices at their lower ends."""
             if name == "scatter-add":
                 # The equation's own adder is for its own dtype.
                 options = {k: x for k, x in equation.params.items() if not k.startswith("update_")}
@@ -218,6 +219,7 @@ class Encloser:
             )
 
         def enclosed(intervals: list[Interval]) -> list[Interval]:
+            """Applies the operation to both ends, which is right since it is monotone."""
             lower, upper = (moved(*ends) for ends in zip(*intervals, strict=True))
             if name == "gather" and jnp.issubdtype(lower[0].dtype, jnp.floating):
                 # An index that is out of bounds reads a constant, which may be NaN.

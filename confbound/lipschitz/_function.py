@@ -246,9 +246,9 @@ def _secants(points: Array, values: Interval) -> Array:
     """Bounds from below the difference quotients between two halves of a list of points."""
 
     def length(ends: Interval) -> Interval:
-        ahead, behind = (
-            Interval(*half) for half in zip(*(jnp.split(x, 2) for x in ends), strict=True)
-        )
+        half = len(points) // 2
+        ahead = Interval(ends.lower[:half], ends.upper[:half])
+        behind = Interval(ends.lower[half:], ends.upper[half:])
         gaps = iv.absolute(iv.add(ahead, iv.negative(behind)))
         norms = (jnp.linalg.norm(end, axis=-1) for end in gaps)
         return iv.outwards(*norms, roundings=gaps.lower.shape[-1] + 8)

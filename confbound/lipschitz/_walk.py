@@ -103,6 +103,7 @@ def _steps(program: Any) -> list[str]:
     """Lists the primitives of a jaxpr and of those inside it, except changes of layout."""
     steps = []
     for equation in program.eqns:
-        steps += [equation.primitive.name] * (equation.primitive.name not in _LAYOUTS)
+        if equation.primitive.name not in _LAYOUTS:
+            steps.append(equation.primitive.name)
         steps += [step for inner in inner_programs(equation) for step in _steps(inner)]
     return steps

@@ -222,6 +222,7 @@ def _search(slopes: Slopes) -> tuple[Array, Array]:
     size = -(-slopes.count // chunks)
 
     def visit(chunk: Array | int, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Folds one chunk of ratios into the best so far."""
         numbers = jnp.minimum(chunk * size + jnp.arange(size), slopes.count - 1).astype("int32")
         quick = slopes(numbers, quick=True)
         if slopes.quick_is_tight:

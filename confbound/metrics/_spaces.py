@@ -257,6 +257,7 @@ class Grid(_General):
         return sweep if self.size > MAX_TABLE_POINTS else sweep + super().bracket_roundings()
 
     def bracket(self, signed: Float[Array, "batch n"]) -> Interval:
+        """Intersects Sinkhorn's bracket with two bounds that need no table of distances."""
         lower, upper = self._marginal_cost(signed), self.quick_upper(signed)
         if self.size > MAX_TABLE_POINTS:
             return Interval(lower, upper)
@@ -296,6 +297,7 @@ class Grid(_General):
         return sum(self.size // length * (length - 1) for length in self.shape)
 
     def pair(self, number: Int[Array, " k"]) -> tuple[Array, Array, Array]:
+        """Returns each numbered pair of neighbours. They are numbered axis by axis."""
         first = second = jnp.zeros_like(number)
         for axis, length in enumerate(self.shape):
             stride = math.prod(self.shape[axis + 1 :])

@@ -1,5 +1,6 @@
 """Configurable MDPs, pairs of a policy and a configuration, and the Markov chains they make."""
 
+from confbound.model._chain import Chain as Chain
 from confbound.model._classes import (
     Classes as Classes,
     classes_of as classes_of,
@@ -48,7 +49,6 @@ from confbound.model._mdp import (
     with_error as with_error,
 )
 from confbound.model._pair import (
-    Chain as Chain,
     Pair as Pair,
     absorbing as absorbing,
     absorbing_config as absorbing_config,

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from confbound.model._chain import Chain
 from confbound.model._config import successors, weights, with_weights
 from confbound.model._mdp import ConfMDP
-from confbound.model._pair import Chain
 from confbound.numerics import every, frozen, is_traced, some
 
 States = Bool[Array, " S"]

@@ -20,9 +20,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from confbound.model._chain import Chain
 from confbound.model._classes import Classes, States, closure
 from confbound.model._mdp import ConfMDP, live_states, safe_discount, safe_initial
-from confbound.model._pair import Chain, Pair, conform
+from confbound.model._pair import Pair, conform
 from confbound.numerics import (
     Interval,
     as_distribution,

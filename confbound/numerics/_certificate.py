@@ -268,7 +268,11 @@ def widened(
 
 
 def complying(certificate: Certificate, compliance: Compliance, is_allowed: Array) -> Certificate:
-    """A candidate that its constraints rule out must not look like an improvement."""
+    """Attaches the state of the constraints to a certificate.
+
+    If they rule out a candidate that gains, its certificate no longer applies, so that it cannot be
+    taken for an improvement.
+    """
     is_ruled_out = (certificate.lower > 0) & ~is_allowed
     unmet = {f"constraints[{i}]": is_ruled_out & (x < 0) for i, x in enumerate(compliance.margins)}
     violated = certificate.details.get("violated", {}) | unmet

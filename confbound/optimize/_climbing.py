@@ -25,8 +25,9 @@ from confbound.numerics import (
     select,
     with_slope_of,
 )
+from confbound.optimize._policy_iteration import Visit, policy_iteration
 from confbound.optimize._requirements import Requirements
-from confbound.optimize._tables import Visit, endangered, long_run_gains, policy_iteration
+from confbound.optimize._tables import endangered, long_run_gains
 from confbound.search import GOOD_ENOUGH, Ascent, Height, ascend, search_sizes
 from confbound.values import (
     Critic,
@@ -97,6 +98,7 @@ class Climber(eqx.Module):
         old_cost = requirements.cost(params)
 
         def objective(params: PyTree) -> Height:
+            """Returns the net gain at these params, with the margins of the constraints."""
             pair = pair_of(params)
             cost = requirements.cost(params)
             margins = requirements.margins(pair, recompiled=True)
@@ -138,6 +140,7 @@ class Climber(eqx.Module):
             return self.ascent.partition(self.ascent.constrain(moved, params))[0]
 
         def visit(free: PyTree, evaluation: Evaluation) -> Visit:
+            """Pairs an evaluated iterate with its greedy successor, for policy iteration."""
             values = jnp.where(endangered(evaluation), -jnp.inf, evaluation.v)
             following = step(free, evaluation, greedy)
             return Visit(
@@ -156,6 +159,7 @@ class Climber(eqx.Module):
             return policy_iteration(evaluated, visit(free, current), least)[0]
 
         def attempt(size: Array, best: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
+            """Tries a natural step of one size, and returns its gain with its params."""
             is_stalled = jnp.isinf(size) & (best[0] <= least)
             bounded = jnp.minimum(size, greedy)
             trial = jax.lax.cond(is_stalled, iterated, lambda: step(free, current, bounded))
@@ -164,8 +168,12 @@ class Climber(eqx.Module):
 
         # An infinite size stands for policy iteration, so that the objective is compiled once.
         sizes = jnp.array([*_NATURAL_SIZES, _GREEDY, jnp.inf], current.v.dtype)
-        found = search_sizes(attempt, sizes, (least, free), lambda x, y: GOOD_ENOUGH * x[0] > y[0])
-        return eqx.combine(found.trial[1], fixed)
+
+        def is_clearly_better(trial: tuple[Array, PyTree], best: tuple[Array, PyTree]) -> Array:
+            return GOOD_ENOUGH * trial[0] > best[0]
+
+        _, best_free = search_sizes(attempt, sizes, (least, free), is_clearly_better).trial
+        return eqx.combine(best_free, fixed)
 
     def _selective_start(self, current: Evaluation, params: PyTree, bound: Any) -> PyTree:
         """Returns the params of `_selective_policy`, if the family can take on any policy."""
@@ -267,6 +275,7 @@ def _selective_policy(
         return certificate.lower, certificate.worlds
 
     def attempt(last: _Selection, move: _Move) -> tuple[_Selection, None]:
+        """Makes one move, keeps it if it is the best so far, and measures the gradient there."""
         share = jnp.where(last.chosen | move.everything, move.share, 0).astype(policy.dtype)
         worth = jnp.where(move.cautious, last.worst_worth, last.worth)
         best_action = jnp.where(allowed, worth, -jnp.inf).argmax(-1, keepdims=True)

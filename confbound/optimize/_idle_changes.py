@@ -68,7 +68,9 @@ def tidying(
         budget = _BUDGET * tolerance * max(net_return - start.net_return, 0)
         spare = _SPARE_MARGIN * (run.returns[1:] - levels)
         values = [tables.values(policy, reward) for reward in tables.rewards]
-        for origin, share in (start, 1), (start, _CAUTION), (current, _CAUTION):
+        # Each attempt names the policy to go back to, and the share of the budget to spend on it.
+        attempts = (start, 1), (start, _CAUTION), (current, _CAUTION)
+        for origin, share in attempts:
             idle = _idle_states(values, origin.policy, np.r_[share * budget, spare])
             idle &= ~limits.must_change
             if not idle.any():
@@ -76,8 +78,10 @@ def tidying(
             logits = np.where(idle[:, None], origin.params["policy"], params["policy"])
             simpler = params | {"policy": jax.device_put(logits)}
             kept = tables.run(np.where(idle[:, None], origin.policy, policy))
-            kept_return = kept and kept.returns[0] - float(judge.requirements.cost(simpler))
-            if kept and kept_return >= net_return - 2 * budget - current.noise:
+            if kept is None:
+                continue
+            kept_return = kept.returns[0] - float(judge.requirements.cost(simpler))
+            if kept_return >= net_return - 2 * budget - current.noise:
                 yield simpler
 
     def candidates(current: Iterate, negligible: float) -> Iterator[PyTree]:

@@ -84,10 +84,13 @@ def _options(
     options = []
     for state in pool:
         whole = np.eye(base.shape[-1])[limits.ceiling[state] >= 1]
-        rows = np.unique(np.r_[whole, [base[state], ideal[state], limits.start[state]]], axis=0)
-        refused = (rows @ risky[state] > 0) | randomised(rows) & limits.deterministic
-        options.append(rows[~refused])
-    return np.repeat(np.arange(len(pool)), list(map(len, options))), np.concatenate(options)
+        known_rows = [base[state], ideal[state], limits.start[state]]
+        rows = np.unique(np.r_[whole, known_rows], axis=0)
+        is_risky = rows @ risky[state] > 0
+        breaks_limit = randomised(rows) & limits.deterministic
+        options.append(rows[~(is_risky | breaks_limit)])
+    owner = np.repeat(np.arange(len(pool)), [len(rows) for rows in options])
+    return owner, np.concatenate(options)
 
 
 def _relaxation(
@@ -111,8 +114,11 @@ def _relaxation(
     lengths = tables.values(base.policy, np.ones_like(base.policy)).v
     most = lengths[base.visits > 0].max(initial=1) * (1 if tables.live.all() else _LONGER_EPISODES)
     belongs = (owner == np.arange(len(pool))[:, None]).astype(float)
+    # The visits to a state are the return for a reward of 1 there, so they have advantages too.
     arrivals = np.array([advantages(being_at(one)) for one in pool])
     gains = np.array([advantages(reward) for reward in tables.rewards])
+    # The objective must not fall, unless the base breaks a constraint. Each constraint must rise to
+    # its aim.
     needed = np.r_[-np.inf if levels.shortfall(base) else 0, levels.aim - base.returns[1:]]
     # HiGHS's tolerances are absolute.
     scales = np.abs(gains).max(-1)

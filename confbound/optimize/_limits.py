@@ -82,7 +82,8 @@ def limits_of(
     """
     if not isinstance(deterministic, bool | np.bool):
         raise ValueError(f"deterministic must be True or False, not {deterministic!r}.")
-    if max_changes is not None and (max_changes != 0 or max_changes is False):
+    is_zero = max_changes == 0 and max_changes is not False
+    if max_changes is not None and not is_zero:
         positive_integer("max_changes", max_changes)
     if not isinstance(family, Family):
         if deterministic or max_changes is not None:

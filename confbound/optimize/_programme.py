@@ -115,10 +115,12 @@ def _best_blend(
     excess /= scales
     zeros = np.zeros(len(levels.aim))
     ones = np.ones((1, len(returns)))
-    found = linprog(-excess[:, 0], -excess[:, 1:].T, zeros, ones, [1])
+    # The shares sum to 1 and maximise the return, with no constraint below its aim.
+    found = linprog(-excess[:, 0], A_ub=-excess[:, 1:].T, b_ub=zeros, A_eq=ones, b_eq=[1])
     if found.success:
         return found.x, np.r_[1, -found.ineqlin.marginals] * (scales[0] / scales)
     # One more variable stands for the worst shortfall.
     rows = np.c_[-excess[:, 1:].T, zeros - 1]
-    found = linprog(np.r_[0 * ones[0], 1], rows, zeros, np.c_[ones, 0], [1])
+    shortfall_only = np.r_[np.zeros(len(returns)), 1]
+    found = linprog(shortfall_only, A_ub=rows, b_ub=zeros, A_eq=np.c_[ones, 0], b_eq=[1])
     return found.x[:-1], np.r_[0, -found.ineqlin.marginals] / scales

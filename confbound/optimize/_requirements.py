@@ -1,4 +1,9 @@
-"""The levels that a decision must keep, on a model."""
+"""The cost and the constraints that an update on a model must respect.
+
+A constraint asks that the return under another reward stay above a level. That return is evaluated
+like the problem's own, and its error bound is subtracted, so a margin of 0 or more is a proof. With
+a robust bound, the least return over the uncertainty set is used instead.
+"""
 
 import dataclasses
 import functools
@@ -55,7 +60,7 @@ class Requirements(Price):
 
     Attributes:
         starts: For each constraint, the start's evaluation under its reward.
-        worlds: Those of a robust bound, in all of which the constraints must hold.
+        worlds: The uncertainty set of a robust bound, throughout which the constraints must hold.
     """
 
     starts: tuple[Evaluation, ...] = ()
@@ -66,6 +71,7 @@ class Requirements(Price):
     def checked(
         start: Evaluation, params: PyTree, cost: Cost | None, constraints: Iterable[Constraint]
     ) -> "Requirements":
+        """Checks the cost and the constraints, and raises if the start surely breaks one."""
         checked = checked_constraints(constraints, "model", functools.partial(_evaluated, start))
         for index, (evaluation, level) in enumerate(checked):
             # A start that is within rounding of its level passes.
@@ -76,11 +82,11 @@ class Requirements(Price):
         return Requirements(price.cost_function, *zip(*checked, strict=True))
 
     def under(self, certificate: Certificate) -> "Requirements":
-        """The same, for whatever a bound that gives this certificate is about."""
+        """Returns requirements that must hold in the same models as this certificate does."""
         return dataclasses.replace(self, worlds=certificate.worlds)
 
     def margins(self, pair: Pair, *, recompiled: bool = False) -> list[Float[Array, ""]]:
-        """Each return is at least this far above its level. -inf stands for unknown.
+        """Bounds from below how far each return is above its level. -inf stands for unknown.
 
         Args:
             recompiled: Whether to leave room for a family that is compiled anew.
@@ -101,19 +107,26 @@ class Requirements(Price):
 def _margin(
     evaluation: Evaluation, worst: Array | None, level: Array, recompiled: bool
 ) -> Float[Array, ""]:
-    """`worst` is at most the return in any world, if there are others than the model."""
+    """Bounds from below how far one constraint's return is above its level.
+
+    Args:
+        worst: A lower bound on the return over an uncertainty set, or None for the model alone.
+        recompiled: Whether to leave room for a family that is compiled anew.
+    """
     reached = evaluation.expected_return if worst is None else worst
     error = evaluation.error_bound if worst is None else 0
     error += recompiled * recompilation_error(baseline_of(evaluation))
     error += growth(4, reached.dtype) * (jnp.abs(reached) + jnp.abs(level) + error)
     margin = reached - level - jax.lax.stop_gradient(error)
     margin = jnp.where(evaluation.valid & jnp.isfinite(margin), margin, -jnp.inf)
+    # A return of exactly 0 cannot be shown to meet a level of 0 once its error is subtracted. It
+    # can from the signs of the rewards, which lets a constraint forbid an event outright.
     is_in_doubt = evaluation.valid & (margin < 0) & (level <= 0)
     return jnp.where(_never_loses(evaluation, is_in_doubt, worst is not None), abs(level), margin)
 
 
 def _never_loses(evaluation: Evaluation, is_asked: Array, is_robust: bool) -> Bool[Array, ""]:
-    """Whether no step that can happen pays less than 0, which no rounding can change."""
+    """Returns whether no step that can happen pays less than 0. It is false unless `is_asked`."""
     mdp = evaluation.mdp
     moves = jax.lax.stop_gradient(baseline_of(evaluation).chain).possible_moves()
     loses = ((weights(moves.config) > 0) & (rewards(mdp, moves.config) < 0)).any(-1)
@@ -129,11 +142,12 @@ def _never_loses(evaluation: Evaluation, is_asked: Array, is_robust: bool) -> Bo
 
 
 def _unpaid(pair: Pair) -> Pair:
+    """Drops the configuration's own rewards, which belong to the objective alone."""
     return Pair(pair.policy, without_rewards(pair.config))
 
 
 def _evaluated(start: Evaluation, constraint: Constraint) -> tuple[Evaluation, Array]:
-    """The start under the constraint's reward, and the level in the same dtype."""
+    """Evaluates the start under a constraint's reward, and casts the level to the same dtype."""
     mdp = start.mdp
     metrics = mdp.state_metric, mdp.action_metric
     problem = ConfMDP(

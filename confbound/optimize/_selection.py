@@ -54,7 +54,9 @@ def _with_fewer_changes(
         if changed.sum() <= limits.max_changes:
             break
         stakes = np.where(limits.must_change, np.inf, _stakes(tables, plan, limits))
-        at_stake = (changed & (stakes > _SMALL_LOSS**2 * stakes[~limits.must_change].max())).sum()
+        # Changes that are worth next to nothing all go at once.
+        negligible = _SMALL_LOSS**2 * stakes[~limits.must_change].max()
+        at_stake = (changed & (stakes > negligible)).sum()
         count = max(limits.max_changes, min(changed.sum() // 2, at_stake))
         kept = np.zeros_like(changed)
         kept[np.argsort(np.where(changed, -stakes, np.inf))[:count]] = True

@@ -27,10 +27,9 @@ from confbound.model import (
     weights,
     without_rewards,
 )
-from confbound.numerics import is_traced
 from confbound.optimize._limits import Policy, States, live_mask, randomised
+from confbound.optimize._policy_iteration import Visit, policy_iteration
 from confbound.optimize._requirements import Requirements
-from confbound.search import choose, repeat
 from confbound.values import Evaluation, baseline_of, mean_reward, pose, solve
 
 ByState = Float[np.ndarray, " S"]
@@ -41,8 +40,6 @@ ByReward = Float[np.ndarray, " rewards"]
 _NOISE_EPSILONS = 16
 # More than the rounding of a probability in any dtype.
 _OVER_THE_CEILING = 1e-6
-# A gain may travel only one state in each step, so there are these and one for each state.
-_SPARE_ITERATIONS = 200
 
 
 class PolicyValues(NamedTuple):
@@ -67,6 +64,7 @@ class PolicyValues(NamedTuple):
 
     @staticmethod
     def of(evaluation: Evaluation) -> "PolicyValues":
+        """Copies an evaluation's values into NumPy, in float64."""
         baseline = baseline_of(evaluation)
         scale, gains, gain = float(baseline.scale), 0.0, 0.0
         if isinstance(baseline.clock, LongRun):
@@ -153,6 +151,7 @@ class Tables:
             mdp = eqx.tree_at(lambda mdp: mdp.available, mdp, None, is_leaf=lambda x: x is None)
         posed: Any = rows.astype(dtype), paid.astype(dtype), np.zeros(len(policy), dtype)
         solution = jax.tree.map(np.asarray, solve(pose(mdp, chain, *posed)[1]))
+        # Without terminal states, every state has a value and none is a trap.
         ending, visited, stuck = True, True, False
         if (reach := solution.reach) is not None:
             ending, visited, stuck = reach.ending, reach.visited, reach.endangered
@@ -161,6 +160,8 @@ class Tables:
         visits = np.where(ending & visited, solution.visits, 0).astype(float).clip(0)
         noise = _NOISE_EPSILONS * float(np.finfo(dtype).eps) * np.abs(q).max()
         valid = bool(np.isfinite(noise + visits.sum())) and not np.any(visited & stuck)
+        # The constant that was taken off the rewards is put back, and the visits get their true
+        # total.
         gains, gain, drift = 0.0, 0.0, level + float(solution.drift)
         if solution.outlook is not None:
             gains, gain = solution.outlook.gains, drift
@@ -196,6 +197,7 @@ class Tables:
         is_whole = bool(((within == 0) | (within == 1)).all())
 
         def visit(policy: Policy) -> Visit:
+            """Evaluates a policy, and makes greedy the rows that gain more than noise by it."""
             values = self.values(policy, reward)
             q, gains = values.q, values.gain + values.gains
             if np.any(values.gains):
@@ -293,64 +295,6 @@ def long_run_gains(evaluation: Evaluation) -> Array:
     clock, critic = baseline.clock, baseline.critic
     is_average = isinstance(clock, LongRun)
     return critic.offset + clock.outlook.gains if is_average else jnp.zeros_like(critic.offset)
-
-
-class Visit(NamedTuple):
-    """What evaluating one iterate of policy iteration shows.
-
-    Attributes:
-        point: The iterate, with whatever else is worth keeping if it is the last.
-        values: Its state values, which are -inf where an episode may never end.
-        greedy: The next iterate.
-        moves: False if that is known to be the same.
-        gains: Each state's average reward, or 0. Where one of them rises, the values may fall.
-    """
-
-    point: PyTree
-    valid: Any
-    values: Any
-    greedy: PyTree
-    moves: Any
-    gains: Any
-
-
-class _Iteration(NamedTuple):
-    best: Visit
-    steps: Any
-    is_rising: Any
-    is_blocked: Any
-
-
-def policy_iteration(
-    visit: Callable[[PyTree], Visit], first: Visit, negligible: Any
-) -> tuple[PyTree, Any]:
-    """Repeats greedy steps until no state's value rises, on NumPy or on traced arrays.
-
-    States count whether they are visited or not: their gains reach the return only after several
-    steps.
-
-    Returns:
-        The last valid `point`, and whether the step from it was invalid, as one into a loop that
-        pays is.
-    """
-    library, loop = (jnp, jax.lax.while_loop) if is_traced(first) else (np, repeat)
-
-    def iterate(last: _Iteration) -> _Iteration:
-        reached = visit(last.best.greedy)
-        old, new = last.best.values, reached.values
-        # No value falls in exact arithmetic, so a fall shows how inexact the solves are.
-        is_known = library.isfinite(old) & library.isfinite(new)
-        noise = (library.where(is_known, old, 0) - library.where(is_known, new, 0)).max()
-        rises = new > old + library.maximum(negligible, noise)
-        change = library.asarray(reached.gains - last.best.gains)
-        rises |= change > library.maximum(0, -change.min())
-        is_rising = reached.valid & reached.moves & rises.any()
-        is_rising &= last.steps < _SPARE_ITERATIONS + len(rises)
-        best = choose(reached.valid, reached, last.best)
-        return _Iteration(best, last.steps + 1, is_rising, ~reached.valid)
-
-    end = loop(lambda last: last.is_rising, iterate, _Iteration(first, 1, first.moves, False))
-    return end.best.point, end.is_blocked
 
 
 _backup = jax.jit(backup)

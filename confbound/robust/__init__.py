@@ -5,13 +5,9 @@ is (s, a)-rectangular, as in robust dynamic programming (Iyengar, 2005).
 """
 
 from confbound._namespace import show_only_public_names
-from confbound.robust._certify import (
-    certify,
-    largest_error,
-    least_return as least_return,
-    scaled as scaled,
-)
+from confbound.robust._certify import certify, least_return as least_return
 from confbound.robust._counts import from_counts
+from confbound.robust._largest_error import largest_error, scaled as scaled
 from confbound.robust._uncertainty import Uncertainty
 from confbound.robust._worst_world import (
     World as World,

@@ -223,6 +223,7 @@ class Ball(Errors):
         small = self.metric.size <= _MOST_TABULATED_STATES
         prices, profits = self._tabulated(values) if small else self._by_slope(values)
         expected = jax.vmap(lambda profit: backup(self.config, profit))(profits)
+        # Every price gives a bound, so each row takes the least.
         drop = -largest(-prices[:, None, None] * self.radius - expected, 0)
         drop += 0 if sign is None else self.reward_drop
         return drop + precision * jax.lax.stop_gradient(drop + 2 * _size(values))

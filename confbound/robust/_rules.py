@@ -67,7 +67,9 @@ def coupled(
 
     source = total(common * shift + added * new.q + removed * old.q[::-1])
     step = change.moved + total(added + removed)
-    q_size = jnp.where(before + after > 0, jnp.abs(jnp.stack([old.q, new.q])), 0).max((0, 1, 3))
+    # Rounding is relative to the largest action value that either policy uses in each state.
+    both_q = jnp.abs(jnp.stack([old.q, new.q]))
+    q_size = jnp.where(before + after > 0, both_q, 0).max((0, 1, 3))
     size = change.scale + q_size + jnp.abs(deviation).max()
     return GainInequality(source - precision * jax.lax.stop_gradient(step * size), common)
 

@@ -231,7 +231,8 @@ class RobustChain:
                 (following, jnp.abs(following - remaining).max(), count + 1)
             )
 
-        start = jnp.where(self.visited, jnp.maximum(self.change.baseline.clock.remaining, 1), 0)  # pyright: ignore[reportAttributeAccessIssue]
+        in_the_model = self.change.baseline.clock.remaining  # pyright: ignore[reportAttributeAccessIssue]
+        start = jnp.where(self.visited, jnp.maximum(in_the_model, 1), 0)
         remaining, *_ = jax.lax.while_loop(
             lambda state: (state[1] > _UNEVEN_TICKS) & (state[2] < self.iterations),
             longer,

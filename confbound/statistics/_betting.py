@@ -195,6 +195,7 @@ def adaptive_lower_bound(
     haste = edge / unit / variance
 
     def wins(heights: Array) -> Bool[Array, " guesses"]:
+        """Plays all samples against each of these means, and marks those that are refuted."""
         mean = lowest + heights
 
         def bet(index: Array, wealth: Array) -> Array:

@@ -150,6 +150,7 @@ def _solve_alone(
     info = jnp.finfo(cost.dtype)
 
     def stage(state: tuple[Array, _Solution, _Solution]) -> tuple[Array, _Solution, _Solution]:
+        """Iterates at one ε, keeps the best bounds, and halves ε if it has converged."""
         count, last, best = state
         epsilon = last.epsilon
         reduced = jnp.where(used, cost - last.potential[:, None], jnp.inf)
@@ -306,6 +307,7 @@ def _potentials(a: Array, b: Array, cost: Array, epsilon: Array) -> tuple[Array,
     )
 
     def stage(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        """Solves at the next smaller ε, starting from the last potentials."""
         f, g, coarser = state
         finer = jnp.maximum(coarser / _STAGE_RATIO, epsilon)
 

@@ -45,10 +45,5 @@ from confbound.values._relative_iteration import (
     DAMPING as DAMPING,
     relative_value_iteration as relative_value_iteration,
 )
-from confbound.values._solve import (
-    Solution as Solution,
-    pose as pose,
-    settle as settle,
-    solve as solve,
-    visits_from as visits_from,
-)
+from confbound.values._solve import solve as solve, visits_from as visits_from
+from confbound.values._systems import Solution as Solution, pose as pose, settle as settle

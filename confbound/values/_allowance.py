@@ -259,6 +259,7 @@ def _storage_error(
     # The pairs share the problem's rewards, so only the transitions that the step moves count.
     moved = 2 * _moved_visits(change, clock) + largest_move(change) * length
     rewards = new.reward * jnp.minimum(moved, old_length + length)
+    # Each configuration has its own rewards on outcomes, so their errors do not cancel.
     rewards += old.outcomes * old_length + new.outcomes * length
 
     # The exact values differ from the computed ones by the sum of the residuals still to come.

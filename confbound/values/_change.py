@@ -312,7 +312,7 @@ class Advantages(eqx.Module):
 
 
 def advantages(current: Evaluation, candidate: Pair) -> Advantages:
-    """The one-step gains from the candidate's policy, its configuration, and both together.
+    """Computes the one-step gains of the candidate's policy, its configuration, and both.
 
     Args:
         current: The result of `evaluate`.

@@ -53,7 +53,8 @@ from confbound.numerics import (
     with_slope_of,
 )
 from confbound.values._baseline import BaselineValues, CentredRewards, Critic, value_error
-from confbound.values._solve import Solution, Solver, pose, settle, solve
+from confbound.values._solve import solve
+from confbound.values._systems import Solution, Solver, pose, settle
 
 # Values that may be off by this share of the largest one are worth a warning.
 _INACCURATE = 1e-3

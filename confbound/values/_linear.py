@@ -57,6 +57,7 @@ def _in_pieces(function: Callable[..., Any], operations: int) -> Callable[..., A
 
     @call.def_vmap
     def rule(size: int, is_batched: list[Any], *arguments: Any) -> tuple[Any, Any]:
+        """Maps the function over a batch, in one call if that is small and else piece by piece."""
         # Several right-hand sides for one matrix make one call, which is never split.
         one_matrix = not any(jax.tree.leaves(is_batched[0]))
         if one_matrix or size == 1 or size * operations <= _UNSPLIT_OPERATIONS:
@@ -82,7 +83,7 @@ def sparse_lu(kernel: Config, discount: Array, classes: Classes | None) -> Solve
 
     states = len(weights(kernel))
     own = np.arange(states, dtype=np.int32)
-    root, recurrent = (own, 0 * own) if classes is None else classes[:2]
+    root, recurrent = (own, 0 * own) if classes is None else (classes.root, classes.recurrent)
     moves = -float(discount) * np.asarray(weights(kernel)[:, 0], float)
     # Each row holds -γP, then the 1 of the identity, and then the 1 at its root, if it has one.
     entries = np.column_stack([moves, np.ones(states), recurrent])

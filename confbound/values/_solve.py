@@ -1,60 +1,42 @@
-"""Finds a chain's expected visits and values, in three steps.
+"""Chooses a solver for a chain's linear systems, runs it, and differentiates the solution.
 
-`pose` builds the two linear systems. `solve` hands them to the solver that `choose_solver` picks,
-and differentiates the solution implicitly. `settle` makes whatever came back safe for a bound, and
-checks the chain's clock.
+`choose_solver` is the one place that decides among the methods of `_linear`. Gradients come from
+`lax.custom_linear_solve`, which solves the transposed system and never differentiates an iteration.
 """
 
 import dataclasses
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from confbound.model import (
     Chain,
-    Classes,
-    Clock,
-    ConfMDP,
-    Discounting,
-    EpisodeClock,
-    LongRun,
     LongRunGuess,
-    Reach,
     Sparse,
-    absorbing_policy,
-    as_rows,
-    classes_of,
     dense,
-    reach_of,
-    safe_discount,
-    safe_initial,
-    successors,
-    weights,
-    with_weights,
 )
 from confbound.numerics import (
     finite_or_zero,
     frozen,
     is_traced,
-    pinned,
     refuse_large,
-    total,
 )
 from confbound.values._linear import Operator, Solve, band, by_blocks, dense_lu, iterate, sparse_lu
-
-ByState = Float[Array, " S"]
-
-SOLVERS = DENSE_LU, SPARSE_LU, BLOCKS, ITERATION = (
-    "dense LU",
-    "sparse LU",
-    "block elimination",
-    "iteration",
+from confbound.values._systems import (
+    BLOCKS,
+    DENSE_LU,
+    ITERATION,
+    SOLVERS,
+    SPARSE_LU,
+    ByState,
+    LinearSystem,
+    Solution,
+    Solver,
 )
 
 # Up to here, factorising a sparse chain is quicker and surer than iterating.
@@ -62,9 +44,6 @@ _MAX_FACTORED_SPARSE_STATES = 512
 # Beyond this, a few steps from a nearby solution are quicker than factorising.
 _MAX_FACTORED_NEARBY_STATES = 128
 _MAX_ITERATIONS = 100_000
-# For the average reward, a discount so many epsilons below 1 keeps every system regular. It moves
-# a residual by less than its rounding.
-_LEAK = 8
 # For each state, sparse factors cost about the square of the band, and iterating this much for each
 # step of the horizon.
 _OPERATIONS_PER_STEP = 128
@@ -74,111 +53,6 @@ _MAX_FILL = 2**24
 _BLOCK_ELEMENTS = 2**19
 _MAX_BLOCK = 32
 _MIN_BLOCK = 4
-
-
-class Solver(eqx.Module):
-    """Which solver was used. It is held as an array, since under `jit` values have a say in it."""
-
-    index: Int[Array, "*batch"] | np.int32
-
-    @property
-    def name(self) -> Any:
-        """Returns one of `SOLVERS`, or an array of them for a batch. It needs concrete values."""
-        return np.array(SOLVERS, object)[np.asarray(self.index)]
-
-    def __str__(self) -> str:
-        return str(self.name)
-
-
-class LinearSystem(eqx.Module):
-    """The systems (I - γP) w = reward and m (I - γP) = initial, and how they may be solved.
-
-    Attributes:
-        chain: The chain P. If it is sparse, its actions have been averaged out.
-        reach: Where the chain can go, if it has terminal states. P is 0 from any state at which
-            an episode may never end.
-        classes: The closed classes, for the average reward. Each recurrent state's equation then
-            has one more term, w at the root of its class, which makes that the class's gain.
-        nearby: An occupancy that is close to m, from which to start iterating. It is given for a
-            discounted candidate, for which half of the digits are enough.
-        max_iterations: Forces the iterative solver, and cuts it short.
-        may_collapse: Whether a dense chain may be turned into an S×S kernel.
-    """
-
-    chain: Chain
-    discount: Float[Array, ""]
-    initial: ByState
-    reward: ByState
-    reach: Reach | None = None
-    classes: Classes | None = None
-    nearby: ByState | None = None
-    max_iterations: int | None = eqx.field(static=True, default=None)
-    may_collapse: bool = eqx.field(static=True, default=True)
-
-
-class Solution(NamedTuple):
-    """What a solver returns. It is not trusted, and may even hold NaN.
-
-    Attributes:
-        values: w, for the reward less `drift`.
-        drift: The mean reward of a chain that never ends. Taking it out keeps w small.
-        remaining: With terminal states, the values for a reward of 1.
-        outlook: For the average reward. Then `values` is the bias, and `visits` the long-run share.
-    """
-
-    visits: ByState
-    values: ByState
-    drift: Float[Array, ""]
-    remaining: ByState | None
-    reach: Reach | None
-    solver: Solver
-    outlook: LongRunGuess | None = None
-
-
-def pose(
-    mdp: ConfMDP, chain: Chain, policy: Array, q: Array, values: Any, may_collapse: bool = True
-) -> tuple[Chain, LinearSystem]:
-    """Puts a policy on a chain, and builds the systems for the reward Σ_a π(a|s) q - values.
-
-    With expected rewards for `q` and zeros for `values`, that is plain policy evaluation. With a
-    critic's action values and state values, the reward is the advantage.
-    """
-    policy, system = _pose(mdp, chain.with_policy(None), policy, q, values, may_collapse)
-    if system.chain.config is None:
-        system = dataclasses.replace(system, chain=chain.with_policy(system.chain.policy))
-    chain = chain.with_policy(policy)
-    if mdp.average:
-        system = dataclasses.replace(system, classes=classes_of(mdp, chain))
-    return chain, system
-
-
-@eqx.filter_jit
-def _pose(
-    mdp: ConfMDP, chain: Chain, policy: Array, q: Array, values: Array, may_collapse: bool
-) -> tuple[Array, LinearSystem]:
-    """Does the compiled part of `pose`, and returns the normalised policy with the systems."""
-    policy = as_rows(mdp, absorbing_policy(mdp, pinned(policy)))
-    chain = chain.with_policy(policy)
-    initial, reward = safe_initial(mdp), total(policy * q) - values
-    reach = None if mdp.terminal is None else reach_of(mdp, chain, may_collapse=may_collapse)
-    if reach is not None:
-        # Where a chain may never end, the systems have no solution.
-        initial, reward = reach.ending * initial, reach.ending * reward
-        chain = chain.with_policy(policy * reach.ending[:, None])
-    if isinstance(chain.config, Sparse):
-        kernel = chain.kernel()
-        if reach is not None:
-            # A last step may lead anywhere, and would widen the band.
-            kernel = with_weights(kernel, weights(kernel) * reach.ending[successors(kernel)])
-        chain = Chain.of_kernel(kernel)
-    else:
-        # A compiled function would return a copy of the table.
-        chain = dataclasses.replace(chain, config=None)
-    discount = safe_discount(mdp)
-    if mdp.average:
-        discount *= 1 - _LEAK * jnp.finfo(discount.dtype).eps
-    system = LinearSystem(chain, discount, initial, reward, reach, may_collapse=may_collapse)
-    return policy, system
 
 
 def choose_solver(system: LinearSystem) -> str:
@@ -431,19 +305,3 @@ def _first_guess(system: LinearSystem, b: Array, transposed: bool) -> Array:
         return system.nearby / (1 - system.discount)
     # Starting with the right total mass removes the slowest mode of a push.
     return b + system.discount / (1 - system.discount) * b.mean()
-
-
-def settle(mdp: ConfMDP, chain: Chain, solution: Solution) -> tuple[Clock, ByState, ByState]:
-    """Turns an untrusted solution into a checked clock, finite values, and visits.
-
-    With terminal states, the values and visits are 0 wherever an episode may never end.
-    """
-    values, reach = finite_or_zero(solution.values), solution.reach
-    if solution.outlook is not None:
-        long_run = LongRun(mdp, chain, solution.outlook)
-        return long_run, values, long_run.as_visits(solution.visits)
-    if reach is None or solution.remaining is None:
-        return Discounting(mdp), values, solution.visits
-    clock = EpisodeClock.of(mdp, chain, reach, reach.ending * solution.remaining)
-    visits = (reach.visited & reach.ending) * finite_or_zero(solution.visits)
-    return clock, reach.ending * values, visits
