@@ -24,30 +24,36 @@ plugins:
             show_source: false
 nav:
   - Home: index.md
-  - Models:
+  - Start here:
       - getting-started.md
+      - choosing.md
+      - glossary.md
+  - How to use a model:
       - your-model.md
       - episodes.md
       - average.md
       - decisions.md
-      - bounds.md
       - robust.md
-  - Without a model:
+      - bounds.md
+      - plots.md
+  - How to use a simulator:
       - continuous.md
       - training.md
       - continuous-theorems.md
+  - How to use a log:
       - logs.md
       - log-files.md
-      - log-checks.md
       - offpolicy.md
-  - Tools:
-      - command-line.md
-      - plots.md
-  - Background:
+      - log-checks.md
+  - Explanation:
       - guarantee.md
       - theory.md
+      - results.md
       - performance.md
       - architecture.md
-      - CHANGELOG.md
+  - Reference:
+      - reference.md
+      - command-line.md
+      - json.md
       - file-format.md
-  - reference.md
+      - CHANGELOG.md

@@ -1,1 +1,1 @@
-"""Speed and tightness, each as a ratio to a peer in the same run. See docs/performance.md."""
+"""Speed and tightness beside peers, for docs/performance.md and docs/results.md."""

@@ -1,4 +1,4 @@
-"""The figures of docs/continuous.md. Name some of its functions to run only those."""
+"""Coverage and learning on simulators, for docs/results.md. Name functions to run only those."""
 
 import dataclasses
 import sys

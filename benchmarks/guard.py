@@ -1,4 +1,4 @@
-"""The figures of docs/training.md. Name some of its functions to run only those."""
+"""Certified training, for docs/results.md. Name functions to run only those."""
 
 import sys
 import time

@@ -1,4 +1,4 @@
-"""The figures of docs/logs.md. Name some of its functions to run only those."""
+"""Logs of states, for docs/results.md. Name functions to run only those."""
 
 import resource
 import sys

@@ -1,4 +1,4 @@
-"""The figures of docs/robust.md. Name some of its functions to run only those."""
+"""Robust certificates, for docs/results.md. Name functions to run only those."""
 
 import sys
 import time

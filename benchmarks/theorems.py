@@ -1,4 +1,4 @@
-"""The figures of docs/continuous-theorems.md. Name some of its functions to run only those."""
+"""Lipschitz bounds on simulators, for docs/results.md. Name functions to run only those."""
 
 import dataclasses
 import functools

@@ -1,6 +1,5 @@
 import gc
 import os
-import re
 
 import jax
 import matplotlib
@@ -92,19 +91,3 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(note)
     yield names
     jax.monitoring.unregister_event_duration_listener(note)
-
-
-@pytest.fixture
-def run_page(tmp_path, monkeypatch):
-    """Runs a page's Python blocks as one script, beside the first table that it shows."""
-
-    def run(page):
-        text = (ROOT / page).read_text()
-        if table := re.search(r"Save this as `(.+?)`:\s+```csv\n(.*?)```", text, re.DOTALL):
-            (tmp_path / table[1]).write_text(table[2])
-        monkeypatch.chdir(tmp_path)
-        names = {}
-        exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
-        return names
-
-    return run

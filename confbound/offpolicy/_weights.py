@@ -4,7 +4,7 @@ With wₜ the product of the ratios so far, Fₜ the floor and Cₜ the ceiling,
 
     J ≥ lo + E Σ wₜ (Fₜ₊₁ − Fₜ)      and      J ≤ hi − E Σ wₜ (Cₜ − Cₜ₊₁).
 
-No term is negative, so whatever lowers a weight is safe. docs/offpolicy.md has the derivation.
+No term is negative, so whatever lowers a weight is safe. docs/theory.md has the derivation.
 """
 
 from collections.abc import Callable

@@ -21,7 +21,7 @@ from confbound.values._storage import Storage
 
 
 class Allowance(NamedTuple):
-    """One field for each row of the tables in docs/guarantee.md, in units of return.
+    """One field for each term that is listed in docs/guarantee.md, in units of return.
 
     Attributes:
         advantage: The rounding of A.

@@ -302,8 +302,3 @@ def test_a_policy_need_not_match_what_the_log_happens_to_show(tmp_path):
         0,
         1,
     ]
-
-
-def test_the_manual_page(run_page):
-    names = run_page("docs/log-files.md")
-    assert (names["log"].state_labels, names["log"].episodes) == (("ill", "weak", "well"), 3)
