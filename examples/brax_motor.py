@@ -19,6 +19,7 @@ env = envs.create("inverted_pendulum", episode_length=100)
 system = cb.continuous.from_brax(env, controller, 1, return_range=(0, 100))
 gains = jnp.array([0.0, 0.3, 0.0, 0.03])
 
+# A configuration may be a dict of changes to `env.sys`.
 today = {"policy": gains, "config": {"actuator.gear": env.sys.actuator.gear}}
 stronger = {"policy": gains, "config": {"actuator.gear": 2 * env.sys.actuator.gear}}
 certificate = cb.continuous.certify(system, today, stronger, jax.random.key(0), samples=256)

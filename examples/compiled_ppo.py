@@ -16,7 +16,7 @@ from jaxtyping import Array, PyTree
 
 import confbound as cb
 
-DISCOUNT, TRACE, CLIP = 0.99, 0.95, 0.2
+DISCOUNT, GAE_LAMBDA, CLIP = 0.99, 0.95, 0.2
 ROLLOUT, EPOCHS, MINIBATCHES = 128, 4, 4
 
 
@@ -26,7 +26,8 @@ class Network(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        # Orthogonal starts would be batches of QR, two of which can deadlock jaxlib on two cores.
+        # PPO's usual orthogonal initialiser is avoided: under `vmap` it can deadlock jaxlib on
+        # a machine with two cores.
         last = nn.initializers.normal(self.gain / 8)
         for _ in range(2):
             x = nn.tanh(nn.Dense(64, kernel_init=nn.initializers.he_normal())(x))
@@ -34,6 +35,8 @@ class Network(nn.Module):
 
 
 class Learning(NamedTuple):
+    """Everything that PPO carries from one update to the next."""
+
     weights: dict[str, PyTree]
     optimizer_state: optax.OptState
     observations: Array
@@ -41,7 +44,7 @@ class Learning(NamedTuple):
 
 
 class PPO:
-    """Nothing in this class knows of confbound."""
+    """This is ordinary PPO, which knows nothing of confbound."""
 
     def __init__(self, name: str, *, steps: int, stages: int, envs: int, rate: float) -> None:
         self.env, self.config = gymnax.make(name)
@@ -68,9 +71,10 @@ class PPO:
         return Learning(weights, self.optimizer.init(weights), observations, states)
 
     def stage(self, learning: Learning, key: Array) -> Learning:
-        return jax.lax.scan(self._update, learning, jax.random.split(key, self.updates_per_stage))[
-            0
-        ]
+        """Trains for as long as there is between two attempts of the guard."""
+        keys = jax.random.split(key, self.updates_per_stage)
+        learning, _ = jax.lax.scan(self._update, learning, keys)
+        return learning
 
     def _update(self, learning: Learning, key: Array) -> tuple[Learning, None]:
         play_key, shuffle_key = jax.random.split(key)
@@ -91,6 +95,7 @@ class PPO:
         return Learning(*trained, *learning[2:]), None
 
     def _play(self, learning: Learning, key: Array) -> tuple[Learning, list[Array]]:
+        """Collects a rollout from each environment, with generalised advantage estimates."""
         weights = learning.weights
 
         def step(now: tuple, key: Array) -> tuple[tuple, tuple]:
@@ -111,31 +116,31 @@ class PPO:
 
         def look_back(later: Array, step: tuple) -> tuple[Array, Array]:
             error, done = step
-            advantage = error + DISCOUNT * TRACE * ~done * later
+            advantage = error + DISCOUNT * GAE_LAMBDA * ~done * later
             return advantage, advantage
 
         _, advantages = jax.lax.scan(look_back, 0 * errors[0], (errors, done), reverse=True)
-        log_chances = self._log_chances(weights, observations, actions)[0]
-        columns = observations, actions, log_chances, advantages, advantages + values
+        log_probs = self._log_probs(weights, observations, actions)[0]
+        columns = observations, actions, log_probs, advantages, advantages + values
         return Learning(*learning[:2], *now), [jax.lax.collapse(x, 0, 2) for x in columns]
 
-    def _log_chances(self, weights: PyTree, observations: Array, actions: Array) -> tuple:
-        """Those of the actions that were taken, and the mean entropy."""
+    def _log_probs(self, weights: PyTree, observations: Array, actions: Array) -> tuple:
+        """Returns the log probabilities of the actions that were taken, and the mean entropy."""
         logs = nn.log_softmax(self.actor.apply(weights["actor"], observations))
         taken = jnp.take_along_axis(logs, actions[..., None], -1)[..., 0]
         return taken, -(jnp.exp(logs) * logs).sum(-1).mean()
 
     def _loss(self, weights: PyTree, observations: Array, actions: Array, *known: Array) -> Array:
-        old_log_chances, advantages, targets = known
+        old_log_probs, advantages, targets = known
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-        log_chances, entropy = self._log_chances(weights, observations, actions)
-        ratios = jnp.exp(log_chances - old_log_chances)
+        log_probs, entropy = self._log_probs(weights, observations, actions)
+        ratios = jnp.exp(log_probs - old_log_probs)
         gain = jnp.minimum(ratios * advantages, ratios.clip(1 - CLIP, 1 + CLIP) * advantages)
         values = self.critic.apply(weights["critic"], observations)[..., 0]
         return 0.25 * ((values - targets) ** 2).mean() - gain.mean() - 0.01 * entropy
 
     def returns(self, actor_weights: PyTree, key: Array, episodes: int) -> Array:
-        """Of whole episodes. They play no part in learning, or in the guard."""
+        """Measures the returns of whole episodes, which neither PPO nor the guard sees."""
 
         def episode(key: Array) -> Array:
             def step(now: tuple) -> tuple:
@@ -154,7 +159,11 @@ class PPO:
 
 
 def training(ppo: PPO, guard: Any) -> Callable[[Array], tuple[PyTree, PyTree, Array]]:
-    """From a key to the learner's actors, the deployed ones, and the gain certified so far."""
+    """Builds the function that trains one seed under the guard.
+
+    For the start and each stage, that function returns the learner's actor, the deployed actor,
+    and the gain that has been certified so far.
+    """
 
     def params_of(learning: Learning) -> dict[str, Any]:
         return {"policy": learning.weights["actor"], "config": None}
@@ -164,17 +173,15 @@ def training(ppo: PPO, guard: Any) -> Callable[[Array], tuple[PyTree, PyTree, Ar
         learn_key, guard_key = jax.random.split(key)
         learning = ppo.stage(learning, learn_key)
         state, _ = guard.step(state, params_of(learning), guard_key)
-        return (learning, state), (
-            learning.weights["actor"],
-            state.params["policy"],
-            state.certified,
-        )
+        record = learning.weights["actor"], state.params["policy"], state.certified
+        return (learning, state), record
 
     def train(key: Array) -> tuple[PyTree, PyTree, Array]:
         init_key, run_key = jax.random.split(key)
         learning = ppo.init(init_key)
         start = learning, guard.init(params_of(learning))
         history = jax.lax.scan(stage, start, jax.random.split(run_key, ppo.stages))[1]
+        # At the start, the first actor is deployed and nothing has been certified.
         first = learning.weights["actor"], learning.weights["actor"], jnp.zeros(())
         return jax.tree.map(lambda x, later: jnp.concatenate([x[None], later]), first, history)
 

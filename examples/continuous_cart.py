@@ -1,4 +1,8 @@
-"""Certify a new gain for a deterministic controller, from a simulator alone."""
+"""Certify a change to a proportional controller, from a simulator alone.
+
+A cart drifts at random along a track, and the controller pushes it back towards the centre. The
+only parameter is the controller's `gain`. A higher one is certified better, and 0 is worse.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +28,7 @@ def reward(position: Array, push: Array, following: Array) -> Array:
 
 
 if __name__ == "__main__":
-    # The rewards lie in [-1, 0]. Saying so turns an estimate into a guarantee.
+    # The rewards lie in [-1, 0]. A certificate needs such a limit to be declared.
     constants = cb.continuous.Constants(reward_span=1.0)
     cart = cb.continuous.System(reset, policy, step, reward, 0.9, constants=constants)
     for gain in (1.0, 0.0):

@@ -42,6 +42,7 @@ def price(params: dict) -> Array:
 
 
 def buildable(params: dict) -> dict:
+    """Keeps the search to dampers that can be bought."""
     return params | {"damper": params["damper"].clip(0.1, 5)}
 
 
@@ -64,6 +65,7 @@ result = cb.continuous.improve(
     project=buildable,
     max_updates=3,
 )
+# A margin is the certified distance from the 5% limit, at the start and after each update.
 for name, params, margins in zip(
     ("today", "designed"), (today, result.params), result.margins[[0, -1]], strict=True
 ):

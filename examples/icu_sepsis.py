@@ -14,7 +14,7 @@ import confbound as cb
 jax.config.update("jax_enable_x64", True)
 model = np.load(distribution("icu-sepsis").locate_file("icu_sepsis/envs/assets/dynamics.npz"))
 
-# The last three states end a stay. Their rows are ignored, so the clinicians' may be zero.
+# The last three states end a stay. The clinicians' policy is all zeros there, which is allowed.
 mdp = cb.ConfMDP(model["r_mat"], 1, model["d_0"], terminal=np.arange(716) >= 713)
 clinicians = cb.evaluate(mdp, cb.Pair(model["expert_policy"], model["tx_mat"]))
 print(f"Survival today: {clinicians.expected_return:.7f}, in {clinicians.expected_steps:.1f} steps")

@@ -22,7 +22,7 @@ problem = cb.io.read_csv(
 current = cb.evaluate(problem.mdp, problem.pair)
 print(f"Return today: {current.expected_return:.2f}")
 
-# The best rule for today's pump, reached by certified updates.
+# Find the best rule for today's pump, by changing only the policy.
 result = cb.improve(
     problem.mdp, problem.family, problem.params, trainable={"policy": True, "config": False}
 )

@@ -1,4 +1,4 @@
-"""A bound of your own. Any function `(current, candidate) -> Certificate` works everywhere."""
+"""Write a bound of your own, which is any function `(current, candidate) -> Certificate`."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ jax.config.update("jax_enable_x64", True)
 
 
 def worst_state(current: cb.Evaluation, candidate: cb.Pair) -> cb.Certificate:
-    """The total-variation bound, with the largest move of any state in place of the mean move."""
+    """Computes the total-variation bound from the largest change at any state, not the mean."""
 
     def kernel(pair: cb.Pair) -> jax.Array:
         return (pair.policy[..., None] * pair.config).sum(1)

@@ -9,11 +9,11 @@ import confbound as cb
 
 jax.config.update("jax_enable_x64", True)
 problem = cb.problems.thermostat()
-bound = partial(cb.certify, kernel_lipschitz=None)  # quicker to compile
+bound = partial(cb.certify, kernel_lipschitz=None)  # This is quicker to compile.
 
 
 def thickness(params: dict) -> jax.Array:
-    """As a share of the most that fits."""
+    """Returns the insulation's thickness, as a share of the most that fits."""
     return jax.nn.sigmoid(params["config"])
 
 

@@ -17,10 +17,11 @@ ARRIVAL = 0.4
 
 
 def family(params: dict[str, jax.Array]) -> cb.Pair:
-    """Any differentiable map from params to a policy [S, A] and a configuration [S, A, S]."""
+    """Maps the params, differentiably, to a policy [S, A] and a configuration [S, A, S]."""
     admit = jax.nn.sigmoid(params["threshold"] - JOBS)
     service = 0.2 + 0.3 * jax.nn.sigmoid(params["speed"])
     grow = (ARRIVAL * ADMIT)[:, None]
+    # These are the transitions to a queue with one job more, as many, and one fewer.
     longer, same, shorter = (jnp.eye(10)[jnp.clip(JOBS + k, 0, 9), None] for k in (1, 0, -1))
     config = grow * longer + service * shorter + (1 - grow - service) * same
     return cb.Pair(jnp.stack([1 - admit, admit], -1), config)

@@ -10,8 +10,8 @@ import confbound as cb
 
 jax.config.update("jax_enable_x64", True)
 SIZE = 12
-RATES = np.array([0.45, 0.7])  # today's, and the fastest on offer
-HORIZON = 100  # 1/(1 - γ): what one unit at every step is worth
+RATES = np.array([0.45, 0.7])  # These are today's service rate and the fastest on offer.
+HORIZON = 100  # This is 1/(1 - γ), the return from a reward of 1 at every step.
 
 problem = cb.problems.tandem_queue(SIZE, RATES)
 

@@ -1,4 +1,4 @@
-"""What each bound gives away, over 1,000 random MDPs and 5 discounts, in one compiled call."""
+"""Measure how loose each bound is, on 1,000 random MDPs and 5 discounts, in one compiled call."""
 
 from functools import partial
 
@@ -20,7 +20,10 @@ BOUNDS = {
 
 
 def shortfalls(key: jax.Array, discount: jax.Array) -> dict[str, jax.Array]:
-    """(true gain - lower bound) / true gain, a tenth of the way to the greedy policy."""
+    """Returns the share of the true gain that each bound fails to certify, on one random MDP.
+
+    The candidate lies a tenth of the way from the current policy to the greedy one.
+    """
     problem = cb.problems.random_mdp(key, states=8, actions=3, discount=discount, roughness=0.1)
     current = cb.evaluate(problem.mdp, problem.pair)
     greedy = cb.Pair(jax.nn.one_hot(current.q.argmax(-1), 3), current.pair.config)
