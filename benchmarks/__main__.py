@@ -24,6 +24,7 @@ NAMES = (
     "theorems",
     "logs",
     "offpolicy",
+    "readers",
 )
 
 if __name__ == "__main__":

@@ -28,7 +28,8 @@ def test_files_of_version_1_open_whole(name, expected_return, tmp_path):
     cb.io.save(tmp_path / "again.npz", problem)
     with np.load(FIXTURES / f"version_1_{name}.npz") as old, np.load(tmp_path / "again.npz") as new:
         assert sorted(old) == sorted(new)
-        for key in old:
+        assert (old["confbound_version"], new["confbound_version"]) == (1, 3)
+        for key in set(old) - {"confbound_version"}:
             np.testing.assert_array_equal(new[key], old[key], key, strict=True)
 
 

@@ -37,12 +37,12 @@ def test_beside_a_reward_a_cost_must_be_declared_not_to_count(tmp_path):
     assert (problem.costs, tables(problem)[1].item()) == (True, -5)
 
 
-@pytest.mark.parametrize(("table", "version"), [(MACHINE, 1), (COSTS, 3)])
-def test_only_costs_need_version_3(table, version, tmp_path):
+@pytest.mark.parametrize("table", [MACHINE, COSTS], ids=["rewards", "costs"])
+def test_costs_are_saved(table, tmp_path):
     problem = cb.io.read_csv(write(tmp_path, table), 0.9)
     cb.io.save(tmp_path / "saved.npz", problem)
     with np.load(tmp_path / "saved.npz") as saved:
-        assert (saved["confbound_version"], "costs" in saved) == (version, version == 3)
+        assert (saved["confbound_version"], "costs" in saved) == (3, table == COSTS)
     assert same_problem(cb.io.load(tmp_path / "saved.npz"), problem)
 
 

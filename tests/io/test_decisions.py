@@ -13,7 +13,7 @@ from scipy.special import softmax
 from scipy.stats import norm
 
 import confbound as cb
-from confbound.io._features import Input
+from confbound.io._logs import Input
 
 HEAD = "age,plan,action,reward,propensity\n"
 ROWS = "31,basic,call,1,0.2\n58,gold,email,0,0.8\n40,basic,email,0.5,0.7\n"

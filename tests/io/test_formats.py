@@ -115,13 +115,10 @@ def test_a_damaged_file_is_named(tmp_path, ending):
         cb.io.read_csv(tmp_path / f"absent{ending}", 0.9)
 
 
-@pytest.mark.parametrize(
-    "name, package, extra", [("t.xlsx", "openpyxl", "excel"), ("t.parquet", "pyarrow", "parquet")]
-)
-def test_a_missing_package_names_its_extra(monkeypatch, name, package, extra):
-    monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(ImportError, match=rf"confbound\[{extra}\]"):
-        cb.io.read_csv(name, 0.9)
+def test_a_missing_package_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "openpyxl", None)
+    with pytest.raises(ImportError, match=r"confbound\[excel\]"):
+        cb.io.read_csv("t.xlsx", 0.9)
 
 
 @pytest.mark.parametrize("ending", ENDINGS)

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import confbound as cb
-from confbound.io._cells import escaped, unescaped
+from confbound.io._tables import escaped, unescaped
 from tests.io.support import HEADER, MACHINE, write
 
 AWKWARD = ["=1+1", "'=1+1", "+x", "-x", "@x", "-1", "1.50", "01", "1", " a", "a", "a ", "'a '", ""]

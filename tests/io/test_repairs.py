@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import confbound as cb
-from confbound.io._sums import distributions
+from confbound.io._models._sums import distributions
 from tests.io.support import HEADER, MACHINE, same_problem, values, write
 
 PLANT = HEADER + ("ok,slow,ok,1,1\nok,fast,ok,0.99,2\nok,fast,down,0.01,0\ndown,repair,ok,1,-500\n")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import confbound as cb
-from confbound.io import _layout
+from confbound.io._models import _layout
 from confbound.model import all_rewards, dense
 
 COUNTS = """state,action,next state,count,reward

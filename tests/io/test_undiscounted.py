@@ -146,13 +146,11 @@ def test_a_horizon_that_is_no_count_or_too_long_is_refused():
 
 
 @pytest.mark.parametrize("text", [QUEUE, ring(800)], ids=["array", "sparse"])
-def test_terminal_states_and_horizons_are_saved_as_version_2(text, tmp_path):
+def test_terminal_states_and_horizons_are_saved(text, tmp_path):
     problem = cb.io.read_csv(write(tmp_path, text), 1)
     for each in (problem, cb.with_horizon(problem, 2)):
         cb.io.save(tmp_path / "saved.npz", each)
         assert eqx.tree_equal(cb.io.load(tmp_path / "saved.npz"), each)
-        with np.load(tmp_path / "saved.npz") as arrays:
-            assert arrays["confbound_version"] == 2
 
 
 def test_the_fixture_of_version_2():

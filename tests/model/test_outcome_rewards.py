@@ -96,7 +96,7 @@ def test_horizons_and_files_keep_the_rewards(step, tmp_path):
         cb.io.save(tmp_path / "saved.npz", problem)
         assert eqx.tree_equal(cb.io.load(tmp_path / "saved.npz"), problem)
         with np.load(tmp_path / "saved.npz") as arrays:
-            assert arrays["confbound_version"] == 2
+            assert arrays["confbound_version"] == 3
 
 
 def test_the_fixture():

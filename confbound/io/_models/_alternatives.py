@@ -1,0 +1,192 @@
+"""Joins several sources into one model, in which every alternative describes every state.
+
+The reward r(s, a, s') belongs to the MDP, so it cannot differ between configurations. Where an
+alternative pays a reward of its own, it leads instead to a copy of s' that behaves just like s'.
+Where one alternative has several outcomes that lead to s' and pay differently, each becomes a slot
+of a `Sparse` configuration. The return of every alternative, and of every mixture, is then exact.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from confbound.io._messages import warn
+from confbound.io._models._source import ROW, TRANSITION, Source
+from confbound.io._models._support import originals, with_copied_rows
+from confbound.io._tables import comparable_form, ordered, positions
+
+# Rewards that agree in this many bits differ only by the rounding of an average.
+_BITS = 44
+
+
+class Model(NamedTuple):
+    """The entries of all alternatives in one frame, whose column `config` indexes `names`."""
+
+    names: tuple[str, ...]
+    states: tuple[str, ...]
+    actions: tuple[str, ...]
+    entries: pd.DataFrame
+
+    def has(self, *columns: str) -> np.ndarray:
+        """Marks the combinations of these columns that some entry has, with an axis for each."""
+        labels = {"config": self.names, "action": self.actions}
+        mask = np.zeros([len(labels.get(column, self.states)) for column in columns], bool)
+        mask[tuple(self.entries[column] for column in columns)] = True
+        return mask
+
+
+def aligned(sources: Sequence[Source]) -> Model:
+    """Pools the sources under common labels, and gives each the states that it leaves out."""
+    sources = with_common_labels(sources)
+    columns = [*TRANSITION, "probability", "reward"]
+    entries = [source.entries[columns].assign(config=i) for i, source in enumerate(sources)]
+    names = tuple(source.name for source in sources)
+    pooled = pd.concat(entries, ignore_index=True)
+    model = Model(names, sources[0].states, sources[0].actions, pooled)
+    _check_same_actions(model, [source.origin for source in sources])
+    return _with_missing_states(model)
+
+
+def with_common_labels(sources: Sequence[Source]) -> list[Source]:
+    """Renumbers the sources so that they all have the same states and actions."""
+    states = _union([source.states for source in sources])
+    actions = _union([source.actions for source in sources])
+    return [_renumbered(source, states, actions) for source in sources]
+
+
+def _union(labels: list[tuple[str, ...]]) -> tuple[str, ...]:
+    """Joins lists of labels. If they are all the same, their order is kept."""
+    same = all(each == labels[0] for each in labels)
+    return labels[0] if same else ordered(label for each in labels for label in each)
+
+
+def _renumbered(source: Source, states: tuple[str, ...], actions: tuple[str, ...]) -> Source:
+    """Makes a source's entries index these labels, which include its own."""
+    state = positions(source.states, states)
+    action = positions(source.actions, actions)
+    old = source.entries
+    entries = old.assign(
+        state=state[old["state"]], action=action[old["action"]], next_state=state[old["next_state"]]
+    )
+    return source._replace(states=states, actions=actions, entries=entries)
+
+
+def _check_same_actions(model: Model, origins: list[str]) -> None:
+    """Refuses alternatives that both describe a state, but offer different actions in it."""
+    offered = model.has("config", *ROW)
+    describes_state = offered.any(-1, keepdims=True)
+    if (lacking := describes_state & ~offered & offered.any(0)).any():
+        config, state, action = np.argwhere(lacking)[0]
+        raise ValueError(
+            f"{origins[config]} has no action {model.actions[action]!r} in state "
+            f"{model.states[state]!r}, but {origins[offered[:, state, action].argmax()]} has. One "
+            "policy must serve every alternative: say what the action does in each, or remove it."
+        )
+
+
+def check_borrowed_states(sources: Sequence[Source], start: Mapping[str, float]) -> None:
+    """Refuses an alternative that leaves out a state in which an episode may start.
+
+    It borrows the rows of such a state from another. That is harmless only because it never enters
+    the state, so it must not start there, nor have it under another spelling.
+
+    Args:
+        start: The start probability of each state that any alternative has.
+    """
+    for source in sources if len(sources) > 1 else ():
+        described = {source.states[state] for state in source.entries["state"].unique()}
+        alike = {comparable_form(label): label for label in described}
+        for label in (label for label in start if label not in described):
+            missing = f"{source.origin} never mentions the state {label!r} of another alternative"
+            if (twin := alike.get(comparable_form(label))) is not None:
+                raise ValueError(f"{missing}, but has {twin!r}. Spell them alike, or rename one.")
+            if start[label] > 0:
+                raise ValueError(
+                    f"{missing}, and an episode may start there. Give it rows, or give a start "
+                    "that avoids it as `initial` (--initial)."
+                )
+
+
+def _with_missing_states(model: Model) -> Model:
+    """Gives each alternative the entries of the states that it lacks, from the first with them."""
+    described = model.has("config", "state")
+    borrower, state = np.nonzero(~described)
+    lender = described.argmax(0)[state]
+    loans = pd.DataFrame({"config": lender, "state": state, "to": borrower})
+    borrowed = model.entries.merge(loans).drop(columns="config").rename(columns={"to": "config"})
+    return model._replace(entries=pd.concat([model.entries, borrowed], ignore_index=True))
+
+
+def with_outcome_rewards(model: Model) -> Model:
+    """Splits the reward of outcomes that share a transition into its mean and the rest.
+
+    The mean is that of the first alternative in which the transition can happen, and becomes the
+    MDP's reward. The column `outcome_reward` holds the rest, which becomes `Sparse.reward`.
+    """
+    entries = model.entries
+    if not (repeated := entries.duplicated(["config", *TRANSITION])).any():
+        return model
+    config, probability, reward = entries["config"], entries["probability"], entries["reward"]
+    transition = entries.groupby(TRANSITION).ngroup()
+    first = config.where(probability > 0).groupby(transition).transform("min")
+    # If no alternative can make the transition, its outcomes count equally.
+    weight = probability.where(config == first, 0).mask(first.isna(), 1)
+    share = weight / weight.groupby(transition).transform("sum")
+    mean = (share * reward).groupby(transition).transform("sum")
+    common = reward.mask(transition.isin(transition[repeated]), mean)
+    return model._replace(entries=entries.assign(reward=common, outcome_reward=reward - common))
+
+
+def with_one_reward(model: Model) -> Model:
+    """Adds copies of states until all alternatives pay the same for each possible transition."""
+    if len(model.names) == 1:
+        return model
+    _check_no_lookalikes(model)
+    disputed = _disputed(model.entries)
+    if disputed.empty:
+        return model
+    # There is one copy for each next state and each alternative that pays its own reward for it.
+    number = disputed.groupby(["next_state", "payer"]).ngroup()
+    copies = disputed[["next_state", "payer"]].groupby(number).first().to_numpy()
+    labels = tuple(f"{model.states[state]} (via {model.names[payer]})" for state, payer in copies)
+    entries = model.entries.copy()
+    entries.loc[disputed.index, "next_state"] = len(model.states) + number
+    original = np.concatenate([np.arange(len(model.states)), copies[:, 0]])
+    _announce(model, disputed.iloc[0], labels[number.iloc[0]], len(labels))
+    entries = with_copied_rows(entries, original)
+    return model._replace(states=model.states + labels, entries=entries)
+
+
+def _disputed(entries: pd.DataFrame) -> pd.DataFrame:
+    """Finds the entries that pay another reward than the first alternative with that transition.
+
+    The column `first` is that alternative, and `payer` is the first one to pay as the entry does.
+    """
+    possible = entries[entries["probability"] > 0]
+    # Rewards are compared after rounding to `_BITS` significant bits.
+    mantissa, exponent = np.frexp(possible["reward"].to_numpy())
+    possible = possible.assign(level=np.ldexp(np.round(mantissa * 2**_BITS), exponent - _BITS))
+    first = possible.groupby(TRANSITION)["config"].transform("min")
+    payer = possible.groupby([*TRANSITION, "level"])["config"].transform("min")
+    return possible.assign(payer=payer, first=first)[payer != first]
+
+
+def _check_no_lookalikes(model: Model) -> None:
+    """Refuses a label of the user's that would be taken for that of a copy."""
+    if (alike := originals(model.states, model.names) != np.arange(len(model.states))).any():
+        raise ValueError(
+            f"The label {model.states[alike.argmax()]!r} has the form kept for copies of states. "
+            "Rename the state or the alternative."
+        )
+
+
+def _announce(model: Model, entry: pd.Series, label: str, count: int) -> None:
+    """Warns that `count` copies were made, with this entry and the copy's label as an example."""
+    state, action, following, first, payer = entry[[*TRANSITION, "first", "payer"]].astype(int)
+    warn(
+        f"{model.names[first]!r} and {model.names[payer]!r} pay different rewards for going from "
+        f"{model.states[state]!r} to {model.states[following]!r} by {model.actions[action]!r}. To "
+        f"keep every return exact, the problem has copies of states ({count:,}), such as {label!r}."
+    )

@@ -1,0 +1,110 @@
+"""Delimited text, such as CSV or TSV, which may be compressed with gzip.
+
+pandas parses the rows into Arrow's strings, so no Python object is made for a cell. It must be told
+the delimiter and where the rows start. Sniffers guess those wrongly under a title or with decimal
+commas, so we offer the first rows under each delimiter, and the caller picks the one that has the
+headings it wants.
+"""
+
+import csv
+import gzip
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from functools import partial
+
+import pandas as pd
+
+from confbound.io._messages import shown
+from confbound.io._tables._cells import TEXT
+from confbound.io._tables._files import FilePath, as_path, ending, reporting_damage
+from confbound.io._tables._grid import HEADER_WITHIN, Grid, Header
+
+_DELIMITERS = ",;\t|"
+# Spreadsheets leave empty cells at the ends of rows, so a row may be this much too long.
+_SPARE_COLUMNS = 4
+
+
+def open_delimited(path: FilePath) -> Grid:
+    """Reads a file of UTF-8 text, and lists the rows that could be its header."""
+    content = as_path(path).read_bytes()
+    if ending(path).endswith(".gz"):
+        with reporting_damage(path):
+            content = gzip.decompress(content)
+    content = content.removeprefix("\ufeff".encode())
+    _check_is_utf8(shown(path), content)
+    return Grid(_possible_headers(content), partial(_rows_below, shown(path), content))
+
+
+def _check_is_utf8(origin: str, content: bytes) -> None:
+    """Raises an error that names the first row with a byte that is not UTF-8 text."""
+    try:
+        if not content.isascii():
+            content.decode()
+        # UTF-16 without a byte-order mark decodes, but is full of NUL bytes.
+        fault, position = " (NUL byte)", content.find(b"\0")
+    except UnicodeDecodeError as error:
+        fault, position = "", error.start
+    if position >= 0:
+        row = content.count(b"\n", 0, position) + 1
+        raise ValueError(
+            f'{origin}, row {row}: the file is not UTF-8 text{fault}. Save it as "CSV UTF-8".'
+        )
+
+
+def _possible_headers(content: bytes) -> list[Header]:
+    """Splits the first rows of the file at each delimiter in turn."""
+    start = content[: 2**20].decode(errors="ignore")
+    if not start.strip(_DELIMITERS + " \r\n"):
+        return []
+    rows = [row for delimiter in _DELIMITERS for row in _first_rows(start, delimiter)]
+    # Spaces separate cells only in a table of bare numbers, as `np.savetxt` writes it.
+    last_row = content[-(2**16) :].rstrip().rpartition(b"\n")[-1].split()
+    if len(last_row) > 1 and all(re.fullmatch(rb"[-+.\deE]+|nan", cell) for cell in last_row):
+        rows += [row for row in _first_rows(start, " ") if len(row.headings) == len(last_row)]
+    return rows
+
+
+def _first_rows(text: str, delimiter: str) -> Iterator[Header]:
+    """Yields the first rows, up to any that cannot be parsed with this delimiter."""
+    stream = io.StringIO(text, newline="")
+    rows = csv.reader(stream, delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row, cells in enumerate(itertools.islice(rows, HEADER_WITHIN), 1):
+            # `np.savetxt` puts "# " in front of its header.
+            headings = [cell.strip() for cell in cells if delimiter != " " or cell.strip("#")]
+            yield Header(row, headings, delimiter, end=len(text[: stream.tell()].encode()))
+    except csv.Error:
+        return
+
+
+def _rows_below(origin: str, content: bytes, header: Header) -> pd.DataFrame:
+    """Parses the rows below the header as stripped text, indexed by row number."""
+    delimiter = header.delimiter.encode()
+    comments = re.findall(rb"#[^\r\n]*", content) if b"#" in content else []
+    widest_comment = max((comment.count(delimiter) for comment in comments), default=0)
+    width = max(len(header.headings) + _SPARE_COLUMNS, widest_comment) + 1
+    # pandas takes the width from the first row, so a blank one stands in for the header.
+    blank_row = delimiter.join([b'""'] * width) + b"\n"
+    try:
+        body = pd.read_csv(
+            io.BytesIO(blank_row + memoryview(content)[header.end :]),
+            sep=header.delimiter,
+            header=None,
+            dtype=TEXT,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            low_memory=False,
+        )
+    except pd.errors.ParserError as error:
+        if found := re.search(r"fields in line (\d+)", str(error)):
+            row = header.row + int(found[1]) - 1
+            raise ValueError(f"{origin}, row {row}: {header.too_many_cells()}") from None
+        if found := re.search(r"string starting at row (\d+)", str(error)):
+            row = header.row + int(found[1])
+            raise ValueError(f"{origin}, row {row}: a quotation mark is never closed.") from None
+        raise ValueError(f"{origin}: the file is not a CSV table ({error}).") from None
+    body.index += header.row
+    return pd.DataFrame({at: column.str.strip() for at, column in body.iloc[1:].items()})
