@@ -1,4 +1,4 @@
-"""`from_mdpax`, on a shop with mdpax's interface, and on mdpax's own problem if it is installed."""
+"""`from_mdpax`, on a shop with mdpax's interface, and on one of mdpax's own problems."""
 
 import jax.numpy as jnp
 import numpy as np

@@ -175,7 +175,7 @@ def test_the_command_line_names_a_trap_and_says_why_there_is_no_certificate(tmp_
     ]
     assert (better["verdict"], better["lower"]) == ("better", pytest.approx(0.5))
     assert (never["verdict"], never["cause"]) == ("does not apply", "An episode may never end.")
-    paper = confbound("certify", *queue, "--policy", pay, "--bound", "coupled")
+    paper = confbound("certify", *queue, "--policy", pay, "--bound", "coupled", code=3)
     assert "do not cover episodes that end" in paper.out
 
 

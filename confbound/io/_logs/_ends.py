@@ -16,7 +16,7 @@ _UNCLEAR = ("terminal", "done")
 FLAGS = _CLEAR + _UNCLEAR
 
 
-class Ends(NamedTuple):
+class EndFlags(NamedTuple):
     """What the flags say about each row of a table.
 
     Attributes:
@@ -53,7 +53,7 @@ def says_what_terminates(sheet: Sheet) -> bool:
     return bool(sheet.headings.keys() & {"terminated", *_UNCLEAR})
 
 
-def take_ends(sheet: Sheet) -> tuple[Sheet, Ends]:
+def take_ends(sheet: Sheet) -> tuple[Sheet, EndFlags]:
     """Reads the columns of flags.
 
     Returns:
@@ -67,11 +67,11 @@ def take_ends(sheet: Sheet) -> tuple[Sheet, Ends]:
     truncated = flags.get("truncated", never)
     if "terminated" in flags:
         is_blank = is_missing(sheet.cells["terminated"]) & ~final & ~truncated
-        return sheet, Ends(flags["terminated"], last, is_blank, final)
+        return sheet, EndFlags(flags["terminated"], last, is_blank, final)
 
     unclear = [role for role in _UNCLEAR if flags.get(role, never).any()]
     if not unclear:
-        return sheet, Ends(never, last, never, final)
+        return sheet, EndFlags(never, last, never, final)
     if "truncated" not in flags or len(unclear) > 1:
         raise ValueError(
             f"{sheet.origin}: does the column {sheet.headings[unclear[0]]!r} mean that nothing "
@@ -82,7 +82,7 @@ def take_ends(sheet: Sheet) -> tuple[Sheet, Ends]:
         )
     # An episode that is done at its time limit may have terminated in the same step.
     done = flags[unclear[0]]
-    return sheet, Ends(done & ~truncated, last, done & truncated, final)
+    return sheet, EndFlags(done & ~truncated, last, done & truncated, final)
 
 
 def _final_rows(sheet: Sheet) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from confbound.io._logs._ends import FLAGS, Ends, says_what_terminates, take_ends
+from confbound.io._logs._ends import FLAGS, EndFlags, says_what_terminates, take_ends
 from confbound.io._logs._labels import Labels, indexed_labels, other_columns
 from confbound.io._logs._minari import is_minari, log_from_minari
 from confbound.io._logs._order import RowOrder, order_rows
@@ -161,7 +161,7 @@ def _refuse_summaries(sheet: Sheet) -> None:
 
 
 def _states(
-    sheet: Sheet, ends: Ends, order: RowOrder, given: Labels
+    sheet: Sheet, ends: EndFlags, order: RowOrder, given: Labels
 ) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
     """Returns each row's state, its next state or -1, and their labels.
 
@@ -202,7 +202,9 @@ def _written_states(sheet: Sheet, given: Labels) -> tuple[np.ndarray, np.ndarray
     return indices, next_indices, labels
 
 
-def _terminated(sheet: Sheet, ends: Ends, order: RowOrder, assume: frozenset[str]) -> np.ndarray:
+def _terminated(
+    sheet: Sheet, ends: EndFlags, order: RowOrder, assume: frozenset[str]
+) -> np.ndarray:
     """Says for each row whether it terminated, as 1 or 0, or as NaN if the table leaves it open."""
     if says_what_terminates(sheet):
         return ends.of_steps(order.following)

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from confbound.io._logs._ends import Ends
+from confbound.io._logs._ends import EndFlags
 from confbound.io._tables import SHARED_CLOCKS, SHARED_COUNTERS, Sheet, read_times
 from confbound.steps import how_to_assume
 
@@ -61,7 +61,7 @@ class RowOrder(NamedTuple):
         return steps
 
 
-def order_rows(sheet: Sheet, ends: Ends, *, needs_order: bool) -> RowOrder:
+def order_rows(sheet: Sheet, ends: EndFlags, *, needs_order: bool) -> RowOrder:
     """Assigns the rows to episodes, sorts them, and checks that the flags agree with the result.
 
     Args:
@@ -116,7 +116,7 @@ def _sorted_by(rows: np.ndarray, key: np.ndarray) -> np.ndarray:
     return rows[np.argsort(key[rows], kind="stable")]
 
 
-def _episodes(sheet: Sheet, clocks: list[TimeColumn], ends: Ends) -> np.ndarray:
+def _episodes(sheet: Sheet, clocks: list[TimeColumn], ends: EndFlags) -> np.ndarray:
     """Numbers each row's episode from 0: by its name if it has one, and else by the flags."""
     if "episode" not in sheet.cells:
         if "environment" in sheet.cells:
@@ -130,7 +130,7 @@ def _episodes(sheet: Sheet, clocks: list[TimeColumn], ends: Ends) -> np.ndarray:
     return pd.factorize(environment * len(episode) + episode)[0]
 
 
-def _episodes_of_environments(sheet: Sheet, ends: Ends) -> np.ndarray:
+def _episodes_of_environments(sheet: Sheet, ends: EndFlags) -> np.ndarray:
     """Divides each environment's rows into episodes at their flags, in the order of the table."""
     environment = pd.factorize(sheet.cells["environment"])[0]
     rows = np.argsort(environment, kind="stable")
@@ -140,7 +140,7 @@ def _episodes_of_environments(sheet: Sheet, ends: Ends) -> np.ndarray:
     return pd.factorize(episode)[0]
 
 
-def _unnamed_episodes(sheet: Sheet, clocks: list[TimeColumn], ends: Ends) -> np.ndarray:
+def _unnamed_episodes(sheet: Sheet, clocks: list[TimeColumn], ends: EndFlags) -> np.ndarray:
     """Ends an episode at each flag, and wherever a clock that counts from each start goes back."""
     for clock in clocks:
         ticks = np.diff(clock.values)
@@ -302,7 +302,7 @@ def _numbers_are_shuffled(sheet: Sheet, episode: np.ndarray) -> bool:
     return bool(are_consecutive and (numbers[1:] < numbers[:-1]).any())
 
 
-def _check_ends(sheet: Sheet, ends: Ends, following: np.ndarray) -> None:
+def _check_ends(sheet: Sheet, ends: EndFlags, following: np.ndarray) -> None:
     """Refuses a final state that does not close an episode, and a step after an episode's end."""
     has_next = following >= 0
     if ends.final.any():

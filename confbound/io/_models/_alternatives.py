@@ -21,7 +21,7 @@ from confbound.io._tables import comparable_form, ordered, positions
 _BITS = 44
 
 
-class Model(NamedTuple):
+class PooledModel(NamedTuple):
     """The entries of all alternatives in one frame, whose column `config` indexes `names`."""
 
     names: tuple[str, ...]
@@ -37,14 +37,14 @@ class Model(NamedTuple):
         return mask
 
 
-def aligned(sources: Sequence[Source]) -> Model:
+def aligned(sources: Sequence[Source]) -> PooledModel:
     """Pools the sources under common labels, and gives each the states that it leaves out."""
     sources = with_common_labels(sources)
     columns = [*TRANSITION, "probability", "reward"]
     entries = [source.entries[columns].assign(config=i) for i, source in enumerate(sources)]
     names = tuple(source.name for source in sources)
     pooled = pd.concat(entries, ignore_index=True)
-    model = Model(names, sources[0].states, sources[0].actions, pooled)
+    model = PooledModel(names, sources[0].states, sources[0].actions, pooled)
     _check_same_actions(model, [source.origin for source in sources])
     return _with_missing_states(model)
 
@@ -73,7 +73,7 @@ def _renumbered(source: Source, states: tuple[str, ...], actions: tuple[str, ...
     return source._replace(states=states, actions=actions, entries=entries)
 
 
-def _check_same_actions(model: Model, origins: list[str]) -> None:
+def _check_same_actions(model: PooledModel, origins: list[str]) -> None:
     """Refuses alternatives that both describe a state, but offer different actions in it."""
     offered = model.has("config", *ROW)
     describes_state = offered.any(-1, keepdims=True)
@@ -109,7 +109,7 @@ def check_borrowed_states(sources: Sequence[Source], start: Mapping[str, float])
                 )
 
 
-def _with_missing_states(model: Model) -> Model:
+def _with_missing_states(model: PooledModel) -> PooledModel:
     """Gives each alternative the entries of the states that it lacks, from the first with them."""
     described = model.has("config", "state")
     borrower, state = np.nonzero(~described)
@@ -119,7 +119,7 @@ def _with_missing_states(model: Model) -> Model:
     return model._replace(entries=pd.concat([model.entries, borrowed], ignore_index=True))
 
 
-def with_outcome_rewards(model: Model) -> Model:
+def with_outcome_rewards(model: PooledModel) -> PooledModel:
     """Splits the reward of outcomes that share a transition into its mean and the rest.
 
     The mean is that of the first alternative in which the transition can happen, and becomes the
@@ -139,7 +139,7 @@ def with_outcome_rewards(model: Model) -> Model:
     return model._replace(entries=entries.assign(reward=common, outcome_reward=reward - common))
 
 
-def with_one_reward(model: Model) -> Model:
+def with_one_reward(model: PooledModel) -> PooledModel:
     """Adds copies of states until all alternatives pay the same for each possible transition."""
     if len(model.names) == 1:
         return model
@@ -173,7 +173,7 @@ def _disputed(entries: pd.DataFrame) -> pd.DataFrame:
     return possible.assign(payer=payer, first=first)[payer != first]
 
 
-def _check_no_lookalikes(model: Model) -> None:
+def _check_no_lookalikes(model: PooledModel) -> None:
     """Refuses a label of the user's that would be taken for that of a copy."""
     if (alike := originals(model.states, model.names) != np.arange(len(model.states))).any():
         raise ValueError(
@@ -182,7 +182,7 @@ def _check_no_lookalikes(model: Model) -> None:
         )
 
 
-def _announce(model: Model, entry: pd.Series, label: str, count: int) -> None:
+def _announce(model: PooledModel, entry: pd.Series, label: str, count: int) -> None:
     """Warns that `count` copies were made, with this entry and the copy's label as an example."""
     state, action, following, first, payer = entry[[*TRANSITION, "first", "payer"]].astype(int)
     warn(

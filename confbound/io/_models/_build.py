@@ -13,7 +13,7 @@ import numpy as np
 
 from confbound import families
 from confbound.io._models._alternatives import (
-    Model,
+    PooledModel,
     aligned,
     check_borrowed_states,
     with_common_labels,
@@ -80,7 +80,7 @@ def build(
     return problem_of(mdp, configs, model.names, (model.states, model.actions), options, own, costs)
 
 
-def _leaves_rewards_open(model: Model) -> bool:
+def _leaves_rewards_open(model: PooledModel) -> bool:
     """Says whether the reward of an unlisted transition has to be guessed.
 
     That is so if some state and action pays by next state, and does not list every next state.

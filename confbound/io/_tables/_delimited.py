@@ -19,14 +19,14 @@ import pandas as pd
 from confbound.io._messages import shown
 from confbound.io._tables._cells import TEXT
 from confbound.io._tables._files import FilePath, as_path, ending, reporting_damage
-from confbound.io._tables._grid import HEADER_WITHIN, Grid, Header
+from confbound.io._tables._grid import HEADER_WITHIN, Header, RawTable
 
 _DELIMITERS = ",;\t|"
 # Spreadsheets leave empty cells at the ends of rows, so a row may be this much too long.
 _SPARE_COLUMNS = 4
 
 
-def open_delimited(path: FilePath) -> Grid:
+def open_delimited(path: FilePath) -> RawTable:
     """Reads a file of UTF-8 text, and lists the rows that could be its header."""
     content = as_path(path).read_bytes()
     if ending(path).endswith(".gz"):
@@ -34,7 +34,7 @@ def open_delimited(path: FilePath) -> Grid:
             content = gzip.decompress(content)
     content = content.removeprefix("\ufeff".encode())
     _check_is_utf8(shown(path), content)
-    return Grid(_possible_headers(content), partial(_rows_below, shown(path), content))
+    return RawTable(_possible_headers(content), partial(_rows_below, shown(path), content))
 
 
 def _check_is_utf8(origin: str, content: bytes) -> None:

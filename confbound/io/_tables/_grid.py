@@ -36,7 +36,7 @@ class Header(NamedTuple):
         )
 
 
-class Grid(NamedTuple):
+class RawTable(NamedTuple):
     """An opened table.
 
     Attributes:
@@ -52,14 +52,14 @@ class Grid(NamedTuple):
     in_parts: bool = False
 
 
-def open_frame(frame: pd.DataFrame) -> Grid:
+def open_frame(frame: pd.DataFrame) -> RawTable:
     """Opens a DataFrame. The names of its columns are the header, and count as row 1."""
     frame = with_index_as_columns(frame).set_axis(range(2, len(frame) + 2))
 
     def rows_below(_: Header) -> pd.DataFrame:
         return pd.DataFrame(dict(enumerate(typed_column(column) for _, column in frame.items())))
 
-    return Grid([Header(1, [str(name).strip() for name in frame])], rows_below, is_frame=True)
+    return RawTable([Header(1, [str(name).strip() for name in frame])], rows_below, is_frame=True)
 
 
 def with_index_as_columns(frame: pd.DataFrame) -> pd.DataFrame:

@@ -8,10 +8,10 @@ import pandas as pd
 
 from confbound.io._messages import listing, shown
 from confbound.io._tables._files import FilePath, as_path, reporting_damage
-from confbound.io._tables._grid import Grid, open_frame, with_index_as_columns
+from confbound.io._tables._grid import RawTable, open_frame, with_index_as_columns
 
 
-def open_parquet(path: FilePath) -> Grid:
+def open_parquet(path: FilePath) -> RawTable:
     """Opens a file, or a folder whose parts follow each other by the numbers in their names."""
     from pyarrow import parquet
 

@@ -26,7 +26,7 @@ from confbound.io._tables._cells import (
 from confbound.io._tables._comments import IsState, comment_rows
 from confbound.io._tables._delimited import open_delimited
 from confbound.io._tables._files import EXCEL, PARQUET, FilePath, as_path, ending
-from confbound.io._tables._grid import Grid, Header, open_frame
+from confbound.io._tables._grid import Header, RawTable, open_frame
 from confbound.io._tables._headings import Wanted, bare
 from confbound.io._tables._labels import WHOLE, comparable_form, escaped
 from confbound.io._tables._parquet import open_parquet
@@ -133,7 +133,7 @@ def _origin(source: Table, frame_name: str | None = None) -> str:
     return "The DataFrame" if frame_name is None else f"The DataFrame {frame_name!r}"
 
 
-def _open(source: Table, wanted: Wanted) -> Grid:
+def _open(source: Table, wanted: Wanted) -> RawTable:
     """Opens the source with the reader for its type."""
     if isinstance(source, pd.DataFrame):
         return open_frame(source)

@@ -13,7 +13,7 @@ import pandas as pd
 from confbound.io._messages import listing, shown
 from confbound.io._tables._cells import label_of, typed_cells
 from confbound.io._tables._files import FilePath, as_path, reporting_damage, require
-from confbound.io._tables._grid import HEADER_WITHIN, Grid, Header, open_frame
+from confbound.io._tables._grid import HEADER_WITHIN, Header, RawTable, open_frame
 from confbound.io._tables._headings import Wanted
 
 # XlsxWriter marks its workbooks with this `calcId`.
@@ -22,7 +22,7 @@ _XLSXWRITER = 124519
 _Cells = dict[tuple[int, int], Any]
 
 
-def open_workbook(path: FilePath, wanted: Wanted) -> Grid:
+def open_workbook(path: FilePath, wanted: Wanted) -> RawTable:
     """Opens the one worksheet that has the wanted columns, or else the only one with content."""
     grids = {title: _as_grid(cells) for title, cells in _worksheets(path).items()}
     fitting = [title for title, grid in grids.items() if not all(map(wanted.missing, grid.headers))]
@@ -68,7 +68,7 @@ def _filled_cells(values: Any, formulas: Any) -> _Cells:
     return {place: value for place, value in cells.items() if value != ""}
 
 
-def _as_grid(cells: _Cells) -> Grid:
+def _as_grid(cells: _Cells) -> RawTable:
     """Lays out a worksheet's cells in a frame, with "" in the gaps."""
     frame = pd.Series(typed_cells(cells.values()), pd.MultiIndex.from_tuples(cells), dtype=object)
     rows = range(1, max(row for row, _ in cells) + 1)
@@ -77,4 +77,4 @@ def _as_grid(cells: _Cells) -> Grid:
     frame = frame.astype(object)
     top = frame.head(HEADER_WITHIN).itertuples()
     headers = [Header(row, list(map(label_of, headings))) for row, *headings in top]
-    return Grid(headers, lambda header: frame.iloc[header.row :])
+    return RawTable(headers, lambda header: frame.iloc[header.row :])
