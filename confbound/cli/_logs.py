@@ -200,7 +200,7 @@ def _assumptions(report: Report, question: Question) -> list[str]:
 
 
 def add_diagnosis(
-    report: Report, name: str, diagnosis: cb.logs.Diagnosis, arguments: dict[str, Any]
+    report: Report, name: str, diagnosis: cb.logs.ReplayDiagnosis, arguments: dict[str, Any]
 ) -> None:
     """The bootstrap if it was asked for, and what would settle an undecided policy.
 

@@ -1,7 +1,7 @@
-"""Certificates from logs, when nobody has the model."""
+"""Certificates from a log of states, actions and rewards, for users who have no model."""
 
 from confbound._namespace import show_only_public_names
-from confbound.logs._certify import Diagnosis as Diagnosis, certify, diagnose, estimate
+from confbound.logs._certify import ReplayDiagnosis as ReplayDiagnosis, certify, diagnose, estimate
 from confbound.logs._improve import improve
 from confbound.logs._log import Log, with_more_labels as with_more_labels
 

@@ -1,6 +1,7 @@
-"""Three answers about a given policy: a certificate, what limits it, and an estimate.
+"""Judges a given policy by a log: with a certificate, a diagnosis of its width, or an estimate.
 
-Only the certificate is a guarantee.
+Only the certificate is a guarantee. It comes from replay, which `_replay.py` explains. The
+diagnosis and the estimate use a model that is fitted to the same rows.
 """
 
 import dataclasses
@@ -10,14 +11,14 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import PRNGKeyArray
 
-from confbound.logs._fitted import Fitted, Return, bootstrap, outcomes
+from confbound.logs._fitted import FittedModel, FittedReturn, bootstrap, outcomes
 from confbound.logs._log import Log, repeated
 from confbound.logs._replay import (
     LOWER_END,
     NOWHERE,
-    Episodes,
-    Evidence,
+    ReplayedSides,
     Term,
+    Trajectories,
     check_return_range,
     held_out,
 )
@@ -53,7 +54,8 @@ class Scarce(NamedTuple):
     """A state, action and configuration, by their labels, whose rows ran out.
 
     Attributes:
-        action, config: None where they are the logger's own, or the log has one configuration.
+        action, config: None where they are the logging policy's own, or the log has one
+            configuration.
         side: Whose episodes wanted them.
         rows: How many the whole log has.
         share: The share of that side's episodes that were left waiting for one.
@@ -68,7 +70,7 @@ class Scarce(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Diagnosis:
+class ReplayDiagnosis:
     """A certificate from a log, and what stands in its way.
 
     Attributes:
@@ -147,7 +149,7 @@ def certify(
     return held_out(setting, candidate, rows).certificate(setting)
 
 
-def diagnose(log: Log, policy: ArrayLike, key: PRNGKeyArray, **options: Any) -> Diagnosis:
+def diagnose(log: Log, policy: ArrayLike, key: PRNGKeyArray, **options: Any) -> ReplayDiagnosis:
     """`certify`, with where the data ran out and about how much more would settle the question.
 
     Args:
@@ -205,6 +207,7 @@ def estimate(log: Log, policy: ArrayLike, key: PRNGKeyArray, **options: Any) -> 
 def _asked(
     log: Log, policy: Any, key: Any, config: Any = None, train_rows: Any = 0, **options: Any
 ) -> tuple[Setting, Behaviour, range]:
+    """Checks the arguments of `certify` when they come as keywords."""
     setting = checked_setting(log, key, **options)
     return setting, *_question(setting, policy, options.get("current"), config, train_rows)
 
@@ -212,6 +215,7 @@ def _asked(
 def _question(
     setting: Setting, policy: Any, current: Any, config: Any, train_rows: Any
 ) -> tuple[Behaviour, range]:
+    """Returns the candidate as a behaviour, and the rows that may judge it."""
     check_return_range(setting)
     log = setting.log
     candidate = behaviour(as_policy(log, "policy", policy), as_weights(log, "config", config))
@@ -220,10 +224,11 @@ def _question(
     return candidate, range(train_rows, len(log))
 
 
-def diagnosis(setting: Setting, candidate: Behaviour, rows: range) -> Diagnosis:
+def diagnosis(setting: Setting, candidate: Behaviour, rows: range) -> ReplayDiagnosis:
+    """Certifies the candidate on these rows, and explains what limits the certificate."""
     evidence = held_out(setting, candidate, rows)
     certificate = evidence.certificate(setting)
-    model = Fitted(setting, outcomes(setting, rows))
+    model = FittedModel(setting, outcomes(setting, rows))
     old = model.evaluate(setting.current)
     new = model.evaluate(candidate)
     needed = None
@@ -235,11 +240,15 @@ def diagnosis(setting: Setting, candidate: Behaviour, rows: range) -> Diagnosis:
     listed += _scarce(setting, evidence.current, "current")
     listed.sort(key=lambda entry: -entry[0])
     gain = new.likely(setting) - old.likely(setting)
-    return Diagnosis(certificate, gain, needed, [entry for _, entry in listed[:_MOST_LISTED]])
+    return ReplayDiagnosis(certificate, gain, needed, [entry for _, entry in listed[:_MOST_LISTED]])
 
 
-def _scarce(setting: Setting, episodes: Episodes, side: Side) -> list[tuple[float, Scarce]]:
-    """With what each costs. Episodes count until half of their weight has been lost to waiting."""
+def _scarce(setting: Setting, episodes: Trajectories, side: Side) -> list[tuple[float, Scarce]]:
+    """Lists the states and actions whose rows ran out, each with how much it widens the interval.
+
+    Late episodes of a replay always run out of rows. So only the early ones are counted, up to the
+    point at which half of their discounted weight is lost to waiting.
+    """
     stuck = episodes.waiting_at != NOWHERE
     if not stuck.any():
         return []
@@ -271,13 +280,15 @@ def multiple_needed(
     setting: Setting,
     candidate: Behaviour,
     rows: range,
-    evidence: Evidence,
-    old: Return,
-    new: Return,
+    evidence: ReplayedSides,
+    old: FittedReturn,
+    new: FittedReturn,
 ) -> float | None:
-    """About how many times these rows would settle the sign of the gain.
+    """Forecasts how many times as many rows would settle the sign of the gain.
 
-    Extrapolating overstates it, as waits get shorter. So a long way is partly replayed.
+    Plain extrapolation overstates the number, because episodes wait less for their rows in a longer
+    log. So if the forecast is far away, copies of the log are replayed to get part of the way
+    there. The result is None if no realistic number would do.
     """
     better = new.likely(setting) > old.likely(setting)
     # What is untried stays so, and counts against the sign that is to be settled.
@@ -298,7 +309,11 @@ def multiple_needed(
     return multiple if multiple <= _MULTIPLES[-1] else None
 
 
-def _extrapolated(setting: Setting, evidence: Evidence, old: float, new: float) -> float:
+def _extrapolated(setting: Setting, evidence: ReplayedSides, old: float, new: float) -> float:
+    """Returns the least multiple of the rows at which the forecast bound would exclude 0.
+
+    `old` and `new` are the fitted returns of the current policy and of the candidate.
+    """
     failure = setting.failure * (LOWER_END if new > old else 1 - LOWER_END)
     forecasts = []
     for way in evidence.ways(setting):
@@ -311,7 +326,12 @@ def _extrapolated(setting: Setting, evidence: Evidence, old: float, new: float) 
 
 
 def _lower_bounds(term: Term, mean: float, failure: float) -> np.ndarray:
-    """The lower bound at each multiple k: k times as many episodes get as far as these did."""
+    """Forecasts a term's lower bound in a log that is k times as long, for each k in `_MULTIPLES`.
+
+    It supposes that k times as many episodes would get as far as these did. The bound is the term's
+    mean, less what unfinished episodes lose, less the margin for chance. Betting may stop after any
+    number of episodes, so the best number is taken.
+    """
     lower, upper = term.ends
     if not len(lower) or term.least == term.greatest:
         return np.full(len(_MULTIPLES), term.least)

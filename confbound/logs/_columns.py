@@ -17,6 +17,7 @@ class Columns:
 
     @staticmethod
     def like(state: Any, row_numbers: Any) -> "Columns":
+        """Takes the number of rows from `state`, and their names from `row_numbers`."""
         shape = np.shape(state)
         if len(shape) != 1 or not 0 < shape[0] <= MOST_ROWS:
             raise ValueError(
@@ -31,43 +32,44 @@ class Columns:
         return len(self.row_numbers)
 
     def numbers(self, name: str, values: Any) -> np.ndarray:
+        """Returns finite float64 numbers."""
         array = self._real(name, values).astype(np.float64)
         self._refuse(name, array, ~np.isfinite(array), "a finite number")
         return array
 
     def indices(self, name: str, values: Any, count: int, least: int = 0) -> np.ndarray:
+        """Returns whole numbers from `least` to `count - 1`."""
         array = self._real(name, values)
         valid = (least <= array) & (array < count) & (array == np.floor(array))
         self._refuse(name, array, ~valid, f"an index from {least} to {count - 1}")
         return array.astype("int32")
 
     def ends(self, terminated: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Whether each row terminated, and whether that is unknown."""
+        """Returns whether each row terminated, and whether that is unknown."""
         array = self._real("terminated", terminated)
         is_true, is_unknown, is_neither = end_flags(array)
         self._refuse("terminated", array, is_neither, "true or false")
         return is_true, is_unknown
 
     def episodes(self, names: Any, is_last: np.ndarray) -> np.ndarray:
-        """Numbers from 0, in the order of their first rows. Without names, `is_last` parts them."""
+        """Numbers the episodes from 0. Without names, each one ends where `is_last` is true."""
         if names is None:
             return (is_last.cumsum() - is_last).astype("int32")
-        return numbered("episode", self._column("episode", names), self.row_numbers)
+        self._check_shape("episode", names)
+        return numbered("episode", names, self.row_numbers)
 
-    def _column(self, name: str, values: Any) -> np.ndarray:
+    def _check_shape(self, name: str, values: Any) -> None:
         if np.ma.is_masked(values):
             row = np.ma.getmask(values).argmax()
             raise ValueError(f"{name} has masked entries, the first in row {row}. Fill them in.")
-        array = np.asarray(values)
-        if array.shape != (len(self),):
+        if (shape := np.shape(values)) != (len(self),):
             raise ValueError(
-                f"{name} must have one entry for each of the {len(self):,} rows, not shape "
-                f"{array.shape}."
+                f"{name} must have one entry for each of the {len(self):,} rows, not shape {shape}."
             )
-        return array
 
     def _real(self, name: str, values: Any) -> np.ndarray:
-        array = self._column(name, values)
+        self._check_shape(name, values)
+        array = np.asarray(values)
         if not np.can_cast(array.dtype, np.longdouble):
             raise ValueError(
                 f"{name} must be numbers, not {array.dtype}. For labels, use io.read_log."

@@ -1,4 +1,8 @@
-"""A model that is fitted to some rows. It proposes and estimates, and never certifies."""
+"""The maximum-likelihood model of some rows of a log.
+
+It proposes policies, forecasts and gives the bootstrap estimate. No certificate depends on its
+being right.
+"""
 
 from typing import NamedTuple
 
@@ -18,7 +22,7 @@ _COMMON_ROWS = 1000
 _RESAMPLES = 200
 
 
-class Outcomes(NamedTuple):
+class DistinctRows(NamedTuple):
     """The distinct rows, with how often each occurs, and the same for the start states.
 
     Attributes:
@@ -34,13 +38,16 @@ class Outcomes(NamedTuple):
     times: Float[np.ndarray, " outcomes"]
     starts: Float[np.ndarray, " S"]
 
-    def resampled(self, source: np.random.Generator) -> "Outcomes":
-        """The Bayesian bootstrap, which keeps every row and gives it an exponential weight."""
+    def resampled(self, source: np.random.Generator) -> "DistinctRows":
+        """Draws from the Bayesian bootstrap, which gives every row an exponential weight."""
         return self._replace(times=source.gamma(self.times), starts=source.gamma(self.starts))
 
 
-class Return(NamedTuple):
-    """A fitted return is `known`, plus `unknown` times a return that the rows say nothing of.
+class FittedReturn(NamedTuple):
+    """A policy's return in the fitted model.
+
+    The policy may take actions that no row shows. So its return is `known`, plus the discounted
+    chance `unknown` of doing that, times a return of which the rows say nothing.
 
     Attributes:
         untried: The part of `unknown` from actions that are never taken in a common state, so
@@ -53,12 +60,13 @@ class Return(NamedTuple):
     visits: Float[np.ndarray, " S"]
 
     def likely(self, setting: Setting) -> float:
-        """If the unknown part is like the rest."""
+        """Returns the value that the return has if its unknown part is like the known one."""
         value = self.known / max(1 - self.unknown, 1e-9)
         return float(np.clip(value, setting.least, setting.greatest))
 
 
-def outcomes(setting: Setting, rows: range) -> Outcomes:
+def outcomes(setting: Setting, rows: range) -> DistinctRows:
+    """Counts how often each distinct step, and each start state, occurs in these rows."""
     log = setting.log
     part = slice(rows.start, rows.stop)
     seen, choice = np.unique(choices(log, part), return_inverse=True)
@@ -70,7 +78,7 @@ def outcomes(setting: Setting, rows: range) -> Outcomes:
     _, first, count = np.unique(
         transition * len(rows) + payment, return_index=True, return_counts=True
     )
-    return Outcomes(
+    return DistinctRows(
         seen=seen,
         choice=choice[first],
         reward=log.reward[part][first],
@@ -81,8 +89,8 @@ def outcomes(setting: Setting, rows: range) -> Outcomes:
     )
 
 
-class Fitted:
-    """Means for each choice that was seen.
+class FittedModel:
+    """The mean reward and the transition frequencies of each state and action that was seen.
 
     Attributes:
         moves: The discounted chance of each next state.
@@ -90,7 +98,7 @@ class Fitted:
         initial: All 0 if it was not given and no episode starts in these rows.
     """
 
-    def __init__(self, setting: Setting, rows: Outcomes) -> None:
+    def __init__(self, setting: Setting, rows: DistinctRows) -> None:
         log = setting.log
         discount = min(setting.discount, _HIGHEST_DISCOUNT)
         self.seen = rows.seen
@@ -108,8 +116,8 @@ class Fitted:
         starts = rows.starts if setting.initial is None else setting.initial
         self.initial = starts / (starts.sum() or 1)
 
-    def evaluate(self, behaviour: Behaviour | None) -> Return:
-        """None stands for the frequencies in the rows."""
+    def evaluate(self, behaviour: Behaviour | None) -> FittedReturn:
+        """Solves for a behaviour's occupancy and return. None stands for the logged frequencies."""
         states = len(self.initial)
         if behaviour is None:
             chances = self.count / np.bincount(self.state, self.count)[self.state]
@@ -122,7 +130,7 @@ class Fitted:
         unknown = unseen.sum() + visits @ (choose @ self.lost) + 1 - self.initial.sum()
         untried = unseen @ (np.bincount(self.state, self.count, states) >= _COMMON_ROWS)
         known = float(visits @ (choose @ self.reward))
-        return Return(known, float(unknown.clip(0, 1)), float(untried.clip(0, 1)), visits)
+        return FittedReturn(known, float(unknown.clip(0, 1)), float(untried.clip(0, 1)), visits)
 
 
 def _solve(matrix: "scipy.sparse.csc_array", right: np.ndarray) -> np.ndarray:
@@ -132,21 +140,25 @@ def _solve(matrix: "scipy.sparse.csc_array", right: np.ndarray) -> np.ndarray:
 
 
 def bootstrap(setting: Setting, candidate: Behaviour, rows: range) -> Certificate:
-    """Each end of the fitted gain, widened by its standard deviation over the resamples."""
+    """Estimates an interval for the gain, from the normal approximation to the bootstrap.
+
+    Each end of the fitted gain is moved outwards in proportion to its standard deviation over the
+    resampled models.
+    """
     found = outcomes(setting, rows)
     source = np.random.default_rng(setting.seed)
     resampled = []
     for index in range(_RESAMPLES):
         setting.progress("Resampling", index / _RESAMPLES)
-        resampled.append(_gain(setting, Fitted(setting, found.resampled(source)), candidate))
+        resampled.append(_gain(setting, FittedModel(setting, found.resampled(source)), candidate))
     margins = scipy.special.ndtri(setting.failure / 2) * np.std(resampled, axis=0, ddof=1) * [1, -1]
-    ends = _gain(setting, Fitted(setting, found), candidate) + margins
+    ends = _gain(setting, FittedModel(setting, found), candidate) + margins
     lower, upper = ends.clip(-setting.width, setting.width)
     return between_floats(lower, upper, "estimated")
 
 
-def _gain(setting: Setting, model: Fitted, candidate: Behaviour) -> np.ndarray:
-    """At worst and at best, for what the rows never show."""
+def _gain(setting: Setting, model: FittedModel, candidate: Behaviour) -> np.ndarray:
+    """Returns the fitted gain twice, with what the rows never show at its worst and its best."""
     old, new = model.evaluate(setting.current), model.evaluate(candidate)
     limits = np.array([setting.least, setting.greatest])
     return new.known + new.unknown * limits - old.known - old.unknown * limits[::-1]

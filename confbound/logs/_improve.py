@@ -1,8 +1,9 @@
-"""Choosing a policy on the first part of a log, and certifying it on the rest.
+"""Chooses a policy on the first part of a log, and certifies it on the rest.
 
-What limits a certificate is capacity: M episodes need M·x(s, a) rows, where x is the candidate's
-expected visits. So each proposal is the best policy whose visits stay within a multiple of the
-logger's, and the multiple is the one that replays best.
+What limits a certificate from replay is the supply of rows. M episodes of a candidate need M·x(s,
+a) rows, where x is its occupancy. So each proposal is the best policy in a fitted model whose
+occupancy stays within a multiple of the logging policy's. Several multiples are tried, and the one
+that replays best on the first part is judged.
 """
 
 import dataclasses
@@ -13,8 +14,8 @@ import scipy
 from jax.typing import ArrayLike
 from jaxtyping import Float, PRNGKeyArray
 
-from confbound.logs._certify import Diagnosis, diagnosis
-from confbound.logs._fitted import Fitted, outcomes
+from confbound.logs._certify import ReplayDiagnosis, diagnosis
+from confbound.logs._fitted import FittedModel, outcomes
 from confbound.logs._log import Log, keys_of
 from confbound.logs._replay import check_return_range, current_episodes, gather
 from confbound.logs._setting import (
@@ -41,7 +42,10 @@ _LARGEST_SHARE = 0.55
 
 
 class Candidate(NamedTuple):
-    """With its lower bound on the rows that chose it, which guarantees nothing."""
+    """A proposed policy and configuration.
+
+    Its `score` is its lower bound on the rows that chose it, which guarantees nothing.
+    """
 
     policy: Float[np.ndarray, "S A"]
     config: Float[np.ndarray, " C"]
@@ -49,7 +53,7 @@ class Candidate(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Proposal:
+class ChosenPolicy:
     """A policy that was chosen from a log, and its judgement.
 
     Attributes:
@@ -62,7 +66,7 @@ class Proposal:
     policy: Float[np.ndarray, "S A"] = dataclasses.field(repr=False)
     config: Float[np.ndarray, " C"]
     train_rows: int
-    diagnosis: Diagnosis
+    diagnosis: ReplayDiagnosis
 
     @property
     def certificate(self) -> Certificate:
@@ -82,7 +86,7 @@ def improve(
     config: ArrayLike | str | None = None,
     current_config: ArrayLike | str | None = None,
     progress: Progress | None = None,
-) -> Proposal:
+) -> ChosenPolicy:
     """Chooses the policy whose gain the log is likeliest to certify, and judges it.
 
     The rows before a cut choose, and those after it judge. Deploy the policy only if
@@ -137,7 +141,7 @@ def improve(
         policy, config, _ = candidate
         judged = diagnosis(setting, behaviour(policy, config), range(cut, len(log)))
         mark_trained(policy, TrainingRows.of(keys_of(log)[:cut]))
-        proposal = Proposal(policy, config, cut, judged)
+        proposal = ChosenPolicy(policy, config, cut, judged)
         return Verdict(proposal, judged.certificate, float(judged.certificate.lower), is_final=True)
 
     # The rows after the cut have paid for one candidate, and so there is no second.
@@ -146,14 +150,18 @@ def improve(
 
 
 def _default_cut(rows: int) -> int:
+    """Returns the largest allowed power of two that leaves enough rows to certify with."""
     if rows <= CUTS[0]:
         raise ValueError(f"The log has {rows} rows, and it takes {CUTS[0] + 1} to choose a policy.")
     return int(CUTS[_LARGEST_SHARE * rows >= CUTS].max(initial=CUTS[0]))
 
 
 def _best_candidate(setting: Setting, cut: int, config: np.ndarray | None) -> Candidate:
-    """From the rows before the cut. With no `config`, it tries each one that occurs there."""
-    model = Fitted(setting, outcomes(setting, range(cut)))
+    """Chooses a policy from the rows before the cut.
+
+    Without a `config`, it tries each configuration that occurs in those rows.
+    """
+    model = FittedModel(setting, outcomes(setting, range(cut)))
     current = current_episodes(setting, range(cut))
     fallback = _fallback(setting, model)
     quiet = setting._replace(progress=lambda activity, share: None)
@@ -181,8 +189,12 @@ def _replays_better(trial: Candidate, best: Candidate) -> bool:
     return trial.score > best.score
 
 
-def _fallback(setting: Setting, model: Fitted) -> Float[np.ndarray, "S A"]:
-    """The current policy, or else the logger's frequencies, in a state or in all of them."""
+def _fallback(setting: Setting, model: FittedModel) -> Float[np.ndarray, "S A"]:
+    """Returns what to do in states where the linear programme has no advice.
+
+    That is the current policy if one was given. Otherwise it is the logged frequency of each action
+    in that state, or in all states if that one was never seen.
+    """
     log = setting.log
     if setting.current is not None:
         return setting.current.reshape(log.states, log.actions, -1).sum(2)
@@ -195,12 +207,15 @@ def _fallback(setting: Setting, model: Fitted) -> Float[np.ndarray, "S A"]:
 class Programme:
     """The best policy in a fitted model, among those that the held-out rows could supply.
 
-    It is a linear programme over visits x, each of which is at most a multiple of the logger's.
-    Flow that finds no capacity is stuck, and earns the least return, as it would in replay. States
-    that the fitted rows never show stay out of it, so that later rows cannot even break a tie.
+    It is a linear programme over visits x, each of which is at most a multiple of the logging
+    policy's. Flow that finds no capacity is stuck, and earns the least return, as it would in
+    replay. States that the fitted rows never show stay out of it, so that later rows cannot even
+    break a tie.
     """
 
-    def __init__(self, setting: Setting, model: Fitted, config: Float[np.ndarray, " C"]) -> None:
+    def __init__(
+        self, setting: Setting, model: FittedModel, config: Float[np.ndarray, " C"]
+    ) -> None:
         log = setting.log
         pairs, pair = np.unique(model.seen // log.configs, return_inverse=True)
         counts = np.zeros((len(pairs), log.configs))
@@ -223,7 +238,10 @@ class Programme:
         self._worth = mix @ _worth(setting, model)
 
     def solve(self, multiple: float) -> tuple[Float[np.ndarray, "S A"], Float[np.ndarray, " S"]]:
-        """The visits, and the flow that is stuck in each state. Both are 0 if HiGHS gives up."""
+        """Returns the best occupancy within this multiple, and the flow stuck in each state.
+
+        Both are 0 if HiGHS gives up, which leaves the fallback policy.
+        """
         unpaid = np.zeros(len(self._states))
         most = np.r_[multiple * self._capacity, unpaid + np.inf]
         found = scipy.optimize.linprog(
@@ -240,7 +258,7 @@ class Programme:
         return visits, stuck
 
     def _conservation(self, moves: "scipy.sparse.csr_array") -> "scipy.sparse.coo_array":
-        """What leaves each state or is stuck there, less what moves into it."""
+        """Builds the constraints: what leaves a state or is stuck there, less what enters it."""
         places = np.arange(len(self._pairs)), self._pairs // self._shape[1]
         leaves = scipy.sparse.csr_array((np.ones(len(self._pairs)), places), moves.shape)
         stuck = scipy.sparse.eye_array(len(self._states))
@@ -249,11 +267,12 @@ class Programme:
         )
 
 
-def _worth(setting: Setting, model: Fitted) -> Float[np.ndarray, " seen"]:
-    """Each choice's reward, shifted and scaled so that returns lie in [0, 1], less a toll.
+def _worth(setting: Setting, model: FittedModel) -> Float[np.ndarray, " seen"]:
+    """Returns the objective of the programme, for each state and action that was seen.
 
-    Waiting for one of n rows uses up 1/n of the log, and an episode that outlasts it earns nothing.
-    The toll also guards against a fit that is lucky.
+    It is the mean reward, shifted and scaled so that returns lie in [0, 1], less a penalty of 1/n
+    for an action with n rows. Waiting for one of n rows uses up 1/n of the log, and an episode that
+    outlasts the log earns nothing. The penalty also guards against a fit that is lucky.
     """
     onward = model.lost + model.moves.sum(1)
     shifted = model.reward - setting.least * (1 - onward)

@@ -1,4 +1,4 @@
-"""A record of what happened, and the checks that it can be one."""
+"""A log of discrete states and actions, checked on its way in."""
 
 import copy
 import dataclasses
@@ -178,12 +178,12 @@ class Log:
 
     @property
     def episodes(self) -> int:
-        """How many there are."""
+        """The number of episodes."""
         return int(self.episode.max()) + 1
 
     @property
     def counts(self) -> Int[np.ndarray, "S A C"]:
-        """The rows that there are of each state, action and configuration."""
+        """The number of rows of each state, action and configuration."""
         shape = self.states, self.actions, self.configs
         return np.bincount(choices(self), minlength=int(np.prod(shape))).reshape(shape)
 
@@ -193,12 +193,12 @@ class Log:
 
 
 def choices(log: Log, rows: slice = slice(None)) -> Int[np.ndarray, " rows"]:
-    """Each row's state, action and configuration, as one index into an array `[S, A, C]`."""
+    """Returns each row's state, action and configuration, as a flat index into `[S, A, C]`."""
     return (log.state[rows] * log.actions + log.action[rows]) * log.configs + log.config[rows]
 
 
 def steps_of(log: Log, others: Any = None) -> Steps:
-    """The log as the record that its checks read."""
+    """Returns the log as the record that the checks in `steps` read."""
     return Steps(
         episode=log.episode,
         step=log.step,
@@ -217,13 +217,13 @@ def steps_of(log: Log, others: Any = None) -> Steps:
 
 
 def keys_of(log: Log) -> Float[np.ndarray, " rows"]:
-    """The numbers by which the log's rows are recognised as a policy's training rows."""
+    """Returns the numbers by which rows are recognised as those that a policy was chosen on."""
     columns = (log.state, log.state_labels), (log.action, log.action_labels), (log.reward, None)
     return row_keys(*columns)
 
 
 def repeated(log: Log, rows: range, copies: int) -> Log:
-    """These rows, listed so many times over as new episodes. It serves only for forecasts."""
+    """Lists these rows so many times over, as new episodes. The result serves only forecasts."""
     chosen = np.tile(rows, copies)
     episode = log.episode[chosen] + np.arange(copies).repeat(len(rows)) * log.episodes
     return Log(
@@ -243,7 +243,7 @@ def repeated(log: Log, rows: range, copies: int) -> Log:
 
 
 def with_more_labels(log: Log, states: tuple[str, ...], actions: tuple[str, ...]) -> Log:
-    """The same rows, under labels that begin with the log's own."""
+    """Returns the same rows with more states and actions, whose labels follow the log's own."""
     _refuse_large_tables(len(states), len(actions), log.configs)
     wider = copy.copy(log)
     vars(wider).update(states=len(states), state_labels=states)
@@ -260,6 +260,7 @@ def _refuse_large_tables(states: int, actions: int, configs: int) -> None:
 
 
 def _check_chain(log: Log, following: np.ndarray) -> None:
+    """Raises if a row's next state is not the state of its episode's following row."""
     continued = following >= 0
     broken = continued & (log.next_state != log.state[following])
     if not broken.any():

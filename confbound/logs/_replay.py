@@ -1,10 +1,14 @@
-"""Replay: imagined episodes of a behaviour, whose steps are the log's rows, and the bets on them.
+"""Replay, which turns a log into independent episodes of any policy, and the bounds from those.
 
-The log is read in order, and each row goes to the lowest-numbered episode that is waiting for its
-state and action. A row's owner is settled before its outcome is looked at, so the episodes are
-independent episodes in the true MDP. Nothing here depends on how long the log is, so a longer log
-only takes the same episodes further.
+Imagine episodes 1, 2, … of the candidate, each waiting at a state with an action that the candidate
+drew. The log is read in order, and each row goes to the lowest-numbered episode that is waiting for
+its state and action. That episode earns the row's reward and moves to its next state. A row's owner
+is settled before its outcome is looked at, so the episodes are independent episodes in the true
+MDP. One that is still waiting when the log ends is given the worst or the best of the declared
+range. A betting confidence sequence on their returns then gives each end of the certificate.
+docs/theory.md has the argument in full.
 
+Nothing here depends on how long the log is, so a longer log only takes the same episodes further.
 It is plain Python, since every row depends on those before it.
 """
 
@@ -35,19 +39,20 @@ _HEAD_START = 100
 # From a given start distribution, so many wait at first, and five more for every four that begin.
 _FIRST_EPISODES = 512
 
-# Shares of the failure probability. The lower end decides, and the candidate has fewer episodes.
+# The lower end gets this share of the failure probability, since decisions rest on it. Within an
+# end the candidate gets the second share, since it has fewer episodes than the current side.
 LOWER_END = 0.8
 _CANDIDATE = 0.7
 
 
-class Ends(NamedTuple):
+class Brackets(NamedTuple):
     """For each of a sequence of independent samples, an interval that holds it."""
 
     lower: Float[np.ndarray, " episodes"]
     upper: Float[np.ndarray, " episodes"]
 
 
-class Episodes(NamedTuple):
+class Trajectories(NamedTuple):
     """A sequence of episodes, each as far as it has got.
 
     Attributes:
@@ -62,20 +67,23 @@ class Episodes(NamedTuple):
     waiting_at: Int[np.ndarray, " episodes"]
     most_steps: int
 
-    def chosen(self, indices: np.ndarray) -> "Episodes":
+    def chosen(self, indices: np.ndarray) -> "Trajectories":
+        """Returns the episodes with these indices."""
         columns = self.earned[indices], self.weight[indices], self.waiting_at[indices]
-        return Episodes(*columns, self.most_steps)
+        return Trajectories(*columns, self.most_steps)
 
-    def returns(self, setting: Setting) -> Ends:
+    def returns(self, setting: Setting) -> Brackets:
+        """Brackets each episode's return, with whatever is unfinished at the ends of the range."""
         least, greatest = setting.least, setting.greatest
         # No part of a return is larger than twice the range.
         rounding = 8 * (self.most_steps + 8) * np.finfo(float).eps * max(-least, greatest)
         low, high = _left_to_earn(setting)
         lower = self.earned + self.weight * low - rounding
         upper = self.earned + self.weight * high + rounding
-        return Ends(lower.clip(least, greatest), upper.clip(least, greatest))
+        return Brackets(lower.clip(least, greatest), upper.clip(least, greatest))
 
     def break_range(self, setting: Setting) -> np.ndarray:
+        """Marks the episodes whose rewards so far rule out every return in the declared range."""
         slack = _slack(setting)
         low, high = _left_to_earn(setting)
         too_high = self.earned + self.weight * low > setting.greatest + slack
@@ -84,20 +92,25 @@ class Episodes(NamedTuple):
 
 
 def _left_to_earn(setting: Setting) -> tuple[float, float]:
-    """The range of what an unfinished episode may still earn. It has 0 if some may have ended."""
+    """Returns the range of what an unfinished episode may still earn.
+
+    If some episodes may in fact have terminated, that includes 0.
+    """
     if setting.log.may_have_ended.any():
         return min(setting.least, 0), max(setting.greatest, 0)
     return setting.least, setting.greatest
 
 
-def logged_episodes(setting: Setting, stop: int) -> Episodes:
-    """The log's own, as far as its first `stop` rows go."""
+def logged_episodes(setting: Setting, stop: int) -> Trajectories:
+    """Returns the log's own episodes, as far as its first `stop` rows go."""
     log = setting.log
     episode = log.episode[:stop]
     earned = np.bincount(episode, log.reward[:stop] * setting.discount ** log.step[:stop])
     ended = np.bincount(episode, log.terminated[:stop]) > 0
     weight = np.where(ended, 0, setting.discount ** np.bincount(episode))
-    return Episodes(earned, weight, np.full(len(earned), NOWHERE), int(log.step[:stop].max()) + 1)
+    return Trajectories(
+        earned, weight, np.full(len(earned), NOWHERE), int(log.step[:stop].max()) + 1
+    )
 
 
 def check_return_range(setting: Setting) -> None:
@@ -110,7 +123,7 @@ def check_return_range(setting: Setting) -> None:
     # Each pass doubles the number of rows that every stretch covers, up to its episode's end.
     length = 1
     while True:
-        if (broken := Episodes(earned, weight, order, length).break_range(setting)).any():
+        if (broken := Trajectories(earned, weight, order, length).break_range(setting)).any():
             first = broken.argmax()
             last = first + min(length, remaining[first]) - 1
             raise range_error(setting, _stretch(setting, order[[first, last]]), earned[first])
@@ -137,10 +150,11 @@ def _stretch(setting: Setting, rows: np.ndarray) -> str:
 
 
 def _slack(setting: Setting) -> float:
+    """Returns how far logged rewards may overshoot the range through having been rounded."""
     return _LOGGED_ROUNDING * max(-setting.least, setting.greatest)
 
 
-class _Draws:
+class _Sampler:
     """Draws an index from a row of weights. A row is prepared when it is first needed."""
 
     def __init__(self, weights: np.ndarray, source: random.Random) -> None:
@@ -160,7 +174,14 @@ class _Draws:
 
 
 class _Replay:
-    """Episodes of one behaviour. With None, a row's action is part of its outcome."""
+    """The imagined episodes of one behaviour, as they take their rows from the log.
+
+    A behaviour of None stands for the logging policy. An episode then waits only for a state, and
+    takes whatever action the row has.
+
+    Each episode has one walker, or two if it is a pair. A walker has a return so far, a discount on
+    its next reward, and a place in the queue for some state and action.
+    """
 
     sides = 1
 
@@ -175,7 +196,7 @@ class _Replay:
         self.source = random.Random(f"{setting.seed} {name} {rows.start}")
         table = np.ones((setting.log.states, 1)) if behaviour is None else behaviour
         self.options = table.shape[1]
-        self.draw = _Draws(table, self.source).draw
+        self.draw = _Sampler(table, self.source).draw
         self.waiting: defaultdict[int, list[int]] = defaultdict(list)
         # A walker is one side of one episode.
         self.earned = array("d")
@@ -183,9 +204,11 @@ class _Replay:
         self.last_row = array("i")
 
     def arrive(self, walker: int, state: int) -> None:
+        """Draws the walker's action in this state, and puts it in the queue for such a row."""
         heappush(self.waiting[state * self.options + self.draw(state)], walker)
 
     def admit(self, state: int) -> None:
+        """Starts a new episode in this state."""
         walker = len(self.earned)
         for _ in range(self.sides):
             self.earned.append(0)
@@ -194,6 +217,7 @@ class _Replay:
         self.arrive(walker, state)
 
     def read(self) -> None:
+        """Hands out the rows in order, each to the lowest-numbered walker that waits for it."""
         earned, weight, last_row = self.earned, self.weight, self.last_row
         discount = self.setting.discount
         draws_starts = self.setting.initial is not None
@@ -212,12 +236,15 @@ class _Replay:
                 continue
             walker = heappop(queue)
             episode = walker // self.sides
+            # When an episode takes its first row, a little more than one new episode joins the
+            # queues, so that the supply of starts never runs out.
             if draws_starts and last_row[walker] == NOWHERE and walker % self.sides == 0:
                 for _ in range(1 + (episode % 4 == 0)):
                     self.admit(next(starts))
             last_row[walker] = row
             earned[walker] += weight[walker] * reward
             weight[walker] = remaining = 0.0 if terminated else weight[walker] * discount
+            # An episode stops once its discount is too small to matter, which spares rows.
             if next_state == UNKNOWN or remaining**2 * (episode + _HEAD_START) <= _DEPTH**2:
                 continue
             if known_from == row:
@@ -225,11 +252,12 @@ class _Replay:
             else:
                 delayed[known_from] = walker, next_state
 
-    def walkers(self) -> Episodes:
+    def walkers(self) -> Trajectories:
+        """Returns how far every walker has got, and raises if one has contradicted the range."""
         waiting_at = np.full(len(self.earned), NOWHERE, "int32")
         for choice, queue in self.waiting.items():
             waiting_at[queue] = choice
-        walkers = Episodes(
+        walkers = Trajectories(
             np.asarray(self.earned), np.asarray(self.weight), waiting_at, len(self.rows)
         )
         if (broken := walkers.break_range(self.setting)).any():
@@ -240,11 +268,12 @@ class _Replay:
         return walkers
 
     def _starts(self) -> Iterator[int]:
-        draws = _Draws(np.array([self.setting.initial]), self.source)
+        draws = _Sampler(np.array([self.setting.initial]), self.source)
         while True:
             yield draws.draw(0)
 
     def _entries(self) -> Iterator[tuple[int, int, int, float, bool, int, int]]:
+        """Yields the rows as Python numbers, which are far quicker to loop over than NumPy's."""
         log, rows = self.setting.log, self.rows
         for first in rows[::_CHUNK]:
             self.setting.progress(f"Replaying {self.name}", (first - rows.start) / len(rows))
@@ -262,9 +291,10 @@ class _Replay:
 
 
 class _PairedReplay(_Replay):
-    """Walkers 2i and 2i + 1 are the current side and the candidate of episode i.
+    """A replay of the current policy and the candidate together, which suits small changes.
 
-    The first stands for both for as long as a maximal coupling gives them the same action.
+    Walkers 2i and 2i + 1 are the current side and the candidate of episode i. The first stands for
+    both for as long as a maximal coupling gives them the same action. After that they go on apart.
     """
 
     sides = 2
@@ -277,9 +307,9 @@ class _PairedReplay(_Replay):
         own = [current - common, candidate - common]
         parting = np.minimum(own[0].sum(1), own[1].sum(1))
         # The extra index stands for parting.
-        self.draw_together = _Draws(np.c_[common, parting], self.source).draw
-        self.draw_parting = [_Draws(table, self.source).draw for table in own]
-        self.draw_apart = [self.draw, _Draws(candidate, self.source).draw]
+        self.draw_together = _Sampler(np.c_[common, parting], self.source).draw
+        self.draw_parting = [_Sampler(table, self.source).draw for table in own]
+        self.draw_apart = [self.draw, _Sampler(candidate, self.source).draw]
         self.parted = bytearray()
 
     def admit(self, state: int) -> None:
@@ -300,8 +330,8 @@ class _PairedReplay(_Replay):
                 heappush(self.waiting[first + draw(state)], walker + side)
 
 
-def replay(setting: Setting, behaviour: Behaviour | None, rows: range, name: str) -> Episodes:
-    """`name` tells this replay's random draws from those of the others."""
+def replay(setting: Setting, behaviour: Behaviour | None, rows: range, name: str) -> Trajectories:
+    """Replays one behaviour on these rows. `name` gives it random draws of its own."""
     state = _Replay(setting, behaviour, rows, name)
     state.read()
     return state.walkers()
@@ -309,8 +339,11 @@ def replay(setting: Setting, behaviour: Behaviour | None, rows: range, name: str
 
 def replay_paired(
     setting: Setting, current: Behaviour, candidate: Behaviour, rows: range
-) -> tuple[Episodes, Episodes]:
-    """A pair that is stuck while still together is unfinished on both sides."""
+) -> tuple[Trajectories, Trajectories]:
+    """Replays both policies together, and returns the current one's episodes and the candidate's.
+
+    A pair that runs out of rows while still together is unfinished on both sides.
+    """
     state = _PairedReplay(setting, current, candidate, rows)
     state.read()
     walkers = state.walkers()
@@ -319,34 +352,38 @@ def replay_paired(
 
 
 class Term(NamedTuple):
-    """Samples whose mean is a part of the gain, with their limits and share of the failure."""
+    """Independent samples whose mean is one part of the gain, such as the candidate's return.
 
-    ends: Ends
+    The samples lie between `least` and `greatest`, and their bound may use `share` of the failure
+    probability.
+    """
+
+    ends: Brackets
     least: float
     greatest: float
     share: float
 
     def negated(self) -> "Term":
-        ends = Ends(-self.ends.upper, -self.ends.lower)
+        ends = Brackets(-self.ends.upper, -self.ends.lower)
         return Term(ends, -self.greatest, -self.least, self.share)
 
     def lower(self, failure: float) -> float:
         return running_lower_bound(self.ends.lower, self.least, self.share * failure)
 
 
-class Evidence(NamedTuple):
-    """Each side's episodes, and the differences of paired ones if the current side is known.
+class ReplayedSides(NamedTuple):
+    """The episodes of each side, and the differences within pairs if the current policy is known.
 
-    Pairing is tighter for small changes. Choosing by these rows would void the bound, so both ways
-    are paid for.
+    Pairing is tighter for small changes, and separate episodes for large ones. Choosing between the
+    two by these rows would void the bound, so each gets half of the failure probability.
     """
 
-    current: Episodes
-    candidate: Episodes
-    differences: Ends | None
+    current: Trajectories
+    candidate: Trajectories
+    differences: Brackets | None
 
     def ways(self, setting: Setting) -> list[list[Term]]:
-        """Each is a list of terms whose means add up to the gain."""
+        """Lists the ways to bound the gain. Each is a list of terms whose means add up to it."""
         share = 1.0 if self.differences is None else 0.5
         limits = setting.least, setting.greatest
         old = Term(self.current.returns(setting), *limits, share * (1 - _CANDIDATE))
@@ -373,8 +410,12 @@ class Evidence(NamedTuple):
         return widened(between_floats(lower, upper, "statistical"), 0, applies=lower <= upper)
 
 
-def current_episodes(setting: Setting, rows: range) -> Episodes:
-    """A given policy may have been chosen on earlier rows. The logger was not, so they count."""
+def current_episodes(setting: Setting, rows: range) -> Trajectories:
+    """Returns episodes of the current side.
+
+    A given policy may have been chosen on the rows before these, so it is replayed on these alone.
+    The logging policy was not chosen on any, so the earlier rows count for it too.
+    """
     if setting.current is not None:
         return replay(setting, setting.current, rows, "the current side")
     if setting.initial is None:
@@ -382,16 +423,19 @@ def current_episodes(setting: Setting, rows: range) -> Episodes:
     return replay(setting, None, range(rows.stop), "the current side")
 
 
-def held_out(setting: Setting, candidate: Behaviour, rows: range) -> Evidence:
-    """For a candidate that depends on none of these rows."""
+def held_out(setting: Setting, candidate: Behaviour, rows: range) -> ReplayedSides:
+    """Replays both sides, for a candidate that depends on none of these rows."""
     return gather(setting, current_episodes(setting, rows), candidate, rows)
 
 
-def gather(setting: Setting, current: Episodes, candidate: Behaviour, rows: range) -> Evidence:
+def gather(
+    setting: Setting, current: Trajectories, candidate: Behaviour, rows: range
+) -> ReplayedSides:
+    """Replays the candidate, alone and paired, beside current episodes that are already known."""
     alone = replay(setting, candidate, rows, "the candidate")
     if setting.current is None:
-        return Evidence(current, alone, None)
+        return ReplayedSides(current, alone, None)
     paired = replay_paired(setting, setting.current, candidate, rows)
     old, new = (side.returns(setting) for side in paired)
-    differences = Ends(np.subtract(new.lower, old.upper), np.subtract(new.upper, old.lower))
-    return Evidence(current, alone, differences)
+    differences = Brackets(np.subtract(new.lower, old.upper), np.subtract(new.upper, old.lower))
+    return ReplayedSides(current, alone, differences)

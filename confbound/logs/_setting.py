@@ -1,4 +1,4 @@
-"""What the user declares about a log, checked and in float64."""
+"""The arguments that come with a log, such as the discount, checked and in float64."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ Behaviour = Float[np.ndarray, "S A*C"]
 
 
 class Setting(NamedTuple):
-    """All but the candidate.
+    """Everything that a candidate is judged by.
 
     Attributes:
         least, greatest: The ends of `return_range`.
@@ -65,7 +65,7 @@ def checked_setting(
     failure_probability(confidence)
     if current is None and current_config is not None:
         raise ValueError(
-            "current_config needs current. Without it, the logger is the current side."
+            "current_config needs current. Without it, the logging policy is the current side."
         )
     if current is None:
         check_fixed_logging_policy(steps_of(log), is_markov=initial is not None)
@@ -86,10 +86,12 @@ def checked_setting(
 
 
 def behaviour(policy: Float[np.ndarray, "S A"], weights: Float[np.ndarray, " C"]) -> Behaviour:
+    """Combines a policy and weights of configurations into one distribution for each state."""
     return np.multiply.outer(policy, weights).reshape(len(policy), -1)
 
 
 def as_policy(log: Log, name: str, policy: Any) -> Float[np.ndarray, "S A"]:
+    """Returns probabilities `[S, A]`, from those or from an action's position for each state."""
     table = _numbers(name, by_label(name, policy, log.state_labels, log.action_labels))
     if table.shape == (log.states,):
         chosen = table[:, None] == np.arange(log.actions)
@@ -112,7 +114,7 @@ def as_policy(log: Log, name: str, policy: Any) -> Float[np.ndarray, "S A"]:
 
 
 def as_weights(log: Log, name: str, config: Any) -> Float[np.ndarray, " C"]:
-    """From a logged configuration's label or index, or from weights over all of them."""
+    """Returns weights over the logged configurations, from those or from one's label or index."""
     if config is None and log.configs == 1:
         return np.ones(1)
     shape = np.asarray(config, object).shape
@@ -151,6 +153,7 @@ def refuse_training_rows(log: Log, train_rows: int, **policies: Any) -> None:
 
 
 def _as_initial(log: Log, initial: Any) -> Float[np.ndarray, " S"] | None:
+    """Returns the start distribution, or None if the log's own starts are to be used."""
     if initial is None:
         if log.episodes == 1:
             raise ValueError(

@@ -1,4 +1,4 @@
-"""Certificates from logs with features, in which the logger's probabilities were recorded."""
+"""Certificates from logs with features, in which the propensity of each action was recorded."""
 
 from confbound._namespace import show_only_public_names
 from confbound.offpolicy._baseline import fit_baseline

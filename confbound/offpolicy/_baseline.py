@@ -1,4 +1,9 @@
-"""Fitting a baseline: a regression on returns, and the budget that narrows a certificate most."""
+"""Fits a baseline, which is a control variate for the importance-weighted return.
+
+Its value function is a ridge regression of logged returns on random features. Its budget is the
+one, of a few, that is forecast to narrow the certificate most. `_weights.py` shows why neither can
+make a certificate false.
+"""
 
 from functools import partial
 
@@ -12,7 +17,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from confbound.numerics import checked_key, positive_integer
 from confbound.offpolicy._certify import checked_question, require_every_probability
 from confbound.offpolicy._dataset import Dataset, keys_of
-from confbound.offpolicy._findings import Question, findings, forecast_of
+from confbound.offpolicy._findings import OffPolicyQuestion, findings, forecast_of
 from confbound.offpolicy._network import Network
 from confbound.offpolicy._range import ReturnRange
 from confbound.offpolicy._ratios import Comparison, Policy, compare
@@ -41,8 +46,8 @@ def fit_baseline(
     """Fits a `Baseline` for one candidate. These episodes must not be those that certify it.
 
     Args:
-        data: Other episodes from the same logger, with its probability of every action. If it
-            learns, they must be earlier ones.
+        data: Other episodes from the same logging policy, with its probability of every action. If
+            it learns, they must be earlier ones.
         policy: As for `certify`, and so are `params`, `return_range`, `discount` and `current`.
         key: Draws the features of the regression.
         episodes: How many will certify. By default, as many as are here.
@@ -70,8 +75,9 @@ def fit_baseline(
 
 
 def fitted(
-    question: Question, params: PyTree, key: PRNGKeyArray, planned: Array
+    question: OffPolicyQuestion, params: PyTree, key: PRNGKeyArray, planned: Array
 ) -> Baseline | None:
+    """Fits a baseline for `planned` episodes, or returns None if it would not help."""
     comparison = compare(question.data, question.policy, params, question.current)
     value = _regression(question, comparison, key)
     budgets, margins, plain_margin = _margins(question, comparison, value, planned)
@@ -80,8 +86,8 @@ def fitted(
     return Baseline(value, budgets[margins.argmin()])
 
 
-def _regression(question: Question, comparison: Comparison, key: PRNGKeyArray) -> Network:
-    """Ridge regression of what each row went on to earn, on random features."""
+def _regression(question: OffPolicyQuestion, comparison: Comparison, key: PRNGKeyArray) -> Network:
+    """Regresses what each row went on to earn on the hidden units of a random network."""
     data = question.data
     rows = np.arange(0, len(data), -(-len(data) // _MOST_ROWS))
     targets, importance, places = (np.asarray(x)[rows] for x in _targets(question, comparison))
@@ -102,14 +108,14 @@ def _regression(question: Question, comparison: Comparison, key: PRNGKeyArray) -
 
 
 @eqx.filter_jit
-def _targets(question: Question, comparison: Comparison) -> tuple[Array, Array, Array]:
-    """For each arranged row: its return from there on, how much that matters, and its place."""
+def _targets(question: OffPolicyQuestion, comparison: Comparison) -> tuple[Array, Array, Array]:
+    """Returns each arranged row's return from there on, its weight in the fit, and its index."""
     episodes, task = question.data.episodes, question.task
     known = task.known(episodes)
     decay = episodes.before(known.decay, 1)
     final = episodes.at_end((known.floor + known.ceiling) / 2)
     to_go = (final - episodes.before(known.earned, 0)) / jnp.maximum(decay, 1e-6)
-    # The whole episode's weight turns the logger's returns into the candidate's.
+    # The whole episode's weight turns the logging policy's returns into the candidate's.
     weights = episodes.at_end(weights_of(episodes, episodes.arranged(comparison.candidate)))
     importance = decay**2 * jnp.minimum(weights, jnp.sqrt(episodes.count))
     return to_go, importance, episodes.arranged(jnp.arange(len(decay)))
@@ -117,11 +123,12 @@ def _targets(question: Question, comparison: Comparison) -> tuple[Array, Array, 
 
 @eqx.filter_jit
 def _margins(
-    question: Question, comparison: Comparison, value: Network, planned: Array
+    question: OffPolicyQuestion, comparison: Comparison, value: Network, planned: Array
 ) -> tuple[Float[Array, " budgets"], Float[Array, " budgets"], Array]:
-    """How far the lower end would lie below the mean with each budget, and with no baseline.
+    """Forecasts how far the lower end would lie below the mean, with each budget and with none.
 
-    The end itself would reward a budget for the luck of these episodes.
+    The margin is compared, and not the end itself, which would reward a budget for the luck of
+    these episodes.
     """
     forecast = forecast_of(question.data, Baseline(value))
     assert forecast is not None

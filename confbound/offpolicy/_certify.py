@@ -1,4 +1,10 @@
-"""The certificate: its input checked, its confidence spent, and its assumptions put to the test."""
+"""The certificate from importance weights.
+
+`certify` checks its input, runs the policy over the rows (`_ratios.py`), turns the ratios into one
+sample for each episode (`_weights.py` and `_findings.py`), and bounds the samples' mean by betting.
+Each end gets half of the failure probability. It also tests the assumptions that only a policy can
+expose, and withholds the certificate if one fails.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -27,7 +33,7 @@ from confbound.numerics import (
 )
 from confbound.offpolicy._dataset import Dataset, as_reals, keys_of
 from confbound.offpolicy._episodes import Episodes
-from confbound.offpolicy._findings import Findings, Floor, Question, findings, forecast_of
+from confbound.offpolicy._findings import Findings, Floor, OffPolicyQuestion, findings, forecast_of
 from confbound.offpolicy._padding import padded, with_length
 from confbound.offpolicy._range import ReturnRange, declared
 from confbound.offpolicy._ratios import (
@@ -68,11 +74,11 @@ def certify(
     baseline: Baseline | None = None,
     constraints: Iterable[Constraint] = (),
 ) -> Certificate:
-    """Brackets a policy's gain over the logger, from the logged probabilities of the actions.
+    """Brackets a policy's gain over the logging policy, from the logged propensities.
 
     Each episode is weighted by how much likelier the candidate was to produce it, and is paired
-    with itself as logged, so the interval shrinks with the step. An action that the logger never
-    takes, and the rest of an episode that was cut short, count at the worst of the range.
+    with itself as logged, so the interval shrinks with the step. An action that the logging policy
+    never takes, and the rest of an episode that was cut short, count at the worst of the range.
 
     It is pure and differentiable in `params`. But no policy here may depend on these episodes, even
     through the scaling of a feature: a value that optax has maximised on them is no certificate. To
@@ -88,8 +94,8 @@ def certify(
             from any step of any episode on. It may be a function of the number of steps taken, such
             as `lambda t: (t - 100, 0)` for 100 steps that each cost at most 1.
         discount: γ in [0, 1].
-        current: Params to measure the gain from, in place of the logger. They are required if the
-            logger learnt from earlier episodes, since it then has no one return.
+        current: Params to measure the gain from, in place of the logging policy. They are required
+            if the logging policy learnt from earlier episodes, since it then has no one return.
         confidence: The chance that both ends hold, and all the margins of any constraints.
         baseline: A `Baseline` that was fitted on other episodes.
         constraints: Floors on the candidate's return under other rewards. Each is a `Constraint`
@@ -127,7 +133,8 @@ def checked_question(
     constraints: Iterable[Constraint],
     *,
     pad: bool = False,
-) -> Question:
+) -> OffPolicyQuestion:
+    """Checks the arguments of `certify`. With `pad`, the log is padded to a standard length."""
     if not isinstance(data, Dataset):
         raise ValueError(f"data must be an offpolicy.Dataset, not a {type(data).__name__}.")
     refuse_narrowing("data", data)
@@ -144,7 +151,7 @@ def checked_question(
         task = declared(reward, constraint.return_range, own_discount, data.episodes)
         return Floor(task, as_array("at_least", constraint.at_least, reward.dtype))
 
-    return Question(
+    return OffPolicyQuestion(
         data=data,
         policy=reader_of(data, policy, params),
         current=current,
@@ -155,6 +162,7 @@ def checked_question(
 
 
 def _refuse_training_rows(data: Dataset, **policies: PyTree) -> None:
+    """Raises if one of these pytrees is known to have been trained on rows of this log."""
     for name, params in policies.items():
         for rows in () if is_traced(data) else training_rows_of(params):
             if end := rows.end_in(keys_of(data)):
@@ -165,7 +173,8 @@ def _refuse_training_rows(data: Dataset, **policies: PyTree) -> None:
                 )
 
 
-def judge(question: Question, params: PyTree, baseline: Baseline | None) -> Certificate:
+def judge(question: OffPolicyQuestion, params: PyTree, baseline: Baseline | None) -> Certificate:
+    """Certifies these params. A fault that the compiled code finds in concrete input is raised."""
     data = question.data
     if baseline is not None:
         require_every_probability(data)
@@ -195,15 +204,18 @@ def _has_nan(observation: PyTree, row: int) -> bool:
 def require_every_probability(data: Dataset) -> None:
     if data.probability.ndim != 2:
         raise ValueError(
-            "A baseline needs the logger's probability of every action, as an array [n, A]."
+            "A baseline needs the logging policy's probability of every action, as an array [n, A]."
         )
 
 
 @eqx.filter_jit
 def _certificate(
-    question: Question, comparison: Comparison, baseline: Baseline | None
+    question: OffPolicyQuestion, comparison: Comparison, baseline: Baseline | None
 ) -> tuple[Certificate, dict[str, Array]]:
-    """With the first row, or -1, that has each fault that only the policy or the range reveals."""
+    """Returns the certificate, and the first row with each fault that the policy or range reveals.
+
+    The row is -1 if there is none.
+    """
     data, episodes = question.data, question.data.episodes
     found = findings(question, comparison, forecast_of(data, baseline))
     failure = question.failure.astype(found.weights.dtype) / (1 + len(question.floors))
@@ -249,19 +261,23 @@ def _certificate(
 
 
 def _first(flags: Array, rows: Array | None) -> Array:
+    """Returns the first row that is flagged, or -1. `rows` maps places to rows if they differ."""
     place = flags.argmax()
     return jnp.where(flags[place], place if rows is None else rows[place], -1)
 
 
 def _mean_is_above_one(ratios: Ratios, episodes: Episodes) -> Array:
-    """No ratio's mean is above 1, whatever came before it, unless β is too small."""
+    """Tests whether the ratios average more than 1, which shows that propensities are too small.
+
+    With true propensities each ratio has a mean of at most 1, whatever came before it.
+    """
     samples = jnp.expm1(jnp.minimum(frozen(ratios.least_log), LOG_CAP))
     samples = jnp.where(episodes.is_real, samples, 0)
     return Winnings.on(samples, episodes.rows).refutes(0, _FALSE_ALARM)
 
 
 def _unsupported(ratios: Ratios, data: Dataset) -> Array:
-    """The policy's mean mass on actions that the logging policy never takes."""
+    """Estimates the policy's mean mass on actions that the logging policy never takes."""
     is_real, rows = data.episodes.is_real, data.episodes.rows
     if ratios.covered is not None:
         return 1 - ratios.covered.mean(where=is_real)
@@ -274,8 +290,9 @@ def _unsupported(ratios: Ratios, data: Dataset) -> Array:
 
 
 def _details(
-    question: Question, comparison: Comparison, found: Findings, failure: Array
+    question: OffPolicyQuestion, comparison: Comparison, found: Findings, failure: Array
 ) -> dict[str, Any]:
+    """Computes the figures that `diagnose` reports."""
     episodes = question.data.episodes
     unsupported = jnp.stack([_unsupported(x, question.data) for x in comparison.policies])
     weight, square = episodes.mean(found.weights), episodes.mean(found.weights**2)

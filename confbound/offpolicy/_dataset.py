@@ -1,4 +1,4 @@
-"""Logged decisions: what was seen, what was done and how likely that was, and what it paid."""
+"""A log of decisions, with each one's observation, action, propensity and reward."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -17,7 +17,7 @@ from confbound.steps import Assume, assumptions, none_of, propensities_hold, row
 
 
 class Dataset(eqx.Module):
-    """A log with one entry for each step, and the logger's probability of what it did.
+    """A log with one entry for each step, and the logging policy's probability of what it did.
 
     Episodes must be independent and alike, and none may be left out for its outcome. Rows that
     share a customer or a patient are one episode, or one `unit`. An episode's rows run from its
@@ -34,9 +34,10 @@ class Dataset(eqx.Module):
         action: Integers from 0 for a choice, and floats for a continuous action, as drawn before
             any clipping. A dict or tuple holds an action in parts, such as a configuration too.
         reward: `[n]`.
-        probability: The logger's, of the whole action that it took: `[n]`, and a density if the
-            action is continuous. Or `[n, A]`, of every action, which allows a `Baseline`. A value
-            that is too small makes certificates false, so never round one down.
+        probability: The propensity, which is the logging policy's probability of the whole action
+            that it took: `[n]`, and a density if the action is continuous. Or `[n, A]`, of every
+            action, which allows a `Baseline`. A value that is too small makes certificates false,
+            so never round one down.
         episode: A name or number for each row's episode. By default each row is a whole episode.
         step: Counts each episode's rows, from 0 or from 1. By default they are in time order.
         terminated: Whether nothing could be earned after the row. It is required with `episode`.
@@ -44,9 +45,9 @@ class Dataset(eqx.Module):
         unit: A name or number for each row's customer or patient, if episodes share those. Units
             must be independent and alike, and no action may change a unit's other episodes or
             their number. The gain is then that of one episode, with each unit counting equally.
-        time: When each action was drawn, as numbers or dates, for `improve` with a logger that
-            learns. By default the rows are in that order. The order in which rewards came in, or in
-            which episodes ended, will not do.
+        time: When each action was drawn, as numbers or dates, for `improve` with a logging policy
+            that learns. By default the rows are in that order. The order in which rewards came in,
+            or in which episodes ended, will not do.
         fitted: Whether the probabilities come from a model that was fitted to the log. Then a
             certificate is only an estimate.
         feature_labels: A name for each column of `observation`.
@@ -123,7 +124,7 @@ class Dataset(eqx.Module):
         return self.reward.shape[-1]
 
     def take(self, places: np.ndarray) -> tuple["Dataset", np.ndarray]:
-        """The whole episodes at these places among the arranged rows, and where their rows were."""
+        """Returns the whole episodes at these places among the arranged rows, and their indices."""
         episodes = self.episodes
         rows = places if episodes.order is None else np.asarray(episodes.order)[places]
         unit = None if episodes.unit is None else np.asarray(episodes.unit)[places]
@@ -136,7 +137,7 @@ class Dataset(eqx.Module):
 
 
 def with_rows(data: Dataset, select: Callable[[np.ndarray], Any], episodes: Episodes) -> Dataset:
-    """A dataset with a selection of these rows. They have been checked, and are not again."""
+    """Returns a dataset of some of these rows. They were checked once, and are not again."""
     columns = data.observation, data.action, data.reward, data.probability
     selected = jax.tree.map(lambda x: jax.device_put(select(np.asarray(x))), columns)
     return eqx.tree_at(
@@ -148,13 +149,13 @@ def with_rows(data: Dataset, select: Callable[[np.ndarray], Any], episodes: Epis
 
 
 def keys_of(data: Dataset) -> Float[np.ndarray, " n"]:
-    """The numbers by which rows are recognised as those that a policy was trained on."""
+    """Returns the numbers by which rows are recognised as those that a policy was trained on."""
     actions = [(part, data.action_labels) for part in jax.tree.leaves(data.action)]
     return row_keys(*actions, (np.asarray(data.reward), None))
 
 
 def as_reals(name: str, given: Any) -> Array:
-    """Floats, even from integers. NumPy converts them, since JAX would compile for each length."""
+    """Converts to floats. NumPy does it, since JAX would compile a program for each length."""
     array = as_array(name, given)
     dtype = float_dtype(array)
     if array.dtype == dtype or is_traced(array):
@@ -163,6 +164,8 @@ def as_reals(name: str, given: Any) -> Array:
 
 
 def _parts(name: str, given: PyTree, count: int) -> PyTree:
+    """Converts each array of an observation or an action, and checks its number of rows."""
+
     def checked(part: Any) -> Array:
         array = as_array(name, part)
         if array.shape[:1] != (count,):
@@ -173,10 +176,12 @@ def _parts(name: str, given: PyTree, count: int) -> PyTree:
 
 
 def _probabilities(given: Any, count: int) -> Array:
+    """Converts the propensities, without letting a tiny one be rounded to 0."""
     known = concrete(given)
     if known is not None and known.dtype == object:
         # None becomes NaN, so that the error can name its row.
-        given = known = np.where(np.equal(known, None), np.nan, known).astype(float)  # pyright: ignore
+        is_none = np.equal(known, None)  # pyright: ignore
+        given = known = np.where(is_none, np.nan, known).astype(float)
     array = as_array("probability", given)
     if array.shape[:1] != (count,) or array.ndim > 2:
         raise ValueError(
@@ -203,7 +208,7 @@ def refuse_half_precision(name: str, array: Array) -> None:
 
 
 def _faults(data: Dataset) -> tuple[list[Any], Any, dict[str, Any]]:
-    """The action's parts, the probability of each row's action, and the rows with each fault."""
+    """Returns the action's parts, each row's propensity, and the rows that have each fault."""
     fields = data.action, data.reward, data.probability
     xp = jnp if is_traced(fields) else np
     action, reward, probability = jax.tree.map(xp.asarray, fields)

@@ -1,4 +1,4 @@
-"""Why a certificate from a log is as wide as it is."""
+"""Explains why a certificate from importance weights is as wide as it is."""
 
 import dataclasses
 import math
@@ -23,9 +23,9 @@ class Diagnosis:
     Attributes:
         episodes: How many judged the candidate. If there are units, it is their number.
         effective_episodes: How many unweighted episodes they are worth.
-        unsupported: The candidate's chance, in a row, of an action that the logger never takes
-            there, or that of `current` if it is greater. Without the probability of every action,
-            it is only as much as the importance weights show beyond their noise.
+        unsupported: The candidate's chance, in a row, of an action that the logging policy never
+            takes there, or that of `current` if it is greater. Without the probability of every
+            action, it is only as much as the importance weights show beyond their noise.
         cut_short: The share of the episodes that did not terminate.
         at_worst, at_best: Where the ends would lie with endless episodes like these.
         episodes_needed: About how many would settle the sign. None if no number would, or if these
@@ -43,6 +43,7 @@ class Diagnosis:
 
     @staticmethod
     def of(certificate: Certificate) -> "Diagnosis":
+        """Reads the figures from a certificate, and drops a forecast that is only noise."""
         names = [field.name for field in dataclasses.fields(Diagnosis)[1:]]
         figures = {name: certificate.details[name].item() for name in names}
         needed = figures["episodes_needed"]
@@ -54,7 +55,7 @@ class Diagnosis:
     def __str__(self) -> str:
         if PROBABILITIES in (violated := violated_names(self.certificate)):
             return (
-                "The certificate does not apply: the weights average more than 1. So the logger's "
+                "The certificate does not apply: the weights average more than 1. So the logged "
                 "probabilities are too small, or the policy's are not those of the logged actions, "
                 "or the policy was fitted to these episodes."
             )
@@ -75,9 +76,9 @@ class Diagnosis:
         has_gaps = max(self.unsupported, self.cut_short) >= 5e-4
         if has_gaps:
             sentences.append(
-                f"About {self.unsupported:.1%} of the policy's choices are actions that the logger "
-                f"never takes there, and {self.cut_short:.1%} of the episodes were cut short. Both "
-                "count at the worst of the range."
+                f"About {self.unsupported:.1%} of the policy's choices are actions that the "
+                f"logging policy never takes there, and {self.cut_short:.1%} of the episodes were "
+                "cut short. Both count at the worst of the range."
             )
         if self.certificate.lower <= 0 <= self.certificate.upper:
             sentences.append(self._forecast(has_gaps))
@@ -100,8 +101,8 @@ def diagnose(data: Dataset, policy: Policy, params: PyTree, **options: Any) -> D
     Returns:
         An object that prints as advice. It has the `certificate`, the number of `episodes`, the
         `effective_episodes` that their weights leave, the candidate's `unsupported` mass on actions
-        that the logger never takes, the share of episodes that were `cut_short`, the mean gains
-        `at_worst` and `at_best`, and the `episodes_needed` to settle the sign, or None.
+        that the logging policy never takes, the share of episodes that were `cut_short`, the mean
+        gains `at_worst` and `at_best`, and the `episodes_needed` to settle the sign, or None.
 
     Examples:
         >>> import jax.numpy as jnp

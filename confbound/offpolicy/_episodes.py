@@ -1,4 +1,8 @@
-"""How rows make up episodes, and a scan along all of them that costs their total length."""
+"""The episodes of a log in a form that JAX can compute with, and a scan along all of them.
+
+Episodes differ in length, so padding each to the longest could waste almost all of the work. Here
+the rows stay in one flat array, and a scan costs about twice their number.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -37,30 +41,33 @@ class Episodes(eqx.Module):
 
     @staticmethod
     def single(count: int, unit: Any = None) -> "Episodes":
-        """So many rows, each of which is a whole episode."""
+        """Makes so many episodes, each of one row that terminates."""
         columns = np.zeros(count, np.int32), np.ones(count, bool), np.zeros(count, bool)
         return Episodes(None, *jax.device_put((*columns, unit, np.int32(count))), longest=1)
 
     @property
     def is_real(self) -> Bool[Array, " n"]:
+        """Whether each row is one of the log's, and not padding."""
         return jnp.arange(len(self.step)) < self.rows
 
     @property
     def is_last(self) -> Bool[Array, " n"]:
+        """Whether each row is the last of a real episode."""
         return jnp.append(self.step[1:] == 0, True) & self.is_real
 
     @property
     def count(self) -> Int[Array, ""]:
-        """How many independent samples there are: episodes, or else units."""
+        """The number of independent samples: the units if there are any, or else the episodes."""
         return self.is_last.sum() if self.unit is None else self.unit.max() + 1
 
     def arranged(self, rows: PyTree) -> PyTree:
+        """Puts arrays that are in the log's order into this one."""
         return rows if self.order is None else jax.tree.map(lambda x: x[self.order], rows)
 
     def pooled(self, values: Array) -> Array:
-        """One entry for each independent sample, among zeros, from the episodes' last rows.
+        """Gathers the values at the episodes' last rows into one entry for each independent sample.
 
-        A unit's entry is the mean over its episodes, rounded down.
+        All other entries are 0. A unit's entry is the mean over its episodes, rounded down.
         """
         values = jnp.where(self.is_last, values, 0)
         if self.unit is None:
@@ -70,23 +77,24 @@ class Episodes(eqx.Module):
         return (sums - growth(counts + 4, values.dtype) * sizes) / jnp.maximum(counts, 1)
 
     def mean(self, values: Array) -> Array:
-        """The mean of the values at the episodes' last rows, with each unit counting equally."""
+        """Averages the values at the episodes' last rows, with each unit counting equally."""
         return self.pooled(values * 1.0).sum() / self.count
 
     def before(self, values: Array, first: Array | float) -> Array:
-        """The value at the row before, or `first` where an episode begins."""
+        """Returns each row's previous value in its episode, or `first` where an episode begins."""
         return jnp.where(self.step == 0, first, jnp.roll(values, 1))
 
     def at_end(self, values: Array) -> Array:
-        """The value at the last row of each row's episode."""
+        """Returns, for each row, the value at the last row of its episode."""
         places = jnp.where(self.is_last, jnp.arange(len(values)), len(values))
         return values[jax.lax.cummin(places, reverse=True)]
 
     def scan(self, advance: Callable[[State, Any], State], start: State, rows: PyTree) -> State:
-        """The state after each row, where every episode begins in `start`.
+        """Runs `advance` along each episode from `start`, and returns the state after every row.
 
-        The rows are cut into lanes as long as the longest episode, which advance side by side. Each
-        first runs through the lane before it, in which any episode that it takes over began.
+        The rows are cut into lanes as long as the longest episode, which advance side by side. A
+        lane may begin in the middle of an episode. So it first runs through the lane before it,
+        where that episode must have begun, and those extra results are thrown away.
         """
         if self.longest == 1:
             return advance(start, rows)

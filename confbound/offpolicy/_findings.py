@@ -1,4 +1,10 @@
-"""What the episodes say of a candidate: one policy's samples set against another's."""
+"""Turns importance weights into samples whose means bound the gain.
+
+`_weights.py` bounds each policy's return from below and above. A lower bound on the candidate's
+less an upper bound on the current one's, in the same episode, is a sample for the gain. The
+opposite difference is a sample for the loss, whose lower bound is minus the certificate's upper
+end.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -20,7 +26,7 @@ from confbound.numerics import (
 )
 from confbound.offpolicy._dataset import Dataset
 from confbound.offpolicy._episodes import Episodes
-from confbound.offpolicy._range import Known, Return
+from confbound.offpolicy._range import Known, LoggedReturn
 from confbound.offpolicy._ratios import Comparison
 from confbound.offpolicy._weights import (
     Baseline,
@@ -34,42 +40,51 @@ from confbound.statistics import Winnings
 
 
 class Floor(NamedTuple):
-    """A level for the candidate's return under other logged rewards."""
+    """A constraint that the candidate's return under other logged rewards is at least a level."""
 
-    task: Return
+    task: LoggedReturn
     at_least: Array
 
 
-class Question(eqx.Module):
-    """All that a candidate is judged by."""
+class OffPolicyQuestion(eqx.Module):
+    """Everything that a candidate is judged by, checked and ready for compiled code."""
 
     data: Dataset
     policy: Snapshot
     current: PyTree | None
-    task: Return
+    task: LoggedReturn
     floors: tuple[Floor, ...]
     failure: Array
 
 
 class Evidence(NamedTuple):
-    """Samples for a quantity that is to be shown positive, in units that put their floor at -1."""
+    """What bets have won on the samples of one quantity, such as the gain.
+
+    The bets need samples of at least -1, so those were divided by `unit`. `mean` is the samples'
+    mean before that.
+    """
 
     winnings: Winnings
     unit: Array
     mean: Array
 
     def lower(self, failure: Array) -> Array:
+        """Returns a lower confidence bound on the quantity, in units of return."""
         bound = self.winnings.lower_bound(failure)
         # For the differences and the division that made the samples, their floor, the product
         # here, and a certificate's storing of its middle and its half-width.
         return self.unit * (bound - frozen(growth(64, bound.dtype) * (1 + jnp.abs(bound))))
 
     def forecast(self, episodes: ArrayLike) -> "Evidence":
+        """Returns what another number of episodes like these would show."""
         return self._replace(winnings=self.winnings.forecast(episodes))
 
 
 class Findings(NamedTuple):
-    """What the episodes say of a candidate, before any confidence is spent on it."""
+    """The evidence on a candidate's gain, its loss and its constraints.
+
+    `weights` are its importance weights, and `outside` marks rows that contradict a declared range.
+    """
 
     gain: Evidence
     loss: Evidence
@@ -79,6 +94,7 @@ class Findings(NamedTuple):
 
 
 def forecast_of(data: Dataset, baseline: Baseline | None) -> Forecast | None:
+    """Evaluates the baseline, if there is one, at every row."""
     if baseline is None:
         return None
     values = for_each_row(_value_at, (baseline.value,), (data.observation,))
@@ -89,7 +105,14 @@ def _value_at(value: Callable[[PyTree], ArrayLike], observation: PyTree) -> Arra
     return jnp.asarray(value(observation), float).reshape(())
 
 
-def findings(question: Question, comparison: Comparison, forecast: Forecast | None) -> Findings:
+def findings(
+    question: OffPolicyQuestion, comparison: Comparison, forecast: Forecast | None
+) -> Findings:
+    """Builds the samples for the gain, the loss and each constraint, and bets on them.
+
+    Single decisions against a known current policy have a tighter sample, which depends only on
+    where the two policies differ.
+    """
     episodes = question.data.episodes
     dtype = float_dtype(question.task.reward, comparison.candidate.log)
     comparison = cast_floats(episodes.arranged(comparison), dtype)
@@ -121,8 +144,10 @@ def findings(question: Question, comparison: Comparison, forecast: Forecast | No
     return Findings(gain, loss, tuple(floors), weights, outside)
 
 
-def _along(episodes: Episodes, task: Return, dtype: DTypeLike) -> tuple[Return, Known, Array]:
-    """The task and what is known of it, in this dtype, and the rows that contradict its range."""
+def _along(
+    episodes: Episodes, task: LoggedReturn, dtype: DTypeLike
+) -> tuple[LoggedReturn, Known, Array]:
+    """Returns the task in this dtype, its floors and ceilings, and the rows out of its range."""
     known = frozen(task.known(episodes))
     outside = ~(known.floor <= known.ceiling) & episodes.is_real
     return (
@@ -133,7 +158,7 @@ def _along(episodes: Episodes, task: Return, dtype: DTypeLike) -> tuple[Return, 
 
 
 def _evidence(episodes: Episodes, samples: Float[Array, " n"], reach: Array) -> Evidence:
-    """For samples that are never below `-reach`, but for its rounding."""
+    """Bets on samples that, apart from rounding, are never below `-reach`."""
     unit = frozen(reach)
     samples = finite_or_zero(samples / unit)
     samples = episodes.pooled(jnp.where(samples < -1, -1, samples))
@@ -142,5 +167,9 @@ def _evidence(episodes: Episodes, samples: Float[Array, " n"], reach: Array) -> 
 
 
 def _above_level(episodes: Episodes, above: Array, level: Array, width: Array) -> Evidence:
-    """A level at or below the range's least holds anyway, but the bets need some scale."""
+    """Bets on how far a return lies above a constraint's level.
+
+    Both are measured from the least of the range, so no sample is below `-level`. A level at or
+    below that least holds anyway, but the bets still need a positive scale.
+    """
     return _evidence(episodes, above - level, jnp.maximum(jnp.abs(level), width / 2**14))

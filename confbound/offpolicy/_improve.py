@@ -1,4 +1,9 @@
-"""Choosing a policy on some episodes, and certifying it on the rest."""
+"""Trains a policy on some episodes of a log, and certifies it on the rest.
+
+The training episodes are split again. Gradient ascent on most of them maximises a forecast of the
+certificate that the judging episodes will give, and the others say when to stop. The judging
+episodes are used once, so nothing that training does can make the certificate false.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -26,8 +31,8 @@ from confbound.offpolicy._certify import (
 )
 from confbound.offpolicy._dataset import Dataset, keys_of
 from confbound.offpolicy._diagnosis import Diagnosis
-from confbound.offpolicy._findings import Question, findings, forecast_of
-from confbound.offpolicy._range import Return, ReturnRange
+from confbound.offpolicy._findings import OffPolicyQuestion, findings, forecast_of
+from confbound.offpolicy._range import LoggedReturn, ReturnRange
 from confbound.offpolicy._ratios import Policy, compare
 from confbound.offpolicy._rows import features_of, refuse_going_back
 from confbound.offpolicy._weights import Baseline
@@ -42,18 +47,19 @@ _FEWEST_EPISODES = 4
 _HELD_BACK = 0.25
 _STEPS_PER_ROUND = 3
 _PATIENCE = 4
-# A floor that is missed by a share of its range costs up to this many such shares of the gain's.
+# Missing a constraint by 1% of its range costs as much as losing up to this many percent of the
+# return's range.
 _STRICTNESS = 10.0
 # A pull towards the logged actions keeps a softmax from saturating, where no gradient is left. It
 # costs about this many widths of the range, over the number of episodes.
 _EXPLORATION = 2.0
 _IMPOSSIBLE = -1e20
 
-Objective = Callable[[Question, PyTree, Baseline | None, Array], Array]
+Objective = Callable[[OffPolicyQuestion, PyTree, Baseline | None, Array], Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class Proposal:
+class TrainedPolicy:
     """A policy that was chosen from a log, and its judgement.
 
     Attributes:
@@ -90,7 +96,7 @@ def improve(
     steps: int = 200,
     trainable: PyTree | None = None,
     project: Callable[[PyTree], PyTree] | None = None,
-) -> Proposal:
+) -> TrainedPolicy:
     """Trains the policy that the log is likeliest to certify, and judges it on other episodes.
 
     It climbs a forecast of the certificate. Deploy the result only if `.certificate.improves`. It
@@ -103,11 +109,12 @@ def improve(
         params: Where training starts. They must owe nothing to `data`.
         key: Draws the training episodes. Do not try several and keep the best.
         train_episodes: How many choose the policy, or how many units do. By default half.
-        learning_logger: Whether the logger learnt from earlier episodes, as with a replay buffer.
-            Then the rows must be in the order of their actions, or have a `time`: a buffer that
-            stores episodes as they end is not. The first `train_episodes` to start choose, less any
-            that had not ended when the next began. It needs `current`, which must owe nothing to
-            the later episodes either. By default, a log whose probabilities drift is refused.
+        learning_logger: Whether the logging policy learnt from earlier episodes, as with a replay
+            buffer. Then the rows must be in the order of their actions, or have a `time`: a buffer
+            that stores episodes as they end is not. The first `train_episodes` to start choose,
+            less any that had not ended when the next began. It needs `current`, which must owe
+            nothing to the later episodes either. By default, a log whose probabilities drift is
+            refused.
         baseline: Whether to fit a `Baseline`, which needs the probability of every action. By
             default only a log of single steps gets one. With episodes, True vouches that whether a
             step was logged never depended on its action.
@@ -138,8 +145,8 @@ def improve(
         raise ValueError("offpolicy.improve cannot be traced. Inside jit, use offpolicy.certify.")
     if learning_logger and current is None:
         raise ValueError(
-            "A logger that learns has no one return to improve on. Give `current`: params that owe "
-            "nothing to the episodes after the first `train_episodes`."
+            "A logging policy that learns has no one return to improve on. Give `current`: params "
+            "that owe nothing to the episodes after the first `train_episodes`."
         )
     for_split, for_baseline = jax.random.split(checked_key(key))
     ascent = Ascent(optimizer, _STEPS_PER_ROUND, trainable, project)
@@ -165,11 +172,11 @@ def improve(
     certificate = judge(judging, chosen, model)
     mark_trained(chosen, TrainingRows.of(keys_of(data)), start=start)
     trained = int(fitting.data.episodes.count + checking.data.episodes.count)
-    return Proposal(chosen, trained, Diagnosis.of(certificate))
+    return TrainedPolicy(chosen, trained, Diagnosis.of(certificate))
 
 
 class Split(NamedTuple):
-    """Which of the arranged rows set the params, which stop the training, and which certify."""
+    """Marks the arranged rows that fit the params, that stop training, and that judge."""
 
     fits: np.ndarray
     checks: np.ndarray
@@ -177,12 +184,15 @@ class Split(NamedTuple):
 
 
 def _split(data: Dataset, wanted: int | None, key: PRNGKeyArray, in_time: bool) -> Split:
+    """Splits whole episodes, or whole units, at random or else in the order of time."""
     if not isinstance(data, Dataset):
         raise ValueError(f"data must be an offpolicy.Dataset, not a {type(data).__name__}.")
     episode = np.cumsum(np.asarray(data.episodes.step) == 0) - 1
     if data.episodes.unit is not None:
         if in_time:
-            raise ValueError("Units are not independent under a logger that learns from them.")
+            raise ValueError(
+                "Units are not independent under a logging policy that learns from them."
+            )
         episode = np.asarray(data.episodes.unit)
     count = int(episode.max()) + 1
     cut = count // 2 if wanted is None else positive_integer("train_episodes", wanted)
@@ -205,7 +215,11 @@ def _split(data: Dataset, wanted: int | None, key: PRNGKeyArray, in_time: bool) 
 
 
 def _refuse_drift(data: Dataset) -> None:
-    """A policy that learns passes the outcomes of judging episodes on to later training ones."""
+    """Raises if the logging policy seems to have learnt while it was logging.
+
+    A policy that learns passes the outcomes of judging episodes on to later training ones, which
+    makes a random split unsound.
+    """
     is_first = np.asarray(data.episodes.step) == 0
     starts = data.episodes.arranged(np.arange(len(data)))[is_first]
     totals = np.add.reduceat(data.episodes.arranged(np.asarray(data.reward)), is_first.nonzero()[0])
@@ -227,7 +241,11 @@ def _refuse_drift(data: Dataset) -> None:
 
 
 def _cut_in_time(data: Dataset, cut: int) -> tuple[np.ndarray, np.ndarray]:
-    """The episodes that had ended when the first to judge began, and all but `cut` that judge."""
+    """Marks the episodes that train and those that judge, for a logging policy that learns.
+
+    All but the first `cut` to start judge. Of the others, only those that had ended by then may
+    train, since a later step could depend on a judging episode.
+    """
     time = np.arange(len(data)) if data.time is None else np.asarray(data.time)
     refuse_going_back(time, data.episodes)
     time = data.episodes.arranged(time)
@@ -242,10 +260,11 @@ def _cut_in_time(data: Dataset, cut: int) -> tuple[np.ndarray, np.ndarray]:
     return ended, starts >= boundary
 
 
-def _part(question: Question, places: np.ndarray) -> Question:
+def _part(question: OffPolicyQuestion, places: np.ndarray) -> OffPolicyQuestion:
+    """Restricts a question to the whole episodes at these places among the arranged rows."""
     data, rows = question.data.take(places)
 
-    def part_of(task: Return) -> Return:
+    def part_of(task: LoggedReturn) -> LoggedReturn:
         later = tuple(jnp.asarray(np.asarray(x)[places]) if x.ndim else x for x in task.later)
         return dataclasses.replace(
             task, reward=jnp.asarray(np.asarray(task.reward)[rows]), later=later
@@ -255,7 +274,7 @@ def _part(question: Question, places: np.ndarray) -> Question:
     return dataclasses.replace(question, data=data, task=part_of(question.task), floors=floors)
 
 
-class Trial(NamedTuple):
+class ScoredParams(NamedTuple):
     params: PyTree
     score: float
 
@@ -263,15 +282,19 @@ class Trial(NamedTuple):
 class Training(NamedTuple):
     """The episodes that choose a candidate. Of those that judge it, only the number is known."""
 
-    fitting: Question
-    checking: Question
+    fitting: OffPolicyQuestion
+    checking: OffPolicyQuestion
     planned: Array
     ascent: Ascent
     rounds: int
     has_baseline: bool
 
     def choose(self, params: PyTree, key: PRNGKeyArray) -> tuple[PyTree, Baseline | None]:
-        # Far from the logger the weights of long episodes vanish, and their gradient with them.
+        """Returns the best params that training finds, and a baseline for them.
+
+        Far from the logging policy the weights of long episodes vanish, and so does their gradient.
+        So training also starts from an imitation of the logged actions.
+        """
         imitation = self.climb(_likelihood, params, None).params
         baseline = self.baseline(imitation, key)
         starts = [params] if imitation is params else [params, imitation]
@@ -281,21 +304,23 @@ class Training(NamedTuple):
     def baseline(self, params: PyTree, key: PRNGKeyArray) -> Baseline | None:
         return fitted(self.fitting, params, key, self.planned) if self.has_baseline else None
 
-    def climb(self, objective: Objective, params: PyTree, baseline: Baseline | None) -> Trial:
-        """Up the objective on the fitting episodes, to where the checking ones score it best."""
+    def climb(
+        self, objective: Objective, params: PyTree, baseline: Baseline | None
+    ) -> ScoredParams:
+        """Ascends the objective on the fitting episodes, and keeps what the others score best."""
         latest = params
 
-        def scored(params: PyTree) -> Trial:
-            return Trial(
+        def scored(params: PyTree) -> ScoredParams:
+            return ScoredParams(
                 params, float(_score(objective, self.checking, params, baseline, self.planned))
             )
 
-        def go_on(*_: object) -> Trial:
+        def go_on(*_: object) -> ScoredParams:
             nonlocal latest
             latest = _ascended(objective, self.fitting, latest, baseline, self.planned, self.ascent)
             return scored(latest)
 
-        def is_better(trial: Trial, best: Trial) -> bool:
+        def is_better(trial: ScoredParams, best: ScoredParams) -> bool:
             return trial.score > best.score
 
         return search_sizes(
@@ -304,19 +329,21 @@ class Training(NamedTuple):
 
 
 @eqx.filter_jit
-def _score(objective: Objective, question: Question, *arguments: PyTree) -> Array:
+def _score(objective: Objective, question: OffPolicyQuestion, *arguments: PyTree) -> Array:
     return objective(question, *arguments)
 
 
 @eqx.filter_jit
 def _ascended(
     objective: Objective,
-    question: Question,
+    question: OffPolicyQuestion,
     params: PyTree,
     baseline: Baseline | None,
     planned: Array,
     ascent: Ascent,
 ) -> PyTree:
+    """Takes a few steps of gradient ascent on the objective."""
+
     def height(params: PyTree) -> Array:
         return objective(question, params, baseline, planned)
 
@@ -324,15 +351,16 @@ def _ascended(
     return ascend(lambda x: Height(height(x) - start), params, ascent)[0]
 
 
-def _likelihood(question: Question, params: PyTree, *_: object) -> Array:
+def _likelihood(question: OffPolicyQuestion, params: PyTree, *_: object) -> Array:
+    """Returns the mean log ratio of the logged actions, which imitation maximises."""
     ratios = compare(question.data, question.policy, params, None).candidate
     return jnp.maximum(finite_or_zero(ratios.log), -30).mean()
 
 
 def _forecast(
-    question: Question, params: PyTree, baseline: Baseline | None, planned: Array
+    question: OffPolicyQuestion, params: PyTree, baseline: Baseline | None, planned: Array
 ) -> Array:
-    """The lower end that the planned episodes would give, less a penalty for doubtful floors."""
+    """Forecasts the certificate's lower end, less a penalty for constraints that may not be met."""
     comparison = compare(question.data, question.policy, params, question.current)
     found = findings(question, comparison, forecast_of(question.data, baseline))
     failure = question.failure / (1 + len(question.floors))

@@ -1,4 +1,4 @@
-"""A small network on standardised features: the default baseline, and the command line's policy."""
+"""A small network on standardised features, for the baseline and the command line's policy."""
 
 from collections.abc import Sequence
 
@@ -30,9 +30,10 @@ class Network(eqx.Module):
     def on(
         observation: PyTree, hidden: Sequence[int], outputs: int, key: PRNGKeyArray
     ) -> "Network":
-        """One that gives 0. It reads only the features that vary in these observations.
+        """Makes a network whose output is 0, standardised for these observations.
 
-        So a category that occurs only in other episodes changes nothing, not even a random draw.
+        It reads only the features that vary in them. So a category that occurs only in other
+        episodes changes nothing, not even a random draw.
         """
         features = np.asarray(jax.vmap(_features)(observation), float)
         columns = np.flatnonzero(np.ptp(features, axis=0) > 0)
@@ -48,7 +49,7 @@ class Network(eqx.Module):
         return Network(jnp.asarray(columns), mean, scale, tuple(layers))
 
     def hidden(self, observation: PyTree) -> Array:
-        """What the last layer reads."""
+        """Returns the inputs of the last layer."""
         mean, scale = jax.lax.stop_gradient((self.mean, self.scale))
         units = (_features(observation)[self.columns] - mean) / scale
         for weights, biases in self.layers[:-1]:
@@ -60,7 +61,7 @@ class Network(eqx.Module):
         return jnp.dot(self.hidden(observation), weights, precision=FULL) + biases
 
     def unscaled_layers(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The layers, with the scaling folded into the first."""
+        """Returns the layers, with the standardisation folded into the first."""
         (weights, biases), *rest = jax.tree.map(np.asarray, self.layers)
         weights = weights / np.asarray(self.scale)[:, None]
         return [(weights, biases - np.asarray(self.mean) @ weights), *rest]

@@ -1,4 +1,4 @@
-"""Padding a log to one of a few lengths, so that one that grows is seldom compiled for again."""
+"""Pads a log to one of a few lengths, so that a log that grows is seldom compiled for again."""
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ _MOST_NUMBERS = 2**23
 
 
 def padded(data: Dataset) -> Dataset:
-    """The log with copies of its first row appended, as episodes that count for nothing."""
+    """Appends copies of the first row, as episodes that count for nothing."""
     leaves = jax.tree.leaves(data)
     # Inside `jit` even a constant's result is traced, and the caller's program has its own length.
     if is_traced((data, pinned(0))) or sum(x.size for x in leaves) > _MOST_NUMBERS:
@@ -43,7 +43,7 @@ def padded(data: Dataset) -> Dataset:
 
 
 def with_length(column: Array, length: int, value: int = 0) -> np.ndarray | Array:
-    """A column with this value appended. NumPy does it if it can, since JAX would compile."""
+    """Pads a column with a value. NumPy does it if it can, since JAX would compile."""
     if len(column) == length:
         return column
     xp, known = numpy_unless_traced(column)

@@ -1,4 +1,10 @@
-"""What is known of an episode's return after each of its steps: a floor and a ceiling."""
+"""Floors and ceilings on an episode's return, after each of its steps.
+
+After t steps that earned g, the return lies in g + γᵗ[lo, hi], where [lo, hi] is the declared
+range. The floor is the greatest of those lower ends so far, and the ceiling the least of the upper
+ends. `_weights.py` weights their changes, which have a fixed sign, in place of rewards, which do
+not.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -33,7 +39,7 @@ class Known(NamedTuple):
     ceiling: Float[Array, " n"]
 
 
-class Return(eqx.Module):
+class LoggedReturn(eqx.Module):
     """A discounted sum of logged rewards, and its declared range.
 
     Attributes:
@@ -52,6 +58,7 @@ class Return(eqx.Module):
         return self.greatest - self.least
 
     def known(self, episodes: Episodes) -> Known:
+        """Computes the floor and the ceiling after each row, rounded outwards."""
         dtype = self.reward.dtype
         # Each discount and each sum is one rounding, and so is storing the discount.
         share = growth(3 * episodes.step + 12, dtype)
@@ -83,7 +90,7 @@ class Return(eqx.Module):
 
 def declared(
     reward: Array, return_range: ReturnRange, discount: ArrayLike, episodes: Episodes
-) -> Return:
+) -> LoggedReturn:
     """Checks the range and the discount, as far as they are known."""
     dtype = float_dtype(reward)
     discount = as_array("discount", discount, dtype)
@@ -100,7 +107,11 @@ def declared(
 
 
 @eqx.filter_jit
-def _widened(reward: Array, discount: Array, first: Any, later: Any, dtype: DTypeLike) -> Return:
+def _widened(
+    reward: Array, discount: Array, first: Any, later: Any, dtype: DTypeLike
+) -> LoggedReturn:
+    """Builds the return, with its range widened by the rounding of its ends."""
+
     def outwards(ends: tuple[Array, Array]) -> tuple[Array, Array]:
         coarse = min(float_dtype(*ends), np.dtype(dtype), key=lambda each: each.itemsize)
         least, greatest = (end.astype(dtype) for end in ends)
@@ -108,4 +119,4 @@ def _widened(reward: Array, discount: Array, first: Any, later: Any, dtype: DTyp
         margins = [share * jnp.abs(end) + underflow(dtype) for end in (least, greatest)]
         return least - margins[0], greatest + margins[1]
 
-    return Return(reward, discount, *outwards(first), outwards(later))
+    return LoggedReturn(reward, discount, *outwards(first), outwards(later))

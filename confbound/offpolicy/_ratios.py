@@ -1,4 +1,8 @@
-"""One pass of a policy over the rows: how much likelier than the logger it is to act as logged."""
+"""Runs a policy over the rows, and computes its importance ratios ρ = π(a) / β(a).
+
+Here π is the policy, and β is the propensity: the logging policy's probability of the logged
+action. Ratios are kept as logarithms, each with a bound on its rounding error.
+"""
 
 import re
 from collections.abc import Callable
@@ -54,11 +58,12 @@ class Ratios(NamedTuple):
 
     @property
     def least_log(self) -> Float[Array, " n"]:
+        """The logarithm of each ratio, rounded down. It is 0 where the policy gave NaN."""
         return finite_or_zero(self.log) - self.error
 
 
 class Comparison(NamedTuple):
-    """The candidate and the current policy beside the logger.
+    """The importance ratios of the candidate, and of the current policy if one was given.
 
     Attributes:
         distance: At least the total variation between the two, if it is known and of use.
@@ -79,7 +84,12 @@ class Comparison(NamedTuple):
 
 
 class _Chances(NamedTuple):
-    """What a policy says of one row, in logarithms. `every` is None if it cannot be listed."""
+    """What a policy says of one row.
+
+    `taken` is the log-probability of the logged action, and `every` that of each action if they can
+    be listed. `terms` counts the numbers that were summed, for the rounding error. The rest is as
+    in `Comparison`.
+    """
 
     taken: Array
     every: Float[Array, " A"] | None
@@ -89,7 +99,7 @@ class _Chances(NamedTuple):
 
 
 class _Reader(eqx.Module):
-    """A policy that answers in arrays, since a distribution need not be a pytree."""
+    """Wraps a policy so that it returns arrays, since a distribution need not be a pytree."""
 
     policy: Policy
     actions: int | None = eqx.field(static=True)
@@ -104,7 +114,10 @@ class _Reader(eqx.Module):
 
 
 def _refuse_numbers_as_labels(labels: tuple[str, ...]) -> None:
-    """A distribution over doses expects the dose, and a categorical one expects its position."""
+    """Raises if actions are numbers that differ from their positions.
+
+    A distribution over doses would expect the dose, and a categorical one its position.
+    """
     for position, label in enumerate(labels):
         if label != str(position) and _NUMBERS.fullmatch(label):
             raise ValueError(
@@ -116,17 +129,19 @@ def _refuse_numbers_as_labels(labels: tuple[str, ...]) -> None:
 
 
 def reader_of(data: Dataset, policy: Policy, params: PyTree) -> Snapshot:
-    """The policy as `compare` takes it."""
+    """Wraps and traces the policy for `compare`."""
     actions = data.probability.shape[1] if data.probability.ndim == 2 else None
     reader = _Reader(as_function("policy", policy), actions, data.action_labels or ())
     return Snapshot(reader, digest_of(reader, params, *blank_row((data.observation, data.action))))
 
 
 def blank_row(rows: PyTree) -> PyTree:
+    """Returns zeros in the shape of one row, with which to trace a function."""
     return jax.tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), rows)
 
 
 def compare(data: Dataset, policy: Snapshot, params: PyTree, current: PyTree | None) -> Comparison:
+    """Computes the ratios of `params`, and of `current` if given, in one pass over the rows."""
     is_single = data.episodes.order is None
     named = None if data.action_labels is None else len(data.action_labels)
     rows = data.observation, data.action, data.probability
@@ -163,6 +178,7 @@ def _compare_row(
 
 
 def _chances(output: Any, action: PyTree, actions: int | None) -> _Chances:
+    """Reads a policy's output, which is a distribution, logits, or one of those for each part."""
     if hasattr(output, "log_prob"):
         return _from_distribution(output, action, actions)
     if isinstance(action, jax.Array):
@@ -223,7 +239,7 @@ def _from_logits(output: Any, action: Array, actions: int | None) -> _Chances:
     if actions not in (None, logits.shape[-1]):
         raise ValueError(
             f"The policy gives {logits.shape[-1]} logits, but the log has the probabilities of "
-            f"{actions} actions. Give an action that the logger never takes a probability of 0."
+            f"{actions} actions. Give an action that is never logged a probability of 0."
         )
     every = jax.nn.log_softmax(logits)
     is_taken = jnp.arange(logits.shape[-1]) == action[..., None]
@@ -234,7 +250,7 @@ def _from_logits(output: Any, action: Array, actions: int | None) -> _Chances:
 
 
 def _likeness(logits: Array) -> Int[Array, " 1"]:
-    """Whether these could be probabilities, as `Comparison.likeness` counts it."""
+    """Says whether these logits could be probabilities, in the code of `Comparison.likeness`."""
     is_float = jnp.issubdtype(logits.dtype, jnp.floating)
     tolerance = max(_ROUNDED_SUM, 2 * float(jnp.finfo(logits.dtype).eps) if is_float else 0)
     logits = frozen(logits).astype(float_dtype(logits))
@@ -248,6 +264,7 @@ def _likeness(logits: Array) -> Int[Array, " 1"]:
 
 
 def _ratios(chances: _Chances, action: PyTree, probability: Array) -> Ratios:
+    """Divides by the propensity. If every action has one, it also finds what a baseline needs."""
     dtype = float_dtype(chances.taken, probability)
     # Both were rounded in their own dtypes, which may be coarser than that of the ratio.
     coarse = min(chances.taken.dtype, probability.dtype, key=lambda each: each.itemsize)
@@ -267,7 +284,10 @@ def _ratios(chances: _Chances, action: PyTree, probability: Array) -> Ratios:
 
 
 def _log_ratio(log_chance: Array, probability: Array, share: Array) -> tuple[Array, Array]:
-    """With its rounding error."""
+    """Returns log(chance / probability), and a bound on its rounding error.
+
+    `share` is the relative error of each logarithm.
+    """
     is_number = log_chance < jnp.inf
     above = jnp.where(log_chance > _NEVER, log_chance, _NEVER)
     below = jnp.log(jnp.where(probability > 0, probability, 1))
@@ -276,7 +296,10 @@ def _log_ratio(log_chance: Array, probability: Array, share: Array) -> tuple[Arr
 
 
 def _total_variation(new: Float[Array, " A"], old: Float[Array, " A"]) -> Array:
-    """Rounded up. Mass that either puts on no listed action counts in full."""
+    """Returns the total variation between two policies, given as log-probabilities, rounded up.
+
+    Mass that either policy puts on no listed action counts in full.
+    """
     new, old = finite_or_zero(jnp.exp(new)), finite_or_zero(jnp.exp(old))
     overlap = (new + old - magnitude(new - old)).sum() / 2
     return 1 - overlap + growth(8 * len(new) + 64, overlap.dtype)

@@ -1,4 +1,4 @@
-"""From the arrays that a `Dataset` is given to its episodes, and to the record that is checked."""
+"""Turns the arrays that a `Dataset` is given into episodes, and into the record that is checked."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -30,7 +30,11 @@ _LEADING_ROWS = 2**14
 def episodes_of(
     episode: Any, step: Any, terminated: Any, unit: Any, count: int
 ) -> tuple[Episodes, Any]:
-    """The episodes, and whether they are well formed, which is in doubt only if they are traced."""
+    """Arranges rows into episodes.
+
+    A fault in concrete rows raises. For traced rows, the second result says whether they are free
+    of faults.
+    """
     columns = {"episode": episode, "terminated": terminated, "step": step, "unit": unit}
     for name, column in columns.items():
         if column is not None and (shape := np.shape(column)) != (count,):
@@ -59,7 +63,7 @@ def episodes_of(
 
 
 def ranks_of(time: Any, episodes: Episodes) -> Array:
-    """The times as ranks. Only their order matters, and a date would not fit into JAX's numbers."""
+    """Replaces times with their ranks, since a date would not fit into JAX's numbers."""
     if np.shape(time) != (count := len(episodes.step),):
         raise ValueError(f"time has shape {np.shape(time)}, but there are {count:,} rewards.")
     if is_traced(time):
@@ -68,13 +72,14 @@ def ranks_of(time: Any, episodes: Episodes) -> Array:
     if time.dtype.kind in "US" or isinstance(time[0], str):
         raise ValueError("time is text, which has another order. Give numbers or dates.")
     none_of({"the time is missing": time != time})
-    ranks = np.unique(time, return_inverse=True)[1].astype(np.int32)
+    ranks = combined(time).astype(np.int32)
     if not is_traced(episodes):
         refuse_going_back(ranks, episodes)
     return jax.device_put(ranks)
 
 
 def refuse_going_back(time: np.ndarray, episodes: Episodes) -> None:
+    """Raises if a row has an earlier time than the step before it in its episode."""
     faults = {"it happened before the step that it follows": _goes_back(time, episodes)}
     none_of(faults, _order(episodes))
 
@@ -88,7 +93,7 @@ def _goes_back(time: np.ndarray, episodes: Episodes) -> np.ndarray:
 
 
 def features_of(observation: PyTree, labels: Sequence[str] | None) -> dict[str, np.ndarray]:
-    """Some of the observation's columns, under the names that a message would give them."""
+    """Returns some of the observation's columns, under the names that a message gives them."""
     if is_traced(observation):
         return {}
     columns = [column for table in _tables(observation) for column in table.T]
@@ -127,7 +132,8 @@ def check_steps(
     # Continuous actions are told apart by whether they are above the median.
     halves = [x[:, :1] > np.median(x[:, 0]) if x.dtype.kind == "f" else x for x in action]
     kind = combined(*np.hstack(halves)[rows].T)
-    state = _states(observation, rows.max() + 1)[rows]
+    # Single decisions have no transitions, so their checks need no states.
+    state = 0 * rows if episodes.order is None else _states(observation, count)[rows]
     following = next_in_group(episode)
     steps = Steps(
         episode=episode,
@@ -148,10 +154,8 @@ def check_steps(
 
 
 def _states(observation: PyTree, count: int) -> np.ndarray:
-    """For the first rows, numbers that are equal for equal observations, by a projection."""
+    """Gives equal numbers to rows with equal observations, by a random projection of each."""
     random, projection = np.random.default_rng(0), np.zeros(count)
     for table in _tables(observation):
-        projection += np.einsum(
-            "nd,d->n", table[:count], random.random(table.shape[1]), dtype=float
-        )
+        projection += np.einsum("nd,d->n", table, random.random(table.shape[1]), dtype=float)
     return combined(projection)

@@ -1,10 +1,13 @@
-"""Samples whose means place a policy's return within its range, from importance weights.
+"""Samples whose means bound a policy's return from both sides, by per-decision importance weights.
 
-With wₜ the product of the ratios so far, Fₜ the floor and Cₜ the ceiling,
+Let wₜ be the product of the importance ratios up to step t, and let Fₜ and Cₜ be the floor and the
+ceiling on the return after t steps (`_range.py`). With the declared range [lo, hi],
 
     J ≥ lo + E Σ wₜ (Fₜ₊₁ − Fₜ)      and      J ≤ hi − E Σ wₜ (Cₜ − Cₜ₊₁).
 
-No term is negative, so whatever lowers a weight is safe. docs/theory.md has the derivation.
+No term is negative, so whatever lowers a weight is safe: clipping it, rounding it down, or an
+episode that stops early. A baseline subtracts terms of mean 0 from these sums, to take out noise.
+docs/theory.md has the derivation.
 """
 
 from collections.abc import Callable
@@ -18,7 +21,7 @@ from jaxtyping import Array, Float, PyTree
 
 from confbound.numerics import as_array, as_function, concrete, finite_or_zero, frozen, growth
 from confbound.offpolicy._episodes import Episodes
-from confbound.offpolicy._range import Known, Return
+from confbound.offpolicy._range import Known, LoggedReturn
 from confbound.offpolicy._ratios import LOG_CAP, Ratios
 
 
@@ -26,8 +29,8 @@ class Baseline(eqx.Module):
     """A model of the return that is still to come, which takes noise out of a certificate.
 
     A poor model costs tightness, and never soundness. But it must owe nothing to the episodes that
-    certify, the logger's probabilities must be exact and known for every action, and whether a step
-    was logged must not depend on its action. `fit_baseline` makes one.
+    certify, the logging policy's probabilities must be exact and known for every action, and
+    whether a step was logged must not depend on its action. `fit_baseline` makes one.
 
     Args:
         value: From one observation to the candidate's expected return from there on.
@@ -59,7 +62,9 @@ class Forecast(NamedTuple):
 
 
 class Placed(NamedTuple):
-    """Samples, at the last row of each episode. None is below `-budget`.
+    """Samples that place a return within its range, at the last row of each episode.
+
+    No sample is below `-budget`.
 
     Attributes:
         above_least: Their mean is at most J − lo.
@@ -71,13 +76,16 @@ class Placed(NamedTuple):
     budget: Array | float = 0.0
 
 
-def as_logged(task: Return, known: Known) -> Placed:
-    """For the logger itself, which needs no weights."""
+def as_logged(task: LoggedReturn, known: Known) -> Placed:
+    """Returns the samples of the logging policy itself, which need no weights."""
     return Placed(known.floor - task.least, task.greatest - known.ceiling)
 
 
 def weights_of(episodes: Episodes, ratios: Ratios) -> Float[Array, " n"]:
-    """Rounded down and clipped. Products of ratios overflow, so their logarithms are summed."""
+    """Returns the products of the ratios along each episode, rounded down and clipped.
+
+    Such products overflow, so their logarithms are summed.
+    """
     dtype = ratios.log.dtype
 
     def advance(log_weight: Array, log_ratio: Array) -> Array:
@@ -91,12 +99,13 @@ def weights_of(episodes: Episodes, ratios: Ratios) -> Float[Array, " n"]:
 
 def weighted(
     episodes: Episodes,
-    task: Return,
+    task: LoggedReturn,
     known: Known,
     ratios: Ratios,
     weights: Float[Array, " n"],
     forecast: Forecast | None = None,
 ) -> Placed:
+    """Returns a policy's samples, as the module's formulas give them, less any baseline's terms."""
     floor = episodes.before(known.floor, task.least)
     ceiling = episodes.before(known.ceiling, task.greatest)
     rises = weights * (known.floor - floor)
@@ -115,6 +124,7 @@ def weighted(
 
 
 def _summed(episodes: Episodes, gains: Float[Array, " n"]) -> Float[Array, " n"]:
+    """Sums terms that are at least 0 along each episode, rounded down."""
     sums = episodes.scan(jnp.add, jnp.zeros((), gains.dtype), gains)
     return sums * (1 - growth(episodes.step + 4, gains.dtype))
 
@@ -126,9 +136,12 @@ def _account(
     wanted: Float[Array, " n"],
     budget: Array,
 ) -> Float[Array, " n"]:
-    """The sum of the gains, less stakes on a surprise of mean 0. It never falls below `-budget`.
+    """Sums the gains along each episode, less a control variate that keeps the sum above `-budget`.
 
-    The surprise is ρ − Σ π(a), over the covered actions. It is rounded up, and never clipped.
+    The control variate is a stake times the surprise ρ − Σ π(a), where the sum is over the actions
+    that the logging policy takes. The surprise has a mean of 0, and is at most a known top. Each
+    stake is the `wanted` one, cut so that the worst surprise cannot overdraw an account that starts
+    at `budget`. The surprise is rounded up and never clipped, since clipping would bias it.
     """
     assert ratios.covered is not None and ratios.largest is not None
     share = growth(8, gains.dtype)
@@ -150,11 +163,16 @@ def _account(
 
 
 def one_step_gain(
-    task: Return, known: Known, new: Ratios, old: Ratios, distance: Float[Array, " n"]
+    task: LoggedReturn, known: Known, new: Ratios, old: Ratios, distance: Float[Array, " n"]
 ) -> Float[Array, " n"]:
-    """Samples whose mean is at most the gain, and which vanish where two policies agree.
+    """Returns samples for the gain of single decisions, which vanish where two policies agree.
 
-    (ρ' − ρ)₊ (r − lo) + (ρ − ρ')₊ (hi − r) − TV · (hi − lo)
+    With the ratios ρ' and ρ of the new and the old policy, and their total variation TV, a sample
+    is
+
+        (ρ' − ρ)₊ (r − lo) + (ρ − ρ')₊ (hi − r) − TV · (hi − lo).
+
+    Its mean is at most the gain, and it is at least lo − hi.
     """
     # Both are clipped at one level.
     ratios = [jnp.exp(jnp.minimum(finite_or_zero(x.log), LOG_CAP)) for x in (new, old)]

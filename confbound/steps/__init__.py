@@ -11,7 +11,6 @@ from confbound.steps._assumptions import (
     assumptions as assumptions,
     how_to_assume as how_to_assume,
 )
-from confbound.steps._chance import combined as combined
 from confbound.steps._check import check_episodes as check_episodes
 from confbound.steps._drift import (
     check_fixed_logging_policy as check_fixed_logging_policy,
@@ -24,6 +23,7 @@ from confbound.steps._episodes import (
     none_of as none_of,
     numbered as numbered,
 )
+from confbound.steps._groups import combined as combined, next_in_group as next_in_group
 from confbound.steps._markov import check_markov as check_markov
 from confbound.steps._propensities import propensities_hold as propensities_hold
 from confbound.steps._provenance import (
@@ -32,8 +32,4 @@ from confbound.steps._provenance import (
     row_keys as row_keys,
     training_rows_of as training_rows_of,
 )
-from confbound.steps._record import (
-    Steps as Steps,
-    as_columns as as_columns,
-    next_in_group as next_in_group,
-)
+from confbound.steps._record import Steps as Steps, as_columns as as_columns

@@ -9,7 +9,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from confbound.steps._assumptions import how_to_assume
-from confbound.steps._chance import Outcome, amounts, categories, comes_in_runs, stretches
+from confbound.steps._chance import Exchangeable, amounts, categories, comes_in_runs
+from confbound.steps._groups import stretches
 from confbound.steps._record import Steps
 
 
@@ -50,6 +51,6 @@ def propensities_drift(taken: np.ndarray, features: Iterable[np.ndarray]) -> boo
     rows = stretches(len(taken))
 
     def drifts(values: np.ndarray) -> bool:
-        return comes_in_runs([Outcome.of(values[rows], 0 * rows)])
+        return comes_in_runs([Exchangeable.of(values[rows], 0 * rows)])
 
     return drifts(taken) and not any(map(drifts, features))

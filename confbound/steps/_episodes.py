@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from confbound.numerics import is_traced
+from confbound.steps._groups import combined
 
 # How Python, pandas, R and SQL write a missing value.
 MISSING = "", "None", "nan", "NaN", "NA", "<NA>", "NaT", "NULL", "null"
@@ -48,14 +49,26 @@ def numbered(kind: str, names: Any, rows: Any = None) -> Any:
     """Replaces names, such as those of episodes, with numbers from 0 in order of appearance."""
     if is_traced(names):
         return jnp.unique(names, return_inverse=True, size=len(names))[1]
-    names = np.asarray(names)
+    codes, names = codes_and_categories(names) or (slice(None), np.asarray(names))
     names = names.astype(str) if names.dtype == object else names
     # Unlike the other words for a missing value, NA is also a real name, as of North America.
     missing = [word for word in MISSING if word != "NA"]
     is_missing = np.isin(names, missing) if names.dtype.kind == "U" else names != names
-    none_of({f"the {kind} is missing": is_missing}, rows)
-    _, first_rows, codes = np.unique(names, return_index=True, return_inverse=True)
-    return first_rows.argsort().argsort().astype(np.int32)[codes]
+    none_of({f"the {kind} is missing": is_missing[codes]}, rows)
+    level = combined(combined(names)[codes])
+    first_rows = np.empty(level.max() + 1, int)
+    # Where an index is repeated the last value stays, so going backwards leaves the first row.
+    first_rows[level[::-1]] = np.arange(len(level))[::-1]
+    return first_rows.argsort().argsort().astype(np.int32)[level]
+
+
+def codes_and_categories(column: Any) -> tuple[np.ndarray, np.ndarray] | None:
+    """If the column is a pandas Categorical, its codes and the texts that they index."""
+    column = getattr(column, "cat", column)
+    if not hasattr(column, "categories"):
+        return None
+    # A missing value has the code -1, which indexes the empty text at the end.
+    return np.asarray(column.codes), np.array([*map(str, column.categories), ""], object)
 
 
 def end_flags(terminated: Any) -> tuple[Any, Any, Any]:

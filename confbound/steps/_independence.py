@@ -12,21 +12,22 @@ import numpy as np
 from jaxtyping import Float
 
 from confbound.steps._assumptions import how_to_assume
-from confbound.steps._chance import (
-    FALSE_ALARM,
-    Outcome,
+from confbound.steps._chance import FALSE_ALARM, Exchangeable, is_significant, log_wealth
+from confbound.steps._groups import (
+    MOST_ROWS,
     binned,
     combined,
-    is_significant,
-    log_wealth,
+    next_in_group,
+    previous_in_group,
     ranks,
     sums_before,
     thinned,
 )
-from confbound.steps._record import Steps, next_in_group, previous_in_group
+from confbound.steps._record import Steps
 
 # How many rows back a row's own environment may have made its last step.
 _LAGS = np.r_[1:33, 48, 50, 100, 2 ** np.arange(6, 14)]
+_MOST_STARTS = 2**14
 _MOST_PAIRS = 1024
 _MOST_ROWS = 8192
 _FEWEST_NAMES = 20
@@ -45,6 +46,7 @@ def check_starts_are_independent(steps: Steps, unit: np.ndarray | None) -> None:
 
 def _by_column(steps: Steps) -> str | None:
     """What is wrong, if some column says which episode or environment each row is really of."""
+    steps = steps.head(2 * MOST_ROWS)
     goes_on = np.flatnonzero(steps.following >= 0)
     for name, (level, _) in steps.others.items() if len(goes_on) else ():
         if _names_other_episodes(steps, level):
@@ -70,7 +72,7 @@ def _carries_on_by(steps: Steps, level: np.ndarray) -> bool:
     # A random order keeps a sorted file, or one that drifts, from telling anything.
     rows = np.random.default_rng(0).permutation(rows)[:_MOST_ROWS]
     for values in steps.measurements if len(rows) else ():
-        outcome = Outcome.of(values[rows], level[rows])
+        outcome = Exchangeable.of(values[rows], level[rows])
         by_value, by_episode = (
             outcome.wealth_knowing(binned(combined(values[x[rows]]))) for x in (with_value, own)
         )
@@ -131,14 +133,15 @@ def _wealth(steps: Steps, unit: np.ndarray) -> Float[np.ndarray, "bets lags"]:
     """What is won by betting on first rows' features and outcomes, from the row a lag before."""
     # Single decisions may be about like customers in a row, but one action cannot reach another.
     has_steps, ended = steps.step.any(), steps.following < 0
+    starts = steps.starts[:_MOST_STARTS]
     wealth = [
-        wealth_from_earlier_rows(steps, x, [x, ended], unit)
+        wealth_from_earlier_rows(steps, x, [x, ended], unit[starts])
         for x in (steps.features.values() if has_steps else ())
     ]
     # A logging policy may learn from earlier rows, so an outcome is only compared with outcomes of
     # the same action. Where states are few, it is of the same state too.
-    has_few_states = 2 * len(np.unique(steps.state[steps.starts])) < len(steps.starts)
-    stratum = combined(unit, steps.choice if has_few_states else steps.action)
+    has_few_states = 2 * len(np.unique(steps.state[starts])) < len(starts)
+    stratum = combined(unit[starts], (steps.choice if has_few_states else steps.action)[starts])
     for outcome in (steps.reward, steps.terminated):
         earlier = [steps.action, outcome, ended] if has_steps else [steps.action]
         wealth.append(wealth_from_earlier_rows(steps, outcome, earlier, stratum))
@@ -149,7 +152,7 @@ def wealth_from_earlier_rows(
     steps: Steps,
     value: np.ndarray,
     earlier: Sequence[np.ndarray],
-    stratum: np.ndarray,
+    stratum: np.ndarray | None = None,
 ) -> Float[np.ndarray, "bets lags"]:
     """What is won by betting that a first row's value goes with that of a row some lag before it.
 
@@ -159,10 +162,12 @@ def wealth_from_earlier_rows(
 
     Args:
         earlier: The columns of the earlier row to bet by. Each is tried with either sign.
+        stratum: A number for each of the first starts. By default they are all in one.
     """
-    starts = steps.starts[: 16 * _MOST_PAIRS]
-    partner = next_in_group(stratum[starts])
-    place = sums_before(np.zeros(len(starts)), stratum[starts])[1]
+    starts = steps.starts[:_MOST_STARTS]
+    stratum = np.zeros(len(starts), int) if stratum is None else stratum
+    partner = next_in_group(stratum)
+    place = sums_before(np.zeros(len(starts)), stratum)[1]
     rank = ranks(value[starts])
     pairs = np.flatnonzero((place % 2 == 0) & (partner >= 0) & (rank != rank[partner]))
     pairs = pairs[thinned(len(pairs), _MOST_PAIRS)]

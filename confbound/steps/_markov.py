@@ -12,24 +12,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from confbound.steps._assumptions import how_to_assume
-from confbound.steps._chance import (
-    BINS,
-    amounts,
-    binned,
-    categories,
-    combined,
-    comes_in_runs,
-    predicts,
-    stretches,
-)
-from confbound.steps._record import Column, Steps, how_to_ignore, previous_in_group
+from confbound.steps._chance import amounts, categories, comes_in_runs, predicts
+from confbound.steps._groups import BINS, binned, combined, previous_in_group, stretches
+from confbound.steps._record import Column, Steps, how_to_ignore
 from confbound.steps._results import repeats_a_result
 
 # Rounded probabilities, and actions that are too rare to be seen, move a mean by about this share.
 _ROUGHLY = 0.2
 
 
-class _Outcomes:
+class _StepResults:
     """What came of the rows, each set against the others of its state and action."""
 
     def __init__(self, steps: Steps, rows: np.ndarray) -> None:
@@ -53,7 +45,7 @@ class _Outcomes:
 
 def check_markov(steps: Steps) -> None:
     """Raises if anything but a row's state and action predicts its outcome."""
-    outcomes = _Outcomes(steps, stretches(len(steps)))
+    outcomes = _StepResults(steps, stretches(len(steps)))
     previous = previous_in_group(steps.episode)
     if "in-order" not in steps.assume:
         _check_order(steps, outcomes)
@@ -74,7 +66,8 @@ def check_markov(steps: Steps) -> None:
                 )
 
 
-def _check_order(steps: Steps, outcomes: _Outcomes) -> None:
+def _check_order(steps: Steps, outcomes: _StepResults) -> None:
+    """Raises if the starts, or the outcomes of a state and action, come in runs."""
     starts = steps.starts[stretches(len(steps.starts))]
     sequences = [categories(steps.state[starts], 0 * starts), *(x for _, x in outcomes.parts)]
     if any(comes_in_runs(outcome, len(sequences)) for outcome in sequences):
@@ -86,7 +79,7 @@ def _check_order(steps: Steps, outcomes: _Outcomes) -> None:
         )
 
 
-def _check_confounders(steps: Steps, outcomes: _Outcomes, previous: np.ndarray) -> None:
+def _check_confounders(steps: Steps, outcomes: _StepResults, previous: np.ndarray) -> None:
     """Raises for a column that shows something that the state should have included.
 
     A column that predicts the action within a state is refused even if it does not seem to bear on
@@ -94,7 +87,7 @@ def _check_confounders(steps: Steps, outcomes: _Outcomes, previous: np.ndarray) 
     """
     rows, checks = outcomes.parts[0][0], 3 * len(steps.others)
     later = rows[steps.step[rows] > 0]
-    later_outcomes = _Outcomes(steps, later)
+    later_outcomes = _StepResults(steps, later)
     learns = comes_in_runs(categories(steps.action[rows], steps.state[rows]))
     for name, column in steps.others.items():
         # Text with many values may be ordered too, as dates are.
@@ -126,6 +119,7 @@ def _check_confounders(steps: Steps, outcomes: _Outcomes, previous: np.ndarray) 
 
 
 def _predicts_the_action(steps: Steps, level: np.ndarray, rows: np.ndarray, checks: int) -> bool:
+    """Says whether a column tells which action was taken, beyond what the state does."""
     choice = steps.choice[rows]
     # Such a column only describes the state and the action, as an action's name or price does.
     if combined(choice, level[rows]).max() == combined(choice).max():

@@ -22,15 +22,9 @@ from jaxtyping import Float
 
 from confbound.numerics import FULL, frozen, is_traced
 from confbound.steps._assumptions import how_to_assume
-from confbound.steps._chance import (
-    FALSE_ALARM,
-    STAKES,
-    combined,
-    is_significant,
-    log_wealth,
-    thinned,
-)
+from confbound.steps._chance import FALSE_ALARM, STAKES, is_significant, log_wealth
 from confbound.steps._episodes import none_of
+from confbound.steps._groups import combined, thinned
 
 _MOST_ROWS = 2**17
 _MOST_ACTIONS = 32
@@ -82,9 +76,10 @@ def propensities_hold(
     if xp is np and is_action.shape[1] == _MOST_ACTIONS:
         tests[", as were many others,"] = _wealth_against_many_actions(combined(*discrete), ratio)
     if xp is np:
+        some = thinned(len(rows), _MOST_ROWS // 4)
         for name, values in features.items():
-            sets = _sets(values[rows])
-            tests[f" at some values of {name}"] = _wealth_against_ratios(is_action, ratio, sets, np)
+            bets = is_action[some], ratio[some], _sets(values[rows[some]])
+            tests[f" at some values of {name}"] = _wealth_against_ratios(*bets, np)
     # A density on a simplex or a sphere has fewer dimensions than the box.
     if continuous and is_declared:
         return holds
@@ -114,7 +109,7 @@ def _is_float(part: Any) -> bool:
 
 
 def _atoms(values: Any, xp: Any) -> dict[str, Any]:
-    """The rows in which one coordinate of an action has a value that no density can describe."""
+    """Marks the rows in which an action's coordinate has a value that no density describes."""
     ordered = xp.sort(values)
     level = xp.append(0, (xp.diff(ordered) > 0).cumsum())
     faults = {
@@ -142,7 +137,7 @@ def _atoms(values: Any, xp: Any) -> dict[str, Any]:
 
 
 def _indicators(discrete: list[Any], rows: int, xp: Any) -> Float[np.ndarray, "rows actions"]:
-    """For the commonest actions, or the first ones if they are traced, which rows took each."""
+    """Marks which rows took each of the commonest actions, or of the first ones if traced."""
     if not discrete:
         return np.ones((rows, 1))
     if xp is jnp:
@@ -153,7 +148,7 @@ def _indicators(discrete: list[Any], rows: int, xp: Any) -> Float[np.ndarray, "r
 
 
 def _box(coordinates: list[Any], xp: Any) -> Any:
-    """The density, at each row's action, of a uniform distribution around the middle of all."""
+    """Returns, at each row's action, the density of a uniform distribution on a central box."""
     density = 1.0
     for values in coordinates:
         low, high = xp.quantile(values, xp.asarray([0.1, 0.9]))
@@ -163,19 +158,22 @@ def _box(coordinates: list[Any], xp: Any) -> Any:
 
 
 def _sets(values: np.ndarray) -> np.ndarray:
-    """Which rows lie below each of a few quantiles of a feature, and which do not."""
+    """Marks the rows that lie below each of a few quantiles of a feature, and those that do not."""
     values = np.nan_to_num(values.astype(float))
     below = values[:, None] <= np.unique(np.quantile(values, _CUTS, method="lower"))
     return np.hstack([below, ~below])
 
 
 def _sums(one: Any, other: Any, xp: Any) -> Any:
-    """For each column of one and each of the other, the sum over the rows of their product."""
+    """Sums the product of each column of one matrix with each of the other, over the rows."""
     return jnp.dot(one.T, other, precision=FULL) if xp is jnp else one.T @ other
 
 
 def _wealth_against_ratios(is_action: Any, ratio: Any, sets: Any, xp: Any) -> Any:
-    """The first kind of bet. A row in the set loses the stake, and wins its ratio if it took k."""
+    """Makes the first kind of bet in the module's docstring, for each action k and each set.
+
+    Every row in the set pays the stake, and one that took k wins its `ratio` of 1/β times that.
+    """
     wealth = []
     for stake in STAKES.tolist():
         lost = np.log1p(-stake)
@@ -185,9 +183,10 @@ def _wealth_against_ratios(is_action: Any, ratio: Any, sets: Any, xp: Any) -> An
 
 
 def _wealth_against_many_actions(action: np.ndarray, ratio: np.ndarray) -> np.ndarray:
-    """The first kind of bet, on many actions at once, each of which may have few rows.
+    """Makes the first kind of bet on many actions at once, each of which may have few rows.
 
-    A random half of the rows chooses those that seem too frequent, and the other half is bet on.
+    A random half of the rows chooses the actions that seem too frequent, and the other half is bet
+    on.
     """
     chooses = np.random.default_rng(0).random(len(action)) < 0.5
     is_frequent = np.bincount(action, ratio * chooses) > chooses.sum()
@@ -196,7 +195,7 @@ def _wealth_against_many_actions(action: np.ndarray, ratio: np.ndarray) -> np.nd
 
 
 def _wealth_against_calibration(is_action: Any, chance: Any, xp: Any) -> Any:
-    """The second kind of bet."""
+    """Makes the second kind of bet in the module's docstring, for each action k and each tent G."""
     peaks = np.array(_PEAKS)
     chance = xp.minimum(chance, 1)[:, None]
     if_taken = xp.minimum((1 - peaks) * (1 / chance - 1), peaks)
@@ -210,7 +209,7 @@ def _wealth_against_calibration(is_action: Any, chance: Any, xp: Any) -> Any:
 
 
 def _check_precision(chance: np.ndarray) -> None:
-    """Half precision leaves its mark on numbers that were later stored in a wider type."""
+    """Raises if the probabilities were once in half precision, which shows in their digits."""
     mantissa = np.frexp(chance)[0]
     # Simple fractions such as 7/8 need at most 6 bits. A float16 has 11, and a bfloat16 has 8.
     if not (mantissa * 2**11 % 1).any() and (mantissa * 2**6 % 1).any():
@@ -224,7 +223,7 @@ def _check_precision(chance: np.ndarray) -> None:
 def _check_not_fitted(
     is_action: np.ndarray, chance: np.ndarray, features: list[np.ndarray]
 ) -> None:
-    """True probabilities miss the actions' frequencies by chance. Fitted ones do not.
+    """Raises if the probabilities match the actions better than true ones would.
 
     A logistic regression makes its residuals orthogonal to its inputs, so this is the lower tail of
     the score test. It needs two actions, where one probability implies the other. A design with

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from confbound.steps._episodes import MISSING, BadRow
+from confbound.steps._episodes import MISSING, BadRow, codes_and_categories
+from confbound.steps._groups import next_in_group, thinned
 
 _WORDS_FOR_MISSING = frozenset(MISSING)
 
@@ -26,7 +27,7 @@ class Column(NamedTuple):
     level: Int[np.ndarray, " rows"]
     values: Float[np.ndarray, " levels"] | None
 
-    def at(self, rows: np.ndarray) -> "Column":
+    def at(self, rows: np.ndarray | slice) -> "Column":
         return self._replace(level=self.level[rows])
 
 
@@ -38,33 +39,44 @@ def as_columns(others: Any, rows: int) -> dict[str, Column]:
         raise ValueError("others must be a dict from names to columns, or a DataFrame.")
     columns = {}
     for name, cells in others.items():
-        if (cells := np.asarray(cells)).shape != (rows,):
-            raise ValueError(f"others[{name!r}] has shape {cells.shape}, for {rows:,} rows.")
+        if (shape := np.shape(cells)) != (rows,):
+            raise ValueError(f"others[{name!r}] has shape {shape}, for {rows:,} rows.")
         columns[str(name)] = _as_column(cells)
     return columns
 
 
-def _as_column(cells: np.ndarray) -> Column:
+def _as_column(cells: Any) -> Column:
+    if (coded := codes_and_categories(cells)) is not None:
+        return _from_texts(*coded)
+    cells = np.asarray(cells)
     if cells.dtype.kind in "biuf":
         values, level = np.unique(cells, return_inverse=True)
         return Column(np.where(cells == cells, level, -1), values.astype(float))
+    if cells.dtype.kind in "mM":
+        return _as_column(np.where(np.isnat(cells), np.nan, cells.astype(np.int64)))
     # A dict is much faster than sorting, for text.
     known: dict[str, int] = {}
     level = np.fromiter((known.setdefault(str(x), len(known)) for x in cells.tolist()), int)
-    texts = np.array([*known], object)
-    is_missing = np.array([text in _WORDS_FOR_MISSING for text in texts])
-    numbers = np.array([_number_in(text) for text in texts])
+    return _from_texts(level, np.array([*known], object))
+
+
+def _from_texts(level: np.ndarray, texts: np.ndarray) -> Column:
+    """Builds a column from each row's index among some distinct texts."""
+    is_missing = np.fromiter((text in _WORDS_FOR_MISSING for text in texts), bool)
     # A stray word, such as a question mark, leaves a column of numbers one.
-    is_numeric = np.mean(np.isnan(numbers[level]) & ~is_missing[level]) < 0.1
-    is_missing |= is_numeric & np.isnan(numbers)
+    sample = level[thinned(len(level), 1000)]
+    is_word = np.isnan([_number_in(text) for text in texts[sample]]) & ~is_missing[sample]
+    numbers = np.array([_number_in(text) for text in texts]) if is_word.mean() < 0.1 else None
+    if numbers is not None:
+        is_missing |= np.isnan(numbers)
     # A float cannot tell long identifiers apart, so the texts are ranked and not merged.
-    order = np.argsort(numbers if is_numeric else texts)
-    level = np.where(is_missing[level], -1, np.argsort(order)[level])
-    return Column(level, numbers[order] if is_numeric else None)
+    order = np.argsort(texts if numbers is None else numbers)
+    rank = np.where(is_missing, -1, np.argsort(order))
+    return Column(rank[level], None if numbers is None else numbers[order])
 
 
 def _number_in(text: str) -> float:
-    """NaN if it is none. Only the order of the numbers matters here, so a rough reading will do."""
+    """Reads a text as a number, or as NaN. Only the order matters, so it may be rough."""
     # Of several marks, all but the last separate thousands.
     try:
         return float(re.sub(r"[.,](?=.*[.,])|[\s$€£%]", "", text).replace(",", "."))
@@ -133,25 +145,20 @@ class Steps:
         ]
         return list(self.features.values()) or unnamed
 
+    def head(self, count: int) -> "Steps":
+        """Returns the first rows, with the episodes that go on past them cut short."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        first: dict[str, Any] = {
+            k: x[:count] for k, x in fields.items() if isinstance(x, np.ndarray)
+        }
+        features = {name: values[:count] for name, values in self.features.items()}
+        others = {name: column.at(np.s_[:count]) for name, column in self.others.items()}
+        return dataclasses.replace(self, **first, features=features, others=others)
+
     def fault(self, row: int | np.integer, cause: str) -> BadRow:
         return BadRow(self.row_numbers[row], cause)
 
 
-def next_in_group(group: np.ndarray) -> np.ndarray:
-    """For each row, the next one that is in the same group, or -1."""
-    order = np.argsort(group, kind="stable").astype(np.int32)
-    goes_on = group[order[1:]] == group[order[:-1]]
-    following = np.full(len(group), -1, np.int32)
-    following[order[:-1][goes_on]] = order[1:][goes_on]
-    return following
-
-
-def previous_in_group(group: np.ndarray) -> np.ndarray:
-    """For each row, the one before it that is in the same group, or -1."""
-    backwards = next_in_group(group[::-1])[::-1]
-    return np.where(backwards < 0, -1, len(group) - 1 - backwards)
-
-
 def how_to_ignore(name: str) -> str:
-    """The words that end an error about one of the `others`."""
+    """Returns the words that end an error about one of the `others`."""
     return f"give the reader ignore=[{name!r}] (--ignore), or leave it out of `others`"

@@ -24,6 +24,7 @@ _NEARLY_ALL = 0.9
 
 
 def check_resets(steps: Steps) -> None:
+    """Raises if the rows that follow the ends of episodes, or those at a time limit, are resets."""
     last, first = _successions(steps)
     left_off = steps.next_state[last]
     joined = left_off == steps.state[first]
@@ -85,14 +86,17 @@ def _only_reset(steps: Steps, rows: np.ndarray, after_termination: np.ndarray) -
 
 
 def _pay_less_than_a_real_start(steps: Steps, rows: np.ndarray) -> bool:
-    """The log's first row follows no ending, so it shows what a real start pays."""
+    """Says whether these rows pay 0 although the rows after them and the log's first row pay.
+
+    The log's first row follows no ending, so it shows what a real start pays.
+    """
     second = steps.following[rows]
     pays = steps.reward != 0
     return bool(pays[0] and not pays[rows].any() and pays[second].mean() >= _NEARLY_ALL)
 
 
 def _are_in_final_states(steps: Steps, state: np.ndarray, rows: np.ndarray) -> bool:
-    """A reset after a termination is, as a rule, in a state that no real step is in.
+    """Says whether these rows are in states that no other step is in, as resets are.
 
     Real starts may have states of their own too, so the log's first row must not.
     """
@@ -103,12 +107,13 @@ def _are_in_final_states(steps: Steps, state: np.ndarray, rows: np.ndarray) -> b
 
 
 def _carry_on_from_the_ending(steps: Steps) -> bool:
-    """A reset shows the final observation, which is near the one that the episode ended from."""
-    wealth = [wealth_from_earlier_rows(steps, x, [x], 0 * steps.step) for x in steps.measurements]
+    """Says whether first rows are like the last row before them, as a final observation is."""
+    wealth = [wealth_from_earlier_rows(steps, x, [x]) for x in steps.measurements]
     return bool(wealth) and bool(is_significant(np.stack(wealth)))
 
 
 def _check_time_limits(steps: Steps) -> None:
+    """Raises if the steps at the time limit lead to a start too often."""
     goes_on = np.flatnonzero(~steps.terminated & (steps.next_state >= 0))
     at_limit = goes_on[steps.step[goes_on] == steps.step.max()]
     if _stand_out(steps, at_limit, goes_on, np.isin(steps.next_state, steps.state[steps.starts])):
@@ -140,7 +145,7 @@ def _stand_out(steps: Steps, rows: np.ndarray, among: np.ndarray, event: np.ndar
 
 
 def _check_not_resumed(steps: Steps, restarts: np.ndarray) -> None:
-    """One trajectory that was cut into pieces has one start, however many episodes it names."""
+    """Raises if it is no chance that every episode begins where the one before was cut short."""
     shares = np.bincount(steps.state[steps.starts]) / len(steps.starts)
     if np.log(shares[steps.state[restarts]]).sum() < math.log(FALSE_ALARM):
         raise steps.fault(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from confbound.steps._chance import combined, ranks, sums_before
+from confbound.steps._groups import combined, ranks, sums_before
 from confbound.steps._record import Column, Steps
 
 
@@ -21,6 +21,7 @@ def _results(steps: Steps) -> Iterator[np.ndarray]:
 
 
 def _repeats(column: Column, result: np.ndarray) -> bool:
+    """Says whether the column matches the result, in the order of its values or one to one."""
     # Sums that were taken in another order differ in their last digits.
     level, result = combined(column.level), combined(result.astype(np.float32))
     if not (result.any() and level.any()):

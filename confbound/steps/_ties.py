@@ -11,7 +11,8 @@ values, so the user is asked.
 
 import numpy as np
 
-from confbound.steps._chance import MOST_ROWS, amounts, combined, predicts, ranks
+from confbound.steps._chance import amounts, predicts
+from confbound.steps._groups import MOST_ROWS, combined, ranks
 from confbound.steps._record import Column, Steps, how_to_ignore
 from confbound.steps._results import repeats_a_result
 
@@ -54,22 +55,24 @@ def check_ties(steps: Steps, starts: np.ndarray) -> None:
 
 
 def _rows_with_shared_values(column: Column, rows: np.ndarray) -> np.ndarray:
+    """Returns those of the rows whose value recurs, or none if only a handful of values do."""
     level = column.level[rows]
     is_shared = (level >= 0) & (np.bincount(level + 1)[level + 1] > 1)
     rows, level = rows[is_shared], level[is_shared]
-    values = len(np.unique(level))
+    level = combined(level)
+    values = level.max(initial=0) + 1
     if values <= _MOST_CATEGORIES:
         return rows[:0]
     # Leaving out rows at random would part small groups, so whole groups are left out first.
     stride = max(1, min(len(rows) // MOST_ROWS, values // 256))
-    return rows[combined(level) % stride == 0][:MOST_ROWS]
+    return rows[level % stride == 0][:MOST_ROWS]
 
 
 def _strata(steps: Steps, starts: np.ndarray) -> list[np.ndarray]:
-    """Ways to sort episodes by what was done in them, since a household may like one action.
+    """Lists ways to sort episodes by what was done in them, since a household may like one action.
 
     It may also like one only for some values of a feature. But the first way leaves the features
-    out, since a household's own would otherwise hide it.
+    out, since a household's own features would otherwise hide it.
     """
     first = (steps.choice if steps.is_markov else steps.action)[starts]
     features = [] if steps.is_markov else list(steps.features.values())[:_FEATURES]
@@ -83,6 +86,7 @@ def _strata(steps: Steps, starts: np.ndarray) -> list[np.ndarray]:
 
 
 def _ties(column: Column, earned: np.ndarray, stratum: np.ndarray, checks: int) -> bool:
+    """Says whether episodes with one value earn alike, in a way that no measurement explains."""
     from scipy.special import fdtrc
 
     level = combined(column.level)
@@ -104,6 +108,6 @@ def _ties(column: Column, earned: np.ndarray, stratum: np.ndarray, checks: int) 
 
 
 def _explained(values: np.ndarray, group: np.ndarray) -> tuple[float, int]:
-    """The sum of squares that the groups' means explain, and the number of groups."""
+    """Returns the sum of squares that the groups' means explain, and the number of groups."""
     sizes = np.bincount(group)
     return float((np.bincount(group, values) ** 2 / sizes).sum()), len(sizes)

@@ -42,8 +42,8 @@ def test_ratios_and_the_total_variation():
 def test_floors_and_ceilings(size):
     reward, discount = draw(0, -size, size), np.float32(0.9)
     ends = jnp.array(-99.0), jnp.array(99.0)
-    task = _range.Return(jnp.asarray(reward), discount, *ends, (jnp.zeros(()),) * 2)
-    known = jax.jit(_range.Return.known)(task, episodes())
+    task = _range.LoggedReturn(jnp.asarray(reward), discount, *ends, (jnp.zeros(()),) * 2)
+    known = jax.jit(_range.LoggedReturn.known)(task, episodes())
     earned = (wide(reward, SHAPE) * float(discount) ** np.arange(SHAPE[1])).cumsum(1)
     assert (wide(known.floor, SHAPE) <= np.maximum.accumulate(earned, 1)).all()
     assert (wide(known.ceiling, SHAPE) >= np.minimum.accumulate(earned, 1)).all()
