@@ -54,8 +54,8 @@ def certify_returns(
         return_range: The least and greatest return that is possible, not just that was seen.
         paired: Whether entry i of both arrays comes from the same seed or subject. That is much
             tighter if it makes them alike. Sorting each array breaks the pairs, so if both are
-            sorted, whole or in batches, the interval also takes in the unpaired one, and
-            `details["paired"]` is false. If they are true pairs, shuffle them together.
+            sorted or grouped, even roughly or in batches, the interval also takes in the unpaired
+            one, and `details["paired"]` is false. If they are true pairs, shuffle them together.
         confidence: The chance that both ends hold.
 
     Returns:

@@ -118,11 +118,31 @@ def test_sorted_successes_are_covered(count):
         assert weights[i] @ misses @ weights[j] <= 0.05
 
 
-def test_true_pairs_that_were_sorted_together_stay_paired():
+@pytest.mark.parametrize(
+    "key",
+    [
+        lambda x, noise: x > 0.5,
+        lambda x, noise: x.round(1),
+        lambda x, noise: x + 0.3 * noise,
+        lambda x, noise: 2 * (np.arange(len(x)) // 20) + (x > 0.5),
+    ],
+    ids=["outcome", "rounded", "correlate", "outcome in batches"],
+)
+def test_roughly_sorted_lists_are_not_paired_by_position(key):
+    random = np.random.default_rng(0)
+    lists = 0.95 * (random.random((2, 1000)) < 0.5) + 0.05 * random.random((2, 1000))
+    old, new = (x[np.argsort(key(x, random.normal(size=1000)), kind="stable")] for x in lists)
+    found = judge(old, new, paired=True)
+    assert not found.details["paired"] and found.lower < 0 < found.upper
+
+
+def test_true_pairs_that_were_sorted_together_are_paired_once_shuffled():
+    """Unshuffled, they look just like two unrelated lists, one of them sorted by a correlate."""
     random = np.random.default_rng(0)
     old = np.sort(random.uniform(0, 0.9, 1000))
     new = old + random.uniform(0, 0.04, 1000)
-    found = judge(old, new, paired=True)
+    assert not judge(old, new, paired=True).details["paired"]
+    found = judge(*random.permutation([old, new], axis=1), paired=True)
     assert found.details["paired"] and 0 < found.lower < 0.02 < found.upper
 
 
