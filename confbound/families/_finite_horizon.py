@@ -150,7 +150,8 @@ def _timed_family(family: Family, params: Any, pair: Pair, layers: int) -> tuple
 def _used_slots(side: Fixed | Tabular | Mixture, config: Config) -> np.ndarray:
     """Returns positions `[S, A, K]` in each row that include all of its possible successors."""
     rows = weights(config)
-    if is_traced((side, config)):
+    # An outcome of probability 0 still says what is paid if an error in the model leads there.
+    if is_traced((side, config)) or outcome_rewards(config) is not None:
         return np.broadcast_to(np.arange(rows.shape[-1]), rows.shape)
     if isinstance(side, Tabular):
         used = np.asarray(side.allowed)

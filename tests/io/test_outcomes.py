@@ -170,3 +170,11 @@ def test_an_error_that_leads_anywhere_needs_the_reward_of_going_there(tmp_path):
 
     stated = cb.io.read_csv(write(tmp_path, HEADER + rows + "a,go,c,0,-50\n"), 0.9)
     assert not stated.mdp.guessed and stated.mdp.reward[0, 0].tolist() == [1, -1, -50]
+
+
+def test_a_horizon_keeps_an_outcome_of_probability_0(tmp_path):
+    """The worst world moves 1% of the probability from the gain of 1 to the loss of 1,000."""
+    table = HEADER + "open,pass,open,1,0\nopen,lend,open,1,1\nopen,lend,open,0,-1000\n"
+    brief = cb.with_horizon(from_table(tmp_path, table), 1)
+    lower, _ = lending(brief, cb.robust.Uncertainty(total_variation=0.01))
+    assert -9.2 < lower <= 0.99 - 10
