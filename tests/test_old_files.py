@@ -1,5 +1,7 @@
 """The files that each release saved still open, whole."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -29,7 +31,10 @@ def test_files_of_version_1_open_whole(name, expected_return, tmp_path):
     with np.load(FIXTURES / f"version_1_{name}.npz") as old, np.load(tmp_path / "again.npz") as new:
         assert sorted(old) == sorted(new)
         assert (old["confbound_version"], new["confbound_version"]) == (1, 3)
-        for key in set(old) - {"confbound_version"}:
+        before, after = (json.loads(file["description"].tobytes()) for file in (old, new))
+        after.pop("storage_error", None)
+        assert before == after
+        for key in set(old) - {"confbound_version", "description"}:
             np.testing.assert_array_equal(new[key], old[key], key, strict=True)
 
 

@@ -36,7 +36,9 @@ from confbound.model._horizon import (
 )
 from confbound.model._mdp import (
     ConfMDP as ConfMDP,
+    StorageError as StorageError,
     action_metric as action_metric,
+    as_rows as as_rows,
     criterion as criterion,
     depends_on_support as depends_on_support,
     live_states as live_states,
@@ -55,7 +57,6 @@ from confbound.model._pair import (
     absorbing_policy as absorbing_policy,
     allowed_actions as allowed_actions,
     as_arrays as as_arrays,
-    as_rows as as_rows,
     check_pair as check_pair,
     check_policy as check_policy,
     config_is_valid as config_is_valid,

@@ -20,8 +20,8 @@ from confbound.model._config import (
     weights,
     with_weights,
 )
-from confbound.model._mdp import ConfMDP
-from confbound.model._pair import Pair, absorbing_config, absorbing_policy, as_rows
+from confbound.model._mdp import ConfMDP, as_rows
+from confbound.model._pair import Pair, absorbing_config, absorbing_policy
 from confbound.numerics import depth, total
 
 

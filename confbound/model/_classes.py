@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Int
 from confbound.model._chain import Chain
 from confbound.model._config import successors, weights, with_weights
 from confbound.model._mdp import ConfMDP
-from confbound.numerics import every, frozen, is_traced, some
+from confbound.numerics import every, frozen, is_positive, is_traced, some
 
 States = Bool[Array, " S"]
 
@@ -106,7 +106,7 @@ def _by_sweeps(initial: Array, chain: Chain) -> Classes:
     last = best_reachable(states, 1)
     # All that a root can reach has that root for its last state, and so can come back to it.
     recurrent, across = closure(best_reachable(last, -1) == states, onward)
-    visited, inward = closure(initial > 0, onward)
+    visited, inward = closure(is_positive(initial), onward)
     depth = jnp.maximum(across, inward).astype(np.int32)
     config = with_weights(chain.config, _is_certain(weights(chain.config)))
     certain = Chain(_is_certain(chain.policy), config, chain.row_terms, chain.column_terms)

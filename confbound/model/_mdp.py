@@ -23,6 +23,7 @@ from confbound.numerics import (
     are_distributions,
     as_array,
     as_function,
+    as_weights,
     check_rows,
     concrete,
     every,
@@ -35,6 +36,7 @@ from confbound.numerics import (
     same_objects,
     snapshot,
     storage_error,
+    with_support_of,
 )
 
 RewardFunction = Callable[[Array, Array, Array], Array]
@@ -178,7 +180,12 @@ def _measured_error(given: tuple[Any, Any], stored: tuple[Any, Array]) -> Storag
 
 def _stored(reward: Any, discount: Any, initial: Any, dtype: np.dtype) -> tuple[Any, Array, Array]:
     """Converts the reward, the discount and the start to the form in which they are kept."""
-    initial = as_array("initial", initial, dtype)
+    given = as_weights("initial", initial)
+    initial = as_array("initial", given, dtype)
+    if jnp.issubdtype(given.dtype, jnp.floating) and given.dtype != dtype:
+        # Widening flushes a subnormal weight to 0, though it may start an episode in a trap.
+        with jax.ensure_compile_time_eval():
+            initial = with_support_of(given, initial)
     if initial.ndim != 1 or initial.size == 0:
         raise ValueError(f"initial must have shape [S], not {initial.shape}.")
     if callable(reward):
@@ -346,7 +353,13 @@ def safe_discount(mdp: ConfMDP) -> Float[Array, ""]:
 
 def safe_initial(mdp: ConfMDP) -> Float[Array, " S"]:
     """Returns the start distribution, normalised and free of invalid entries."""
-    return normalise(mdp.initial)
+    return as_rows(mdp, mdp.initial)
+
+
+def as_rows(mdp: ConfMDP, given: Array) -> Array:
+    """Normalises rows of probabilities, keeping tiny ones positive where that can matter."""
+    rows = normalise(given)
+    return with_support_of(given, rows) if depends_on_support(mdp) else rows
 
 
 def action_metric(mdp: ConfMDP, actions: int) -> Metric:

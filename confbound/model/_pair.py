@@ -47,7 +47,6 @@ from confbound.numerics import (
     float_dtype,
     is_positive,
     locate,
-    normalise,
     pinned,
     refuse_narrowing,
     with_support_of,
@@ -176,12 +175,6 @@ def conform(mdp: ConfMDP, pair: Pair, name: str = "pair") -> tuple[ConfMDP, Pair
     with jax.ensure_compile_time_eval():
         reward = None if reward is None else reward.astype(dtype)
         return mdp, Pair(cast(policy), on_support(support(config), cast(weights(config)), reward))
-
-
-def as_rows(mdp: ConfMDP, given: Array) -> Array:
-    """Normalises rows of probabilities, keeping tiny ones positive where that can matter."""
-    rows = normalise(given)
-    return with_support_of(given, rows) if depends_on_support(mdp) else rows
 
 
 def absorbing(mdp: ConfMDP, pair: Pair) -> Pair:

@@ -26,7 +26,7 @@ from confbound.model import (
     with_error,
     without_rewards,
 )
-from confbound.numerics import Certificate, as_array, growth, known_true
+from confbound.numerics import Certificate, as_array, growth, is_positive, known_true
 from confbound.robust import least_return
 from confbound.search import Constraint, Cost, Price, checked_constraints
 from confbound.values import (
@@ -136,7 +136,7 @@ def _never_loses(evaluation: Evaluation, is_asked: Array, is_robust: bool) -> Bo
         return is_asked & ~may_lose.any() & (not callable(mdp.reward) and mdp.reward.ndim < 3)
     # The search for the visited states can be long, so it is left out where the answer is known.
     is_asked &= evaluation.expected_return + evaluation.error_bound >= 0
-    initial = is_asked & (mdp.initial > 0)
+    initial = is_asked & is_positive(mdp.initial)
     visited, _ = closure(initial, lambda states: moves.push(states.astype(mdp.initial.dtype)) > 0)
     return is_asked & ~(visited & may_lose).any()
 

@@ -1,5 +1,7 @@
 """Float64 input is stored as float32, but certificates are about the numbers that were given."""
 
+import json
+
 import jax
 import numpy as np
 import pytest
@@ -172,3 +174,43 @@ def test_a_model_error_that_float32_would_lose_may_still_lead_into_a_trap():
     current = cb.evaluate(mdp, cb.Pair([0, 0, 0], moves))
     error = cb.robust.Uncertainty(total_variation=1e-40)
     assert not cb.robust.certify(current, cb.Pair([1, 0, 0], moves), uncertainty=error).applies
+
+
+@pytest.mark.parametrize("weight", [1e-40, 1e-60])
+def test_so_may_a_start_or_an_upper_limit(weight):
+    terminal = [False, False, True]
+    moves = np.eye(3)[[[2, 2], [1, 1], [2, 2]]]
+    old, new = cb.Pair([0, 0, 0], moves), cb.Pair([1, 0, 0], moves)
+    safe, unsafe = (
+        cb.ConfMDP([[0, 1], [-1, -1], [0, 0]], 1, [1, x, 0], terminal=terminal) for x in (0, weight)
+    )
+    with pytest.raises(ValueError, match="may never end"):
+        cb.evaluate(unsafe, old)
+    upper = moves.copy()
+    upper[0, 1, 1] = weight
+    error = cb.robust.Uncertainty(lower=moves / 2, upper=upper)
+    assert not cb.robust.certify(cb.evaluate(safe, old), new, uncertainty=error).applies
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_a_saved_problem_still_pays_for_its_rounding(tmp_path, is_older):
+    mdp = cb.ConfMDP([[BELOW, ABOVE]], 0.5, [1])
+    path = tmp_path / "problem.npz"
+    cb.io.save(path, cb.Problem(mdp, *cb.families.tabular(mdp, FIRST)))
+    if is_older:
+        arrays = dict(np.load(path))
+        description = json.loads(arrays.pop("description").tobytes())
+        del description["storage_error"]
+        text = np.frombuffer(json.dumps(description).encode(), np.uint8)
+        np.savez(path, description=text, **arrays)
+    assert_needs_storage(switch(cb.io.load(path).mdp), 0.002)
+
+
+def test_a_horizon_that_was_set_in_float32_and_is_used_in_float64():
+    mdp = cb.ConfMDP([[BELOW, ABOVE]], 0.5, [1])
+    brief = cb.with_horizon(cb.Problem(mdp, *cb.families.tabular(mdp, FIRST)), 1)
+    next_state = brief.pair.config.next_state
+    with jax.enable_x64():
+        config = cb.Sparse(next_state, np.ones((2, 2, 1)))
+        current = cb.evaluate(brief.mdp, cb.Pair([0, 0], config))
+        assert_needs_storage(cb.certify(current, cb.Pair([1, 1], config)), 0.001)

@@ -17,7 +17,7 @@ from confbound.io._messages import shown
 from confbound.io._saved._archive import Arrays, read_archive
 from confbound.io._tables import FilePath, as_path
 from confbound.model import Problem, RepeatedReward, TransitionReward
-from confbound.numerics import as_array, as_floats, positive_integer
+from confbound.numerics import as_array, as_floats, as_weights, narrowing, positive_integer
 
 # Each function of `metrics` is listed with the type that it makes and the arguments in a file.
 METRICS: dict[str, tuple[type, tuple[str, ...]]] = {
@@ -131,6 +131,7 @@ def rebuild(description: Any, arrays: Arrays) -> Problem:
         average="average" in arrays and bool(contents.take("average", "booleans", ())),
         guessed=bool(description.get("guessed")),
     )
+    mdp = model.with_error(mdp, _earlier_rounding(description, arrays["discount"].dtype, mdp))
     params: dict[str, Any] = {}
     policy = _side(contents, "policy", rows, None, params)
     support = None
@@ -144,6 +145,28 @@ def rebuild(description: Any, arrays: Arrays) -> Problem:
     labels = [contents.labels(name) for name in LABELS]
     _check_family(mdp, family, params, labels[2])
     return Problem(mdp, family, params, *labels, costs=costs)
+
+
+def _earlier_rounding(
+    description: dict[str, Any], saved_as: np.dtype, mdp: model.ConfMDP
+) -> model.StorageError:
+    """Returns how far the problem's numbers had moved before they were saved.
+
+    If the file does not say, then each of its numbers counts as rounded once to `saved_as`.
+    """
+    if (error := description.get("storage_error")) is None:
+        once = narrowing(saved_as)
+        rewards = np.asarray(0.0 if callable(mdp.reward) else mdp.reward)
+        largest = np.abs(rewards).max(initial=0, where=np.isfinite(rewards))
+        error = [once * largest, 0.0 if mdp.average else once, once]
+    elif not (isinstance(error, list) and len(error) == 3 and all(map(_is_size, error))):
+        raise ValueError("storage_error must be a list of three finite numbers, none negative.")
+    return model.StorageError(*(as_array("error", x, mdp.discount.dtype) for x in error))
+
+
+def _is_size(value: Any) -> bool:
+    """Says whether a value from the description is a finite number that is not negative."""
+    return isinstance(value, int | float) and 0 <= value < math.inf
 
 
 def _reward(contents: _Contents) -> np.ndarray | TransitionReward | RepeatedReward:
@@ -202,14 +225,14 @@ def _side(
     if support is not None and f"{name}.reward" in contents.unread:
         reward = as_floats("reward", contents.take(f"{name}.reward", "floats", shape))
     if kind == "fixed":
-        probability = contents.take_for_jax(f"{name}.probability", "floats", shape)
+        probability = as_weights(name, contents.take(f"{name}.probability", "floats", shape))
         return Fixed(model.on_support(support, probability, reward))
     if kind == "tabular":
         params[name] = contents.take_for_jax(f"{name}.logits", "floats", shape)
         allowed = contents.take_for_jax(f"{name}.allowed", "booleans", shape)
         ceiling = _ceiling(contents, allowed) if name == "policy" else None
         return Tabular(allowed, support, reward, ceiling)
-    vertices = contents.take_for_jax(f"{name}.vertices", "floats", (-1, *shape))
+    vertices = as_weights(name, contents.take(f"{name}.vertices", "floats", (-1, *shape)))
     params[name] = contents.take_for_jax(f"{name}.logits", "floats", vertices.shape[:1])
     return Mixture(vertices, support, reward)
 
