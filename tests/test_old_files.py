@@ -38,6 +38,17 @@ def test_files_of_version_1_open_whole(name, expected_return, tmp_path):
             np.testing.assert_array_equal(new[key], old[key], key, strict=True)
 
 
+def test_a_file_with_a_copy_of_a_state_opens_and_no_table_may_miss_the_copy():
+    problem = cb.io.load(FIXTURES / "version_1_copies.npz")
+    assert problem.state_labels == ("new", "worn", "new (via b)")
+    assert cb.evaluate(problem.mdp, problem.pair).expected_return == pytest.approx(805.859375)
+    rows = {"state": ["new"], "action": ["run"], "reward": [100]}
+    with pytest.raises(ValueError, match=r"not its copy 'new \(via b\)'"):
+        cb.io.read_reward(pd.DataFrame(rows), problem)
+    with pytest.raises(ValueError, match=r"not its copy 'new \(via b\)'"):
+        cb.io.read_config(pd.DataFrame(rows | {"next state": ["new"], "probability": [1]}), problem)
+
+
 def test_a_released_policy_file_opens():
     saved = cb.io.load(FIXTURES / "version_1_graph.npz")
     labels = ["=a", " é", "#1", "*"], ["go", "-stop"]

@@ -1,5 +1,6 @@
 """Several tables as alternatives, and tables as candidates for an existing problem."""
 
+import equinox as eqx
 import numpy as np
 import pytest
 
@@ -30,8 +31,7 @@ def candidate(folder, text, problem):
 
 @pytest.fixture
 def disputed(tmp_path):
-    with pytest.warns(UserWarning, match="different rewards for going from 'worn' to 'new'"):
-        return read(tmp_path, MACHINE, DEARER, coordinates=[0, 1, 2], policy=[0, 1, 2])
+    return read(tmp_path, MACHINE, DEARER, coordinates=[0, 1, 2], policy=[0, 1, 2])
 
 
 def test_tables_are_aligned_by_label_and_start_at_the_first(tmp_path):
@@ -62,16 +62,23 @@ def test_bad_weights(tmp_path, weights, cause):
         read(tmp_path, MACHINE, STURDY, weights=weights)
 
 
-def test_copies_leave_the_best_return_of_each_table_as_it_was(tmp_path, disputed):
+def test_alternatives_that_pay_differently_keep_their_best_returns(tmp_path, disputed):
     for index, text in enumerate([MACHINE, DEARER]):
         best = best_return(disputed, disputed.family.config.vertex(index))
         assert best == pytest.approx(best_return(read(tmp_path, text)))
 
 
-def test_a_copy_of_a_state_starts_like_its_original(disputed):
-    assert disputed.state_labels == ("new", "worn", "broken", "new (via b)")
-    assert disputed.mdp.initial[3] == 0
-    assert disputed.pair.policy[3].tolist() == [1, 0, 0]
+def test_a_reward_that_differs_is_paid_on_an_outcome(disputed):
+    assert disputed.state_labels == ("new", "worn", "broken")
+    for index, extra in enumerate([0, -150]):
+        config = disputed.family.config.vertex(index)
+        assert config.probability[1, 1] @ config.reward[1, 1] == extra
+
+
+def test_a_reward_that_differs_says_nothing_of_unlisted_transitions(tmp_path):
+    table = HEADER + "a,go,b,1,1\nb,go,a,1,0\n"
+    assert not read(tmp_path, table, table).mdp.guessed
+    assert read(tmp_path, table, table.replace("b,1,1", "b,1,2")).mdp.guessed
 
 
 def test_every_mixture_is_exact_when_rewards_differ(tmp_path):
@@ -83,12 +90,11 @@ def test_every_mixture_is_exact_when_rewards_differ(tmp_path):
         for x, y in zip(p, r, strict=True)
     ]
     weights, policy = np.array([0.2, 0.3, 0.5]), rng.dirichlet(np.ones(2), 3)
-    with pytest.warns(UserWarning, match="copies of states"):
-        problem = read(tmp_path, *texts, weights=weights, policy=policy)
+    problem = read(tmp_path, *texts, weights=weights, policy=policy)
     truth = solve(
         np.tensordot(weights, p, 1), np.tensordot(weights, (p * r).sum(-1), 1), 0.9, policy
     )
-    assert values(problem)[:3] == pytest.approx(truth)
+    assert values(problem) == pytest.approx(truth)
 
 
 def test_alternatives_must_offer_the_same_actions(tmp_path):
@@ -106,11 +112,6 @@ def test_a_state_in_one_alternative_only(tmp_path):
     assert values(problem)[:3] == pytest.approx(values(read(tmp_path, MACHINE)))
     second = values(problem, problem.family.config.vertex(1))
     assert second == pytest.approx(values(read(tmp_path, spare)))
-
-
-def test_a_label_that_looks_like_a_copy_is_refused(tmp_path):
-    with pytest.raises(ValueError, match="kept for copies"):
-        read(tmp_path, *[MACHINE.replace("worn", "new (via b)")] * 2)
 
 
 @pytest.mark.parametrize("text", [STURDY, without_rewards(STURDY)])
@@ -174,12 +175,11 @@ def test_refused_candidates(tmp_path, text, cause):
         candidate(tmp_path, text, read(tmp_path, MACHINE))
 
 
-def test_a_candidate_finds_the_copy_that_pays_its_reward(tmp_path, disputed):
+def test_a_candidate_finds_the_outcome_that_pays_its_reward(tmp_path, disputed):
     for index, text in enumerate([MACHINE, DEARER]):
-        assert np.array_equal(
-            candidate(tmp_path, text, disputed), disputed.family.config.vertex(index)
-        )
-    with pytest.raises(ValueError, match="pays -300 or -450.*Add a reward column"):
+        config = candidate(tmp_path, text, disputed)
+        assert eqx.tree_equal(config, disputed.family.config.vertex(index))
+    with pytest.raises(ValueError, match="pays -450 or -300.*Add a reward column"):
         candidate(tmp_path, without_rewards(DEARER), disputed)
 
 

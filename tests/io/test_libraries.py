@@ -80,8 +80,7 @@ def test_lakes_with_different_holes_are_each_exact():
     envs = {
         name: FrozenLakeEnv(desc=rows) for name, rows in [("a", ["SH", "FG"]), ("b", ["SF", "HG"])]
     }
-    with pytest.warns(UserWarning, match="pay different rewards"):
-        problem = cb.io.from_gymnasium(envs, 0.9)
+    problem = cb.io.from_gymnasium(envs, 0.9)
     assert problem.config_labels == ("a", "b")
     for index, env in enumerate(envs.values()):
         v = values(problem, problem.family.config.vertex(index))

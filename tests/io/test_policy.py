@@ -62,14 +62,6 @@ def test_states_with_nothing_to_decide_may_be_left_out(tmp_path):
         cb.io.read_policy(path, costly)
 
 
-def test_a_copy_of_a_state_acts_like_its_original(tmp_path):
-    paths = {"a": write(tmp_path, MACHINE), "b": write(tmp_path, MACHINE.replace("800", "9"), "b")}
-    with pytest.warns(UserWarning, match=r"worn \(via b\)"):
-        problem = cb.io.read_csv(paths, 0.9)
-    policy = cb.io.read_policy(write(tmp_path, "state,action\nworn,service\n"), problem)
-    assert policy[3].tolist() == [0, 1, 0]
-
-
 @pytest.mark.parametrize(
     "text, cause",
     [

@@ -65,8 +65,7 @@ def test_the_terminal_states_of_a_table(text, terminal, expected, tmp_path):
 def test_a_state_that_ends_one_alternative_and_not_another(tmp_path):
     short = write(tmp_path, HEADER + "a,go,b,1,1\nb,go,b,1,0\n", "short.csv")
     long = write(tmp_path, HEADER + "a,go,b,1,1\nb,go,c,1,2\nc,go,c,1,0\n", "long.csv")
-    with pytest.warns(UserWarning, match="pay different rewards"):
-        problem = cb.io.read_csv([short, long], 1, initial=[1, 0, 0])
+    problem = cb.io.read_csv([short, long], 1, initial=[1, 0, 0])
     pairs = (cb.Pair(problem.pair.policy, problem.family.config.vertex(i)) for i in range(2))
     assert [oracle.solve(problem.mdp, pair).J for pair in pairs] == [1, 3]
 

@@ -1,9 +1,9 @@
 """Joins several sources into one model, in which every alternative describes every state.
 
-The reward r(s, a, s') belongs to the MDP, so it cannot differ between configurations. Where an
-alternative pays a reward of its own, it leads instead to a copy of s' that behaves just like s'.
-Where one alternative has several outcomes that lead to s' and pay differently, each becomes a slot
-of a `Sparse` configuration. The return of every alternative, and of every mixture, is then exact.
+The MDP has one reward r(s, a, s') for each transition. But a transition may pay several, either
+because one table lists outcomes that share a next state, or because the alternatives differ. Each
+such reward then gets a slot of its own in a `Sparse` configuration, which pays the difference. So
+the return of every alternative, and of every mixture of them, is exact.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,9 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from confbound.io._messages import warn
 from confbound.io._models._source import ROW, TRANSITION, Source
-from confbound.io._models._support import originals, with_copied_rows
 from confbound.io._tables import comparable_form, ordered, positions
 
 # Rewards that agree in this many bits differ only by the rounding of an average.
@@ -120,73 +118,35 @@ def _with_missing_states(model: PooledModel) -> PooledModel:
 
 
 def with_outcome_rewards(model: PooledModel) -> PooledModel:
-    """Splits the reward of outcomes that share a transition into its mean and the rest.
+    """Splits the rewards of a transition that pays several into a common part and the rest.
 
-    The mean is that of the first alternative in which the transition can happen, and becomes the
-    MDP's reward. The column `outcome_reward` holds the rest, which becomes `Sparse.reward`.
+    The common part is the mean in the first alternative that can make the transition, and becomes
+    the MDP's reward. The column `outcome_reward` holds the rest, which becomes `Sparse.reward`. The
+    column `is_disputed` marks the transitions that pay one reward in each alternative, but not the
+    same in all.
     """
     entries = model.entries
-    if not (repeated := entries.duplicated(["config", *TRANSITION])).any():
+    repeated = entries.duplicated(["config", *TRANSITION])
+    if len(model.names) == 1 and not repeated.any():
         return model
     config, probability, reward = entries["config"], entries["probability"], entries["reward"]
     transition = entries.groupby(TRANSITION).ngroup()
+    has_outcomes = transition.isin(transition[repeated])
+    is_disputed = _pays_several_rewards(entries, transition) & ~has_outcomes
+    if not (pays_several := has_outcomes | is_disputed).any():
+        return model
     first = config.where(probability > 0).groupby(transition).transform("min")
     # If no alternative can make the transition, its outcomes count equally.
     weight = probability.where(config == first, 0).mask(first.isna(), 1)
     share = weight / weight.groupby(transition).transform("sum")
     mean = (share * reward).groupby(transition).transform("sum")
-    common = reward.mask(transition.isin(transition[repeated]), mean)
-    return model._replace(entries=entries.assign(reward=common, outcome_reward=reward - common))
+    common = reward.mask(pays_several, mean)
+    split = entries.assign(reward=common, outcome_reward=reward - common, is_disputed=is_disputed)
+    return model._replace(entries=split)
 
 
-def with_one_reward(model: PooledModel) -> PooledModel:
-    """Adds copies of states until all alternatives pay the same for each possible transition."""
-    if len(model.names) == 1:
-        return model
-    _check_no_lookalikes(model)
-    disputed = _disputed(model.entries)
-    if disputed.empty:
-        return model
-    # There is one copy for each next state and each alternative that pays its own reward for it.
-    number = disputed.groupby(["next_state", "payer"]).ngroup()
-    copies = disputed[["next_state", "payer"]].groupby(number).first().to_numpy()
-    labels = tuple(f"{model.states[state]} (via {model.names[payer]})" for state, payer in copies)
-    entries = model.entries.copy()
-    entries.loc[disputed.index, "next_state"] = len(model.states) + number
-    original = np.concatenate([np.arange(len(model.states)), copies[:, 0]])
-    _announce(model, disputed.iloc[0], labels[number.iloc[0]], len(labels))
-    entries = with_copied_rows(entries, original)
-    return model._replace(states=model.states + labels, entries=entries)
-
-
-def _disputed(entries: pd.DataFrame) -> pd.DataFrame:
-    """Finds the entries that pay another reward than the first alternative with that transition.
-
-    The column `first` is that alternative, and `payer` is the first one to pay as the entry does.
-    """
-    possible = entries[entries["probability"] > 0]
-    # Rewards are compared after rounding to `_BITS` significant bits.
-    mantissa, exponent = np.frexp(possible["reward"].to_numpy())
-    possible = possible.assign(level=np.ldexp(np.round(mantissa * 2**_BITS), exponent - _BITS))
-    first = possible.groupby(TRANSITION)["config"].transform("min")
-    payer = possible.groupby([*TRANSITION, "level"])["config"].transform("min")
-    return possible.assign(payer=payer, first=first)[payer != first]
-
-
-def _check_no_lookalikes(model: PooledModel) -> None:
-    """Refuses a label of the user's that would be taken for that of a copy."""
-    if (alike := originals(model.states, model.names) != np.arange(len(model.states))).any():
-        raise ValueError(
-            f"The label {model.states[alike.argmax()]!r} has the form kept for copies of states. "
-            "Rename the state or the alternative."
-        )
-
-
-def _announce(model: PooledModel, entry: pd.Series, label: str, count: int) -> None:
-    """Warns that `count` copies were made, with this entry and the copy's label as an example."""
-    state, action, following, first, payer = entry[[*TRANSITION, "first", "payer"]].astype(int)
-    warn(
-        f"{model.names[first]!r} and {model.names[payer]!r} pay different rewards for going from "
-        f"{model.states[state]!r} to {model.states[following]!r} by {model.actions[action]!r}. To "
-        f"keep every return exact, the problem has copies of states ({count:,}), such as {label!r}."
-    )
+def _pays_several_rewards(entries: pd.DataFrame, transition: pd.Series) -> pd.Series:
+    """Marks the entries of each transition whose possible entries differ by more than rounding."""
+    mantissa, exponent = np.frexp(entries["reward"].to_numpy())
+    rounded = pd.Series(np.ldexp(np.round(mantissa * 2**_BITS), exponent - _BITS), entries.index)
+    return rounded.where(entries["probability"] > 0).groupby(transition).transform("nunique") > 1

@@ -17,7 +17,6 @@ from confbound.io._models._alternatives import (
     aligned,
     check_borrowed_states,
     with_common_labels,
-    with_one_reward,
     with_outcome_rewards,
 )
 from confbound.io._models._episodes import restarting, terminal_states, with_episode_ends
@@ -30,7 +29,6 @@ from confbound.io._models._options import (
     state_metric,
 )
 from confbound.io._models._source import ROW, Source, check_rewards, merged, with_distributions
-from confbound.io._models._support import originals
 from confbound.model import Config, ConfMDP, Pair, Problem, allowed_actions
 from confbound.numerics import as_array, known_true
 
@@ -54,18 +52,13 @@ def build(
         sources = with_episode_ends(with_common_labels(sources), infer=is_undiscounted(discount))
         terminal = terminal_states(sources)
 
-    without_copies = with_outcome_rewards(aligned([merged(source) for source in sources]))
-    own = len(without_copies.states) - sources[0].added
-    model = with_one_reward(without_copies)
-    has_copies = model is not without_copies
-    if terminal is not None and has_copies:
-        terminal = terminal[originals(model.states, model.names)]
-
+    model = with_outcome_rewards(aligned([merged(source) for source in sources]))
+    own = len(model.states) - sources[0].added
     layout = Layout(model.entries, len(model.states), len(model.actions))
     configs = layout.configs(len(sources))
-    reward = None if has_copies else _common_reward(sources)
+    reward = None if "outcome_reward" in model.entries else _common_reward(sources)
     start = start_distribution(options.initial, model.states, own)
-    check_borrowed_states(sources, dict(zip(without_copies.states, start, strict=False)))
+    check_borrowed_states(sources, dict(zip(model.states, start, strict=True)))
     mdp = ConfMDP(
         layout.reward(options.unlisted) if reward is None else reward,
         discount,
@@ -83,10 +76,15 @@ def build(
 def _leaves_rewards_open(model: PooledModel) -> bool:
     """Says whether the reward of an unlisted transition has to be guessed.
 
-    That is so if some state and action pays by next state, and does not list every next state.
+    That is so if some state and action pays by next state or by alternative, and does not list
+    every next state.
     """
-    rows = model.entries.groupby(ROW)[["next_state", "reward"]].nunique()
-    return bool(((rows["reward"] > 1) & (rows["next_state"] < len(model.states))).any())
+    rows = model.entries.groupby(ROW)
+    distinct = rows[["next_state", "reward"]].nunique()
+    varies = distinct["reward"] > 1
+    if "is_disputed" in model.entries:
+        varies |= rows["is_disputed"].any()
+    return bool((varies & (distinct["next_state"] < len(model.states))).any())
 
 
 def _endless(sources: list[Source], initial: Any, episodic: bool) -> list[Source]:

@@ -1,8 +1,8 @@
 """Reads transition tables as candidate configurations for a problem that already exists.
 
 A candidate changes only the probabilities, while the rewards and the terminal states belong to the
-problem. So each row must be routed to a next state for which the problem pays what the table says:
-the state that it names, a copy of that state, or the terminal state that a loader added. A row with
+problem. So each row must be routed to an outcome for which the problem pays what the table says.
+That leads to the state that the row names, or to the terminal state that a loader added. A row with
 no such route is refused, since the certificate would be about other rewards.
 """
 
@@ -26,12 +26,11 @@ from confbound.io._models._source import ROW, TRANSITION, Source, merged, with_d
 from confbound.io._models._support import (
     available_actions,
     entries_of,
-    originals,
     possible_transitions,
+    refuse_omitted_copies,
     require_problem,
     rewards_at,
     settled_states,
-    with_copied_rows,
 )
 from confbound.io._models._transitions import COLUMNS, by_config, entries_in
 from confbound.io._tables import Names, Table, Wanted, read_about, table_name
@@ -110,11 +109,10 @@ def _entries(source: Source, problem: Problem, current: pd.DataFrame) -> pd.Data
     source = source._replace(entries=source.entries[live[source.entries["state"]]])
     source.refuse(~_at(available, source.entries), "the action is not available there.")
     entries = merged(_with_ends_in(problem, with_distributions(source))).entries
-    original = originals(problem.state_labels, problem.config_labels)
-    entries = with_copied_rows(entries[entries["probability"] > 0], original)
-    entries = _routed(source._replace(entries=entries), problem, original)
+    entries = _routed(source._replace(entries=entries[entries["probability"] > 0]), problem)
     is_listed = np.zeros_like(available)
     is_listed[entries["state"], entries["action"]] = True
+    refuse_omitted_copies(source.origin, source.states, problem.config_labels, is_listed.any(1))
     _warn_of_gaps(source, problem, available & ~is_listed)
     return pd.concat([entries, current[~_at(is_listed, current)]])
 
@@ -135,18 +133,16 @@ def _warn_of_gaps(source: Source, problem: Problem, gaps: np.ndarray) -> None:
         )
 
 
-def _routed(source: Source, problem: Problem, original: np.ndarray) -> pd.DataFrame:
-    """Sends each entry to the next state, or the copy of it, for which the problem pays right."""
+def _routed(source: Source, problem: Problem) -> pd.DataFrame:
+    """Sends each entry to the outcome for which the problem pays what the table says."""
     entries = source.entries
-    routes = _with_outcomes(_routes(entries, problem, original), problem)
+    routes = _routes(entries, problem)
     stated = bool(entries["reward"].notna().all())
     if stated:
         fitting = _paying_as_stated(routes, problem)
     else:
         fitting = _with_one_known_reward(routes, problem)
-    # Of the routes that fit an entry, one that the problem already uses is preferred.
-    chosen = fitting.sort_values("known", ascending=False, kind="stable")
-    chosen = chosen.drop_duplicates("entry")
+    chosen = fitting.drop_duplicates("entry")
     if len(stranded := np.setdiff1d(entries.index, chosen["entry"])):
         first = int(stranded[0])
         cause = _cause(routes[routes["entry"] == first], source, stated, problem.costs)
@@ -154,22 +150,14 @@ def _routed(source: Source, problem: Problem, original: np.ndarray) -> pd.DataFr
     return chosen.filter([*entries.columns, "outcome_reward"])
 
 
-def _routes(entries: pd.DataFrame, problem: Problem, original: np.ndarray) -> pd.DataFrame:
-    """Lists each entry once for the state that it names, and once for each copy of that state.
+def _routes(entries: pd.DataFrame, problem: Problem) -> pd.DataFrame:
+    """Lists each entry once for each reward that the problem pays on its transition.
 
-    The column `paid` is the problem's reward on that route, and `known` says whether the problem
-    itself can take it.
+    The column `paid` is that reward, and `known` says whether the problem itself can make the
+    transition.
     """
-    everyone = np.arange(len(original))
-    targets = pd.DataFrame({"named": np.r_[everyone, original], "next_state": np.tile(everyone, 2)})
-    routes = entries.reset_index(names="entry").rename(columns={"next_state": "named"})
-    routes = routes.merge(targets.drop_duplicates())
-    paid = rewards_at(problem.mdp, routes)
-    return routes.assign(known=_known(problem, routes), paid=paid)
-
-
-def _with_outcomes(routes: pd.DataFrame, problem: Problem) -> pd.DataFrame:
-    """Lists each route once for each of the rewards that the problem's outcomes pay on it."""
+    routes = entries.reset_index(names="entry")
+    routes = routes.assign(known=_known(problem, routes), paid=rewards_at(problem.mdp, routes))
     if model.outcome_rewards(problem.pair.config) is None:
         return routes
     outcomes = _current_entries(problem)[[*TRANSITION, "outcome_reward"]].drop_duplicates()
@@ -207,7 +195,7 @@ def _pays_everywhere(problem: Problem) -> bool:
 
 def _cause(routes: pd.DataFrame, source: Source, stated: bool, costs: bool) -> str:
     """Words why none of one entry's routes fits. `stated` is whether the table has rewards."""
-    going = f"going to {source.states[routes['named'].iloc[0]]!r}"
+    going = f"going to {source.states[routes['next_state'].iloc[0]]!r}"
     word = "cost" if costs else "reward"
     amounts = 0 - routes[["reward", "paid"]] if costs else routes
     paid = " or ".join(f"{amount:.15g}" for amount in amounts.loc[routes["known"], "paid"].unique())
@@ -228,8 +216,7 @@ def _with_ends_in(problem: Problem, source: Source) -> Source:
         if end is not None:
             _check_no_lost_ends(problem, source, end)
         return source
-    original = originals(problem.state_labels, problem.config_labels)
-    final = final_states(entries, len(original))[original]
+    final = final_states(entries, len(problem.state_labels))
     if problem.mdp.terminal is not None:
         return _with_terminal_ends(problem, source, end)
     moves = _completed(problem, entries, final)
@@ -279,8 +266,6 @@ def _added_terminal_state(problem: Problem, entries: pd.DataFrame) -> int | None
 
 def _completed(problem: Problem, entries: pd.DataFrame, final: np.ndarray) -> pd.DataFrame:
     """Joins the table's entries and the current ones that it keeps, and gives each a reward."""
-    original = originals(problem.state_labels, problem.config_labels)
-    entries = with_copied_rows(entries, original)
     current = _current_entries(problem)
     kept = current[~_among(current, entries)]
     moves = pd.concat([entries, kept.assign(ends=final[kept["next_state"]])], ignore_index=True)

@@ -15,7 +15,6 @@ from confbound.io._messages import listing
 from confbound.io._models._policy import as_probabilities, checked_policy, read_policy
 from confbound.io._models._source import real_array
 from confbound.io._models._sums import distributions
-from confbound.io._models._support import originals
 from confbound.io._models._unused import warn_of_unused
 from confbound.io._tables import Sheet, Table, Wanted, is_table_about_states, read_about
 from confbound.model import Problem
@@ -53,9 +52,8 @@ def starting_policy(policy: Any, problem: Problem, own: int) -> np.ndarray:
     policy = by_label("policy", policy, problem.state_labels, problem.action_labels)
     given = as_probabilities(policy, problem.action_labels, own, len(problem.state_labels))
     if len(given) == own:
-        # An added state keeps the problem's own policy, and a copy follows its original.
-        full = np.concatenate([given, np.asarray(problem.pair.policy)[own:]])
-        given = full[originals(problem.state_labels, problem.config_labels)]
+        # An added state keeps the problem's own policy.
+        given = np.concatenate([given, np.asarray(problem.pair.policy)[own:]])
     return checked_policy(given, problem)
 
 

@@ -1,7 +1,7 @@
 """Tables about the states and actions of a problem or a log: policies, rewards and permissions.
 
-Such a table need not know of the steps of `with_horizon`, nor of copies of states. What it says of
-a state then holds at every step, and for every copy.
+Such a table need not know of the steps of `with_horizon`. What it says of a state then holds at
+every step.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from confbound.io._models._source import real_array
 from confbound.io._models._sums import distributions
 from confbound.io._models._support import (
     available_actions,
-    originals,
+    refuse_omitted_copies,
     require_problem,
     settled_states,
     states_per_step,
@@ -221,9 +221,7 @@ def _check_decided(origin: str, undecided: np.ndarray, states: Sequence[str]) ->
 
 
 def _completed(policy: np.ndarray, problem: Problem, origin: str) -> np.ndarray:
-    """Fills in the rows of zeros, for copies of states and where the choice cannot matter."""
-    original = originals(problem.state_labels, problem.config_labels)
-    policy = np.where(policy.any(1, keepdims=True), policy, policy[original])
+    """Fills in the rows of zeros where the choice cannot matter, and refuses any others."""
     if (is_listed := policy.sum(1) > 0).all():
         return policy
     available = available_actions(problem)
@@ -299,8 +297,7 @@ def _spread(
 ) -> np.ndarray:
     """Lays out a value for each row as `[S, A]`, with 0 for what the table leaves out.
 
-    A value holds for every action or every step if the table names none, and for copies of its
-    state.
+    A value holds for every action or every step if the table names none.
     """
     warn_of_unused(sheet)
     place = [sheet.find("state", states)]
@@ -310,6 +307,5 @@ def _spread(
     table = np.zeros((len(states), len(problem.action_labels)))
     table[tuple(place)] = values if len(place) == 2 else values[:, None]
     is_listed = np.isin(np.arange(len(states)), place[0])
-    original = originals(states, problem.config_labels)
-    table = np.where(is_listed[:, None], table, table[original])
+    refuse_omitted_copies(sheet.origin, states, problem.config_labels, is_listed)
     return np.tile(table, (len(problem.state_labels) // len(states), 1))

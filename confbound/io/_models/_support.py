@@ -1,9 +1,9 @@
 """Questions about a finished problem, which readers of further tables about it need answered.
 
-They ask which transitions are possible, what those pay, and which states are copies of others.
+They ask which transitions are possible, what those pay, and where nothing is left to decide.
 """
 
-import re
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -86,28 +86,22 @@ def states_per_step(problem: model.Problem) -> int:
     return reward.period if isinstance(reward, model.RepeatedReward) else len(problem.state_labels)
 
 
-def originals(states: Sequence[str], names: Sequence[str]) -> np.ndarray:
-    """Returns for each state the one that it is a copy of, or else the state itself.
+def refuse_omitted_copies(
+    origin: str, states: Sequence[str], names: Sequence[str], is_listed: np.ndarray
+) -> None:
+    """Refuses a table that lists a state, and leaves out a copy of it in a saved problem.
 
-    The only record of a copy is its label, `STATE (via NAME)`, where NAME is one of `names`.
+    An older file may hold a state `STATE (via NAME)` for an alternative NAME that pays its own
+    reward on the way to STATE. What a table says of the original would silently miss the copy.
     """
-    found = np.arange(len(states))
-    if not names:
-        return found
-    index = {label: i for i, label in enumerate(states)}
-    pattern = re.compile(rf"(.*) \(via (?:{'|'.join(map(re.escape, names))})\)", re.DOTALL)
-    for i, label in enumerate(states):
-        if match := pattern.fullmatch(label):
-            found[i] = index.get(match[1], i)
-    return found
-
-
-def with_copied_rows(entries: pd.DataFrame, original: np.ndarray) -> pd.DataFrame:
-    """Gives each copy of a state that has no entries those of its `original`."""
-    copies = np.setdiff1d(np.flatnonzero(original != np.arange(len(original))), entries["state"])
-    rows = entries.merge(pd.DataFrame({"state": original[copies], "copy": copies}))
-    rows = rows.drop(columns="state").rename(columns={"copy": "state"})
-    return pd.concat([entries, rows], ignore_index=True)
+    labels = np.array(states, object)
+    omitted = set(labels[~is_listed])
+    for name, state in itertools.product(names, labels[is_listed]):
+        if (copy := f"{state} (via {name})") in omitted:
+            raise ValueError(
+                f"{origin} lists the state {state!r}, but not its copy {copy!r}. Add rows for the "
+                "copy, or load the problem again from its tables, which makes no copies."
+            )
 
 
 def guessed_rewards(problem: model.Problem) -> np.ndarray:
