@@ -1,6 +1,10 @@
-"""The four commands, and what surrounds each: float64, checked paths, and plain errors."""
+"""The four commands, and what surrounds each: checked paths, float64 and plain error messages.
 
-import importlib
+A command turns its options into a `Request`, asks the source that PROBLEM names for a `Report`,
+writes that report's files, and prints it. Nothing that this module imports at the top may import
+JAX, so that `--help` is quick and the compilation cache can be set up first.
+"""
+
 import inspect
 import os
 import re
@@ -27,6 +31,7 @@ app = typer.Typer(
 
 
 def _print_version(wanted: bool) -> None:
+    """Prints the version and exits, if --version was given."""
     if wanted:
         from importlib import metadata
 
@@ -45,11 +50,13 @@ def _before_any_command(version: Annotated[bool, _VERSION] = False) -> None:
 
 
 def _add_command(name: str, text: str, *fields: str) -> None:
-    """The command takes these fields of `Request`, and the module `_name` builds its report."""
+    """Adds a command whose options are these fields of `Request`, listed between spaces."""
 
     def command(**options: Any) -> None:
         _run(name, Request(**options))
 
+    # Typer reads the options from the signature, so the command gets one that is made of those
+    # fields.
     known = inspect.signature(Request).parameters
     taken = [known[field] for field in " ".join(fields).split()]
     command.__signature__ = inspect.Signature(taken)  # pyright: ignore[reportFunctionMemberAccess]
@@ -106,6 +113,7 @@ _add_command(
 
 
 def _run(command: str, request: Request) -> None:
+    """Runs one command from start to finish, and turns its outcome into an exit status."""
     try:
         _check_outputs(request)
         with warnings.catch_warnings(action="default", category=UserWarning):
@@ -128,14 +136,18 @@ def _run(command: str, request: Request) -> None:
 
 
 def _build(command: str, request: Request) -> Report:
+    """Asks the source for the command's report. This is where JAX is first imported."""
     import jax
 
     jax.config.update("jax_enable_x64", True)
+    from confbound.cli._sources import source_of
+
     with stdout_kept_clear():
-        return importlib.import_module(f"confbound.cli._{command}").report(request)
+        return getattr(source_of(request), command)()
 
 
 def _show_warning(message: Warning | str) -> None:
+    """Prints a warning as one plain line, unless it is about a cache entry that can be mended."""
     if mend_cache(str(message)):
         return
     # Gymnasium colours its warnings.
@@ -144,13 +156,14 @@ def _show_warning(message: Warning | str) -> None:
 
 
 def _message(error: Exception) -> str:
+    """Words an error for the user, without the error number of an `OSError`."""
     if isinstance(error, OSError) and error.filename is not None:
         return f"{error.filename}: {error.strerror}."
     return str(error)
 
 
 def _check_outputs(request: Request) -> None:
-    """Finds now what would otherwise lose the result of long work, or destroy an input."""
+    """Raises now if an output file could not be written later, or would overwrite an input."""
     inputs = [path for path in request.inputs if os.path.exists(path)]
     for flag, path, endings in (
         ("--output", request.output, (".csv",)),
@@ -169,6 +182,7 @@ def _check_outputs(request: Request) -> None:
 
 
 def _why_unwritable(path: Path) -> str | None:
+    """Returns the reason why a file cannot be written at this path, or None if it can."""
     if not path.parent.is_dir():
         return f"there is no directory {path.parent}"
     if path.is_dir():

@@ -1,4 +1,4 @@
-"""JAX's cache of compiled code, which spares a command most of its time from the second run on."""
+"""JAX's cache of compiled code, which saves most of a command's time from the second run on."""
 
 import contextlib
 import os
@@ -33,7 +33,7 @@ def keep_compiled_code() -> None:
 
 
 def mend_cache(warning: str) -> bool:
-    """Drops the damaged entries if this warning of JAX's is about its cache, and says if it was.
+    """Returns whether this warning is about JAX's cache, and if so drops the damaged entries.
 
     JAX writes an entry in place, and then a second file with the time of its last use. So a run
     that is killed, or a full disk, can leave an entry that is cut short, or one that has no time.

@@ -1,4 +1,9 @@
-"""What a command has found, and the one renderer, which prints it as text or as JSON."""
+"""What a command has found, and the one renderer, which prints it as text or as JSON.
+
+Every source fills the same `Report`. Each call adds words for a person together with the values
+behind them, so the text and the JSON cannot drift apart. Files are only listed at first, and are
+written once the work is done.
+"""
 
 import io
 import json
@@ -20,22 +25,26 @@ Panel = Callable[[Any], object]
 """Draws on the matplotlib axes that it is given."""
 
 
-class Table(NamedTuple):
-    """A heading that starts with ">" is aligned to the right, and so is its column."""
+class TextTable(NamedTuple):
+    """This is a table of text. A heading that starts with ">" aligns its column to the right."""
 
     headings: Sequence[str]
     rows: list[Sequence[str]]
 
 
-class File(NamedTuple):
-    """A file to write, and the warnings that go with it once it exists."""
+class OutputFile(NamedTuple):
+    """This is a file that is still to be written, with the warnings to print once it exists."""
 
     path: Path
     writer: Callable[[Path], object]
     caveats: Sequence[str]
 
     def write(self) -> bool:
-        """Whether it was written. A failure costs neither the other files nor the report."""
+        """Writes the file, and returns whether that worked.
+
+        A failure is printed and not raised, so that the user still gets the other files and the
+        report.
+        """
         try:
             self.writer(self.path)
         except Exception as error:
@@ -49,15 +58,17 @@ class File(NamedTuple):
 
 
 class Report:
-    """Each part has words for a person, and as keyword arguments the values behind them.
+    """Collects the text, the JSON values and the files of one command.
 
-    Values are always in units of reward. For a problem of costs, the words turn them round.
+    The methods that add text take the JSON values behind it as keyword arguments. Those values are
+    always in units of reward. For a problem of costs, only the text has its signs reversed.
 
     Attributes:
         values: The JSON object.
-        blocks: The text: runs of facts, tables and paragraphs.
-        total, gain: What to call a return, and a rise in it.
-        unit: What follows an amount of either.
+        blocks: The text, as runs of facts, tables and paragraphs.
+        total, gain: The words for a return and for a rise in it, such as "cost" and "saving".
+        unit: What follows an amount of either, which is " per step" for the average reward.
+        interrupted: Whether Ctrl-C cut the work short.
         uncertified: Whether the command looked for an improvement, and certified none.
     """
 
@@ -67,22 +78,25 @@ class Report:
         total, gain = ("cost", "saving") if costs else ("reward" if average else "return", "gain")
         self.total, self.gain = total + self.unit, gain + self.unit
         self.values: dict[str, Any] = {}
-        self.blocks: list[dict[str, str] | Table | str] = []
-        self.files: list[File] = []
+        self.blocks: list[dict[str, str] | TextTable | str] = []
+        self.files: list[OutputFile] = []
         self.interrupted = False
         self.uncertified = False
 
     def amount(self, reward: SupportsFloat) -> str:
-        """A reward or return, with the sign that the user's table gave it."""
+        """Formats a reward or a return, with the sign that it has in the user's table."""
         return nearest(-float(reward) if self.costs else reward)
 
     def span(self, least: SupportsFloat, most: SupportsFloat) -> str:
+        """Formats a range of rewards or returns, with the lower printed number first."""
         return " to ".join(map(self.amount, (most, least) if self.costs else (least, most)))
 
     def record(self, **values: Any) -> None:
+        """Adds values to the JSON, and nothing to the text."""
         self.values |= values
 
     def fact(self, label: str, text: str, /, **values: Any) -> None:
+        """Adds a labelled line. Consecutive facts are printed as one aligned block."""
         self.record(**values)
         if self.blocks and isinstance(self.blocks[-1], dict):
             self.blocks[-1][label] = text
@@ -90,40 +104,44 @@ class Report:
             self.blocks.append({label: text})
 
     def paragraph(self, text: str, /, **values: Any) -> None:
+        """Adds a paragraph of text."""
         self.record(**values)
         self.blocks.append(text)
 
     def table(self, headings: Sequence[str], rows: Iterable[Sequence[str]], **values: Any) -> None:
+        """Adds a table, which is left out of the text if it has no rows."""
         self.record(**values)
         if rows := list(rows):
-            self.blocks.append(Table(headings, rows))
+            self.blocks.append(TextTable(headings, rows))
 
     def file(self, path: Path | None, writer: Callable[[Path], object], *caveats: str) -> None:
+        """Schedules `writer(path)`, unless the path is None because the user asked for no file."""
         if path is not None:
-            self.files.append(File(path, writer, caveats))
+            self.files.append(OutputFile(path, writer, caveats))
 
     def policy_file(
         self, path: Path | None, writer: Callable[[Path], object], *caveats: str
     ) -> None:
-        """A file that somebody may deploy, so it is written only if something was certified."""
+        """Schedules a file that somebody may deploy, but only if something was certified."""
         if not self.uncertified:
             self.file(path, writer, *caveats)
         elif path is not None:
             print_notice(f"Nothing was certified, so {path} is not written.")
 
     def picture(self, size: tuple[float, float], *panels: Panel) -> None:
-        """What --plot draws, side by side."""
+        """Schedules the picture for --plot, with its panels side by side and its size in inches."""
         self.file(self.request.plot, partial(_draw, self.request.title, size, panels))
 
 
 def render(report: Report, *, as_json: bool) -> None:
+    """Prints the report on stdout."""
     if as_json:
         OUT.out(json.dumps(_strict(report.values), indent=2, allow_nan=False))
         return
     for number, block in enumerate(report.blocks):
         if number:
             print_line()
-        if isinstance(block, Table):
+        if isinstance(block, TextTable):
             OUT.print(_laid_out(block))
         elif isinstance(block, dict):
             width = max(map(len, block))
@@ -133,7 +151,8 @@ def render(report: Report, *, as_json: bool) -> None:
             print_line(block)
 
 
-def _laid_out(block: Table) -> table.Table:
+def _laid_out(block: TextTable) -> table.Table:
+    """Converts a table of text to one that rich can print."""
     grid = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for heading in block.headings:
         side = "right" if heading.startswith(">") else "left"
@@ -145,7 +164,7 @@ def _laid_out(block: Table) -> table.Table:
 
 
 def _strict(value: Any) -> Any:
-    """Plain data, with None for the infinities that JSON lacks."""
+    """Converts arrays to plain lists, and infinities and NaN to None, since JSON has neither."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):
@@ -156,6 +175,7 @@ def _strict(value: Any) -> Any:
 
 
 def _draw(title: str, size: tuple[float, float], panels: Sequence[Panel], path: Path) -> None:
+    """Draws the panels side by side, and writes the picture in the format of the path's suffix."""
     # Slow to import. A bare figure needs no display.
     from matplotlib.figure import Figure
 
@@ -172,6 +192,7 @@ def _draw(title: str, size: tuple[float, float], panels: Sequence[Panel], path: 
 
 
 def basis_in_words(basis: str, confidence: float | None = None, intervals: int = 1) -> str:
+    """Says what a certificate rests on. `intervals` is how many share the confidence."""
     subject = "it holds" if intervals == 1 else f"the {intervals} intervals hold together"
     percent = 100 * (confidence or DEFAULT_CONFIDENCE)
     return {
@@ -183,6 +204,7 @@ def basis_in_words(basis: str, confidence: float | None = None, intervals: int =
 
 
 def verdict(certificate: "cb.Certificate") -> str:
+    """Sums up a certificate in a word or two. Only a guarantee can be "better" or "worse"."""
     # JAX must not be imported before `main` has turned on its cache.
     from confbound.numerics import is_guaranteed
 
@@ -196,11 +218,12 @@ def verdict(certificate: "cb.Certificate") -> str:
 
 
 def from_to(certificate: "cb.Certificate") -> str:
+    """Formats a certificate's interval, with both ends rounded outwards."""
     return f"from {down(certificate.lower)} to {up(certificate.upper)}"
 
 
 def _rounded(rounding: str, value: SupportsFloat) -> str:
-    """Four decimals, or four digits where decimals would hide the sign or run too long."""
+    """Formats a number with four decimals, or four digits if it is very small or very large."""
     value = float(value)
     if not math.isfinite(value):
         return str(value)

@@ -1,4 +1,8 @@
-"""What the user asked for: each option once, with its help, as plain data that needs no JAX."""
+"""What the user asked for on the command line, as plain data that needs no JAX.
+
+Each option is declared once, with its help, as a field of `Request`. The commands pick their
+options from those fields, and the sources say which of them they take.
+"""
 
 import math
 from collections.abc import Collection
@@ -15,6 +19,8 @@ DEFAULT_CONFIDENCE = 0.95
 
 
 class BoundName(StrEnum):
+    """These are the values of --bound. Each name is that of a function in `confbound.bounds`."""
+
     certify = "certify"
     total_variation = "total-variation"
     coupled = "coupled"
@@ -23,7 +29,9 @@ class BoundName(StrEnum):
     decoupled_as_printed = "decoupled-as-printed"
 
 
-class Side(StrEnum):
+class ChangedPart(StrEnum):
+    """These are the values of --change, which says what `improve` may alter."""
+
     policy = "policy"
     config = "config"
     both = "both"
@@ -41,13 +49,14 @@ _OUTPUT = "Output"
 
 
 def _option(usage: str, text: str, panel: str | None = None, **limits: Any) -> Any:
+    """Declares an option from its usage, such as "--seed NUMBER", its help and its panel."""
     flag, _, metavar = usage.partition(" ")
     return typer.Option(flag, metavar=metavar or None, help=text, rich_help_panel=panel, **limits)
 
 
 @dataclass(frozen=True)
 class Request:
-    """The options of all commands. Those that a command does not take keep their defaults."""
+    """Holds the options of all commands. Those that a command lacks keep their defaults."""
 
     problem: Annotated[
         list[str],
@@ -131,7 +140,7 @@ class Request:
         int | None,
         _option("--lookahead STEPS", "How far the default bound looks ahead.", min=0, max=10**6),
     ] = None
-    change: Annotated[Side, _option("--change", "What may change.")] = Side.both
+    change: Annotated[ChangedPart, _option("--change", "What may change.")] = ChangedPart.both
     max_updates: Annotated[
         int | None, _option("--max-updates COUNT", "Stop after this many updates.", min=0)
     ] = None
@@ -262,16 +271,12 @@ class Request:
 
     @property
     def title(self) -> str:
+        """Returns PROBLEM as it was typed, for reports and messages."""
         return " ".join(self.problem)
 
     @property
-    def built_in(self) -> str | None:
-        name = self.title.replace("_", "-")
-        return name if name in FINITE + CONTINUOUS else None
-
-    @property
     def columns(self) -> dict[str, list[str]] | None:
-        """A role that is given twice is a label made of two columns."""
+        """Maps each role in --column to its headings. Two headings make one label together."""
         headings = {}
         for entry in self.column or []:
             role, _, heading = entry.partition("=")
@@ -282,16 +287,17 @@ class Request:
 
     @property
     def ignored(self) -> list[str]:
+        """Returns the headings that --ignore lists."""
         return between_commas(self.ignore)
 
     @property
     def declarations(self) -> dict[str, Any]:
-        """What either reader of logs is told about the rows."""
+        """Returns --ignore and --assume, as keyword arguments for either reader of logs."""
         return {"ignore": self.ignored, "assume": between_commas(self.assume)}
 
     @property
     def inputs(self) -> list[Path]:
-        """Whatever may name a file that is read."""
+        """Returns every argument that may name a file which the command reads."""
         names = [*self.problem, self.current_policy, self.initial, self.coordinates, self.allowed]
         for candidates in (self.policy, self.configs, self.saved):
             names += candidates or []
@@ -300,13 +306,20 @@ class Request:
         return [Path(name) for name in names if name]
 
     def refuse(self, flags: str, why: str) -> None:
-        """Raises for the first of the flags that was given, since ignoring it would mislead."""
+        """Raises if any of the flags, which are listed between spaces, was given by the user."""
         for flag in flags.split():
             field = flag.removeprefix("--").replace("-", "_")
             if getattr(self, field) != getattr(Request, field):
                 raise ValueError(f"{flag} cannot be used here: {why}.")
 
+    def key(self) -> Any:
+        """Returns the JAX random key that --seed stands for."""
+        import jax
+
+        return jax.random.key(self.seed or 0)
+
     def required_discount(self) -> float:
+        """Returns --discount, or 1 for --average, and raises if there is neither."""
         if self.average:
             return 1.0
         if self.discount is None:
@@ -317,13 +330,14 @@ class Request:
 
 
 def between_commas(names: str | None) -> list[str]:
+    """Splits a list such as "a, b" into its names. An option that is absent has none."""
     return [name.strip() for name in (names or "").split(",") if name.strip()]
 
 
 def amounts_by_name(
     flag: str, entries: list[str] | None, names: Collection[str]
 ) -> dict[str, float]:
-    """Reads NAME=AMOUNT. The names that are left out get 0."""
+    """Reads the NAME=AMOUNT entries of a flag. The names that are left out get 0."""
     amounts = {}
     for entry in entries or []:
         name = entry.rpartition("=")[0]
@@ -338,12 +352,14 @@ def amounts_by_name(
 
 
 def amount_of(flag: str, entry: str) -> float:
+    """Returns the number after the last "=" of an entry, and raises if there is none."""
     if (amount := finite_number(entry.rpartition("=")[2])) is None:
         raise ValueError(f"{flag} {entry}: the amount must be a finite number.")
     return amount
 
 
 def finite_number(text: str) -> float | None:
+    """Returns the number that the text spells, or None if it is not a finite number."""
     try:
         return number if math.isfinite(number := float(text)) else None
     except ValueError:

@@ -27,16 +27,18 @@ _SECONDS_BETWEEN_LINES = 3
 
 
 def print_line(text: str = "") -> None:
+    """Prints a line of the result on stdout, with any control characters made visible."""
     OUT.print(visible(text), soft_wrap=True)
 
 
 def print_notice(text: str) -> None:
+    """Prints progress, a warning or an error on stderr, so that stdout holds only the result."""
     _ERR.print(visible(text), soft_wrap=True)
 
 
 @contextlib.contextmanager
 def stdout_kept_clear() -> Iterator[None]:
-    """Sends to stderr what native code prints meanwhile, as HiGHS's integer solver can."""
+    """Redirects to stderr whatever native code prints, as HiGHS's integer solver may."""
     original = os.dup(1)
     os.dup2(2, 1)
     try:
@@ -47,7 +49,10 @@ def stdout_kept_clear() -> Iterator[None]:
 
 
 def wait_for(activity: str, work: Callable[[], Result]) -> Result:
-    """The result of `work`, behind a spinner. Ctrl-C abandons it, so it must write no file."""
+    """Runs `work` in a second thread behind a spinner, and returns its result.
+
+    Ctrl-C abandons the thread wherever it is, so `work` must not write a file.
+    """
     outcome: Future[Result] = Future()
 
     def run() -> None:
@@ -66,7 +71,11 @@ def wait_for(activity: str, work: Callable[[], Result]) -> Result:
 
 
 def wait_with_progress(title: str, work: Callable[..., Result]) -> Result:
-    """As `wait_for`, with a line for each activity that `work` passes to its `progress`."""
+    """Runs `work(progress=...)` like `wait_for`, and prints the progress that it reports.
+
+    A line is printed when a new activity starts, and every few seconds after that. Once the user
+    has pressed Ctrl-C, the next report of progress stops the work.
+    """
     shown: set[str] = set()
     last_line = time.monotonic()
     abandoned = threading.Event()

@@ -6,7 +6,9 @@ from unittest.mock import Mock
 import pytest
 
 import confbound as cb
-from confbound.cli import _improve, _sources, main
+from confbound.cli import main
+from confbound.cli._sections import _updates
+from confbound.cli._sources._finite import FiniteSource
 from tests.cli.support import PUMP, confbound, is_png, pump, true_gain, true_return
 
 POLICY_GAP = "confbound.optimize._improve.policy_gap"
@@ -68,7 +70,7 @@ def test_ctrl_c_keeps_the_updates_certified_so_far(monkeypatch):
         if line.startswith("update 1"):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(_improve, "print_notice", interrupt_after_one_update)
+    monkeypatch.setattr(_updates, "print_notice", interrupt_after_one_update)
     command = "improve", *PUMP, "--output", "kept.csv", "--save", "kept.npz", "--json"
     report = confbound(*command, code=130).json
     assert (report["reason"], len(report["certified"])) == ("interrupted", 1)
@@ -81,7 +83,7 @@ def test_ctrl_c_ends_the_process_without_tearing_down_the_compiler(monkeypatch, 
     exits = []
     monkeypatch.setattr("confbound.cli.keep_compiled_code", Mock())
     monkeypatch.setattr("confbound.cli.gc", Mock())
-    monkeypatch.setattr(_sources, "load_model", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(FiniteSource, "load", Mock(side_effect=KeyboardInterrupt))
     monkeypatch.setattr("os._exit", exits.append)
     monkeypatch.setattr("sys.argv", ["confbound", "improve", "thermostat"])
     with pytest.raises(SystemExit):

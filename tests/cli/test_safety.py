@@ -60,7 +60,8 @@ def test_one_failed_file_costs_nothing_else(monkeypatch, writer, lost):
 ENDLESS_SEARCH = """
 import signal, sys, jax, numpy as np
 from confbound import Improvement
-from confbound.cli import _improve, main
+from confbound.cli import main
+from confbound.cli._models import _improve
 
 def search(mdp, family, params, *, callback, **_):
     spin = jax.jit(lambda x: jax.lax.while_loop(lambda x: x[0] < 2, jax.numpy.sin, x))

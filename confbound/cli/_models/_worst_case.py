@@ -1,4 +1,8 @@
-"""How wrong the model may be, and for each candidate the worst world and the largest error."""
+"""For each candidate, the worst model in the uncertainty set and the largest error it survives.
+
+These explain a robust certificate, and play no part in it. Reports call a model in the set a
+"world".
+"""
 
 from __future__ import annotations
 
@@ -13,137 +17,28 @@ import jax
 import numpy as np
 
 import confbound as cb
+from confbound.cli._models._error import ModelError
 from confbound.cli._report import Report, nearest
-from confbound.cli._request import Request, finite_number
 from confbound.cli._terminal import wait_for
-from confbound.model import (
-    Pair,
-    Problem,
-    RepeatedReward,
-    Sparse,
-    dense,
-    rewards,
-    successors,
-    weights,
-)
+from confbound.model import Pair, Problem, Sparse, dense, rewards, successors, weights
 from confbound.values import Evaluation
 
-_KINDS = {
-    "relative": "relative",
-    "total-variation": "total_variation",
-    "tv": "total_variation",
-    "wasserstein": "wasserstein",
-    "w": "wasserstein",
-}
-_MEANINGS = {
-    "relative": "each probability is within {} of its own size",
-    "total_variation": "{} of the probability of each state and action may be anywhere",
-    "wasserstein": "each state and action is within a Wasserstein distance of {}",
-    "limits": "each probability is between the table's limits",
-    "counts": "each probability is between limits set from the counts",
-}
-SAME_REWARD = "what the others of its state and action do"
 _ROWS_SHOWN = 5
 _PLOTTED_SIZES = 21
 
 
-class ModelError(NamedTuple):
-    """The worlds that a certificate must cover.
-
-    Attributes:
-        kind: The name of the radius, or "limits" or "counts".
-        size: The radius. It is 1 for a table, whose error is measured in multiples of its own.
-        unlisted: What a transition pays that the model rules out, in words, if that needs saying.
-    """
-
-    uncertainty: cb.robust.Uncertainty
-    kind: str
-    size: float = 1.0
-    confidence: float | None = None
-    unlisted: str | None = None
-
-    @property
-    def is_share(self) -> bool:
-        return self.kind in ("relative", "total_variation")
-
-    @property
-    def is_tabled(self) -> bool:
-        return self.kind in ("limits", "counts")
-
-    def describe(self, report: Report) -> None:
-        is_wide = not self.is_tabled and self.kind != "relative"
-        reaches_any_state = is_wide or self.uncertainty.elsewhere is not None
-        account = {
-            "kind": self.kind.replace("_", "-"),
-            "size": self.size,
-            "shared": self.uncertainty.shared,
-            "confidence": self.confidence,
-            "reaches_any_state": reaches_any_state,
-        }
-        size = f"{100 * self.size:.10g}%" if self.is_share else f"{self.size:.10g}"
-        meaning = _MEANINGS[self.kind].format(size)
-        if self.uncertainty.shared:
-            meaning += ", and a changed row keeps its error"
-        report.fact("Model error", meaning, error=account)
-        if reaches_any_state:
-            report.fact("Successors", "the world may reach successors that the model rules out")
-            if self.unlisted is not None:
-                verb = "costs" if report.costs else "pays"
-                report.fact("Assumed", f"an unlisted transition {verb} {self.unlisted}")
-        else:
-            omitted = "the table leaves out" if self.is_tabled else "the model rules out"
-            report.fact("Successors", f"the world reaches no successor that {omitted}")
-
-
-def stated_error(request: Request) -> ModelError | None:
-    """Reads --error."""
-    if (text := request.error) is None:
-        request.refuse("--shared-error", "it needs --error")
-        return None
-    name, _, amount = text.strip().rpartition(":")
-    kind = _KINDS.get(name.lower() or "relative")
-    size = finite_number(amount.removesuffix("%"))
-    if kind is None or size is None or size <= 0 or (kind == "wasserstein" and "%" in amount):
-        raise ValueError(
-            f"--error must be above 0, like 10%, total-variation:2% or wasserstein:0.01, "
-            f"not {text!r}."
-        )
-    if amount.endswith("%"):
-        size /= 100
-    elif size >= 1 and kind != "wasserstein":
-        raise ValueError(f"--error {text}: write {amount}% or {100 * size:g}%, whichever you mean.")
-    if kind != "relative":
-        request.refuse("--horizon", "it takes only a relative --error")
-    radius: dict[str, Any] = {kind: size}
-    return ModelError(cb.robust.Uncertainty(**radius, shared=request.shared_error), kind, size)
-
-
-def check_rewards_are_known(problem: Problem, title: str) -> None:
-    if isinstance(problem.mdp.reward, RepeatedReward):
-        raise ValueError(
-            f"{title} has a time limit, so it takes only a relative --error. An environment's "
-            "limit can be lifted with --no-time-limit."
-        )
-    if (guessed := cb.io.guessed_rewards(problem)).any():
-        state, action = np.argwhere(guessed)[0]
-        raise ValueError(
-            f"This --error may lead to any state, but {title} does not say what that pays from the "
-            f"state {problem.state_labels[state]!r} under {problem.action_labels[action]!r}, whose "
-            "reward depends on the next state. Use a relative error, or list those transitions "
-            "with probability 0."
-        )
-
-
-class Worlds(NamedTuple):
-    """The worlds within an error of a problem."""
+class WorstCaseSearch(NamedTuple):
+    """Searches the uncertainty set around a problem, whose current pair is already evaluated."""
 
     error: ModelError
     problem: Problem
     current: Evaluation
 
     def search(self, report: Report, name: str, pair: Pair, certificate: cb.Certificate) -> None:
-        """Adds the worst world for a candidate, and the largest error that it survives."""
+        """Reports the worst model found for a candidate, and the largest error that it survives."""
         report.record(worst_world=None, largest_error=None)
+        # The table's limits say nothing about rows that the candidate changes, so there is no set
+        # to search.
         if certificate.details["changes_limited_rows"]:
             return
         cost, uncertainty = float(certificate.details["cost"]), self.error.uncertainty
@@ -168,25 +63,32 @@ class Worlds(NamedTuple):
         report.table(headings, map(_row_in_words, rows))
 
     def _costliest_rows(self, pair: Pair, world: Any) -> list[dict[str, Any]]:
-        """Each with the probability that rises most, before the change and after it."""
+        """Lists the states and actions at which the worst model takes most of the gain away.
+
+        Each entry names the next state whose probability the worst model raises most. Its "model"
+        and "world" hold that probability in the nominal and the worst model, each under the current
+        configuration and then the candidate's.
+        """
         configs = [self.current.pair.config, pair.config, world.current, world.candidate]
         # The world is sparse only if outcomes have rewards of their own. They are then kept apart.
         by_outcome = isinstance(world.current, Sparse)
-        tables = np.array([(weights if by_outcome else dense)(jax.device_put(x)) for x in configs])
+        as_table = weights if by_outcome else dense
+        tables = np.array([as_table(jax.device_put(config)) for config in configs])
         next_state = np.broadcast_to(successors(world.current), tables[0].shape)
         paid = np.broadcast_to(rewards(self.current.mdp, world.current), tables[0].shape)
         ranked = np.argsort(-world.loss, axis=None, kind="stable")[:_ROWS_SHOWN]
+        # Losses that are only rounding errors are left out.
         ranked = ranked[world.loss.ravel()[ranked] > 1e-9 * np.abs(world.loss).max()]
         rows = []
         for state, action in zip(*np.unravel_index(ranked, world.loss.shape), strict=True):
-            before, after = np.split(tables[:, state, action], 2)
-            slot = (after - before).max(0).argmax()
+            nominal, worst = np.split(tables[:, state, action], 2)
+            slot = (worst - nominal).max(0).argmax()
             row = {
                 "state": self.problem.state_labels[state],
                 "action": self.problem.action_labels[action],
                 "next_state": self.problem.state_labels[next_state[state, action, slot]],
-                "model": before[:, slot],
-                "world": after[:, slot],
+                "model": nominal[:, slot],
+                "world": worst[:, slot],
                 "loss": world.loss[state, action],
             }
             if by_outcome:
@@ -196,6 +98,7 @@ class Worlds(NamedTuple):
         return rows
 
     def _survived(self, size: float | None) -> str:
+        """Puts into words the largest error at which a candidate is still certified."""
         if size is None:
             return "not even with no error"
         if size == math.inf:
@@ -207,7 +110,11 @@ class Worlds(NamedTuple):
         return f"up to an error of {shown:{'%' if self.error.is_share else 'f'}}"
 
     def draw(self, report: Report, alternatives: Sequence[cb.Alternative], ax: Any) -> None:
-        """The axis runs past the given error, and past where nearby candidates are given up."""
+        """Draws each candidate's interval against the size of the error.
+
+        The axis runs past the given error, and past the errors at which candidates stop being
+        certified, unless those are over ten times as large.
+        """
         error, entries = self.error, report.values["candidates"]
 
         def ranked_at(multiple: float) -> dict[str, cb.Certificate]:
@@ -230,6 +137,7 @@ class Worlds(NamedTuple):
 
 
 def _row_in_words(row: dict[str, Any]) -> list[str]:
+    """Formats one of the costliest rows. A probability that the candidate keeps is shown once."""
     model, world = (
         " then ".join(dict.fromkeys(f"{probability:.4f}" for probability in row[key]))
         for key in ("model", "world")

@@ -1,0 +1,1 @@
+"""The sections of a report that several kinds of source fill in the same way."""
