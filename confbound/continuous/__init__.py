@@ -1,16 +1,28 @@
-"""Certified updates from a simulator."""
+"""Certified updates from a simulator.
+
+Each subpackage imports only from those above it:
+
+- `_system`: the user's simulator, traced and checked.
+- `_adapters`: systems from gymnax and brax.
+- `_constants`: proved Lipschitz constants that a system can declare.
+- `_episodes`: certificates from paired episodes, and the guard.
+- `_theorems`: estimates from the theorems of Metelli (2024).
+- `_search`: the search for better params, with `safe_update` and `improve`.
+"""
 
 from confbound._namespace import show_only_public_names
-from confbound.continuous._adapters import from_brax, from_gymnax
-from confbound.continuous._certify import certify, certify_batch
-from confbound.continuous._derivation import constants_on_box
-from confbound.continuous._guard import guard
-from confbound.continuous._improve import improve, safe_update
-from confbound.continuous._limits import declares_limits as declares_limits
-from confbound.continuous._networks import lipschitz_bound, shift_bound
-from confbound.continuous._params import check_alike as check_alike, part_way as part_way
-from confbound.continuous._system import Constants, Problem, System
-from confbound.continuous._theorems import coupled, decoupled, terms
+from confbound.continuous._adapters._brax import from_brax
+from confbound.continuous._adapters._gymnax import from_gymnax
+from confbound.continuous._constants._networks import lipschitz_bound, shift_bound
+from confbound.continuous._constants._on_box import constants_on_box
+from confbound.continuous._episodes._certify import certify, certify_batch
+from confbound.continuous._episodes._guard import guard
+from confbound.continuous._episodes._limits import declares_limits as declares_limits
+from confbound.continuous._search._improve import improve, safe_update
+from confbound.continuous._system._declared import Constants
+from confbound.continuous._system._params import check_alike as check_alike, part_way as part_way
+from confbound.continuous._system._system import Problem, System
+from confbound.continuous._theorems._bounds import coupled, decoupled, terms
 
 __all__ = [
     "Constants",

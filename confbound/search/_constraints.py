@@ -1,9 +1,9 @@
 """Constraints on an update, and the one place where a user's constraints are checked.
 
-As in a constrained MDP (Altman, 1999), a constraint is a lower bound on the return under a second
-reward. A model, a simulator and a log each certify that bound in their own way, and each can honour
-different options. `checked_constraints` knows which, so its callers only have to convert the reward
-to their own form.
+As in a constrained MDP, a constraint is a lower bound on the return under a second reward. A model,
+a simulator and a log each certify that bound in their own way, and each can honour different
+options. `checked_constraints` knows which, so its callers only have to convert the reward to their
+own form.
 """
 
 from collections.abc import Callable, Iterable

@@ -121,11 +121,6 @@ def test_an_infinite_loss_gets_no_certificate(rate):
     assert claims_nothing(certify(system, ZERO, SMALL, KEY, horizon=2, samples=512, estimate=True))
 
 
-def test_a_critic_is_accepted_and_changes_nothing():
-    with_critic = certify(LEAK, OLD, NEW, KEY, critic=lambda state: state[0])
-    assert with_critic.lower == certify(LEAK, OLD, NEW, KEY).lower
-
-
 def test_the_constants_set_the_limit_and_more_samples_lower_the_width_without_a_floor():
     few, many = (certify(LEAK, OLD, NEW, KEY, samples=x) for x in (4096, 16 * 4096))
     assert 0.01 * LEAK_SLOPE <= few.details["limit"] == pytest.approx(0.01 * LEAK_SLOPE)
@@ -245,7 +240,10 @@ def changed(**fields):
         (lambda: certify(LEAK, OLD, NEW, KEY, samples=0), "samples must be a positive"),
         (lambda: certify(LEAK, OLD, NEW, KEY, horizon=2.5), "horizon must be a positive"),
         (lambda: certify(LEAK, OLD, NEW, KEY, confidence=95), "confidence must be strictly"),
-        (lambda: certify(LEAK, OLD, NEW, KEY, critic=0.0), "critic must be a function"),
+        (
+            lambda: cb.continuous.coupled(LEAK, OLD, NEW, KEY, critic=0.0),
+            "critic must be a function",
+        ),
         (lambda: jax.jit(lambda x: changed(discount=x)())(0.9), "horizon must be given"),
     ],
 )

@@ -15,7 +15,8 @@ from flax import nnx
 
 import confbound as cb
 from benchmarks.continuous import jackpot, misses
-from confbound.continuous import Constants, System, _certify, certify, certify_batch, from_gymnax
+from confbound.continuous import Constants, System, certify, certify_batch, from_gymnax
+from confbound.continuous._episodes import _comparison
 
 KEY = jax.random.key(0)
 
@@ -64,8 +65,8 @@ def assert_covers(certificate, new, width):
 
 
 def test_params_reach_the_policy_the_reward_and_the_start_and_floats_do_not_recompile(monkeypatch):
-    counts, traces = [], mock.Mock(wraps=_certify._sampled_bounds)
-    monkeypatch.setattr(_certify, "_sampled_bounds", traces)
+    counts, traces = [], mock.Mock(wraps=_comparison._sampled_bounds)
+    monkeypatch.setattr(_comparison, "_sampled_bounds", traces)
     for change in ({"caution": 1.0}, {"wage": 2.0}, {"coins": 0.5}):
         assert_covers(certify(GAME, RECKLESS, RECKLESS | change, KEY), RECKLESS | change, 0.4)
         counts.append(traces.call_count)

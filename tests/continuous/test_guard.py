@@ -15,7 +15,7 @@ import scipy.stats
 from benchmarks import dials
 from benchmarks.guard import mishaps, wandering
 from confbound.continuous import System, guard, safe_update
-from confbound.continuous._guard import _sum_at_most
+from confbound.continuous._episodes._guard import _sum_at_most
 from tests import ROOT
 
 KEY = jax.random.key(0)

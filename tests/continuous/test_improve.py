@@ -12,8 +12,9 @@ import scipy.special
 
 import confbound as cb
 from benchmarks.continuous import Run
-from confbound.continuous import Constants, System, _judge, improve
-from confbound.continuous._certify import answer
+from confbound.continuous import Constants, System, improve
+from confbound.continuous._episodes import _judge
+from confbound.continuous._episodes._comparison import certify_posed
 
 KEY = jax.random.key(0)
 
@@ -104,9 +105,9 @@ def test_attempts_share_the_failure_probability_and_no_key(monkeypatch):
     def recording(question, key, failure):
         keys.append(key)
         failures.append(float(failure))
-        return answer(question, key, failure)
+        return certify_posed(question, key, failure)
 
-    monkeypatch.setattr(_judge, "answer", recording)
+    monkeypatch.setattr(_judge, "certify_posed", recording)
     result = improve(BOWL, START, KEY, confidence=0.9, propose=propose, **OPTIONS)
     assert result.params == {"x": 0.5, "y": 0.5, "name": "bowl"}
     assert len({tuple(jax.random.key_data(key).tolist()) for key in keys}) == len(keys) == 8

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import confbound as cb
-from confbound.continuous._floors import Floor
-from confbound.continuous._terms import Estimate
+from confbound.continuous._system._constraints import SimulatedConstraint
+from confbound.continuous._theorems._estimates import Estimate
 from tests.single import batched, uniform, wide
 
 pytestmark = [pytest.mark.optimised, pytest.mark.usefixtures("in_32_bits")]
@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.optimised, pytest.mark.usefixtures("in_32_bits")]
 
 def floor(least, greatest, discount=1.0):
     limits = cb.Interval(jnp.float32(least), jnp.float32(greatest))
-    return Floor(None, limits.lower, limits, jnp.float32(discount), None, False)
+    return SimulatedConstraint(None, limits.lower, limits, jnp.float32(discount), None, False)
 
 
 def test_a_long_discounted_sum():

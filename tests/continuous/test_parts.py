@@ -10,7 +10,7 @@ import pytest
 
 import confbound as cb
 from confbound.continuous import lipschitz_bound, shift_bound
-from confbound.continuous._simulator import Position, Simulator
+from confbound.continuous._system._simulator import Position, Simulator
 
 KEY = jax.random.key(0)
 

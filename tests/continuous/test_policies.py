@@ -13,7 +13,7 @@ import pytest
 from flax import nnx
 
 from confbound.continuous import Constants, System, certify, from_gymnax, guard, safe_update
-from confbound.continuous._adapters import default_trainable
+from confbound.continuous._adapters._adapted import default_trainable
 
 KEY = jax.random.key(0)
 

@@ -27,7 +27,7 @@ from confbound.continuous import (
     guard,
     improve,
 )
-from confbound.continuous._adapters import default_trainable
+from confbound.continuous._adapters._adapted import default_trainable
 
 # brax imports JAXopt, which warns that it is deprecated.
 with warnings.catch_warnings(action="ignore", category=DeprecationWarning):

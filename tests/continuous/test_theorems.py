@@ -14,7 +14,7 @@ import scipy.special
 import confbound as cb
 from benchmarks import plane
 from confbound.continuous import System, coupled, decoupled, improve, safe_update, terms
-from confbound.continuous._slopes import jumps, slope
+from confbound.continuous._theorems._slopes import jumps, slope
 
 KEY = jax.random.key(0)
 PLANE = cb.problems.tilted_plane()

@@ -8,9 +8,9 @@ import scipy.special
 
 import confbound as cb
 from confbound.continuous import Constants, System, certify
-from confbound.continuous._limits import NAMES, declared_limits
-from confbound.continuous._sampling import Experiment
-from confbound.continuous._simulator import Simulator
+from confbound.continuous._episodes._experiment import Experiment
+from confbound.continuous._episodes._limits import NAMES, declared_limits
+from confbound.continuous._system._simulator import Simulator
 from confbound.numerics import between_floats
 from confbound.statistics._betting import _log_wealth, _raised, _settled
 from tests.single import batched, uniform, wide

@@ -69,7 +69,7 @@ def _constraint_flags(request: Request) -> list[_ConstraintFlag]:
 
 
 def _cost(request: Request, problem: Problem) -> Callable[..., Array] | None:
-    """Returns the cost function that --cost and --step-cost stand for, or None if there are none."""
+    """Returns the cost function for --cost and --step-cost, or None if there are none."""
     if not (request.cost or request.step_cost):
         return None
     if mixture_of(problem) is None:

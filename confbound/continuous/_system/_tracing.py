@@ -1,7 +1,8 @@
-"""What a trace shows of a user's function: what it reads, and where its random numbers come from.
+"""What a jaxpr shows of a user's function: what it reads, and where its noise comes from.
 
 A certificate takes its episodes for independent samples. They are so only if each draws its noise
-from its own key, so a system that draws from anything else is refused here.
+from its own key, so a system that draws from anything else is refused here. The method is a taint
+analysis: the episode's key is followed through the jaxpr to every primitive that draws.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ from jax.extend.core import ClosedJaxpr, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import PyTree
 
-from confbound.continuous._params import named_leaves
+from confbound.continuous._system._params import named_leaves
 from confbound.numerics import digest_of_constants, inner_programs
 
 Result = TypeVar("Result")
@@ -39,7 +40,7 @@ USE_RETURNS = (
 
 
 class Noise(NamedTuple):
-    """Where a program's random numbers come from.
+    """Records where a program's random numbers come from.
 
     Attributes:
         varies: For each array of its result, whether that depends on the episode's key.
@@ -54,7 +55,7 @@ class Noise(NamedTuple):
 
 
 class Program(NamedTuple):
-    """What one of the user's functions computes just now, as far as a trace of it shows.
+    """Records what one of the user's functions computes now, as far as a trace of it shows.
 
     Attributes:
         operations: A digest of its jaxpr.
@@ -70,6 +71,7 @@ class Program(NamedTuple):
     noise: Noise
 
     def differs_from(self, other: "Program") -> bool:
+        """Says whether the two compute different functions of their arguments."""
         return self.operations != other.operations or self.numbers != other.numbers
 
 
@@ -80,13 +82,15 @@ def trace(
     *inputs: PyTree,
     varies: Sequence[bool] = (),
 ) -> tuple[Program, PyTree]:
-    """The program of `function(system, params, *inputs)`, and the shapes and dtypes of its result.
+    """Traces `function(system, params, *inputs)`, and returns its program and its result's shapes.
 
     `varies` says which of the arrays among the inputs depend on the episode's key.
     """
     closed, result, _ = eqx.filter_make_jaxpr(function)(system, params, *inputs)
+    # Eliminating dead code shows which of the inputs the result really depends on.
     live, used = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))
     arrays = named_leaves(eqx.filter(params, eqx.is_array))
+    # The jaxpr's inputs are the system's arrays, then those of the params, and then the rest.
     first = len(jax.tree.leaves(eqx.filter(system, eqx.is_array)))
     varying = itertools.compress(closed.jaxpr.invars[first + len(arrays) :], varies)
     reads = frozenset(itertools.compress(arrays, used[first:]))
@@ -108,7 +112,7 @@ def trace_each(
     *inputs: PyTree,
     varies: Sequence[bool],
 ) -> tuple[tuple[Program, ...], tuple[PyTree, ...]]:
-    """`trace` for each of the params. Raises if Python draws random numbers while it traces.
+    """Traces the function for each of the params, and raises if Python draws noise meanwhile.
 
     Such a draw would be compiled in as a constant. It shows as a change in a global generator, or
     as a difference between two traces. Either may have an innocent cause, such as an import or
@@ -153,10 +157,11 @@ def check_noise(programs: Sequence[Program], may_be_frozen: bool) -> None:
 
 
 def with_traced_floats(call: Callable[..., Result], *trees: PyTree) -> Result:
-    """Calls with arrays in place of Python floats, unless the user's code needs their values.
+    """Calls `call(*trees)` with arrays for their Python floats, unless it needs the values.
 
     If that code cannot be traced either way, the error says what to use instead.
     """
+    # A Python float is static under `jit`, so each new value would be compiled again.
     traced = jax.tree.map(lambda x: jnp.asarray(x) if type(x) is float else x, trees)
     needs_floats = jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError
     try:
@@ -185,11 +190,16 @@ def refuse_gymnasium(name: str, value: Any) -> None:
 
 
 def _global_generators() -> bytes:
+    """Returns the states of NumPy's and Python's global generators, to compare them later."""
     return pickle.dumps((np.random.get_state(legacy=False), random.getstate()))
 
 
 def _noise_of(program: Any, varying: set[Any]) -> Noise:
-    """Follows the variables that depend on the episode's key through a jaxpr, to each draw."""
+    """Follows the variables that depend on the episode's key through a jaxpr, to each draw.
+
+    `varying` starts as the inputs that depend on the key, and grows with each equation that reads
+    one.
+    """
 
     def vary(variables: Sequence[Any]) -> tuple[bool, ...]:
         return tuple(not isinstance(x, Literal) and x in varying for x in variables)

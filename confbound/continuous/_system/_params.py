@@ -1,7 +1,11 @@
-"""Users' params: checking them, comparing them, and stacking them."""
+"""Checking and comparing a user's params, which may be any pytree.
 
-from collections.abc import Callable, Container, Sequence
-from typing import Any, NamedTuple, TypeVar
+A leaf is known by its path, as in "['policy'].weight". That lets params of different structures be
+compared, and lets an error name the leaf that is at fault.
+"""
+
+from collections.abc import Container
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,52 +15,17 @@ from jaxtyping import Array, Bool, PyTree
 
 from confbound.numerics import as_numbers, is_traced, refuse_narrowing, refuse_wrapping
 
-Result = TypeVar("Result")
-
-
-class Stack(NamedTuple):
-    """Several params: the leaves that differ, with a leading axis, and those that they share."""
-
-    own: PyTree
-    shared: PyTree
-
-    @staticmethod
-    def of_one(params: PyTree) -> "Stack":
-        arrays, others = eqx.partition(params, eqx.is_array)
-        return Stack(jax.tree.map(lambda x: x[None], arrays), others)
-
-    @staticmethod
-    def of_shared(params: PyTree) -> "Stack":
-        """One candidate, with no leading axis."""
-        return Stack(*eqx.partition(params, False))
-
-    @property
-    def size(self) -> int:
-        return next(map(len, jax.tree.leaves(self.own)), 1)
-
-    def together(self) -> PyTree:
-        """As one pytree, some of whose leaves have the leading axis."""
-        return eqx.combine(self.own, self.shared)
-
-    def first(self) -> PyTree:
-        return eqx.combine(jax.tree.map(lambda x: x[0], self.own), self.shared)
-
-    def map(self, function: Callable[..., Result], *rows: PyTree) -> Result:
-        """`function(params, *row)` for each of the params, vectorised."""
-
-        def one(own: PyTree, *row: PyTree) -> Result:
-            return function(eqx.combine(own, self.shared), *row)
-
-        return jax.vmap(one, axis_size=self.size)(self.own, *rows)
-
 
 def copied(params: PyTree) -> PyTree:
-    """New containers, modules and arrays, since a learner may update its own in place."""
+    """Copies the containers and the arrays, since a learner may change its own in place."""
     return jax.tree.map(lambda leaf: leaf.copy() if eqx.is_array(leaf) else leaf, params)
 
 
 def either(condition: Array, new_params: PyTree, params: PyTree) -> PyTree:
-    """`new_params` if the condition holds. What is not an array stays so if the two agree on it."""
+    """Returns `new_params` if the traced condition holds, and otherwise `params`.
+
+    A leaf that is not an array is kept as it is if the two agree on it.
+    """
 
     def pick(path: Any, new: Any, old: Any) -> Any:
         if not (eqx.is_array(new) or eqx.is_array(old)) and new == old:
@@ -72,7 +41,7 @@ def either(condition: Array, new_params: PyTree, params: PyTree) -> PyTree:
 
 
 def part_way(params: PyTree, new_params: PyTree, share: Array) -> PyTree:
-    """On the straight line between them."""
+    """Returns the params that lie this share of the way from `params` to `new_params`."""
     for name, is_known in changed_leaves(params, new_params).items():
         if is_known and not is_float(named_leaves(new_params)[name]):
             raise ValueError(f"candidate{name} differs and is no float, so no line leads to it.")
@@ -86,19 +55,25 @@ def part_way(params: PyTree, new_params: PyTree, share: Array) -> PyTree:
 
 
 def is_float(leaf: Any) -> bool:
+    """Says whether a leaf is a floating array or a Python float."""
     return eqx.is_inexact_array(leaf) or isinstance(leaf, float)
 
 
 def named_leaves(params: PyTree) -> dict[str, Any]:
+    """Returns the leaves of a pytree by their paths."""
     return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(params)}
 
 
 def mask_of(params: PyTree, names: Container[str]) -> PyTree:
+    """Returns booleans in the shape of `params`, which are true at the leaves with these paths."""
     return jax.tree.map_with_path(lambda path, _: jax.tree_util.keystr(path) in names, params)
 
 
 def changed_leaves(params: PyTree, new_params: PyTree) -> dict[str, bool]:
-    """The names of those that may differ, with whether they are known to. Traced ones are not."""
+    """Maps the path of each leaf that may differ between the two to whether it is known to.
+
+    The values of a traced leaf cannot be compared, so it maps to False.
+    """
     changed = {}
     known = named_leaves(params)
     for name, new in named_leaves(new_params).items():
@@ -113,12 +88,16 @@ def changed_leaves(params: PyTree, new_params: PyTree) -> dict[str, bool]:
 
 
 def _differ(old: np.ndarray, new: np.ndarray) -> bool:
-    """`new` may have a leading axis."""
+    """Says whether two arrays differ. `new` may have a leading axis, for several candidates."""
     return old.shape not in (new.shape, new.shape[1:]) or bool(np.any(old != new))
 
 
 def sanitised(params: PyTree, current: PyTree) -> tuple[PyTree, Bool[Array, ""]]:
-    """The params with 0 for bad numbers, to keep the gradient finite, and whether they had none."""
+    """Replaces bad numbers in the params by 0, and also returns whether there were none.
+
+    This is `check_params` for traced values, which cannot raise. The zeros keep the gradient
+    finite, and the caller makes the certificate inapplicable.
+    """
     floats, others = eqx.partition(params, eqx.is_inexact_array)
     known = named_leaves(current)
 
@@ -132,7 +111,11 @@ def sanitised(params: PyTree, current: PyTree) -> tuple[PyTree, Bool[Array, ""]]
 
 
 def check_params(name: str, params: PyTree, current: PyTree) -> None:
-    """An infinity in the current params is meant, as a limit that is off. A new one is a fault."""
+    """Raises if the params have a NaN, or an infinity that the `current` params lack.
+
+    An infinity in the current params is taken as meant, such as a limit that is turned off. `name`
+    is the argument's name, for the message.
+    """
     refuse_wrapping(name, params)
     refuse_narrowing(name, params)
     known = named_leaves(current)
@@ -145,13 +128,13 @@ def check_params(name: str, params: PyTree, current: PyTree) -> None:
 
 
 def _counterpart(known: dict[str, Any], name: str, leaf: Any) -> Any:
-    """The current params' leaf of this name, or NaN if they have none of a shape that fits."""
+    """Returns the current params' leaf at this path, or NaN if none has a shape that fits."""
     old = known.get(name, np.nan)
     return old if np.shape(old) in (np.shape(leaf), np.shape(leaf)[1:]) else np.nan
 
 
 def difference(params: PyTree, new_params: PyTree) -> str | None:
-    """In a few words, the first way in which their structures or shapes differ, if they do."""
+    """Describes the first difference in structure or shape between two params, or returns None."""
     old, new = named_leaves(params), named_leaves(new_params)
     for name in [*old, *new]:
         if name not in old or name not in new:
@@ -164,7 +147,7 @@ def difference(params: PyTree, new_params: PyTree) -> str | None:
 
 
 def check_alike(name: str, params: PyTree, new_params: PyTree) -> None:
-    """For a candidate that has to take the place of the params in one compiled program."""
+    """Raises unless `new_params` can take the place of `params` in one compiled program."""
     if (how := difference(params, new_params)) is not None:
         raise ValueError(
             f"{name} must have the structure and shapes of params, but {how}. continuous.certify "
@@ -174,7 +157,10 @@ def check_alike(name: str, params: PyTree, new_params: PyTree) -> None:
 
 
 def check_candidate(name: str, params: PyTree, new_params: PyTree) -> None:
-    """Each side is traced by itself, so the two may be networks of different sizes."""
+    """Raises unless `new_params` is one valid candidate, and not a batch or a list of them.
+
+    Each side is traced by itself, so the two may be networks of different sizes.
+    """
     if isinstance(new_params, list | tuple) and not isinstance(params, list | tuple):
         raise ValueError(
             f"{name} must be one candidate, in the structure of params. For a list of them, use "
@@ -189,43 +175,3 @@ def check_candidate(name: str, params: PyTree, new_params: PyTree) -> None:
                 "continuous.certify_batch."
             )
     check_params(name, new_params, params)
-
-
-def is_list_of(params: PyTree, candidates: Any) -> bool:
-    """Whether it lists candidates, and is not itself params that happen to be a list."""
-    is_list = isinstance(candidates, list | tuple) and len(candidates) > 0
-    return is_list and jax.tree.structure(candidates) != jax.tree.structure(params)
-
-
-def as_stack(params: PyTree, candidates: PyTree | Sequence[PyTree]) -> Stack:
-    """From a list of params that are all alike, or from params with a leading axis."""
-    if is_list_of(params, candidates):
-        for candidate in candidates:
-            refuse_wrapping("candidates", candidate)
-            refuse_narrowing("candidates", candidate)
-        candidates = jax.tree.map(_stacked_unless_shared, *candidates)
-    if jax.tree.structure(candidates) != jax.tree.structure(params):
-        check_alike("candidates", params, candidates)
-    has_axis = jax.tree.map(lambda old, new: np.ndim(new) > np.ndim(old), params, candidates)
-    stack = Stack(*eqx.partition(candidates, has_axis))
-    sizes = {len(leaf) for leaf in jax.tree.leaves(stack.own)}
-    if len(sizes) != 1 or 0 in sizes:
-        raise ValueError(
-            "candidates must be a list of params, or params in which some arrays have one more "
-            f"leading axis, of one length. The lengths are {sorted(sizes)}."
-        )
-    refuse_narrowing("candidates", candidates)
-    check_alike("candidates", params, stack.first())
-    check_params("candidates", candidates, params)
-    return stack
-
-
-def _stacked_unless_shared(*leaves: Any) -> Any:
-    if all(eqx.is_array(leaf) or type(leaf) is float for leaf in leaves):
-        return jnp.stack([jnp.asarray(leaf) for leaf in leaves])
-    if all(leaf == leaves[0] for leaf in leaves):
-        return leaves[0]
-    raise ValueError(
-        f"candidates may differ only in arrays and floats, but not all have {leaves[0]!r}. Make "
-        "such numbers arrays."
-    )

@@ -1,4 +1,9 @@
-"""`Constants` that are derived from a system's own code, on a box that its states stay in."""
+"""`Constants` that are proved from a system's own code, on a box that its states stay in.
+
+Interval arithmetic on the jaxpr of one step bounds its values and its Jacobian over the box, for
+any noise. The same bounds show that every start lies in the box and that no step leaves it. Without
+that, the constants would say nothing about a rare episode that escapes.
+"""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,12 +15,11 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from confbound.continuous._certify import check_system
-from confbound.continuous._limits import smoothness_counts
-from confbound.continuous._params import check_alike
-from confbound.continuous._policies import any_key
-from confbound.continuous._simulator import Position, Simulator
-from confbound.continuous._system import Constants, System
+from confbound.continuous._system._declared import Constants
+from confbound.continuous._system._params import check_alike
+from confbound.continuous._system._policies import any_key
+from confbound.continuous._system._simulator import Position, Simulator
+from confbound.continuous._system._system import System, check_system, smoothness_counts
 from confbound.lipschitz import checked_box, culprits, survey_box
 from confbound.numerics import Interval, as_count, is_key, is_traced, same_values
 
@@ -59,7 +63,7 @@ def constants_on_box(
 
 
 def _bare(system: System) -> System:
-    """The system without its constants. Raises if none can be derived for it."""
+    """Returns the system without its constants, and raises if none can be derived for it."""
     if system.distance is not None or not smoothness_counts(system):
         raise ValueError(
             "Constants are derived for the Euclidean distance, so the system can have no distance "
@@ -69,17 +73,18 @@ def _bare(system: System) -> System:
 
 
 class _OnBox(eqx.Module):
-    """`box` is that of the states' leaves in one vector."""
+    """This is the function that `constants_on_box` returns. `box` holds the flattened states."""
 
     system: System
     box: Interval
     cells: int = eqx.field(static=True)
 
     def for_system(self, system: System) -> "_OnBox":
-        """The same box, for the system that is about to be run."""
+        """Returns the same derivation for the system that is about to be run."""
         return _OnBox(_bare(system), self.box, self.cells)
 
     def __call__(self, params: PyTree, new_params: PyTree) -> Constants:
+        """Derives the constants of one update. Outside `jit`, it warns of infinite ones."""
         check_alike("new_params", params, new_params)
         params, new_params = jax.tree.map(_floats_as_arrays, (params, new_params))
         simulator = Simulator(self.system, params, new_params)
@@ -100,6 +105,12 @@ def _floats_as_arrays(leaf: Any) -> Any:
 def _derived(
     simulator: Simulator, params: PyTree, new_params: PyTree, box: Interval, cells: int
 ) -> tuple[dict[str, Array], dict[str, Array], dict[str, Array]]:
+    """Bounds one start and one step on the box, under both params.
+
+    Returns:
+        The constants by name, whether each condition of the proof has failed, and which primitives
+        are to blame for an infinite bound.
+    """
     state = simulator.start(params, any_key()).state
     if not all(eqx.is_inexact_array(x) for x in jax.tree.leaves(state)):
         raise ValueError("Constants are derived only for states that hold nothing but floats.")
@@ -122,6 +133,8 @@ def _derived(
     def escapes(values: Interval) -> Array:
         return ((values.lower < box.lower) | (values.upper > box.upper)).any()
 
+    # Only the floating arrays were varied above, so all other leaves must be the same on both
+    # sides.
     others = jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, (rest, new_rest))
     failures = {
         "a start may lie outside the box": escapes(start.values),

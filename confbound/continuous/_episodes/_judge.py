@@ -1,20 +1,30 @@
-"""The test that every update on a simulator must pass, on episodes of its own. It is pure."""
+"""The test that every update on a simulator must pass, on episodes of its own.
+
+A candidate passes if its certified gain is more than the rise in cost, and it is certified to meet
+every constraint. If the current params are certified to break a constraint, a candidate that
+certainly does better on it passes whatever its gain. The test is a pure function.
+"""
 
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
-from confbound.continuous._adapters import on_observations
-from confbound.continuous._certify import answer, check_system, checked_sampling, posed
-from confbound.continuous._floors import Floor, Standing, checked_floors
-from confbound.continuous._limits import require_limits
-from confbound.continuous._params import Stack, check_params
-from confbound.continuous._sampling import Sampling
-from confbound.continuous._system import System
+from confbound.continuous._adapters._adapted import on_observations
+from confbound.continuous._episodes._comparison import certify_posed, posed
+from confbound.continuous._episodes._limits import require_limits
+from confbound.continuous._episodes._sampling import Sampling, checked_sampling
+from confbound.continuous._system._constraints import (
+    SimulatedConstraint,
+    Standing,
+    simulated_constraints,
+)
+from confbound.continuous._system._params import check_params
+from confbound.continuous._system._stack import Stack
+from confbound.continuous._system._system import System, check_system
 from confbound.numerics import (
     Certificate,
     Compliance,
@@ -30,11 +40,13 @@ Bound = Callable[..., Certificate]
 
 
 class Decision(NamedTuple):
-    """What becomes of a candidate.
+    """This is the outcome of testing one candidate.
 
     Attributes:
         net: The certificate on its gain less the rise in cost, whatever its constraints say.
+        compliance: Where it stands with the constraints, or None if there are none.
         is_allowed: Whether it meets each constraint, or reduces the breach of one that is broken.
+        is_accepted: Whether it replaces the current params.
     """
 
     net: Certificate
@@ -44,12 +56,13 @@ class Decision(NamedTuple):
 
     @property
     def certificate(self) -> Certificate:
-        """As a user gets it."""
+        """Returns the user's certificate, which claims no gain that a constraint rules out."""
         if self.compliance is None:
             return self.net
         return complying(self.net, self.compliance, self.is_allowed)
 
     def warn_of_breaches(self) -> None:
+        """Warns, outside `jit`, of each constraint that the current params certainly break."""
         breaches = None if self.compliance is None else concrete(self.compliance.breaches)
         for index, breach in enumerate(() if breaches is None else breaches):
             if breach > 0:
@@ -60,8 +73,8 @@ class Decision(NamedTuple):
                 )
 
 
-class Judge(NamedTuple):
-    """A system, and all that is asked of an update on it.
+class SimulatorJudge(NamedTuple):
+    """This holds a system, and everything that is asked of an update on it.
 
     Attributes:
         bound: What judges in place of paired episodes, if the user has asked for that.
@@ -69,7 +82,7 @@ class Judge(NamedTuple):
 
     system: System
     sampling: Sampling
-    floors: tuple[Floor, ...]
+    constraints: tuple[SimulatedConstraint, ...]
     price: Price
     bound: Bound | None = None
 
@@ -80,27 +93,27 @@ class Judge(NamedTuple):
         horizon: int | None,
         cost: Cost | None,
         constraints: Iterable[Constraint],
-        critic: Any = None,
         estimate: bool = False,
-    ) -> "Judge":
+    ) -> "SimulatorJudge":
+        """Builds a judge from the arguments of a public function, and checks them."""
         check_system(system)
-        floors = on_observations(system, checked_floors(system, constraints))
+        checked = on_observations(system, simulated_constraints(system, constraints))
         sampling = checked_sampling(
-            system, samples, horizon, critic, floors=floors, estimate=estimate
+            system, samples, horizon, constraints=checked, estimate=estimate
         )
-        if any(floor.tail for floor in floors) and samples < 2:
+        if any(constraint.tail for constraint in checked) and samples < 2:
             raise ValueError("samples must be at least 2 for a constraint on a tail.")
-        return Judge(system, sampling, floors, Price.of(cost))
+        return SimulatorJudge(system, sampling, checked, Price.of(cost))
 
-    def by(self, judge: str, bound: Bound | None) -> "Judge":
-        """With the `judge` option of `safe_update`."""
+    def by(self, judge: str, bound: Bound | None) -> "SimulatorJudge":
+        """Returns the judge that the `judge` option of `safe_update` asks for."""
         if judge not in ("episodes", "bound"):
             raise ValueError(f'judge must be "episodes" or "bound", not {judge!r}.')
-        if judge == "bound" and (bound is None or self.floors):
+        if judge == "bound" and (bound is None or self.constraints):
             raise ValueError('judge="bound" needs a bound, and cannot certify constraints.')
         return self._replace(bound=bound if judge == "bound" else None)
 
-    def starting_at(self, params: PyTree) -> "Judge":
+    def starting_at(self, params: PyTree) -> "SimulatorJudge":
         """Checks the params that a run starts from, and that the system declares enough."""
         check_params("params", params, params)
         if self.bound is None and not self.sampling.estimate:
@@ -111,12 +124,12 @@ class Judge(NamedTuple):
     def __call__(
         self, params: PyTree, candidate: PyTree, key: PRNGKeyArray, failure: Array
     ) -> Decision:
-        """All that the decision claims holds together, except with chance `failure`."""
+        """Tests a candidate. All that it claims holds, except with probability `failure`."""
         params, candidate = frozen((params, candidate))
         if self.bound is None:
             stack = Stack.of_shared(candidate)
-            question = posed(self.system, self.sampling, params, stack, self.floors)
-            gross, standings = answer(question, key, failure)
+            comparison = posed(self.system, self.sampling, params, stack, self.constraints)
+            gross, standings = certify_posed(comparison, key, failure)
         else:
             claim = self.bound(self.system, params, candidate, key, confidence=1 - failure)
             gross, standings = checked_certificate(claim), []
@@ -132,6 +145,7 @@ def _decided(
     old_cost: Array,
     new_cost: Array,
 ) -> Decision:
+    """Decides on a candidate, from its certified gain and its standing with each constraint."""
     net = price.net(gross, old_cost, new_cost)
     mean = gross.details.get("mean", gross.estimate)
     net = widened(net, 0, details={"mean": mean - (new_cost - old_cost)})
@@ -143,6 +157,7 @@ def _decided(
     margins = jnp.where(net.applies, margins, -jnp.inf)
     breaches = jnp.where(net.applies, breaches, 0)
     is_met = margins >= 0
+    # A constraint is eased if the current params certainly break it, and the candidate does better.
     is_eased = (breaches > 0) & (is_met | (rises > 0))
     is_allowed = (is_met | is_eased).all()
     repairs = is_allowed & is_eased.any()

@@ -1,6 +1,6 @@
-"""The largest slopes and the jumps that can be found near some points, in any distance.
+"""Local Lipschitz constants from Jacobians, in any distance, and a search for discontinuities.
 
-Points and results are flat vectors. Nothing here is a bound: it is what was seen.
+Points and results are flat vectors. Nothing here is a bound: it reports only what was seen.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from confbound.continuous._simulator import norm
+from confbound.continuous._system._simulator import norm
 from confbound.numerics import FULL, finite_or_zero, frozen
 
 Vector = Float[Array, " n"]
@@ -19,20 +19,25 @@ Distance = Callable[[Vector, Vector], Array] | None
 
 _RANDOM_DIRECTIONS = 32
 _SQUARINGS = 10
-# A jump is hunted by cutting a segment into so many parts, so many times.
+# The search for a jump cuts a segment into `_PARTS` parts and keeps one, `_CUTS` times over.
 _PARTS = 8
 _CUTS = 3
-# What is left must then change by this many times what the Jacobians on the segment allow.
+# The last part has a jump if the function changes on it by this many times what its Jacobians
+# allow.
 _UNEXPLAINED = 2
 _NOISE_EPSILONS = 256
 
 
 def apart(distance: Distance, one: Vector, other: Vector) -> Array:
+    """Returns the distance between two points."""
     return norm(one - other) if distance is None else distance(one, other)
 
 
 def length(distance: Distance, point: Vector, direction: Vector) -> Array:
-    """How fast the distance from the point grows, along a direction."""
+    """Returns the rate at which the distance from a point grows along a direction.
+
+    For a user's distance, that is found by a finite difference.
+    """
     if distance is None:
         return norm(direction)
     size = frozen(jnp.abs(direction).max())
@@ -48,9 +53,10 @@ def slope(
     image: Vector | None = None,
     image_distance: Distance = None,
 ) -> Array:
-    """The norm of a Jacobian, from a distance at the point to one at its image.
+    """Returns the operator norm of a Jacobian, from a distance at a point to one at its image.
 
-    It is exact for Euclidean distances and for sums or maxima over the axes, with any weights.
+    It is the largest ratio over some trial directions. Those include the best one for Euclidean
+    distances, and for sums or maxima over the axes with any weights, so for these it is exact.
     """
     if not jacobian.size:
         return jnp.zeros((), jacobian.dtype)
@@ -65,18 +71,23 @@ def slope(
         axes = jnp.eye(len(point), dtype=point.dtype)
         return jax.vmap(lambda axis: length(distance, point, axis))(axes)
 
+    # Rescaling each axis to unit length removes any weights from the two distances.
     per_unit = finite_or_zero(1 / units(distance, point))
     scaled = frozen(units(image_distance, image)[:, None] * jacobian * per_unit)
     steepest = scaled[0] if len(scaled) == 1 else _most_stretched(scaled)
     if distance is None and image_distance is None:
         return along(steepest)
+    # The rows' signs are best for a maximum over the axes, and the axes themselves for a sum.
     random = np.random.default_rng(0).normal(size=(_RANDOM_DIRECTIONS, len(point)))
     directions = steepest, jnp.sign(scaled), np.eye(len(point)), random
     return jax.vmap(along)(frozen(jnp.vstack(directions, dtype=point.dtype) * per_unit)).max()
 
 
 def _most_stretched(matrix: Float[Array, "m n"]) -> Vector:
-    """By a high power of AᵀA. Several batches of LAPACK calls at once can deadlock jaxlib."""
+    """Returns a multiple of the top right singular vector, by squaring AᵀA repeatedly.
+
+    An SVD is avoided because several batches of LAPACK calls at once can deadlock jaxlib.
+    """
 
     def square(_: Array | int, power: Array) -> Array:
         unit = finite_or_zero(power / jnp.abs(power).max())
@@ -89,7 +100,11 @@ def _most_stretched(matrix: Float[Array, "m n"]) -> Vector:
 def jumps(
     function: Callable[[Vector], Vector], start: Vector, end: Vector, distance: Distance = None
 ) -> Bool[Array, ""]:
-    """Whether it changes, somewhere between two points, by far more than its Jacobians say."""
+    """Says whether a function changes between two points by far more than its Jacobians allow.
+
+    It narrows the segment down to the part whose change is least like the others', and tests that
+    part.
+    """
     shares = jnp.linspace(0, 1, _PARTS + 1, dtype=start.dtype)[:, None]
 
     def narrow(_: Array, ends: Array) -> Array:
@@ -107,6 +122,5 @@ def jumps(
     explained = jax.vmap(lambda x, y: length(distance, x, y))(values, rates).max()
     values = values[:2]
     rounding = _NOISE_EPSILONS * jnp.finfo(values.dtype).eps * (jnp.abs(values).max(0) + 1)
-    return apart(distance, *values) > _UNEXPLAINED * explained + length(
-        distance, values[0], rounding
-    )
+    allowed = _UNEXPLAINED * explained + length(distance, values[0], rounding)
+    return apart(distance, *values) > allowed

@@ -1,4 +1,9 @@
-"""A configurable MDP that is given as a simulator, and what a user can declare about it."""
+"""A configurable MDP that is given as a simulator: JAX functions for one state at a time.
+
+A `System` holds those functions, and what its user declares about them. The policy's weights and
+the configuration are kept apart from it, in a pytree of params, so that two choices can be run on
+the same noise.
+"""
 
 import math
 from collections.abc import Callable, Collection
@@ -6,12 +11,11 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from confbound.continuous._params import difference
-from confbound.continuous._tracing import refuse_gymnasium
+from confbound.continuous._system._declared import Constants, ConstantsFunction
+from confbound.continuous._system._tracing import refuse_gymnasium
 from confbound.numerics import (
     Interval,
     as_array,
@@ -20,95 +24,16 @@ from confbound.numerics import (
     concrete,
     float_dtype,
     is_key,
+    refuse_narrowing,
     refuse_wrapping,
 )
 from confbound.statistics import as_range
 
-# The share of one step's reward that the default horizon leaves out.
+# The default horizon leaves out this share of one step's reward.
 _NEGLECTED = 1e-4
-# How far an undiscounted episode with no time limit is followed.
+# An undiscounted episode with no time limit is followed for this many steps.
 LONGEST_EPISODE = 10_000
 _MAY_TAKE_PARAMS = ("reset", "reward", "terminated")
-
-
-class Constants(eqx.Module):
-    """Upper bounds on one step of a system, policy included. None means not declared.
-
-    Each must hold for every key, and at every state that the two pairs can reach, taking turns
-    in any order. A certificate is "statistical" if it has `reward_span`, or all of the other four.
-    Those four do not count if episodes can terminate, if `reset` takes the params, or if the
-    policy has a carry. `inf` declares that there is no bound.
-
-    Attributes:
-        reward_span: The largest reward minus the smallest. If episodes can terminate, the 0 that is
-            earned after the end counts as one of them.
-        stretch: The candidate takes two states to at most this multiple of their distance.
-        reward_slope: The candidate's rewards from two states differ by at most this multiple of
-            their distance.
-        state_shift: From one state, the two pairs' next states are at most this far apart. Only
-            states that the current pair reaches count.
-        reward_shift: The same for their rewards.
-
-    Examples:
-        For s' = 0.8 s + θ and a reward of s, a change of θ shifts the next state and nothing else.
-
-        >>> import confbound as cb
-        >>> def constants(old, new):
-        ...     return cb.continuous.Constants(
-        ...         stretch=0.8, reward_slope=1, state_shift=abs(new - old), reward_shift=0
-        ...     )
-        >>> constants(0.25, 0.75).state_shift
-        0.5
-    """
-
-    reward_span: ArrayLike | None = None
-    stretch: ArrayLike | None = None
-    reward_slope: ArrayLike | None = None
-    state_shift: ArrayLike | None = None
-    reward_shift: ArrayLike | None = None
-
-    def __check_init__(self) -> None:
-        for name, value in vars(self).items():
-            if value is None:
-                continue
-            array = as_array(name, value)
-            if array.ndim:
-                raise ValueError(f"{name} must be one number, not an array {array.shape}.")
-            if (number := concrete(array)) is not None and not number >= 0:
-                raise ValueError(f"{name} must be at least 0, not {number}.")
-
-
-ConstantsFunction = Callable[[PyTree, PyTree], Constants]
-
-
-def declared_constants(
-    source: Constants | ConstantsFunction | None,
-    params: PyTree,
-    new_params: PyTree,
-    dtype: DTypeLike,
-) -> dict[str, Array]:
-    """The constants that are declared for this update, by name."""
-    if callable(source):
-        source = source(params, _frozen_where_equal(new_params, params))
-        if not isinstance(source, Constants):
-            raise ValueError(f"constants must return a Constants, not {type(source).__name__}.")
-    given = {} if source is None else vars(source)
-    return {
-        name: as_array(name, value, dtype) for name, value in given.items() if value is not None
-    }
-
-
-def _frozen_where_equal(new_params: PyTree, params: PyTree) -> PyTree:
-    if difference(params, new_params) is not None:
-        return new_params
-    return jax.tree.map(frozen_if_equal, new_params, params)
-
-
-def frozen_if_equal(value: Array, other: Array) -> Array:
-    """`value`, without a gradient if it equals `other`: there a norm of the difference has NaN."""
-    if not eqx.is_inexact_array(value):
-        return value
-    return jnp.where(jnp.all(value == other), jax.lax.stop_gradient(value), value)
 
 
 class System(eqx.Module):
@@ -229,15 +154,21 @@ class Problem(eqx.Module):
 
 
 def has_episodes(system: System) -> bool:
+    """Says whether the system's episodes can end, by termination or at a time limit."""
     return system.terminated is not None or system.time_limit is not None
 
 
 def is_discount(system: System, discount: Any) -> Any:
+    """Says whether this discount is valid for the system. It may be 1 only if episodes can end."""
     return (discount >= 0) & (discount <= 1 if has_episodes(system) else discount < 1)
 
 
 def horizon_for(system: System, neglected: float, discount: Any = None) -> int | None:
-    """The steps after which this share of one step's reward is left. None if that is traced."""
+    """Returns the horizon H at which γ^H / (1 - γ) falls to `neglected`, within the time limit.
+
+    The steps after H are then worth that share of one step's reward. The discount is the system's
+    unless another is given. If it is traced and there is no time limit, this returns None.
+    """
     discount = concrete(system.discount if discount is None else discount)
     if discount is None:
         return system.time_limit
@@ -247,24 +178,8 @@ def horizon_for(system: System, neglected: float, discount: Any = None) -> int |
     return min(max(1, math.ceil(steps)), system.time_limit or math.ceil(steps) + 1)
 
 
-def still_possible(
-    future: Interval, reward: Array, alive: Array, limits: Interval | None, discount: Array
-) -> tuple[Interval, Array]:
-    """What can follow this reward, and whether nothing can. Doubt goes in the range's favour."""
-    if limits is None:
-        return future, jnp.array(False)
-    least, greatest, discount = jax.lax.stop_gradient(
-        (*(x.astype(reward.dtype) for x in limits), discount)
-    )
-    slack = 16 * jnp.finfo(reward.dtype).eps * (jnp.abs(least) + jnp.abs(greatest))
-    lower = jnp.maximum(future.lower, least) - reward - slack
-    upper = jnp.minimum(future.upper, greatest) - reward + slack
-    broken = (lower > alive * discount * greatest) | (upper < alive * discount * least)
-    divisor = jnp.maximum(discount, jnp.finfo(reward.dtype).tiny ** 0.25)
-    return Interval(lower / divisor, upper / divisor), broken
-
-
 def _as_constants(constants: Any) -> Constants | ConstantsFunction | None:
+    """Checks the `constants` argument of a system."""
     if callable(constants):
         return as_function("constants", constants)
     if not (constants is None or isinstance(constants, Constants)):
@@ -277,6 +192,7 @@ def _as_constants(constants: Any) -> Constants | ConstantsFunction | None:
 
 
 def _function_names(names: Collection[str]) -> tuple[str, ...]:
+    """Checks the `takes_params` argument, and returns it in a form that can be hashed."""
     chosen = {names} if isinstance(names, str) else names
     if not isinstance(chosen, Collection) or not set(chosen) <= set(_MAY_TAKE_PARAMS):
         raise ValueError(f"takes_params must list some of {_MAY_TAKE_PARAMS}, not {names!r}.")
@@ -284,9 +200,28 @@ def _function_names(names: Collection[str]) -> tuple[str, ...]:
 
 
 def check_discount(system: System, discount: Array) -> None:
+    """Raises if a discount is not one number, or is known to be invalid for the system."""
     if discount.ndim:
         raise ValueError(f"discount must be one number, not an array {discount.shape}.")
     if (value := concrete(discount)) is not None and not is_discount(system, value):
         limits = "[0, 1]" if has_episodes(system) else "[0, 1)"
         remedy = " To allow 1, give time_limit or terminated." if value == 1 else ""
         raise ValueError(f"discount must be in {limits}, not {value}.{remedy}")
+
+
+def check_system(system: System) -> None:
+    """Raises unless this is a `System` whose numbers JAX can hold without rounding them."""
+    refuse_gymnasium("system", system)
+    if not isinstance(system, System):
+        raise ValueError(f"system must be a continuous.System, not {type(system).__name__}.")
+    refuse_narrowing("system", system)
+
+
+def smoothness_counts(system: System) -> bool:
+    """Says whether Lipschitz constants can bound the difference between two paired episodes.
+
+    Their argument follows two paths from one start, step by step. It fails if one path can
+    terminate before the other, if the two start apart, or if the policy has a memory that the
+    distance ignores.
+    """
+    return system.terminated is None and system.carry is None and "reset" not in system.takes_params

@@ -1,19 +1,33 @@
-"""The paper's theorems on a simulator, from sampled terms."""
+"""Theorems 4.1, 6.2 and 6.3 of Metelli (2024) on a simulator: the public functions.
+
+The theorems bound the gain by the candidate's mean advantage, less a penalty for the shift in the
+states that it visits. That penalty needs Lipschitz constants, for which the largest Jacobians found
+at sampled states stand in here. So every result is an estimate, and none is a guarantee.
+"""
 
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax.scipy.special import ndtri
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from confbound.continuous._certify import Question, checked_sampling, posed
-from confbound.continuous._params import Stack, check_candidate, check_params, sanitised
-from confbound.continuous._system import System, has_episodes, horizon_for
-from confbound.continuous._terms import Advantage, Effort, Survey
+from confbound.continuous._episodes._comparison import PosedComparison, posed
+from confbound.continuous._episodes._sampling import checked_sampling
+from confbound.continuous._system._params import check_candidate, check_params, sanitised
+from confbound.continuous._system._stack import Stack
+from confbound.continuous._system._system import System, has_episodes, horizon_for
+from confbound.continuous._theorems._formulas import (
+    Terms,
+    coupled_from,
+    decoupled_from,
+    no_claim,
+    no_terms,
+    terms_from,
+)
+from confbound.continuous._theorems._survey import Effort, Survey
 from confbound.numerics import (
     Certificate,
     as_count,
@@ -33,41 +47,8 @@ _PROBES = 192
 _ROLLOUTS = 16
 # The default horizon leaves out this share of the discounted steps.
 _NEGLECTED = 1e-3
-# With fewer, a standard error says little.
+# With fewer samples than this, a standard error says little.
 _FEWEST_SAMPLES = 64
-_DIES_OUT = "the effect of a step dies out within the horizon"
-
-
-class Terms(eqx.Module):
-    """What `continuous.terms` returns. If `applies` is false, `violated` says why.
-
-    Attributes:
-        advantage: 𝔸, the mean gain of one step of the candidate, from the current pair's states.
-        advantage_error: Its standard error, plus about what the horizon and rounding can add.
-        advantage_slope: ‖A‖_L, the largest slope of that gain as a function of the state. With a
-            critic, it is the slope of the critic's Bellman residual under the candidate.
-        distance: D, the mean Wasserstein distance between the two pairs' next states.
-        distance_error: Its standard error.
-        policy_distance: D_π, the same for their actions, in the Euclidean distance.
-        config_distance: D_p, the same for their next states after the current pair's action.
-        kernel_lipschitz: ℓ, the most that a step of the candidate stretches distances.
-        occupancy_shift: γD/(1 - γℓ), which by Theorem 4.1 is at least the Wasserstein distance
-            between the two occupancies. It is `inf` if the theorem does not apply.
-        states: Those at which the slopes were looked for.
-    """
-
-    advantage: Float[Array, ""]
-    advantage_error: Float[Array, ""]
-    advantage_slope: Float[Array, ""]
-    distance: Float[Array, ""]
-    distance_error: Float[Array, ""]
-    policy_distance: Float[Array, ""]
-    config_distance: Float[Array, ""]
-    kernel_lipschitz: Float[Array, ""]
-    occupancy_shift: Float[Array, ""]
-    applies: Bool[Array, ""]
-    violated: dict[str, Bool[Array, ""]]
-    states: PyTree
 
 
 def terms(
@@ -119,7 +100,7 @@ def terms(
         (0.05, 0.55)
     """
     effort = samples, horizon, probes, rollouts, critic, states
-    return _sampled(_terms, _no_terms, system, params, new_params, key, 0.5, *effort)
+    return _sampled(terms_from, no_terms, system, params, new_params, key, 0.5, *effort)
 
 
 def coupled(
@@ -162,7 +143,7 @@ def coupled(
         (True, False, 'estimated')
     """
     effort = samples, horizon, probes, rollouts, critic, states
-    return _sampled(_coupled, _no_claim, system, params, new_params, key, confidence, *effort)
+    return _sampled(coupled_from, no_claim, system, params, new_params, key, confidence, *effort)
 
 
 def decoupled(
@@ -205,7 +186,7 @@ def decoupled(
         (True, False)
     """
     effort = samples, horizon, probes, rollouts, critic, states
-    return _sampled(_decoupled, _no_claim, system, params, new_params, key, confidence, *effort)
+    return _sampled(decoupled_from, no_claim, system, params, new_params, key, confidence, *effort)
 
 
 def _sampled(
@@ -223,15 +204,20 @@ def _sampled(
     critic: Critic | None,
     states: PyTree | None,
 ) -> Result:
-    """Checks the input, and runs the compiled formula unless the system's form rules it out."""
-    sampling = checked_sampling(system, samples, horizon, critic)
+    """Checks the input, samples the terms, and returns what `formula` makes of them.
+
+    If the form of the system rules the theorems out, nothing is sampled, and the result is that of
+    `otherwise` for the conditions that fail.
+    """
+    sampling = checked_sampling(system, samples, horizon)
+    critic = None if critic is None else as_function("critic", critic)
     if sampling.samples < _FEWEST_SAMPLES:
         raise ValueError(f"samples must be at least {_FEWEST_SAMPLES}, not {samples}.")
     check_params("params", params, params)
     check_candidate("new_params", params, new_params)
     failure, key = failure_probability(confidence), checked_key(key)
-    question = posed(system, sampling, params, Stack.of_shared(new_params))
-    simulator = question.simulator
+    comparison = posed(system, sampling, params, Stack.of_shared(new_params))
+    simulator = comparison.simulator
     causes = {
         "episodes never end": has_episodes(system),
         "the policy has no memory": system.carry is not None,
@@ -252,139 +238,28 @@ def _sampled(
         "Sampling the terms", "Use fewer samples, or a shorter horizon.", elements=8 * work
     )
     if critic is not None:
-        state = eqx.filter_eval_shape(simulator.start, question.params, key).state
-        critic = snapshot(as_function("critic", critic), state)
+        state = eqx.filter_eval_shape(simulator.start, comparison.params, key).state
+        critic = snapshot(critic, state)
     effort = Effort(sampling.samples, int(horizon or 1), *counts, critic, states)
-    return _compiled(formula, question, effort, key, failure)
+    return _compiled(formula, comparison, effort, key, failure)
 
 
 @eqx.filter_jit
 def _compiled(
     formula: Callable[[Survey, Array, Array], Result],
-    question: Question,
+    comparison: PosedComparison,
     effort: Effort,
     key: PRNGKeyArray,
     failure: Array,
 ) -> Result:
-    simulator = question.simulator
-    new, new_is_finite = sanitised(question.candidates.shared, question.params)
-    old, valid = sanitised(question.params, question.params)
+    """Runs `formula(survey, errors, valid)`, with the standard errors that `failure` needs."""
+    simulator = comparison.simulator
+    new, new_is_finite = sanitised(comparison.candidates.shared, comparison.params)
+    old, valid = sanitised(comparison.params, comparison.params)
     is_chance = (failure > 0) & (failure < 1)
     valid &= new_is_finite & is_chance
     valid &= simulator.discount == simulator.system.discount.astype(simulator.dtype)
-    # Half is for the ends of the advantage, and half for the distances.
+    # Half of the error probability is for the two ends of the advantage, and half for the
+    # distances.
     errors = -ndtri(jnp.where(is_chance, failure, 0.5) / 4).astype(simulator.dtype)
     return formula(Survey(simulator, old, new, effort, key), errors, valid)
-
-
-def _conditions(survey: Survey, margin: Array, name: str) -> dict[str, Array]:
-    """Whether each is seen to fail."""
-    return {
-        name: ~(margin > 0),
-        "both pairs start alike": survey.starts_differ(),
-        "a step has no jump": survey.step_jumps(),
-        "the critic has no jump": survey.critic_jumps(),
-    }
-
-
-def _occupancy_shift(survey: Survey, errors: Array | float) -> tuple[Array, dict[str, Array]]:
-    """Theorem 4.1, at so many standard errors, and its conditions."""
-    discount = survey.simulator.discount
-    margin = 1 - discount * survey.kernel_lipschitz
-    distance = survey.kernel_distance.mean + errors * survey.kernel_distance.error
-    return discount * distance / jnp.where(margin > 0, margin, 1), _conditions(
-        survey, margin, "γℓ < 1"
-    )
-
-
-def _terms(survey: Survey, errors: Array, valid: Array) -> Terms:
-    shift, violated = _occupancy_shift(survey, 0)
-    violated[_DIES_OUT] = jnp.isinf(survey.advantage.bias)
-    applies = valid & ~_any(violated) & jnp.isfinite(shift + survey.advantage.mean)
-    return Terms(
-        advantage=survey.advantage.mean,
-        advantage_error=survey.advantage.error + survey.advantage.bias,
-        advantage_slope=survey.advantage_slope,
-        distance=survey.kernel_distance.mean,
-        distance_error=survey.kernel_distance.error,
-        policy_distance=survey.policy_distance.mean,
-        config_distance=survey.config_distance.mean,
-        kernel_lipschitz=survey.kernel_lipschitz,
-        occupancy_shift=jnp.where(applies, shift, jnp.inf),
-        applies=applies,
-        violated=violated,
-        states=jax.vmap(survey.unflatten)(survey.region),
-    )
-
-
-def _coupled(survey: Survey, errors: Array, valid: Array) -> Certificate:
-    shift, violated = _occupancy_shift(survey, errors)
-    details = {"L_kernel_new": survey.kernel_lipschitz, "L_advantage": survey.advantage_slope}
-    penalty = survey.advantage_slope * shift
-    return _certificate(survey, [survey.advantage], penalty, errors, valid, violated, details)
-
-
-def _decoupled(survey: Survey, errors: Array, valid: Array) -> Certificate:
-    old, new, discount = survey.old, survey.new, survey.simulator.discount
-    config, new_config = map(survey.config_lipschitz, (old, new))
-    policy, new_policy = map(survey.policy_lipschitz, (old, new))
-    margin = 1 - discount * new_config * (1 + new_policy)
-    violated = _conditions(survey, margin, "γL_p'(1 + L_π') < 1") | {
-        "both pairs have one reward": survey.rewards_differ(),
-        "actions are floats, with no jump in or after them": survey.actions_jump()
-        | (not survey.has_float_actions),
-    }
-    roughness = (1 + config) * (1 + policy) + (1 + new_config) * (1 + new_policy)
-    factor = roughness * survey.u_lipschitz
-    if survey.effort.critic is not None:
-        # A critic whose residual is e adds (μ' - μ)·e, and W(μ', μ) is at most `moved / margin`.
-        factor += survey.residual_slope(old)
-    distances = survey.config_distance, survey.policy_distance
-    by_config, by_policy = (x.mean + errors * x.error for x in distances)
-    moved = discount * by_config + (1 + discount * new_config) * by_policy
-    penalty = factor * moved / jnp.where(margin > 0, margin, 1)
-    advantages = [survey.expected_advantage(new, old), survey.expected_advantage(old, new)]
-    details = {
-        "L_p_new": new_config,
-        "L_pi_new": new_policy,
-        "L_u": survey.u_lipschitz,
-        "B": factor,
-    }
-    return _certificate(survey, advantages, penalty, errors, valid, violated, details)
-
-
-def _certificate(
-    survey: Survey,
-    advantages: list[Advantage],
-    penalty: Array,
-    errors: Array,
-    valid: Array,
-    violated: dict[str, Array],
-    details: dict[str, Array],
-) -> Certificate:
-    """From terms for one step."""
-    discount = survey.simulator.discount
-    penalty += sum(errors * each.error + each.bias for each in advantages)
-    violated = violated | {_DIES_OUT: jnp.isinf(jnp.array([x.bias for x in advantages])).any()}
-    return Certificate(
-        sum(each.mean for each in advantages) / (1 - discount),
-        penalty / (1 - discount),
-        applies=valid & ~_any(violated),
-        about="simulator",
-        details=details | {"violated": violated},
-    )
-
-
-def _no_claim(violated: dict[str, Array]) -> Certificate:
-    return Certificate(
-        0.0, jnp.inf, applies=False, about="simulator", details={"violated": violated}
-    )
-
-
-def _no_terms(violated: dict[str, Array]) -> Terms:
-    unknown = [jnp.array(jnp.inf)] * 8
-    return Terms(jnp.zeros(()), *unknown, applies=jnp.array(False), violated=violated, states=None)
-
-
-def _any(flags: dict[str, Array]) -> Array:
-    return jnp.array(list(flags.values())).any()

@@ -1,4 +1,9 @@
-"""A gate between a learner and what is deployed, which keeps the account of a whole run."""
+"""A gate between any learner and what is deployed, with one guarantee for the whole run.
+
+The learner proposes candidates as it likes. Each is tested on fresh episodes, with an equal share
+of the error probability, so by the union bound all of the run's certificates hold together. That is
+true even though a later candidate may depend on earlier verdicts.
+"""
 
 import dataclasses
 from collections.abc import Iterable
@@ -8,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from confbound.continuous._certify import DEFAULT_SAMPLES
-from confbound.continuous._judge import Decision, Judge
-from confbound.continuous._params import check_alike, copied, either
-from confbound.continuous._system import System
+from confbound.continuous._episodes._judge import Decision, SimulatorJudge
+from confbound.continuous._episodes._sampling import DEFAULT_SAMPLES
+from confbound.continuous._system._params import check_alike, copied, either
+from confbound.continuous._system._system import System
 from confbound.numerics import Certificate, as_count, checked_key, known_true, widened
 from confbound.search import Constraint, Cost
 from confbound.statistics import failure_probability
@@ -21,7 +26,7 @@ _FOR_JUDGING = 2**31 - 3
 
 
 class GuardState(NamedTuple):
-    """A plain pytree, which `guard` documents."""
+    """This is the guard's state, a plain pytree. The docstring of `guard` describes its fields."""
 
     params: PyTree
     certified: Float[Array, ""]
@@ -34,26 +39,30 @@ class GuardState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Guard:
-    """What `guard` returns. `failure` is the chance with which each attempt may be wrong."""
+    """This is what `guard` returns. Each attempt may be wrong with probability `failure`."""
 
-    judge: Judge
+    judge: SimulatorJudge
     failure: Float[Array, ""]
     attempts: int
 
     def init(self, params: PyTree) -> GuardState:
+        """Checks the starting params, and returns the state before any attempt."""
         self.judge.starting_at(params)
         none = jnp.zeros((), "int32")
-        in_breach = (jnp.array(False),) * len(self.judge.floors)
+        in_breach = (jnp.array(False),) * len(self.judge.constraints)
         return GuardState(copied(params), jnp.zeros(()), none, none, in_breach, jnp.array(False))
 
     def step(
         self, state: GuardState, candidate: PyTree, key: PRNGKeyArray
     ) -> tuple[GuardState, Certificate]:
+        """Tests one candidate, and returns the new state with the candidate's certificate."""
         check_alike("candidate", state.params, candidate)
         judge = self.judge.starting_at(state.params)
+        # Each attempt gets fresh episodes, even if the caller reuses a key or shares it with the
+        # learner.
         key = jax.random.fold_in(jax.random.fold_in(checked_key(key), _FOR_JUDGING), state.attempts)
         is_spent = state.attempts >= self.attempts
-        # No certificate applies at a chance of 0.
+        # No certificate applies at an error probability of 0, so that refuses the candidate.
         failure = jnp.where(is_spent | state.is_contradicted, 0, self.failure)
         decision = judge(state.params, candidate, key, failure)
         certificate = decision.certificate
@@ -123,12 +132,13 @@ def guard(
         >>> passed.tolist(), int(state.updates)
         ([True, False, True], 2)
     """
-    judge = Judge.checked(system, samples, horizon, cost, constraints)
+    judge = SimulatorJudge.checked(system, samples, horizon, cost, constraints)
     attempts = as_count("attempts", attempts)
     return Guard(judge, failure_probability(confidence) / attempts, attempts)
 
 
 def _still_in_breach(earlier: tuple[Array, ...], decision: Decision) -> tuple[Array, ...]:
+    """Says for each constraint whether it was seen broken, and has not been certified since."""
     if decision.compliance is None:
         return ()
     margins, breaches, _ = decision.compliance
@@ -137,6 +147,6 @@ def _still_in_breach(earlier: tuple[Array, ...], decision: Decision) -> tuple[Ar
 
 
 def _sum_at_most(total: Array, gain: Array) -> Array:
-    """In the dtype of `total`, rounded down."""
+    """Adds a gain to the total in its dtype, rounding down so that it stays a lower bound."""
     rounded = (total + gain).astype(total.dtype)
     return jnp.where(gain == 0, total, jnp.nextafter(rounded, -jnp.inf))

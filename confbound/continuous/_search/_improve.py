@@ -1,4 +1,9 @@
-"""Certified updates from a simulator: anything may propose, and fresh episodes decide."""
+"""Certified updates on a simulator: anything may propose a candidate, and fresh episodes decide.
+
+Each attempt searches with one key and is judged with another, so the candidate is independent of
+the episodes that judge it. In `improve`, attempt k may be wrong with probability δ/(k(k + 1)).
+These add up to at most δ, however long the run is.
+"""
 
 import dataclasses
 import itertools
@@ -11,15 +16,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from confbound.continuous._adapters import without_stock_numbers
-from confbound.continuous._certify import DEFAULT_SAMPLES
-from confbound.continuous._judge import Bound, Decision, Judge
-from confbound.continuous._params import Stack, check_alike, copied, either
-from confbound.continuous._race import LONGEST_STEP, Racer, settled
-from confbound.continuous._sampling import Sampling, returns_of
-from confbound.continuous._simulator import Simulator
-from confbound.continuous._system import System
-from confbound.continuous._tracing import with_traced_floats
+from confbound.continuous._adapters._adapted import without_stock_numbers
+from confbound.continuous._episodes._judge import Bound, Decision, SimulatorJudge
+from confbound.continuous._episodes._rollouts import returns_of
+from confbound.continuous._episodes._sampling import DEFAULT_SAMPLES, Sampling
+from confbound.continuous._search._race import LONGEST_STEP, Racer, settled
+from confbound.continuous._system._params import check_alike, copied, either
+from confbound.continuous._system._simulator import Simulator
+from confbound.continuous._system._stack import Stack
+from confbound.continuous._system._system import System
+from confbound.continuous._system._tracing import with_traced_floats
 from confbound.numerics import (
     Certificate,
     as_function,
@@ -120,21 +126,23 @@ def safe_update(
         >>> bool(certificate.improves), bool(certificate.compliance.margins[0] > 0)
         (True, True)
     """
-    bound = _with_options(bound, horizon, None)
-    test = Judge.checked(system, samples, horizon, cost, constraints, estimate=estimate)
-    test = test.by(judge, bound).starting_at(params)
+    bound = _with_horizon(bound, horizon)
+    update_judge = SimulatorJudge.checked(
+        system, samples, horizon, cost, constraints, estimate=estimate
+    )
+    update_judge = update_judge.by(judge, bound).starting_at(params)
     failure = failure_probability(confidence)
     ascent = Ascent(optimizer, steps, trainable, project, LONGEST_STEP)
-    params, ascent = settled(test, params, ascent)
+    params, ascent = settled(update_judge, params, ascent)
     search_key, test_key = jax.random.split(checked_key(key))
-    candidate = Racer(test, params, ascent, bound)(params, search_key, failure)
-    decision = test(params, candidate, test_key, failure)
+    candidate = Racer(update_judge, params, ascent, bound)(params, search_key, failure)
+    decision = update_judge(params, candidate, test_key, failure)
     decision.warn_of_breaches()
     return either(decision.is_accepted, candidate, params), decision.certificate
 
 
 class _Iterate(NamedTuple):
-    """Params, and the decision that led to them. Only a start with no constraints has none."""
+    """These are params, with the decision that led to them. An unconstrained start has none."""
 
     params: PyTree
     decision: Decision | None
@@ -148,7 +156,6 @@ def improve(
     samples: int = DEFAULT_SAMPLES,
     horizon: int | None = None,
     confidence: float = 0.95,
-    critic: Callable[[Any], Any] | None = None,
     optimizer: "optax.GradientTransformation | None" = None,
     max_updates: int = 30,
     tolerance: float = 1e-4,
@@ -180,7 +187,6 @@ def improve(
         horizon: Where episodes are cut off, as in `certify`.
         confidence: The chance that all of the run's certificates hold. Attempt k, refused or not,
             may fail with chance (1 - confidence)/(k(k + 1)).
-        critic: It is passed to `bound`. Whole episodes need none.
         optimizer: As in `safe_update`, like `steps`, `trainable`, `project`, `cost`,
             `constraints`, `bound`, `judge` and `estimate`. With constraints, attempt 1 judges the
             start.
@@ -213,29 +219,33 @@ def improve(
     check_stopping_rule(max_updates, tolerance)
     if propose is not None and bound is not None and judge != "bound":
         raise ValueError("With propose, a bound has nothing to do unless it is the judge.")
-    bound = _with_options(bound, horizon, critic)
-    test = Judge.checked(system, samples, horizon, cost, constraints, critic, estimate)
-    test = test.by(judge, bound).starting_at(params)
+    bound = _with_horizon(bound, horizon)
+    update_judge = SimulatorJudge.checked(
+        system, samples, horizon, cost, constraints, estimate=estimate
+    )
+    update_judge = update_judge.by(judge, bound).starting_at(params)
     failure = failure_probability(confidence)
     ascent = Ascent(optimizer, steps, trainable, project, LONGEST_STEP)
     if propose is None:
-        params, ascent = settled(test, params, ascent)
-        learner = Racer(test, params, ascent, bound)
+        params, ascent = settled(update_judge, params, ascent)
+        learner = Racer(update_judge, params, ascent, bound)
     else:
         learner = _constrained(propose, ascent, system)
     return_key, attempt_key = jax.random.split(checked_key(key))
-    basis = test.sampling.basis
+    basis = update_judge.sampling.basis
+    # This will be a certificate on the start against itself, which shows if nothing can apply
+    # there.
     standing = None
     if bound is not None:
         standing = checked_certificate(bound(system, params, params, return_key))
-        basis = basis if test.bound is None else standing.basis
+        basis = basis if update_judge.bound is None else standing.basis
     attempts = itertools.count(1)
     shares: list[Array] = []
     returns: list[float] = []
     margins: list[Array] = []
 
     def next_keys() -> PRNGKeyArray:
-        """One to search and one to judge with. Each attempt has its share of the failure."""
+        """Records a new attempt's error probability, and returns keys to search and to judge."""
         count = next(attempts)
         shares.append(failure / (count * (count + 1)))
         return jax.random.split(jax.random.fold_in(attempt_key, count))
@@ -246,7 +256,7 @@ def improve(
 
     def verdict(current: _Iterate, attempt: tuple[PyTree, Any], negligible: float) -> Verdict:
         candidate, test_key = attempt
-        decision = test(current.params, candidate, test_key, shares[-1])
+        decision = update_judge(current.params, candidate, test_key, shares[-1])
         gain = float(decision.net.lower) if decision.is_allowed else -np.inf
         repairs = bool(decision.compliance and decision.compliance.repairs)
         halt = "the bound does not apply" if violated_names(decision.net) else None
@@ -262,22 +272,23 @@ def improve(
             run.reason,
             basis,
             refused=run.refused[-1].reached.decision.certificate if run.refused else None,
-            margins=np.array(margins) if test.floors else None,
+            margins=np.array(margins) if update_judge.constraints else None,
             certificates=run.certificates,
         )
 
     def record(run: Run) -> None:
+        """Estimates the return that the run has reached, and calls the user's callback."""
         simulator, params = with_traced_floats(_simulated, system, run.point.params)
-        gross = _mean_return(simulator, params, return_key, test.sampling)
-        returns.append(float(gross) - float(test.price.cost(run.point.params)))
-        if test.floors:
+        gross = _mean_return(simulator, params, return_key, update_judge.sampling)
+        returns.append(float(gross) - float(update_judge.price.cost(run.point.params)))
+        if update_judge.constraints:
             margins.append(run.point.decision.compliance.margins)
         if callback is not None:
             callback(report(run))
 
     start = _Iterate(params, None)
-    if test.floors:
-        decision = test(params, params, next_keys()[1], shares[-1])
+    if update_judge.constraints:
+        decision = update_judge(params, params, next_keys()[1], shares[-1])
         decision.warn_of_breaches()
         start = _Iterate(params, decision)
         if violated_names(decision.net):
@@ -288,34 +299,38 @@ def improve(
         return dataclasses.replace(result, refused=standing)
     stopping_rule = {"max_updates": max_updates, "tolerance": tolerance}
     run = search(start, [attempt] * _PATIENCE, verdict, callback=record, **stopping_rule)
-    if run.reason != "converged" or test.bound is not None:
+    if run.reason != "converged" or update_judge.bound is not None:
         return report(run)
     if margins and (margins[-1] < 0).any():
         return report(run._replace(reason="could not certify"))
-    return _explained(report(run), run, tolerance * run.gained, shares[-1] / (1 + len(test.floors)))
+    return _explained(
+        report(run), run, tolerance * run.gained, shares[-1] / (1 + len(update_judge.constraints))
+    )
 
 
-def _with_options(bound: Bound | None, horizon: int | None, critic: Any) -> Bound | None:
-    if bound is None:
-        return None
-    return _Given(as_function("bound", bound), horizon, critic and as_function("critic", critic))
+def _with_horizon(bound: Bound | None, horizon: int | None) -> Bound | None:
+    """Returns the user's bound, if there is one, with their `horizon` passed on to it."""
+    return None if bound is None else _BoundWithHorizon(as_function("bound", bound), horizon)
 
 
-class _Given(eqx.Module):
-    """A bound with those options that were given to its caller. Equal ones share a compilation."""
+class _BoundWithHorizon(eqx.Module):
+    """This acts like `functools.partial`, except that equal ones share a compilation."""
 
     bound: Bound
     horizon: int | None
-    critic: Any
 
     def __call__(self, *arguments: Any, **options: Any) -> Certificate:
-        given = {"horizon": self.horizon, "critic": self.critic}
-        options |= {name: value for name, value in given.items() if value is not None}
+        if self.horizon is not None:
+            options["horizon"] = self.horizon
         return self.bound(*arguments, **options)
 
 
 def _explained(result: Improvement, run: Run, negligible: float, failure: Array) -> Improvement:
-    """Tells a gain that was too small to certify from none."""
+    """Says whether a run that stopped had found a gain that was too small to certify.
+
+    If the best refused candidate's mean gain is clearly more than `negligible`, the reason becomes
+    "could not certify", with an estimate of the samples that would have certified it.
+    """
     applying = [verdict for verdict in run.refused if verdict.gain > -np.inf]
     if not applying:
         return result
@@ -328,11 +343,13 @@ def _explained(result: Improvement, run: Run, negligible: float, failure: Array)
         return result
     needed = samples_needed(mean - negligible, spread, limit, float(failure) / 2)
     needed = max(needed, 1.5 * samples)
+    # The estimate is rough, so it is given to two digits.
     rounded = int(float(f"{needed:.2g}"))
     return dataclasses.replace(result, reason="could not certify", samples_needed=rounded)
 
 
 def _simulated(system: System, params: PyTree) -> tuple[Simulator, PyTree]:
+    """Traces the system for these params alone, and returns them with the simulator."""
     return Simulator(system, params), params
 
 
@@ -340,6 +357,7 @@ def _simulated(system: System, params: PyTree) -> tuple[Simulator, PyTree]:
 def _mean_return(
     simulator: Simulator, params: PyTree, key: PRNGKeyArray, sampling: Sampling
 ) -> Array:
+    """Estimates the return of these params, for the history of a run."""
     horizon = max(sampling.horizon or 1, simulator.system.default_horizon or 1)
 
     def one_round(keys: PRNGKeyArray) -> Array:
@@ -350,7 +368,7 @@ def _mean_return(
 
 
 def _constrained(propose: Learner, ascent: Ascent, system: System) -> Callable[..., PyTree]:
-    """The user's learner, held to `trainable` and `project` if either was given."""
+    """Wraps the user's learner, holding it to `trainable` and `project` if either was given."""
     if not callable(propose):
         raise ValueError(f"propose must be a function (params, key), not {type(propose).__name__}.")
 

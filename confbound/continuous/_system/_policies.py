@@ -1,4 +1,8 @@
-"""Policies as people write them: with a memory, with a distribution, or with noise of their own."""
+"""Support for policies that have a memory, return a distribution, or keep their own keys.
+
+Flax, distrax and the like are recognised by the names of their classes and methods, so that none of
+them has to be imported.
+"""
 
 import contextlib
 import inspect
@@ -16,26 +20,31 @@ _FOR_STREAMS = 2**31 - 2
 
 
 class Remembering(NamedTuple):
-    """The state of a system whose policy is recurrent."""
+    """This is the state of a system whose policy is recurrent, together with its memory."""
 
     state: PyTree
     carry: PyTree
 
 
 def is_distribution(action: Any) -> bool:
+    """Says whether a policy has returned a distribution, and not an action."""
     return callable(getattr(action, "sample", None)) and hasattr(action, "log_prob")
 
 
 def sample_of(distribution: Any, key: PRNGKeyArray) -> Any:
-    """distrax and TensorFlow Probability call the key `seed`, and the others take it first."""
+    """Draws an action from a distribution, with noise that the policy itself has not used."""
     key = jax.random.fold_in(key, _FOR_SAMPLING)
+    # distrax and TensorFlow Probability call the key `seed`, and the other libraries take it first.
     if "seed" in inspect.signature(distribution.sample).parameters:
         return distribution.sample(seed=key)
     return distribution.sample(key)
 
 
 class Opaque:
-    """A distribution that can only be asked for its attributes. It shows whether code wants one."""
+    """Wraps a distribution so that it has its attributes, but fails wherever an array is needed.
+
+    Tracing a step with it shows whether the step was written for the distribution or for an action.
+    """
 
     def __init__(self, distribution: Any) -> None:
         self.__dict__["_distribution"] = distribution
@@ -51,13 +60,13 @@ class Opaque:
 
 
 def any_key() -> PRNGKeyArray:
-    """A key of the kind that episodes get, for tracing."""
+    """Returns a key of the kind that episodes get, for tracing."""
     return checked_key(jax.random.key(0))
 
 
 @contextlib.contextmanager
 def own_noise(params: PyTree, key: PRNGKeyArray) -> Iterator[PyTree]:
-    """The setting in which a system's functions are called, and the params to call them with.
+    """Sets up a call of the system's functions, and yields the params to call them with.
 
     Episodes get Threefry keys, which `vmap` keeps apart. A system that stores its key as plain
     integers, as brax does, would read them as JAX's default kind, so that is Threefry here too.
@@ -68,9 +77,11 @@ def own_noise(params: PyTree, key: PRNGKeyArray) -> Iterator[PyTree]:
 
 @contextlib.contextmanager
 def _fresh_streams(params: PyTree, key: PRNGKeyArray) -> Iterator[PyTree]:
-    """The params with new keys for any `nnx.Rngs`, whose counts cannot go on between steps.
+    """Yields the params with every `nnx.Rngs` among them reseeded from `key`.
 
-    Any other key among them may be meant to stay, as that of a fixed random map is.
+    Such a stream counts its draws in place, and that count is lost between steps, so every step
+    would get the same noise. Any other key among the params is left alone, since it may be meant to
+    stay, as that of a fixed random map is.
     """
     nodes, structure = jax.tree.flatten(params, is_leaf=_is_stream_key)
     streams = [index for index, node in enumerate(nodes) if _is_stream_key(node)]
@@ -92,12 +103,13 @@ def _fresh_streams(params: PyTree, key: PRNGKeyArray) -> Iterator[PyTree]:
 
 
 def _besides_streams(params: PyTree) -> list[Any]:
+    """Returns the leaves of the params, without the keys and counts of Flax's random streams."""
     nodes = jax.tree.leaves(params, is_leaf=lambda node: _is_named(node, "RngState"))
     return [node for node in nodes if not _is_named(node, "RngState")]
 
 
 def is_statistic(node: Any) -> bool:
-    """Whether it holds running averages: Flax's, Equinox's, or those of brax's normaliser."""
+    """Says whether a node holds running averages: Flax's, Equinox's or brax's normaliser's."""
     kind = type(node)
     is_equinox_state = kind.__name__ == "State" and kind.__module__.startswith("equinox.")
     return is_equinox_state or _is_named(node, "BatchStat", "RunningStatisticsState")
@@ -108,5 +120,5 @@ def _is_stream_key(node: Any) -> bool:
 
 
 def _is_named(node: Any, *names: str) -> bool:
-    """`isinstance`, for the classes of libraries that are not imported."""
+    """Works like `isinstance` on class names, for libraries that are not imported."""
     return any(kind.__name__ in names for kind in type(node).__mro__)

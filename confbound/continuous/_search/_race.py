@@ -1,6 +1,8 @@
-"""The default proposer on a simulator: gradients through it, raced against perturbations.
+"""The default search on a simulator: gradients through it, raced against an evolution strategy.
 
-Nothing that a proposer does is certified, so it may use its own episodes as it likes.
+A gradient through a simulator is exact if the dynamics are smooth, and can mislead if they are not.
+So both methods propose a candidate, and fresh episodes pick one. If the user gives a bound, its
+lower end is maximised instead. Nothing here is certified, so it may use its episodes as it likes.
 """
 
 import dataclasses
@@ -13,15 +15,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from confbound.continuous._adapters import default_trainable, without_stock_numbers
-from confbound.continuous._evolution import by_perturbation
-from confbound.continuous._judge import Bound, Judge
-from confbound.continuous._landscape import Flat, Landscape
-from confbound.continuous._params import check_params, mask_of, named_leaves
-from confbound.continuous._policies import any_key
-from confbound.continuous._simulator import Simulator
-from confbound.continuous._system import System, horizon_for
-from confbound.continuous._tracing import trace, with_traced_floats
+from confbound.continuous._adapters._adapted import default_trainable, without_stock_numbers
+from confbound.continuous._episodes._judge import Bound, SimulatorJudge
+from confbound.continuous._search._evolution import by_perturbation
+from confbound.continuous._search._landscape import Flat, Landscape
+from confbound.continuous._system._params import check_params, mask_of, named_leaves
+from confbound.continuous._system._policies import any_key
+from confbound.continuous._system._simulator import Simulator
+from confbound.continuous._system._system import System, horizon_for
+from confbound.continuous._system._tracing import trace, with_traced_floats
 from confbound.numerics import checked_certificate, concrete
 from confbound.search import Ascent, Height, ascend
 
@@ -33,7 +35,8 @@ if TYPE_CHECKING:
 LONGEST_STEP = 1 / 16
 # A search leaves out this share of the return. It only has to rank candidates.
 _SEARCH_NEGLECTS = 0.005
-# Perturbations take long steps, which can saturate a controller. So this share of their gain wins.
+# Perturbations take long steps, which can saturate a controller. So the gradient wins the race if
+# it gains at least this share of what they do.
 _HEAD_START = 0.5
 _GRADIENT_EPISODES = 256
 _RACE_EPISODES = 512
@@ -43,19 +46,23 @@ _FIRST_SCALE = 0.1
 _LARGE = 4
 
 
-# Where a search ends, and the size of perturbations to go on with. A climb leaves that as it was.
+# This is where a search ends, with the scale of perturbations to go on with. A gradient search
+# leaves that scale as it was.
 _Found = tuple[Flat, Array]
 
 
-def settled(judge: Judge, params: PyTree, ascent: Ascent) -> tuple[PyTree, Ascent]:
-    """Fixes which leaves are trained, before tracing makes arrays of the Python floats too."""
-    if judge.floors:
+def settled(judge: SimulatorJudge, params: PyTree, ascent: Ascent) -> tuple[PyTree, Ascent]:
+    """Fixes which leaves are trained, and returns the params and the options with that mask.
+
+    It must come before tracing, which turns Python floats into arrays that would look trainable.
+    """
+    if judge.constraints:
         ascent.refuse_optimizer()
     if ascent.trainable is None:
         ascent = dataclasses.replace(ascent, trainable=default_trainable(judge.system, params))
     ascent = without_stock_numbers(ascent, judge.system, params)
     free, fixed = ascent.partition(params)
-    # No step leads away from an infinity.
+    # The trained leaves must be finite, since no step leads away from an infinity.
     check_params("params", free, jax.tree.map(lambda _: 0, free))
     mask = mask_of(params, named_leaves(free))
     return eqx.combine(free, fixed), dataclasses.replace(ascent, trainable=mask)
@@ -63,18 +70,22 @@ def settled(judge: Judge, params: PyTree, ascent: Ascent) -> tuple[PyTree, Ascen
 
 @functools.cache
 def _plain_gradient() -> "optax.GradientTransformation":
-    """Adam would keep pushing a parameter whose gradient is fading, until it saturates."""
+    """Returns plain gradient ascent, as one shared object so that it is compiled for only once.
+
+    Adam would keep pushing a parameter whose gradient is fading, until it saturates.
+    """
     import optax
 
     return optax.sgd(1.0)
 
 
 class _Memory(NamedTuple):
-    """What one race hands on to the next.
+    """This is what one race hands on to the next.
 
     Attributes:
         resume: Where to go on from if its candidate is refused, so that small gains add up.
-        scales: The size of perturbations, in each of the two units of `_in_both_units`.
+        scales: The scale of perturbations, in each of the two units of `_in_both_units`.
+        prefers_gradient: Whether the gradient won the last race in which both methods ran.
     """
 
     resume: Flat
@@ -83,9 +94,14 @@ class _Memory(NamedTuple):
 
 
 class Racer:
-    """Keeps the memory of `_race` from one attempt to the next. Its first attempt is pure."""
+    """Proposes a candidate at each call, and remembers what it has learnt for the next one.
 
-    def __init__(self, judge: Judge, params: PyTree, ascent: Ascent, bound: Bound | None) -> None:
+    A new racer's first call is a pure function, so `safe_update` can use one under `jit`.
+    """
+
+    def __init__(
+        self, judge: SimulatorJudge, params: PyTree, ascent: Ascent, bound: Bound | None
+    ) -> None:
         system, sampling = judge.system, judge.sampling
         discount = concrete(system.discount)
         per_step = 1 if discount is None or discount == 1 else 1 - float(discount)
@@ -93,20 +109,21 @@ class Racer:
         horizon = sampling.horizon or max(enough, sampling.shortest)
 
         def aside(_: None, params: PyTree) -> PyTree:
+            """Calls the user's `project` and cost, so that a trace can tell when they change."""
             return ascent.constrain(params, params), judge.price.cost(params)
 
         def survey(failure: Array, system: System, params: PyTree) -> Landscape:
-            simulator = Simulator(system, params, floors=judge.floors)
+            simulator = Simulator(system, params, constraints=judge.constraints)
             statics = sampling.samples, horizon, trace(aside, None, params)[0]
             return Landscape(simulator, params, ascent, judge.price, failure, *statics)
 
         self._survey = lambda params, failure: with_traced_floats(
-            survey, failure / (1 + len(judge.floors)), system, params
+            survey, failure / (1 + len(judge.constraints)), system, params
         )
         landscape = self._survey(params, 0.5)
         start = landscape.flat(params)
         # A chance of failure has no gradient, so only perturbations can steer along one.
-        may_climb = system.differentiable and not judge.floors and bound is None
+        may_climb = system.differentiable and not judge.constraints and bound is None
         self._bound = bound
         # A bound that judges too must be asked about the step that it was climbed for.
         self._climbs = _BOUND_CLIMBS if judge.bound is None else 1
@@ -115,6 +132,9 @@ class Racer:
         self._params = params
 
     def __call__(self, params: PyTree, key: PRNGKeyArray, failure: Array) -> PyTree:
+        """Returns a candidate, which will be tested with error probability `failure`."""
+        # Getting the very same params again means that the last candidate was refused. The first
+        # call counts as such too.
         refused = jnp.array(params is self._params)
         self._params = params
         landscape = self._survey(params, failure)
@@ -127,7 +147,7 @@ class Racer:
 
 
 def _has_gradient(landscape: Landscape, start: Flat) -> bool:
-    """JAX cannot differentiate backwards through a while loop or a callback."""
+    """Says whether JAX can differentiate an episode, which a while loop or a callback prevents."""
 
     def worth(point: Flat) -> Array:
         return landscape.worths(point[None], any_key()[None])[0]
@@ -143,7 +163,7 @@ def _has_gradient(landscape: Landscape, start: Flat) -> bool:
 def _race(
     landscape: Landscape, memory: _Memory, refused: Array, key: PRNGKeyArray, has_gradient: bool
 ) -> tuple[PyTree, _Memory]:
-    """The trained leaves of a candidate, from gradients or from perturbations.
+    """Searches by gradients or by perturbations, and returns the candidate's trained leaves.
 
     A gradient through a simulator can be exact or misleading, and only a trial tells which. So
     both methods run at the start and after a refusal, and otherwise only the last winner does.
@@ -166,7 +186,8 @@ def _race(
     points = jnp.stack([here, perturbed, climbed])
     worths = landscape.worths(points, jax.random.split(race_key, _RACE_EPISODES))
     gains = worths - worths[0]
-    keeps_up = gains[2] >= _HEAD_START * gains[1]
+    _, perturbed_gain, climbed_gain = gains
+    keeps_up = climbed_gain >= _HEAD_START * perturbed_gain
     prefers_gradient = jnp.where(refused, keeps_up, memory.prefers_gradient)
     winner = 1 + prefers_gradient
     resume = jnp.where(gains[winner] > 0, points[winner], here)
@@ -182,23 +203,25 @@ def _climb_bound(
     bound: Bound,
     climbs: int,
 ) -> tuple[PyTree, _Memory]:
-    """Maximises a bound's lower end, net of cost, and then again from where that leads.
+    """Maximises a bound's lower end net of cost, `climbs` times, each from where the last ended.
 
     One step of a cautious bound may gain too little for paired episodes to show.
     """
     system, price = landscape.simulator.system, landscape.price
 
     def climb(landscape: Landscape, point: Flat, scale: Array, key: PRNGKeyArray) -> _Found:
-        ascent = dataclasses.replace(landscape.ascent, steps=-(-landscape.ascent.steps // climbs))
-        bound_key, floor_key = jax.random.split(key)
+        # The climbs share the steps, rounded up.
+        steps = (landscape.ascent.steps + climbs - 1) // climbs
+        ascent = dataclasses.replace(landscape.ascent, steps=steps)
+        bound_key, constraint_key = jax.random.split(key)
         params = landscape.at(point)
 
         def height(candidate: PyTree) -> Height:
             gross = checked_certificate(bound(system, params, candidate, bound_key))
             net = price.net(gross, price.cost(params), price.cost(candidate))
-            if not landscape.simulator.floors:
+            if not landscape.simulator.constraints:
                 return Height(net.lower)
-            keys = jax.random.split(floor_key, landscape.steering_episodes)
+            keys = jax.random.split(constraint_key, landscape.steering_episodes)
             return Height(net.lower, landscape.height(landscape.flat(candidate), keys)[1])
 
         return landscape.flat(ascend(height, params, ascent)[0]), scale

@@ -1,4 +1,7 @@
-"""Proved constants of linear maps and plain networks, from their weights."""
+"""Proved Lipschitz constants of linear maps and plain networks, from their weights.
+
+They hold on the whole input space, and are meant for writing a system's `Constants` by hand.
+"""
 
 import contextlib
 from typing import Any
@@ -9,7 +12,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from confbound.continuous._simulator import norm
+from confbound.continuous._system._simulator import norm
 from confbound.lipschitz import Layer, layer_by_layer, layers_of, operator_norm
 from confbound.numerics import as_array, as_count, concrete, float_dtype, refuse_narrowing, round_up
 
@@ -66,6 +69,8 @@ def shift_bound(
     if size.ndim or ((value := concrete(size)) is not None and not value >= 0):
         raise ValueError(f"radius must be one number, at least 0, not {radius}.")
     size = jnp.where(size >= 0, size, jnp.nan).astype(float_dtype(size, layers[0].weight))
+    # `size` bounds the norm of the old network's input to a layer, and `shift` the distance of the
+    # new network's input from it. A layer scales that distance, and adds the change in its weights.
     shift = 0
     for old, new in zip(layers, new_layers, strict=True):
         slope = old.activation.slope
@@ -78,6 +83,7 @@ def shift_bound(
 
 
 def _layers(name: str, network: Any, inputs: int | None) -> list[Layer]:
+    """Checks a network or a matrix, and returns it as a chain of affine layers and activations."""
     refuse_narrowing(name, network)
     if not callable(network):
         matrix = as_array(name, network)
@@ -88,9 +94,8 @@ def _layers(name: str, network: Any, inputs: int | None) -> list[Layer]:
         )
     parts = jax.tree.leaves(getattr(network, "variables", network))
     weights = [part for part in parts if eqx.is_inexact_array(part)]
-    if not all(
-        abs(x).max(initial=0) < float("inf") for x in map(concrete, weights) if x is not None
-    ):
+    known = [x for x in map(concrete, weights) if x is not None]
+    if not all(abs(x).max(initial=0) < float("inf") for x in known):
         raise ValueError(f"{name} must have finite weights.")
     layers = layers_of(network, _input_of(name, network, weights, inputs))
     if layers is None:
@@ -105,11 +110,16 @@ def _layers(name: str, network: Any, inputs: int | None) -> list[Layer]:
 def _input_of(
     name: str, network: Any, weights: list[Array], inputs: int | None
 ) -> jax.ShapeDtypeStruct:
-    """Unless it is given, its length is that of a side of one of the matrices."""
+    """Finds the shape of the network's input, by trying the lengths of its matrices' sides.
+
+    If the user has given `inputs`, only that length is tried.
+    """
     sides = {side for x in weights if x.ndim == 2 for side in x.shape}
     sides = sides if inputs is None else {as_count("inputs", inputs)}
     fitting = {}
-    for shape in [()] * (1 in sides) + [(side,) for side in sides]:
+    # A network with one input may take it as a scalar.
+    scalar = [()] if 1 in sides else []
+    for shape in [*scalar, *((side,) for side in sides)]:
         like = jax.ShapeDtypeStruct(shape, float_dtype(*weights))
         # Each library has errors of its own for an input that does not fit.
         with contextlib.suppress(Exception):
@@ -128,4 +138,5 @@ def _input_of(
 
 
 def _architecture(layers: list[Layer]) -> list[tuple[Any, ...]]:
+    """Returns what two networks must share for their weights to be compared layer by layer."""
     return [(layer.weight.shape, layer.activation) for layer in layers]

@@ -1,0 +1,1 @@
+"""Systems from other libraries' environments, with one module for each library."""

@@ -1,0 +1,204 @@
+"""What the systems that are made from another library's environment have in common.
+
+Such an environment returns its reward and its end together with the next state, where a `System`
+asks for them separately. So the system's state carries both. Its params are always {"policy": ...,
+"config": ...}. No library is imported here, since an environment brings its own.
+"""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+from confbound.continuous._system._constraints import SimulatedConstraint
+from confbound.continuous._system._params import mask_of, named_leaves
+from confbound.continuous._system._policies import is_statistic
+from confbound.continuous._system._simulator import Simulator
+from confbound.continuous._system._system import LONGEST_EPISODE, System
+from confbound.numerics import MAX_COUNT, as_function
+from confbound.search import Ascent
+
+Policy = Callable[..., Any]
+
+
+class AdaptedState(NamedTuple):
+    """This is an environment's state, with the reward and the end of the step that led to it.
+
+    Attributes:
+        observation: What the policy sees.
+        inner: The environment's own state.
+    """
+
+    observation: PyTree
+    inner: PyTree
+    reward: Array
+    done: Array
+
+
+class Adapter(abc.ABC):
+    """An adapter gives one library's environments the interface that a `System` needs."""
+
+    @abc.abstractmethod
+    def reset(self, params: PyTree, key: PRNGKeyArray) -> AdaptedState:
+        """Starts an episode under the configuration in `params`."""
+
+    @abc.abstractmethod
+    def step(
+        self, params: PyTree, state: AdaptedState, action: Any, key: PRNGKeyArray
+    ) -> AdaptedState:
+        """Takes one step under the configuration in `params`."""
+
+    @abc.abstractmethod
+    def most_steps(self, config: Any) -> float:
+        """Returns the environment's own limit on an episode's steps, or `inf` if none is known."""
+
+    @abc.abstractmethod
+    def hides_last_observation(self) -> bool:
+        """Says whether an automatic reset overwrites the last observation of each episode."""
+
+    @abc.abstractmethod
+    def check_configuration(self, simulator: Simulator, params: PyTree, new_params: PyTree) -> None:
+        """Raises if the traced environment reads nothing that the configuration changes."""
+
+    def stock_arrays(self, config: Any) -> set[str]:
+        """Names the arrays of a configuration that the user has not made arrays to train them."""
+        return set()
+
+
+class _Adapted(System):
+    """This is a system that remembers the environment that it was made from."""
+
+    environment: Adapter = eqx.field(static=True)
+
+    def __init__(self, *arguments: Any, environment: Adapter, **options: Any) -> None:
+        self.environment = environment
+        super().__init__(*arguments, **options)
+
+
+def episode_limit(system: System, all_params: tuple[PyTree, ...]) -> int | None:
+    """Returns an environment's own limit on steps, if a certificate has to rely on it.
+
+    That is so if only the span of the rewards is declared, and neither the discount nor a time
+    limit keeps the return finite. Otherwise, or if no limit is known, it returns None.
+    """
+    needed = system.constants is not None and system.return_range is None
+    needed &= system.time_limit is None and (system.default_horizon or 0) >= LONGEST_EPISODE
+    if not (needed and isinstance(system, _Adapted)):
+        return None
+    steps = max(system.environment.most_steps(config_of(params)) for params in all_params)
+    return max(1, math.ceil(steps)) if steps < MAX_COUNT else None
+
+
+def on_observations(
+    system: System, constraints: tuple[SimulatedConstraint, ...]
+) -> tuple[SimulatedConstraint, ...]:
+    """Makes the constraints of an adapted system read observations, as its policy does."""
+    if not (constraints and isinstance(system, _Adapted)):
+        return constraints
+    if system.environment.hides_last_observation():
+        raise ValueError(
+            "A constraint needs the last observation of an episode, and this environment replaces "
+            'it with the next one\'s first. In gymnax it must be in info["final_observation"], '
+            "wrapped like the others. In brax, use no auto-reset wrapper but its own."
+        )
+    partial = jax.tree_util.Partial
+    return tuple(dataclasses.replace(x, reward=partial(_observed, x.reward)) for x in constraints)
+
+
+def check_configuration(simulator: Simulator, params: PyTree, new_params: PyTree) -> None:
+    """Raises if an adapted environment ignores everything that the configuration changes."""
+    if isinstance(simulator.system, _Adapted):
+        simulator.system.environment.check_configuration(simulator, params, new_params)
+
+
+def without_stock_numbers(ascent: Ascent, system: System, params: PyTree) -> Ascent:
+    """Keeps the search from training the Python numbers in an environment's configuration.
+
+    Those came with the environment. A user who wants one trained makes it an array.
+    """
+    if not isinstance(system, _Adapted):
+        return ascent
+    chosen = eqx.filter(params, True if ascent.trainable is None else ascent.trainable)
+    stock = eqx.filter({"config": config_of(params)}, eqx.is_array, inverse=True)
+    names = named_leaves(chosen).keys() - named_leaves(stock).keys()
+    return dataclasses.replace(ascent, trainable=mask_of(params, names))
+
+
+def default_trainable(system: System, params: PyTree) -> PyTree:
+    """Returns the mask of what is trained if the user gives none.
+
+    That is what the system allows, without running statistics and the arrays that an environment
+    came with.
+    """
+    offered = eqx.filter(params, True if system.trainable is None else system.trainable)
+    offered = eqx.filter(offered, is_statistic, inverse=True, is_leaf=is_statistic)
+    names = {name for name in named_leaves(offered) if "['batch_stats']" not in name}
+    if isinstance(system, _Adapted) and system.trainable is None:
+        names -= system.environment.stock_arrays(config_of(params))
+    return mask_of(params, names)
+
+
+def adapted_system(
+    environment: Adapter,
+    policy: Policy,
+    discount: ArrayLike,
+    **options: Any,
+) -> System:
+    """Builds the `System` of an environment. `options` are passed on to its constructor."""
+    act = jax.tree_util.Partial(_act, as_function("policy", policy))
+    return _Adapted(
+        environment.reset,
+        act,
+        environment.step,
+        _reward,
+        discount,
+        environment=environment,
+        terminated=_done,
+        takes_params=["reset"],
+        # gymnax stops gradients at each step, and those of brax take minutes to compile.
+        differentiable=False,
+        **options,
+    )
+
+
+def _act(policy: Policy, params: PyTree, *arguments: Any) -> Any:
+    """Calls the user's policy on its own part of the params, and on the observation."""
+    *carry, state, key = arguments
+    return policy(params["policy"], *carry, state.observation, key)
+
+
+def _observed(
+    reward: Callable[..., Any], state: AdaptedState, action: Any, following: AdaptedState
+) -> Any:
+    """Calls a constraint's reward on the observations of a transition."""
+    return reward(state.observation, action, following.observation)
+
+
+def _reward(state: AdaptedState, action: Any, following: AdaptedState) -> Array:
+    return following.reward
+
+
+def _done(state: AdaptedState) -> Array:
+    return state.done
+
+
+def config_of(params: PyTree) -> Any:
+    """Returns the environment's part of the params, and raises if they lack the two parts."""
+    if not isinstance(params, Mapping) or not params.keys() >= {"policy", "config"}:
+        raise ValueError('params must be {"policy": ..., "config": the environment\'s own params}.')
+    return params["config"]
+
+
+def adapted_state(
+    observation: PyTree, inner: PyTree, reward: Any = 0.0, done: Any = False
+) -> AdaptedState:
+    """Builds a state, with the reward as a float scalar and the end as a boolean one."""
+    scalars = jnp.reshape(reward, ()) * 1.0, jnp.reshape(done, ()).astype(bool)
+    return AdaptedState(observation, inner, *scalars)

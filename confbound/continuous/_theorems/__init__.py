@@ -1,0 +1,4 @@
+"""The theorems of Metelli (2024) on a simulator. They give estimates, and no guarantee.
+
+`_bounds` has the public functions, `_survey` samples the terms, and `_formulas` combines them.
+"""

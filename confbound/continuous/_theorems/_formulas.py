@@ -1,0 +1,184 @@
+"""The formulas of the theorems of Metelli (2024), applied to sampled terms.
+
+Each takes a `Survey` of the terms, the number of standard errors to allow on each mean, and whether
+the input was valid. docs/theory.md defines the symbols.
+"""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PyTree
+
+from confbound.continuous._theorems._conditions import (
+    actions_jump,
+    critic_jumps,
+    rewards_differ,
+    starts_differ,
+    step_jumps,
+)
+from confbound.continuous._theorems._estimates import Advantage
+from confbound.continuous._theorems._survey import Survey
+from confbound.numerics import Certificate
+
+_DIES_OUT = "the effect of a step dies out within the horizon"
+
+
+class Terms(eqx.Module):
+    """This is what `continuous.terms` returns. If `applies` is false, `violated` says why.
+
+    Attributes:
+        advantage: 𝔸, the mean gain of one step of the candidate, from the current pair's states.
+        advantage_error: Its standard error, plus about what the horizon and rounding can add.
+        advantage_slope: ‖A‖_L, the largest slope of that gain as a function of the state. With a
+            critic, it is the slope of the critic's Bellman residual under the candidate.
+        distance: D, the mean Wasserstein distance between the two pairs' next states.
+        distance_error: Its standard error.
+        policy_distance: D_π, the same for their actions, in the Euclidean distance.
+        config_distance: D_p, the same for their next states after the current pair's action.
+        kernel_lipschitz: ℓ, the most that a step of the candidate stretches distances.
+        occupancy_shift: γD/(1 - γℓ), which by Theorem 4.1 is at least the Wasserstein distance
+            between the two occupancies. It is `inf` if the theorem does not apply.
+        states: Those at which the slopes were looked for.
+    """
+
+    advantage: Float[Array, ""]
+    advantage_error: Float[Array, ""]
+    advantage_slope: Float[Array, ""]
+    distance: Float[Array, ""]
+    distance_error: Float[Array, ""]
+    policy_distance: Float[Array, ""]
+    config_distance: Float[Array, ""]
+    kernel_lipschitz: Float[Array, ""]
+    occupancy_shift: Float[Array, ""]
+    applies: Bool[Array, ""]
+    violated: dict[str, Bool[Array, ""]]
+    states: PyTree
+
+
+def _conditions(survey: Survey, margin: Array, name: str) -> dict[str, Array]:
+    """Says whether each condition that the theorems share is seen to fail.
+
+    `margin` must be positive for the theorem's contraction hypothesis, which is called `name`.
+    """
+    return {
+        name: ~(margin > 0),
+        "both pairs start alike": starts_differ(survey),
+        "a step has no jump": step_jumps(survey),
+        "the critic has no jump": critic_jumps(survey),
+    }
+
+
+def _occupancy_shift(survey: Survey, errors: Array | float) -> tuple[Array, dict[str, Array]]:
+    """Returns Theorem 4.1's bound γD/(1 - γℓ), and whether each of its conditions fails.
+
+    The distance D is taken `errors` standard errors above its mean.
+    """
+    discount = survey.simulator.discount
+    margin = 1 - discount * survey.kernel_lipschitz
+    distance = survey.kernel_distance.mean + errors * survey.kernel_distance.error
+    shift = discount * distance / jnp.where(margin > 0, margin, 1)
+    return shift, _conditions(survey, margin, "γℓ < 1")
+
+
+def terms_from(survey: Survey, errors: Array, valid: Array) -> Terms:
+    """Collects the terms as they were estimated, with no standard errors added."""
+    shift, violated = _occupancy_shift(survey, 0)
+    violated[_DIES_OUT] = jnp.isinf(survey.advantage.bias)
+    applies = valid & ~_any(violated) & jnp.isfinite(shift + survey.advantage.mean)
+    return Terms(
+        advantage=survey.advantage.mean,
+        advantage_error=survey.advantage.error + survey.advantage.bias,
+        advantage_slope=survey.advantage_slope,
+        distance=survey.kernel_distance.mean,
+        distance_error=survey.kernel_distance.error,
+        policy_distance=survey.policy_distance.mean,
+        config_distance=survey.config_distance.mean,
+        kernel_lipschitz=survey.kernel_lipschitz,
+        occupancy_shift=jnp.where(applies, shift, jnp.inf),
+        applies=applies,
+        violated=violated,
+        states=jax.vmap(survey.flat.unflatten)(survey.region),
+    )
+
+
+def coupled_from(survey: Survey, errors: Array, valid: Array) -> Certificate:
+    """Applies Theorem 6.2, whose penalty is the advantage's Lipschitz constant times the shift."""
+    shift, violated = _occupancy_shift(survey, errors)
+    details = {"L_kernel_new": survey.kernel_lipschitz, "L_advantage": survey.advantage_slope}
+    penalty = survey.advantage_slope * shift
+    return _certificate(survey, [survey.advantage], penalty, errors, valid, violated, details)
+
+
+def decoupled_from(survey: Survey, errors: Array, valid: Array) -> Certificate:
+    """Applies Theorem 6.3, which treats the changes of policy and of configuration separately."""
+    old, new, discount = survey.old, survey.new, survey.simulator.discount
+    config, new_config = map(survey.config_lipschitz, (old, new))
+    policy, new_policy = map(survey.policy_lipschitz, (old, new))
+    margin = 1 - discount * new_config * (1 + new_policy)
+    violated = _conditions(survey, margin, "γL_p'(1 + L_π') < 1") | {
+        "both pairs have one reward": rewards_differ(survey),
+        "actions are floats, with no jump in or after them": actions_jump(survey)
+        | (not survey.flat.has_float_actions),
+    }
+    roughness = (1 + config) * (1 + policy) + (1 + new_config) * (1 + new_policy)
+    factor = roughness * survey.u_lipschitz
+    if survey.effort.critic is not None:
+        # A critic whose residual is e adds (μ' - μ)·e, and W(μ', μ) is at most `moved / margin`.
+        factor += survey.residual_slope(old)
+    distances = survey.config_distance, survey.policy_distance
+    by_config, by_policy = (x.mean + errors * x.error for x in distances)
+    moved = discount * by_config + (1 + discount * new_config) * by_policy
+    penalty = factor * moved / jnp.where(margin > 0, margin, 1)
+    # The first advantage changes only the policy, and the second only the configuration.
+    advantages = [survey.expected_advantage(new, old), survey.expected_advantage(old, new)]
+    details = {
+        "L_p_new": new_config,
+        "L_pi_new": new_policy,
+        "L_u": survey.u_lipschitz,
+        "B": factor,
+    }
+    return _certificate(survey, advantages, penalty, errors, valid, violated, details)
+
+
+def _certificate(
+    survey: Survey,
+    advantages: list[Advantage],
+    penalty: Array,
+    errors: Array,
+    valid: Array,
+    violated: dict[str, Array],
+    details: dict[str, Array],
+) -> Certificate:
+    """Builds the certificate from the advantages and the penalty of one step.
+
+    The penalty is widened by each advantage's sampling error and bias. Dividing by 1 - γ then turns
+    both into units of return.
+    """
+    discount = survey.simulator.discount
+    penalty += sum(errors * each.error + each.bias for each in advantages)
+    violated = violated | {_DIES_OUT: jnp.isinf(jnp.array([x.bias for x in advantages])).any()}
+    return Certificate(
+        sum(each.mean for each in advantages) / (1 - discount),
+        penalty / (1 - discount),
+        applies=valid & ~_any(violated),
+        about="simulator",
+        details=details | {"violated": violated},
+    )
+
+
+def no_claim(violated: dict[str, Array]) -> Certificate:
+    """Returns the certificate for a system that the theorems do not cover."""
+    return Certificate(
+        0.0, jnp.inf, applies=False, about="simulator", details={"violated": violated}
+    )
+
+
+def no_terms(violated: dict[str, Array]) -> Terms:
+    """Returns the terms for a system that the theorems do not cover."""
+    unknown = [jnp.array(jnp.inf)] * 8
+    return Terms(jnp.zeros(()), *unknown, applies=jnp.array(False), violated=violated, states=None)
+
+
+def _any(flags: dict[str, Array]) -> Array:
+    """Says whether any of the flags is set."""
+    return jnp.array(list(flags.values())).any()
