@@ -1,19 +1,13 @@
 """Pictures of results. Each function draws on `ax`, or on a new figure, and returns the axes."""
 
 from confbound._namespace import show_only_public_names
-from confbound.plot._pictures import (
+from confbound.plot._gains import gaps, intervals as intervals, returns, robustness, tightness
+from confbound.plot._logs import (
     coverage as coverage,
     episode_returns as episode_returns,
-    gaps,
-    intervals as intervals,
     log_policy as log_policy,
-    occupancy,
-    policy,
-    returns,
-    robustness,
-    tightness,
-    values,
 )
+from confbound.plot._states import occupancy, policy, values
 
 __all__ = ["gaps", "occupancy", "policy", "returns", "robustness", "tightness", "values"]
 

@@ -1,4 +1,8 @@
-"""Laying out axes: states as a line, a grid or by index, and labels that stay plain text."""
+"""Laying out axes: states on a line, on a grid or by index, and labels as plain text.
+
+The state metric decides the layout. Labels come from users' files, so matplotlib is never allowed
+to read them as mathematics.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,6 +29,7 @@ _SLANTED = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
 
 
 def given_or_new(ax: Axes | None, size: tuple[float, float] | None = None) -> Axes:
+    """Returns the user's axes or, if there are none, those of a new pyplot figure."""
     return pyplot.subplots(figsize=size, layout="constrained")[1] if ax is None else ax
 
 
@@ -37,10 +42,12 @@ def label_ticks(axis: Axis, labels: Sequence[str], most: int = _MOST_TICKS, **st
 
 
 def whole_ticks(axis: Axis) -> None:
+    """Puts the ticks of an axis at whole numbers only."""
     axis.set_major_locator(MaxNLocator(nbins="auto", integer=True, min_n_ticks=1))
 
 
 def side_legend(ax: Axes, entries: Sequence[tuple[Artist, str]], title: str | None = None) -> None:
+    """Draws a legend of (artist, label) entries to the right of the axes."""
     legend = ax.legend(
         [artist for artist, _ in entries],
         [_plain(label) for _, label in entries],
@@ -54,16 +61,18 @@ def side_legend(ax: Axes, entries: Sequence[tuple[Artist, str]], title: str | No
 
 
 def _plain(label: str) -> str:
-    """A line break may stay, since in a picture it harms nothing."""
+    """Makes a label's control characters visible. Line breaks stay, as they harm no picture."""
     return "\n".join(map(visible, str(label).split("\n")))
 
 
 def _shortened(label: str) -> str:
+    """Cuts the middle out of a label that is too long for an axis."""
     half = _LONGEST_LABEL // 2
     return label if len(label) <= _LONGEST_LABEL else f"{label[:half]}…{label[1 - half :]}"
 
 
 def by_state(ax: Axes, metric: Metric, heights: np.ndarray, name: str, labels: Labels) -> Axes:
+    """Draws one number for each state: as a map on a grid, as a curve on a line, or as bars."""
     if shape := _plane(metric):
         ax.figure.colorbar(_cells(ax, heights.reshape(shape)), ax=ax, label=name)
         return ax
@@ -79,6 +88,7 @@ def by_state(ax: Axes, metric: Metric, heights: np.ndarray, name: str, labels: L
 def probabilities(
     ax: Axes, metric: Metric, table: np.ndarray, states: Labels, actions: list[str]
 ) -> Axes:
+    """Draws a policy `[S, A]` as a heat map or, on a grid, as each cell's likeliest action."""
     if shape := _plane(metric):
         _likeliest_actions(ax, table.reshape(*shape, -1), actions)
         return ax
@@ -94,7 +104,7 @@ def probabilities(
 def by_state_and_action(
     ax: Axes, labelled: Any, table: np.ndarray, name: str, colours: str, scale: Normalize
 ) -> None:
-    """`labelled` is a log or a problem."""
+    """Draws a table `[S, A]` as a heat map. `labelled` is the log or problem with the labels."""
     cells = ax.imshow(table.T, colours, scale, aspect="auto", origin="lower")
     cells.set_interpolation("nearest")
     ax.figure.colorbar(cells, ax=ax, label=name)
@@ -104,12 +114,12 @@ def by_state_and_action(
 
 
 def _plane(metric: Metric) -> tuple[int, ...] | None:
-    """The rows and columns of a grid with two axes."""
+    """Returns the numbers of rows and columns if the states form a 2-D grid, and otherwise None."""
     return metric.shape if isinstance(metric, Grid) and len(metric.shape) == 2 else None
 
 
 def _along_x(ax: Axes, metric: Metric, labels: Labels) -> tuple[np.ndarray, np.ndarray]:
-    """Sets up the x axis. Returns increasing positions on it, and the state at each."""
+    """Sets up the x axis for states, and returns increasing positions with the state at each."""
     ax.set_xlabel("state")
     if isinstance(metric, Line):
         order = np.asarray(metric.order)
@@ -124,7 +134,7 @@ def _along_x(ax: Axes, metric: Metric, labels: Labels) -> tuple[np.ndarray, np.n
 
 
 def _edges(positions: np.ndarray) -> np.ndarray:
-    """The borders of cells around increasing positions."""
+    """Returns the borders of cells around increasing positions, halfway between neighbours."""
     if len(positions) == 1:
         return positions + np.array([-0.5, 0.5])
     padded = np.pad(positions, 1, "reflect", reflect_type="odd")
@@ -132,6 +142,7 @@ def _edges(positions: np.ndarray) -> np.ndarray:
 
 
 def _cells(ax: Axes, cells: np.ndarray) -> AxesImage:
+    """Draws an array as a grid of cells, with its rows and columns numbered."""
     ax.set(xlabel="column", ylabel="row")
     whole_ticks(ax.xaxis)
     whole_ticks(ax.yaxis)
@@ -139,10 +150,12 @@ def _cells(ax: Axes, cells: np.ndarray) -> AxesImage:
 
 
 def _likeliest_actions(ax: Axes, table: np.ndarray, actions: list[str]) -> None:
+    """Colours each cell of a grid by its likeliest action, and adds a legend."""
     count = len(actions)
     palette = colormaps["tab10"] if count <= 10 else colormaps["turbo"].resampled(count)
     cells = palette(table.argmax(-1))
     if count > 1:
+        # The opacity rises from 0 for a uniform policy to 1 for a deterministic one.
         cells[..., 3] = np.clip((count * table.max(-1) - 1) / (count - 1), 0, 1)
     _cells(ax, cells)
     entries = [(Patch(color=palette(index)), action) for index, action in enumerate(actions)]

@@ -1,4 +1,7 @@
-"""Finite problems of our own: a smooth one, a large sparse one, and random ones."""
+"""Finite reference problems: a smooth thermostat, a large sparse queue, and random ones.
+
+The thermostat meets the Lipschitz hypothesis of Metelli (2024), and the queue scales to any size.
+"""
 
 from collections.abc import Sequence
 
@@ -19,13 +22,13 @@ _QUEUE_ACTIONS = "admit, serve 1", "admit, serve 2", "refuse, serve 1", "refuse,
 
 
 def thermostat() -> Problem:
-    """Hold a room at 0.7 by heating it, and by insulating it: 101 states, 9 actions, γ = 0.9.
+    """Builds a room to hold at 0.7 by heating and insulating it: 101 states, 9 actions, γ = 0.9.
 
     `params["policy"]` is (k₀, k₁), for a mean heating of k₀ + k₁(x - 0.5) at temperature x.
     `params["config"]` is w, for a room that keeps 0.4 + 0.3 sigmoid(w) of its heat.
 
     Returns:
-        A `Problem` that meets the hypothesis of the paper's bounds.
+        A `Problem` that meets the hypothesis of the bounds of Metelli (2024).
 
     Examples:
         >>> import confbound as cb
@@ -47,6 +50,7 @@ def thermostat() -> Problem:
 
 @jax.jit
 def _tables() -> tuple[Array, Array, Array, Array]:
+    """Returns the thermostat's temperatures, levels of heating, rewards and start distribution."""
     temperatures = jnp.linspace(0, 1, 101)
     heating = jnp.linspace(0, 1, 9)
     reward = -jnp.abs(temperatures[:, None] - 0.7) - 0.1 * heating
@@ -54,6 +58,8 @@ def _tables() -> tuple[Array, Array, Array, Array]:
 
 
 class _Room(eqx.Module):
+    """This is the thermostat's family, which maps its three parameters to a pair."""
+
     temperatures: Float[Array, " S"]
     heating: Float[Array, " A"]
 
@@ -69,11 +75,14 @@ class _Room(eqx.Module):
 
 
 def _bell(points: Array, mean: Array, width: float) -> Array:
+    """Returns a normal distribution around each mean, discretised on the points."""
     return jax.nn.softmax(-0.5 * ((points - mean[..., None]) / width) ** 2)
 
 
 def tandem_queue(size: int = 20, rates: Sequence[float] = (0.45,)) -> Problem:
-    """Admit or refuse jobs, and choose a buffer to serve: size² states, 4 actions, γ = 0.99.
+    """Builds two queues in series with one server: size² states, 4 actions, γ = 0.99.
+
+    An action admits or refuses arrivals, and chooses the buffer to serve.
 
     State x·size + y has x jobs in the first buffer and y in the second, and both start empty. In
     a step, a job arrives with probability 0.2, or a service ends with probability `rate`. The
@@ -103,6 +112,7 @@ def tandem_queue(size: int = 20, rates: Sequence[float] = (0.45,)) -> Problem:
     joins = (refuses == 0) & (first < size - 1)
     passes_on = (serves_second == 0) & (first > 0) & (second < size - 1)
     leaves = (serves_second == 1) & (second > 0)
+    # These are the changes in the state's number after an arrival, a service, and neither.
     moves = size * joins, (1 - size) * passes_on - leaves, 0 * joins
     next_state = jnp.asarray(state[..., None] + np.stack(moves, -1))
     configs = [
@@ -132,11 +142,11 @@ def random_mdp(
     discount: ArrayLike = 0.9,
     roughness: ArrayLike = 1.0,
 ) -> Problem:
-    """A dense problem with a tabular family. It works under `jax.vmap` over keys or options.
+    """Draws a dense problem with a tabular family. It works under `vmap` over keys or options.
 
     Rewards are uniform on [0, 1]. States and actions are evenly spaced on [0, 1]. Every row is a
     softmax of shared normal logits plus `roughness` times its own, so a small roughness meets
-    the paper's hypothesis.
+    the hypothesis of the bounds of Metelli (2024).
 
     Args:
         key: A random key.
@@ -161,7 +171,7 @@ def random_mdp(
         shared, own = jax.random.split(key)
         return jax.random.normal(shared, shape[-1:]) + roughness * jax.random.normal(own, shape)
 
-    # Pinned, or XLA may copy the random generator into everything that reads the problem.
+    # The draws are pinned, or XLA may copy the generator into everything that reads the problem.
     mdp = ConfMDP(
         pinned(jax.random.uniform(reward_key, (states, actions))),
         discount,

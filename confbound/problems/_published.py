@@ -1,4 +1,4 @@
-"""Finite problems from elsewhere.
+"""Finite reference problems that others have published.
 
 The teacher-student problem and the racetrack are those of Metelli, Mutti and Restelli (2018), and
 the frozen lake is Gymnasium's.
@@ -17,22 +17,27 @@ _HOLES = (19, 29, 35, 41, 42, 46, 49, 52, 54, 59)
 _GOAL = 63
 _MOVES = {"left": (0, -1), "down": (1, 0), "right": (0, 1), "up": (-1, 0)}
 
+# On the track, S is a start, G is the goal and # is off the road.
 _TRACK = ("#....", "....G", ".....", "..###", "..###", "SS###")
 _CELLS = {(r, c): x for r, row in enumerate(_TRACK) for c, x in enumerate(row) if x != "#"}
 _ACCELERATIONS = {"keep": (0, 0), "down": (1, 0), "up": (-1, 0), "right": (0, 1), "left": (0, -1)}
 _SPEEDS = range(-2, 3)
+# A state is a cell with a velocity. One more state, the last, is a car that has broken down.
 _CARS = list(itertools.product(_CELLS, itertools.product(_SPEEDS, _SPEEDS)))
 _INDEX = {car: index for index, car in enumerate(_CARS)}
 _FAILURE = len(_CARS)
+# An action that reaches top speed is a boost. These are the chances that it works, and that it
+# breaks the car. Otherwise the velocity stays as it was.
 _BOOST_WORKS, _BOOST_FAILS = 0.093, 0.007
 
 _Vector = tuple[int, int]
 
 
 def teacher_student() -> Problem:
-    """Set two bits to add up to a target, flipping at most one: 12 states, 4 actions, γ = 0.99.
+    """Builds the teacher-student problem: 12 states, 4 actions, γ = 0.99.
 
-    The configuration is the teacher's draw of the next target. Both sides are tabular.
+    The student sets two bits to add up to a target, and may flip at most one at each step. The
+    configuration is the teacher's draw of the next target. Both sides are tabular.
 
     Returns:
         A `Problem` that starts with both sides uniform.
@@ -54,7 +59,7 @@ def teacher_student() -> Problem:
 
 
 def frozen_lake() -> Problem:
-    """Cross a lake without falling in: 64 states on a grid, 4 actions, γ = 0.99.
+    """Builds a lake to cross without falling in: 64 states on a grid, 4 actions, γ = 0.99.
 
     The configuration mixes slippery ice with gritted ice, on which 80% of moves cannot slip.
 
@@ -73,6 +78,7 @@ def frozen_lake() -> Problem:
     ends = np.array([*_HOLES, _GOAL])
     landing[ends] = ends[:, None]
     firm = np.eye(states)[landing]
+    # On ice, the move goes as meant or at a right angle to it, each a third of the time.
     slippery = (np.roll(firm, 1, axis=1) + firm + np.roll(firm, -1, axis=1)) / 3
 
     reward = np.zeros_like(firm)
@@ -87,7 +93,7 @@ def frozen_lake() -> Problem:
 
 
 def racetrack() -> Problem:
-    """Drive to the goal, and tune the car for high or low speed: 501 states, 5 actions, γ = 0.9.
+    """Builds a racetrack, with a car to tune for its speed: 501 states, 5 actions, γ = 0.9.
 
     Returns:
         A `Problem` that starts with a random policy, and an even mix of the two set-ups.
@@ -112,18 +118,23 @@ def racetrack() -> Problem:
 
 
 def _next_velocities(velocity: _Vector) -> list[_Vector | None]:
-    """What each action would make of the velocity, or None if it is unavailable."""
+    """Returns the velocity after each action, or None if that would exceed the top speed."""
     changed = [(velocity[0] + dr, velocity[1] + dc) for dr, dc in _ACCELERATIONS.values()]
     return [v if v[0] in _SPEEDS and v[1] in _SPEEDS else None for v in changed]
 
 
 def _drive(cell: _Vector, velocity: _Vector) -> int:
+    """Returns the state after moving at this velocity. A car that would leave the road stops."""
     landing = cell[0] + velocity[0], cell[1] + velocity[1]
     return _INDEX[(landing, velocity) if landing in _CELLS else (cell, (0, 0))]
 
 
 def _transitions(success_at: Callable[[int], float]) -> np.ndarray:
-    """One set-up, from its chance of success at each squared speed."""
+    """Returns the transitions of one set-up of the car.
+
+    `success_at` gives the probability that an action has its effect, from the squared speed.
+    Otherwise the car slips, and another ordinary acceleration happens at random.
+    """
     table = np.zeros((_FAILURE + 1, len(_ACCELERATIONS), _FAILURE + 1))
     table[_FAILURE, :, _FAILURE] = 1
     for state, (cell, velocity) in enumerate(_CARS):
@@ -146,5 +157,6 @@ def _transitions(success_at: Callable[[int], float]) -> np.ndarray:
             slips = options.keys() - boosts - {0, action}
             for slip in slips:
                 row[_drive(cell, options[slip])] += (1 - success) / len(slips)
+        # An unavailable action still needs a row that sums to 1, so it gets that of "keep".
         table[state, [a for a in range(len(_ACCELERATIONS)) if a not in options]] = table[state, 0]
     return table

@@ -1,4 +1,7 @@
-"""Small simulators, each of which declares what a statistical certificate needs."""
+"""Small reference simulators, each of which declares what a statistical certificate needs.
+
+Three of them work out their Lipschitz `Constants` by hand, and serve as examples of how to do so.
+"""
 
 import math
 from typing import Any
@@ -29,8 +32,9 @@ _TILT = (1.0, -0.7)
 
 
 def continuous_thermostat() -> Problem:
-    """Hold a room at 0.7 by heating it, and by insulating it. Both lie in [0, 1], and γ = 0.9.
+    """Builds a room to hold at 0.7 by heating it and by insulating it, with γ = 0.9.
 
+    The temperature and the heating both lie in [0, 1].
     `params["policy"]` is (k₀, k₁), for a heating of k₀ + k₁(x - 0.5) at temperature x.
     `params["config"]` is w, for a room that keeps 0.4 + 0.3 sigmoid(w) of its heat.
 
@@ -67,12 +71,15 @@ def _room_reward(temperature: Array, heating: Array, following: Array) -> Array:
 
 
 def _insulation(params: Params) -> Array:
+    """Returns the share of its heat that the room keeps at each step."""
     return 0.4 + 0.3 * jax.nn.sigmoid(params["config"])
 
 
 def _room_constants(params: Params, new_params: Params) -> Constants:
+    """Bounds one step of the room. Clipping can only shrink a distance, so it is left out."""
     kept, gain = _insulation(new_params), new_params["policy"][1]
     offset_change, gain_change = magnitude(new_params["policy"] - params["policy"])
+    # The temperature is within 1/2 of the middle, and the heating itself lies in [0, 1].
     heating_shift = jnp.minimum(offset_change + gain_change / 2, 1)
     return Constants(
         reward_span=_COMFORT + _HEAT_PRICE,
@@ -85,7 +92,7 @@ def _room_constants(params: Params, new_params: Params) -> Constants:
 
 
 def linear_system() -> Problem:
-    """Pump into the first of two leaking tanks, to fill the second. γ = 0.9.
+    """Builds two leaking tanks, where pumping into the first fills the second, with γ = 0.9.
 
     With g = 0.3 tanh(params["gain"]), b = tanh(params["offset"]) and
     c = 0.2 + 0.1 tanh(params["config"]), the action is a = g·s + b and the next state is
@@ -124,19 +131,22 @@ def _tanks_reward(levels: Array, pumped: Array, following: Array) -> Array:
 
 
 def _gain(params: Params) -> Array:
+    """Returns the feedback gain, which is squashed so that every policy is stable."""
     return 0.3 * jnp.tanh(params["gain"])
 
 
 def _flow(params: Params) -> Array:
+    """Returns the matrix that takes the tanks' levels one step on, with the pump off."""
     return jnp.array([[0.5, 0], [0.2 + 0.1 * jnp.tanh(params["config"]), 0.6]])
 
 
 def _closed_loop(params: Params) -> Array:
-    """Its norm is below 0.91 for all params."""
+    """Returns that matrix with the feedback included. Its norm is below 0.91 for all params."""
     return _flow(params).at[0].add(_PUMP * _gain(params))
 
 
 def _tanks_constants(params: Params, new_params: Params) -> Constants:
+    """Bounds one step of the tanks. Their rewards are unbounded, so there is no `reward_span`."""
     loop, new_loop = _closed_loop(params), _closed_loop(new_params)
     offset, new_offset = jnp.tanh(params["offset"]), jnp.tanh(new_params["offset"])
     push = _PUMP * jnp.abs(offset) + _NOISE_RADIUS
@@ -153,7 +163,7 @@ def _tanks_constants(params: Params, new_params: Params) -> Constants:
 
 
 def mass_spring(seed: int = 0) -> Problem:
-    """Pull a mass to position 1 against its spring, and hold it there in gusts. γ = 0.9.
+    """Builds a mass to pull to position 1 against its spring, and hold in gusts, with γ = 0.9.
 
     The state is (position, velocity), each within ±2. `params["policy"]` is an Equinox MLP with 16
     hidden units, which sets the motor in ±1. `params["config"]` is w, for a damping of
@@ -198,12 +208,13 @@ def _mass_reward(state: Array, motor: Array, following: Array) -> Array:
 
 
 def _coasting(params: Params) -> Array:
-    """One semi-implicit Euler step with the motor off."""
+    """Returns the matrix of one semi-implicit Euler step, with the motor off."""
     kept = 1 - _TICK * (0.1 + 1.4 * jax.nn.sigmoid(params["config"]))
     return jnp.array([[1 - _TICK**2, _TICK * kept], [-_TICK, kept]])
 
 
 def _mass_constants(params: Params, new_params: Params) -> Constants:
+    """Bounds one step of the mass, from the weights of the two networks."""
     radius, push = _LIMIT * math.sqrt(2), math.hypot(*_PUSH)
     motor_slope = lipschitz_bound(new_params["policy"])
     motor_shift = jnp.minimum(shift_bound(params["policy"], new_params["policy"], radius), 2)
@@ -211,6 +222,7 @@ def _mass_constants(params: Params, new_params: Params) -> Constants:
     return Constants(
         reward_span=1 + _EFFORT_PRICE,
         stretch=lipschitz_bound(_coasting(new_params)) + push * motor_slope,
+        # The bell is steepest one width from its centre, and the squared effort at full power.
         reward_slope=math.exp(-0.5) / _WIDTH + 2 * _EFFORT_PRICE * motor_slope,
         state_shift=coasting_shift + push * motor_shift,
         reward_shift=_EFFORT_PRICE * jnp.minimum(2 * motor_shift, 1),
@@ -218,12 +230,12 @@ def _mass_constants(params: Params, new_params: Params) -> Constants:
 
 
 def tilted_plane() -> Problem:
-    """Steer a point in the plane onto a ridge of reward, in normal noise. γ = 0.9.
+    """Builds a point to steer onto a ridge of reward in the plane, in normal noise, with γ = 0.9.
 
     The action is a = k·s for k = `params["policy"]`. With b = `params["config"]`, the next state
     is Ms + (1, 0.5)a + b + 0.2ξ, where M = [[0.5, 0.2], [-0.1, 0.4]]. The reward is
     cos(s₀ - 0.7 s₁ - 1), and the start is normal with a deviation of 0.5. Every state is normal, so
-    each term of the paper's theorems has a closed form.
+    each term of the theorems of Metelli (2024) has a closed form.
 
     Returns:
         A `continuous.Problem`, whose system declares the span of its rewards.

@@ -1,6 +1,7 @@
 """The search that models, simulators and logs share: propose, judge, accept.
 
-A proposer is never trusted, and the judge is never skipped. So only a judge needs care.
+A proposer suggests candidates by any means, and is never trusted. A judge certifies each candidate,
+and is never skipped. So a fault in a proposer can cost a gain, but cannot make a certificate false.
 """
 
 from confbound.search._ascent import GOOD_ENOUGH, Ascent, Height, ascend

@@ -1,4 +1,10 @@
-"""Climbs a differentiable objective, within constraints if it has any. It is pure."""
+"""Gradient ascent with a backtracking line search, as one pure function.
+
+It maximises a differentiable objective, which is usually the lower end of a certificate. Directions
+come from an optax optimiser or, under constraints, from the linearised problem (see `_directions`).
+The length of each step is searched for, so no learning rate has to be tuned. The result is only a
+proposal, which the caller must still certify.
+"""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,18 +23,23 @@ from confbound.search._sizes import search_sizes
 if TYPE_CHECKING:
     import optax
 
+# A point is good enough if it has this share of the best gain that was found.
 GOOD_ENOUGH = 0.9
 
+# Each line search starts at this multiple of the last step's size.
 _GROW = 2.0
 # Each trial that fails quarters the step. These reach below the rounding of any dtype.
 _BACKTRACKING = 0.25 ** np.arange(32)
+# To explore, each of at most this many parts of the params leads one climb. The other parts then
+# move at `_FOLLOWER_WEIGHT` of their speed, and the first step is `_FORCED_STEP_SCALE` times as
+# long.
 _FEW_PARTS = 6
 _FOLLOWER_WEIGHT = 0.25
 _FORCED_STEP_SCALE = 2
 
 
 class Height(NamedTuple):
-    """What an objective gives.
+    """This is what an objective returns for some params.
 
     Attributes:
         value: The gain over standing still, or -inf where the params are of no use.
@@ -40,15 +51,17 @@ class Height(NamedTuple):
 
     @property
     def is_feasible(self) -> Array:
+        """Says whether every constraint is met."""
         return jnp.array(True) if self.margins is None else (self.margins >= 0).all()
 
 
 class Ascent(eqx.Module):
-    """How to climb: the options of `safe_update`, which documents them.
+    """Holds the options of a climb. The docstring of `safe_update` describes the first four.
 
-    `longest_step` caps the change of any one parameter in a step, unless the params are large.
-    Much more than the default saturates a softmax. Steps are measured in `units`, which has an
-    entry for each trained number, or one for all.
+    Attributes:
+        longest_step: The most that one parameter may change in a step, unless the params are large.
+            Much more than the default saturates a softmax.
+        units: The unit in which steps are measured, for each trained number or for all of them.
     """
 
     optimizer: "optax.GradientTransformation | None"
@@ -69,7 +82,7 @@ class Ascent(eqx.Module):
             )
 
     def refuse_optimizer(self) -> None:
-        """For a climb under constraints."""
+        """Raises if the user gave an optimiser, which a climb under constraints cannot use."""
         if self.optimizer is not None:
             raise ValueError(
                 "optimizer cannot be used with constraints, since its directions know nothing of "
@@ -77,7 +90,7 @@ class Ascent(eqx.Module):
             )
 
     def partition(self, params: PyTree) -> tuple[PyTree, PyTree]:
-        """The floating arrays that may move, and everything else."""
+        """Splits the params into the floating arrays that are trained, and everything else."""
         refuse_wrapping("params", params)
         chosen, frozen = eqx.partition(params, True if self.trainable is None else self.trainable)
         free, others = eqx.partition(chosen, eqx.is_inexact_array)
@@ -92,7 +105,7 @@ class Ascent(eqx.Module):
         return free, eqx.combine(frozen, others)
 
     def constrain(self, moved: PyTree, params: PyTree) -> PyTree:
-        """`moved`, projected, with its frozen parts put back as they are in `params`."""
+        """Projects `moved`, and puts its untrained leaves back as they are in `params`."""
         free, fixed = self.partition(params)
         if self.project is not None:
             moved = self.project(eqx.combine(self.partition(moved)[0], fixed))
@@ -101,9 +114,11 @@ class Ascent(eqx.Module):
 
 
 def _refuse_python_floats(chosen: PyTree) -> None:
-    """Such a number may be meant to be trained or to stay, and guessing either would mislead.
+    """Raises if the leaves that were chosen for training include a Python float.
 
-    In an Equinox module it is a setting by that library's convention, like a rate of dropout.
+    Such a number may be meant to be trained or to stay, and either guess could mislead. One in an
+    Equinox module passes, since by that library's convention it is a setting, like a rate of
+    dropout.
     """
     for path, leaf in jax.tree.leaves_with_path(chosen, lambda x: isinstance(x, eqx.Module)):
         if isinstance(leaf, float):
@@ -117,7 +132,7 @@ def _refuse_python_floats(chosen: PyTree) -> None:
 def ascend(
     objective: Callable[[PyTree], Height], params: PyTree, ascent: Ascent, *, explore: bool = False
 ) -> tuple[PyTree, Array]:
-    """Params whose value is nearly the highest that was found, and that value.
+    """Climbs the objective, and returns params of nearly the highest value found, with that value.
 
     They need not gain: that is for the caller to check. To `explore` is to climb several times,
     with each part of the params in turn moving fastest. Where a climb ends depends on which part
@@ -139,6 +154,8 @@ def ascend(
     def survey(flat: Flat) -> Point:
         return _surveyed(lambda flat: objective(whole(flat)), flat)
 
+    # The climb evaluates the start as its first trial, so only the shapes of a `Point` are needed
+    # here.
     shapes = jax.eval_shape(survey, start)
     blank = jax.tree.map(jnp.zeros_like, shapes)._replace(flat=start)
     if len(blank.margins):
@@ -155,12 +172,15 @@ def ascend(
         found = _climb(survey, projected, blank, rule, leader >= 0, ascent).kept
         return select((leader < 0) | (found.value > best.value), found, best)
 
+    # Climb -1 has no leader. Each later climb is led by the part of that number.
     leaders = int(parts.max()) + 1 if parts.any() else 0
     best = jax.lax.fori_loop(-1, leaders, climb, blank)
     return whole(best.flat), best.value
 
 
 def _surveyed(objective: Callable[[Flat], Height], flat: Flat) -> Point:
+    """Evaluates the objective at a point, with the gradients of its value and of each margin."""
+
     def heights(flat: Flat) -> tuple[Array, tuple[Array, Array]]:
         value, margins = objective(flat)
         margins = jnp.zeros(0, value.dtype) if margins is None else margins
@@ -174,6 +194,7 @@ def _surveyed(objective: Callable[[Flat], Height], flat: Flat) -> Point:
 
 
 def _directing(optimizer: "optax.GradientTransformation | None") -> Any:
+    """Returns the optimiser that gives directions, which is Adam with a short memory by default."""
     import optax
 
     # The tiny eps lets rarely visited states move as fast as the others.
@@ -181,7 +202,11 @@ def _directing(optimizer: "optax.GradientTransformation | None") -> Any:
 
 
 def _parts(free: PyTree) -> np.ndarray:
-    """Numbers the single parameters if they are few, or else the leaves if those are."""
+    """Assigns each trained number to a part, for exploring.
+
+    Each number is its own part if there are few. Otherwise each leaf is, if there are few of those.
+    Otherwise all are in part 0.
+    """
     sizes = [leaf.size for leaf in jax.tree.leaves(free)]
     if sum(sizes) <= _FEW_PARTS:
         return np.arange(sum(sizes))
@@ -189,7 +214,16 @@ def _parts(free: PyTree) -> np.ndarray:
 
 
 class _Climb(NamedTuple):
-    """`kept` leaves the last tenth of the gain to the next update: it costs most saturation."""
+    """This is the state of one climb's loop.
+
+    Attributes:
+        best: The highest point so far, from which the next step is taken.
+        kept: An earlier point that is `GOOD_ENOUGH`. The last tenth of the gain is left to the next
+            update, because it saturates the params most.
+        memory: The state of the rule that gives directions.
+        size: The size at which the next line search starts. It is 0 once the climb is stuck.
+        steps: The number of steps taken, which is -1 until the start has been evaluated.
+    """
 
     best: Point
     kept: Point
@@ -206,7 +240,7 @@ def _climb(
     force_first_step: Array | bool,
     ascent: Ascent,
 ) -> _Climb:
-    """Each step begins its search at twice the size of the last.
+    """Takes steps along the rule's directions, until they run out or none improves the value.
 
     The first trial is the start itself, so that the objective is compiled once. With
     `force_first_step` a long first step is taken even downhill, to reach another hill.
@@ -218,7 +252,7 @@ def _climb(
 
     def advance(climb: _Climb) -> _Climb:
         is_first = climb.steps < 0
-        is_forced = is_first | force_first_step & (climb.steps == 0)
+        is_forced = is_first | (force_first_step & (climb.steps == 0))
 
         def visit(step: Flat) -> Point:
             return survey(jnp.where(is_first, start.flat, projected(climb.best.flat + step)))
@@ -228,18 +262,17 @@ def _climb(
 
         def is_better(trial: Point, best: Point) -> Array:
             rises = trial.is_feasible & (trial.value > best.value)
-            return is_first | is_forced & jnp.isfinite(trial.value) | rises
+            return is_first | (is_forced & jnp.isfinite(trial.value)) | rises
 
         sizes = climb.size * _BACKTRACKING.astype(scale.dtype)
         found = search_sizes(attempt, sizes, climb.best, is_better, patience=0, shortest=shortest)
         best = found.trial
         cap = jnp.where(is_first & force_first_step, _FORCED_STEP_SCALE, 1) * longest
         goes_on = (found.rung >= 0) & best.slopes.any()
+        is_outdone = GOOD_ENOUGH * best.value > climb.kept.value
         return _Climb(
             best=best,
-            kept=select(
-                is_forced | (GOOD_ENOUGH * best.value > climb.kept.value), best, climb.kept
-            ),
+            kept=select(is_forced | is_outdone, best, climb.kept),
             memory=rule.observe(best, select(is_forced, fresh_memory, climb.memory)),
             size=jnp.where(goes_on, jnp.minimum(_GROW * sizes[found.rung], cap), 0),
             steps=climb.steps + 1,

@@ -1,4 +1,12 @@
-"""Where a climb steps next: along an optax optimiser's direction, or along the constraints."""
+"""The two rules for the direction of a climb's next step.
+
+`Optimised` follows an optax optimiser. `Sliding` is for constraints: as in sequential quadratic
+programming, it solves the problem with the objective and the constraints linearised, and corrects
+for their curvature if the step turns out to break one.
+
+Both have the same three methods. `fresh_memory` starts the rule's state, `observe` updates it at
+each new point, and `attempt` tries a step of a given size through `visit(step) -> Point`.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,22 +20,26 @@ from confbound.numerics import FULL, finite_or_zero
 Flat = Float[Array, " n"]
 Margins = Float[Array, " constraints"]
 
+# This is the decay of the running mean square of the gradient.
 _MEMORY = 0.8
 # A step may use up all but this share of a margin, which is left for what it does not foresee.
 _RESERVE = 0.1
+# A step that breaks a constraint is corrected this often, each time by a little more than it
+# missed.
 _CORRECTIONS = 3
 _OVERCORRECTION = 1.25
 _DUAL_SWEEPS = 64
-# No parameter's slope counts as less than this share of the largest.
+# No parameter's typical gradient counts as less than this share of the largest.
 _LEAST_SLOPE = 1e-6
 
 
 class Point(NamedTuple):
-    """The trained params in one vector, and the objective there.
+    """This is a vector of trained params, with the objective and its gradients there.
 
     Attributes:
-        slopes: The gradient of the value, and then those of the margins.
-        prices: What the step that led here paid for each constraint.
+        margins: How far each constraint is above its level.
+        slopes: The gradient of the value, followed by that of each margin.
+        prices: Each constraint's Lagrange multiplier in the step that led here.
     """
 
     flat: Flat
@@ -38,13 +50,17 @@ class Point(NamedTuple):
 
     @property
     def is_feasible(self) -> Array:
+        """Says whether every constraint is met."""
         return (self.margins >= 0).all()
 
 
 class Optimised(NamedTuple):
-    """The optimiser gives only directions, so its learning rate does not matter.
+    """Takes directions from an optax optimiser. Its learning rate does not matter.
+
+    Its memory is the next direction, and the optimiser's state.
 
     Attributes:
+        value: The objective as a function of the trained leaves, which some optimisers call.
         weights: How fast each parameter moves, relative to what the optimiser says.
     """
 
@@ -54,12 +70,15 @@ class Optimised(NamedTuple):
     weights: Flat
 
     def fresh_memory(self, flat: Flat) -> tuple[Flat, Any]:
+        """Returns the memory before any gradient has been seen."""
         return jnp.zeros_like(flat), self.optimizer.init(self.unflatten(flat))
 
     def attempt(self, visit: Callable[[Flat], Point], _: Point, memory: Any, size: Array) -> Point:
+        """Visits the point that lies this far along the remembered direction."""
         return visit(size * memory[0])
 
     def observe(self, here: Point, memory: tuple[Flat, Any]) -> tuple[Flat, Any]:
+        """Gives the optimiser the gradient at a new point, and remembers its direction."""
         uphill = here.slopes[0]
         update, state = self._update(here, memory[1])
         update = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(update)])
@@ -69,6 +88,7 @@ class Optimised(NamedTuple):
         return _cast_like((direction, state), memory)
 
     def _update(self, here: Point, state: Any) -> tuple[PyTree, Any]:
+        """Calls the optimiser. It minimises, so it gets the negated value and gradient."""
         gradient = self.unflatten(-here.slopes[0])
         extras = {"value": -here.value, "grad": gradient, "value_fn": lambda x: -self.value(x)}
         try:
@@ -83,15 +103,20 @@ class Optimised(NamedTuple):
 
 
 class Sliding:
-    """Each step solves the linearised problem. Its memory is the mean square of each slope."""
+    """Steps along the constraints. Its memory is the mean square of the Lagrangian's gradient."""
 
     def fresh_memory(self, flat: Flat) -> Flat:
+        """Returns the memory before any gradient has been seen."""
         return jnp.zeros_like(flat)
 
     def attempt(
         self, visit: Callable[[Flat], Point], here: Point, memory: Flat, size: Array
     ) -> Point:
-        """A step that a curved constraint refuses is corrected by what the linearisation missed."""
+        """Visits the step of this size that solves the linearised problem.
+
+        If the step breaks a constraint that is curved, it is solved for again with that constraint
+        tightened by what the linearisation missed.
+        """
 
         def correct(state: tuple[Point, Margins, Array]) -> tuple[Point, Margins, Array]:
             _, curvature, count = state
@@ -109,6 +134,7 @@ class Sliding:
         return jax.lax.while_loop(is_refused, correct, straight)[0]
 
     def observe(self, here: Point, memory: Flat) -> Flat:
+        """Adds the gradient of the Lagrangian at a new point to the running mean square."""
         square = ((jnp.append(1, here.prices)[:, None] * here.slopes) ** 2).sum(0)
         return _cast_like(_MEMORY * memory + (1 - _MEMORY) * square, memory)
 
@@ -116,9 +142,11 @@ class Sliding:
 def _linearised_step(
     here: Point, mean_square: Flat, size: Array, curvature: Margins
 ) -> tuple[Flat, Margins]:
-    """Maximises g·d - Σ dᵢ²/(2 rateᵢ) within the linearised constraints, with their prices.
+    """Returns the best step d under the linearised constraints, and their Lagrange multipliers.
 
-    The rates are RMSProp's, so that rarely visited states move as fast as the others.
+    The step maximises g·d - Σ dᵢ²/(2 rateᵢ), where g is the gradient. The rates are RMSProp's, so
+    that rarely visited states move as fast as the others. Each margin is first reduced by its
+    `curvature`.
     """
     gradient = here.slopes[0]
     normals = here.slopes[1:]
@@ -127,6 +155,9 @@ def _linearised_step(
     rate = size / jnp.where(typical > 0, typical, jnp.inf)
     margins = finite_or_zero(here.margins)
     room = margins - _RESERVE * jnp.abs(margins) - curvature
+    # For multipliers λ the best step is rate·(g + λ·normals), which leaves each constraint a slack
+    # of unpriced + coupling·λ. Coordinate descent on the dual finds the λ ≥ 0 at which no slack is
+    # negative.
     unpriced = room + jnp.matmul(normals, rate * gradient, precision=FULL)
     coupling = jnp.matmul(normals * rate, normals.T, precision=FULL)
 
@@ -141,10 +172,11 @@ def _linearised_step(
 
 
 def _unit(direction: Flat) -> Flat:
+    """Scales a direction so that its largest entry has size 1, unless it is 0."""
     largest = jnp.abs(direction).max()
     return direction / jnp.where(largest > 0, largest, 1)
 
 
 def _cast_like(tree: PyTree, like: PyTree) -> PyTree:
-    """A loop's state must keep its dtypes."""
+    """Casts a pytree to the dtypes of another, since a loop's state must keep its dtypes."""
     return jax.tree.map(lambda new, old: jnp.asarray(new, jnp.result_type(old)), tree, like)

@@ -24,7 +24,11 @@ Reason = Literal[
 
 
 class _Later:
-    """A pytree of one number, which is worked out when first read, in the precision of its run."""
+    """This is a pytree of one number, which is computed only when it is first read.
+
+    It is computed in the precision that was in force when it was made, and outside any trace that
+    is going on.
+    """
 
     def __init__(self, compute: Callable[[], float]) -> None:
         self._compute = compute
@@ -32,14 +36,17 @@ class _Later:
 
     @staticmethod
     def known(value: float) -> "_Later":
+        """Wraps a number that has been computed already."""
         return _Later(lambda: value)
 
     @functools.cached_property
     def value(self) -> float:
+        """Computes the number, once."""
         with jax.enable_x64(self._is_wide), eval_context():
             return self._compute()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles the number itself, since the function that computes it may not be picklable."""
         return _Later.known, (self.value,)
 
 
@@ -49,7 +56,7 @@ jax.tree_util.register_pytree_node(
 
 
 class Improvement(eqx.Module):
-    """The outcome of a run of updates.
+    """This is the outcome of a run of updates.
 
     Attributes:
         params: The parameters after the last update.
@@ -101,15 +108,20 @@ class Improvement(eqx.Module):
     certificates: tuple[Certificate, ...] = ()
 
     def __post_init__(self) -> None:
+        """Blanks `certified` on any basis that is no guarantee, whoever builds the result."""
         if not is_guaranteed(self.basis):
             self.certified = np.full(len(self.certified), -np.inf)
 
     def _with_gap_from(self, compute: Callable[[], float]) -> "Improvement":
-        """The gap takes programs of its own to compile, and few callers read it."""
+        """Sets `policy_gap` to be computed when it is first read, and returns the result.
+
+        The gap has programs of its own to compile, and few callers read it.
+        """
         object.__setattr__(self, "policy_gap", _Later(compute))
         return self
 
     def __getattribute__(self, name: str) -> Any:
+        """Reads a field, and computes it first if that was put off."""
         value = super().__getattribute__(name)
         return value.value if isinstance(value, _Later) else value
 

@@ -1,4 +1,8 @@
-"""The loop over updates."""
+"""The loop over updates: ask for candidates, judge each, and move to the best that passes.
+
+The loop knows nothing of models or simulators. A point and a candidate are whatever its caller's
+proposers and judge take them to be.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -8,16 +12,16 @@ import equinox as eqx
 from confbound.numerics import Certificate, positive_integer
 from confbound.search._improvement import Reason
 
-# From the current point and the largest gain that is negligible, to candidates. A candidate of
-# None says that there is no better point, so that the later proposers need not look for one.
+# A proposer takes the current point and the largest gain that is negligible, and yields candidates.
+# It yields None to say that no better point exists, so that later proposers need not look for one.
 Proposer = Callable[[Any, float], Iterable[Any]]
 
-# A candidate is preferred to an earlier one only if this share of its gain is still more.
+# A candidate replaces an earlier one only if this share of its gain is still the larger.
 _CLEARLY = 0.99
 
 
 class Verdict(NamedTuple):
-    """What a judge makes of one candidate.
+    """This is a judge's decision on one candidate.
 
     Attributes:
         reached: The point that the search goes on from, if it accepts the candidate.
@@ -36,7 +40,7 @@ class Verdict(NamedTuple):
 
 
 class Run(NamedTuple):
-    """How far a search has come.
+    """This records how far a search has come.
 
     Attributes:
         point: The start, or what the last update reached.
@@ -53,7 +57,7 @@ class Run(NamedTuple):
 
     @property
     def gained(self) -> float:
-        """What has been certified, leaving out what repairs have lost."""
+        """Returns the total certified gain, without what was lost to meet a constraint."""
         return sum(gain for gain in self.certified if gain > 0)
 
 
@@ -66,7 +70,7 @@ def search(
     tolerance: float = 0.0,
     callback: Callable[[Run], object] = lambda run: None,
 ) -> Run:
-    """Accepts the best candidate that passes, for as long as one does.
+    """Moves to the best candidate that passes the judge, again and again until none does.
 
     Args:
         proposers: They are asked in order, and only until a verdict is final.
@@ -97,18 +101,21 @@ def search(
                 break
         if best is None:
             return run._replace(reason=_why_none_passed(verdicts), refused=tuple(verdicts))
-        # The worlds of a robust certificate can be as large as the model, so they are not kept.
+        # The uncertainty set of a robust certificate can be as large as the model, so it is not
+        # kept.
         kept = eqx.tree_at(lambda x: x.worlds, best.certificate, None, is_leaf=lambda x: x is None)
         run = Run(best.reached, (*run.certified, best.gain), (*run.certificates, kept))
 
 
 def _why_none_passed(verdicts: list[Verdict]) -> Reason:
+    """Returns the reason to give for a run that ends because all of these verdicts failed."""
     if verdicts and not any(verdict.certificate.applies for verdict in verdicts):
         return "the bound does not apply"
     return "converged"
 
 
 def check_stopping_rule(max_updates: int, tolerance: float) -> None:
+    """Raises unless `max_updates` is a whole number from 0 up, and `tolerance` is in [0, 1)."""
     if max_updates != 0:
         positive_integer("max_updates", max_updates)
     if not 0 <= tolerance < 1:

@@ -1,4 +1,8 @@
-"""The step-size search. Sizes in a JAX array make it one compiled loop; others run it in Python."""
+"""A line search over a given list of step sizes, which every search in the library shares.
+
+If the sizes are a JAX array, it is one compiled loop. Otherwise it runs in Python, and a trial may
+then be any object.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -15,10 +19,10 @@ State = TypeVar("State")
 
 
 class Found(NamedTuple):
-    """The best trial. If none beat the start, it is the start, and `rung` is -1.
+    """This is the best trial of a line search, or its start if no trial beat that.
 
     Attributes:
-        rung: Which of the sizes gave it.
+        rung: The index of the size that gave it, or -1 for the start.
         tried: How many sizes were tried.
     """
 
@@ -39,8 +43,9 @@ def search_sizes(
     """Tries the sizes in order, and keeps the best trial.
 
     Args:
-        attempt: From a size and the best trial so far, to the trial of that size.
-        is_better: Whether a trial beats the best so far.
+        attempt: `attempt(size, best)` returns the trial of that size, given the best so far.
+        start: What a trial has to beat.
+        is_better: `is_better(trial, best)` says whether a trial beats the best so far.
         patience: Once the start is beaten, stop after so many in a row that are no better. So 0
             backtracks to the first improvement. By default every size is tried.
         shortest: Stop at the first size that is no longer than this.
@@ -68,14 +73,14 @@ def search_sizes(
 def repeat(
     condition: Callable[[State], Any], step: Callable[[State], State], state: State
 ) -> State:
-    """`lax.while_loop` in Python, where the state may be any object."""
+    """Runs the loop of `lax.while_loop` in Python, where the state may be any object."""
     while condition(state):
         state = step(state)
     return state
 
 
 def choose(condition: Any, chosen: State, otherwise: State) -> State:
-    """`select`, which takes any objects if the condition is known."""
+    """Returns `chosen` if the condition holds. They must be arrays only if it is traced."""
     if is_traced(condition):
         return select(condition, *jax.tree.map(jnp.asarray, (chosen, otherwise)))
     return chosen if condition else otherwise

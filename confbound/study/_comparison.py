@@ -1,4 +1,8 @@
-"""Whole alternatives against the current pair, net of their costs."""
+"""Ranking whole alternatives by their certified gain over the current pair, net of their costs.
+
+A cost at every step adds up to that cost times the expected discounted number of steps. If episodes
+can end, that number is known only within an interval, which then widens the certificate.
+"""
 
 import dataclasses
 from collections.abc import Iterable
@@ -27,7 +31,7 @@ from confbound.values import (
 
 
 class Alternative(NamedTuple):
-    """Something that can be chosen whole or not at all.
+    """This is a change that can be made whole or not at all, with what it costs.
 
     Attributes:
         name: What to call it.
@@ -102,6 +106,7 @@ def compare(
                 f"The per_step_cost of {name!r} depends on how long episodes last, which differs "
                 "between worlds. With a robust bound, take it off the rewards."
             )
+        # If episodes can end, the number of steps that are paid for is the alternative's own.
         payer = evaluate_quietly(conformed.mdp, pair) if timed else conformed
         certificates[name] = _net(gross, baseline_of(payer).clock, one_off, per_step)
     return dict(sorted(certificates.items(), key=lambda item: -float(item[1].lower)))
@@ -109,7 +114,12 @@ def compare(
 
 @jax.jit
 def _net(gross: Certificate, clock: Clock, one_off: float, per_step: float) -> Certificate:
-    """The clock is that of the pair that pays."""
+    """Subtracts an alternative's costs from the certificate on its gain.
+
+    `clock.length` encloses the expected discounted number of steps for which `per_step` is paid.
+    The estimate takes the middle of that interval, and the penalty takes its half-width and the
+    rounding.
+    """
     shortest, longest = clock.length
     running = per_step * (shortest + longest) / 2
     uncertain = abs(per_step) * (longest - shortest) / 2

@@ -1,4 +1,9 @@
-"""Hunts for counterexamples to a bound, by gradient ascent over small problems."""
+"""A search for counterexamples to a bound, by gradient ascent over small problems.
+
+A problem, a current pair and a candidate are all smooth functions of some unconstrained numbers,
+which are called logits here. Adam moves those to push the true gain out of the bound's interval,
+from many random starts at once. The true gain comes from evaluating both pairs.
+"""
 
 import functools
 import itertools
@@ -31,16 +36,17 @@ from confbound.values import evaluate
 _ADAM = optax.adam(0.15, b1=0.8, b2=0.95, eps=1e-20)
 # Problems are made from logits and logarithms. This limit keeps them within float32's reach.
 _LOGIT_LIMIT = 8.0
-# Arrays, so that both ends share one compilation.
+# These are the signs for the two ends of an interval. As arrays they share one compilation.
 _LOWER_END = np.int8(1)
 _UPPER_END = np.int8(-1)
 _Logits = dict[str, Array]
 
 
 class Counterexample(eqx.Module):
-    """A problem on which the true `improvement` lies outside `certificate`.
+    """This is a problem on which the true `improvement` lies outside `certificate`.
 
-    For a robust bound, `world` holds the two pairs as they are in the world with that improvement.
+    For a robust bound, `world` holds the two pairs under the model in the uncertainty set that
+    gives that improvement.
     """
 
     mdp: ConfMDP
@@ -71,7 +77,8 @@ def falsify(
     starts differ in scale by many orders of magnitude. Only a violation beyond the rounding of Δ
     counts. None is evidence, and no proof.
 
-    For a robust bound, Δ is the gain in the allowed world that is worst for it to first order.
+    For a robust bound, Δ is the gain under the model in the uncertainty set that is worst for the
+    bound, to first order.
 
     Args:
         bound: Any function `(current, candidate) -> Certificate` that works under `jit`.
@@ -87,7 +94,7 @@ def falsify(
 
     Returns:
         None, or the offending `.mdp`, `.pair`, `.candidate`, `.certificate` and true
-        `.improvement`. For a robust bound, `.world` has the two pairs as they are in that world.
+        `.improvement`. For a robust bound, `.world` has the two pairs under that model.
 
     Examples:
         >>> import confbound as cb
@@ -111,8 +118,12 @@ def falsify(
     bound = functools.partial(as_bound(bound))
     if average and episodic:
         raise ValueError("A problem of average reward has no episodes. Set only one of the two.")
-    kinds = {None: ("discounted", "episodic"), False: ("discounted",), True: ("episodic",)}
-    kinds = ("average",) if average else kinds[None if episodic is None else bool(episodic)]
+    if average:
+        kinds = ["average"]
+    elif episodic is None:
+        kinds = ["discounted", "episodic"]
+    else:
+        kinds = ["episodic" if episodic else "discounted"]
     for kind, side in itertools.product(kinds, (_LOWER_END, _UPPER_END)):
         found, violated = _search(
             bound, metric, keys, side, states, actions, steps, kind, max_iterations
@@ -123,6 +134,8 @@ def falsify(
 
 
 class _Ascent(NamedTuple):
+    """This is the state of one ascent, with the case that has come closest to a violation."""
+
     logits: _Logits
     optimizer_state: optax.OptState
     best: Counterexample
@@ -141,8 +154,13 @@ def _search(
     kind: str,
     max_iterations: int | None,
 ) -> tuple[Counterexample, Array]:
+    """Attacks one end of the bound on one kind of problem, with an ascent from each key.
+
+    It returns the case with the highest score, and whether that violates the bound.
+    """
+
     def score(logits: _Logits) -> tuple[Array, Counterexample]:
-        """Positive exactly where the bound is violated."""
+        """Returns a score that is positive exactly where the bound is violated, and the case."""
         mdp, pair, candidate = _step_from(logits, metric)
         current = evaluate(mdp, pair)
         reached = evaluate(mdp, candidate)
@@ -168,9 +186,10 @@ def _search(
         update, optimizer_state = _ADAM.update(descent, state.optimizer_state)
         moved = optax.apply_updates(state.logits, update)
         logits = jax.tree.map(lambda x: jnp.clip(x, -_LOGIT_LIMIT, _LOGIT_LIMIT), moved)
-        # Where the bound says nothing there is no slope, so the target is made smoother.
-        for side in ("policy roughness", "config roughness"):
-            logits[side] = logits[side].at[1].add(jnp.where(value == -jnp.inf, -0.3, 0))
+        # Where the bound does not apply there is no gradient. The candidate is then made smoother,
+        # to meet a Lipschitz hypothesis, and the step is made longer.
+        for name in ("policy roughness", "config roughness"):
+            logits[name] = logits[name].at[1].add(jnp.where(value == -jnp.inf, -0.3, 0))
         logits["step"] += jnp.where(value == -jnp.inf, 0.3, 0)
         best = select(value > state.best_score, (case, value), (state.best, state.best_score))
         return _Ascent(logits, optimizer_state, *best)
@@ -186,6 +205,11 @@ def _search(
 
 
 def _random_logits(key: Array, states: int, actions: int, kind: str) -> _Logits:
+    """Draws the numbers from which `_step_from` builds one problem of this kind.
+
+    A leading axis of length 2 is for the current pair and for the target that the candidate steps
+    to.
+    """
     shapes = {
         "discount": (),
         "step": (),
@@ -214,7 +238,11 @@ def _random_logits(key: Array, states: int, actions: int, kind: str) -> _Logits:
 
 
 def _step_from(logits: _Logits, metric: Callable[[Array], Metric]) -> tuple[ConfMDP, Pair, Pair]:
-    """A problem, a pair and a candidate. An episodic problem has one more state, the terminal."""
+    """Builds a problem, its current pair and a candidate from the logits.
+
+    The kind of problem is told from which logits there are. An episodic one gets one more state,
+    which is terminal.
+    """
     scales = jnp.exp(logits["reward scales"])
     parts = logits["reward by state"], logits["reward by action"], logits["reward"]
     reward = jnp.asarray(sum(scale * part for scale, part in zip(scales, parts, strict=True)))
@@ -222,6 +250,7 @@ def _step_from(logits: _Logits, metric: Callable[[Array], Metric]) -> tuple[Conf
     state_gaps, action_gaps = (jnp.exp(logits[f"{x} gaps"] / 1.5) for x in ("state", "action"))
 
     def rows(side: str, own: Array) -> Array:
+        """Returns rows of probabilities that differ from a shared one by a learnt roughness."""
         roughness = 2 * jax.nn.sigmoid(2 * logits[f"{side} roughness"])
         return jax.nn.softmax(2 * logits[f"shared {side}"] + roughness * own)
 
@@ -239,6 +268,8 @@ def _step_from(logits: _Logits, metric: Callable[[Array], Metric]) -> tuple[Conf
         discount = jnp.ones_like(discount)
         terminal = jnp.arange(len(initial)) == len(initial) - 1
     if "possible" in logits:
+        # Some moves are made impossible, which gives transient states and several closed classes.
+        # Each row keeps at least one.
         is_best = logits["possible"] == logits["possible"].max(-1, keepdims=True)
         configs = jnp.where(is_best | (logits["possible"] > logits["density"]), configs + 1e-30, 0)
         configs /= configs.sum(-1, keepdims=True)
@@ -254,4 +285,5 @@ def _step_from(logits: _Logits, metric: Callable[[Array], Metric]) -> tuple[Conf
 
 
 def _with_terminal_row(rows: Array, axis: int) -> Array:
+    """Appends zeros for the terminal state, along the axis of the states."""
     return jnp.pad(rows, [(0, int(i == axis)) for i in range(rows.ndim)])

@@ -1,4 +1,8 @@
-"""Bounds against the true gain, at the fractions of one step."""
+"""How close each bound comes to the true gain, at several fractions of one step.
+
+Candidates are taken on the straight line from the current pair to a given one. On a model the true
+gain comes from evaluating each of them, and on a simulator from many paired episodes.
+"""
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -63,7 +67,7 @@ _TRUTH_EPISODES = 2**15
 
 
 class Tightness(eqx.Module):
-    """What `tightness` returns.
+    """This is what `tightness` returns.
 
     Attributes:
         sizes: The fractions of the step that were tried.
@@ -94,7 +98,8 @@ def tightness(
     Args:
         current: The result of `evaluate`, or a `continuous.Problem(system, params)`.
         candidate: The far end of the step: a pair, or params that differ only in their floats.
-        bounds: Bounds by name. By default all of the paper's, and `certify` at three lookaheads.
+        bounds: Bounds by name. By default they are those of Metelli (2024), and `certify` at three
+            lookaheads.
             On a simulator each is `(system, params, new_params, key) -> Certificate`, and by
             default they are `certify`, `coupled` and `decoupled` of `continuous`. The first gives
             an estimate if the system declares no limit on its returns.
@@ -128,7 +133,8 @@ def tightness(
     named = OrderedDict()
     for name, bound in chosen.items():
         named[name] = snapshot(as_bound(bound), current, current.pair)
-    # On the same slots, an error that is given slot by slot still applies.
+    # If both configurations list the same successors, the line between them keeps that layout. An
+    # uncertainty set that is given successor by successor then still applies.
     slots = (with_weights(pair.config, jnp.zeros(())) for pair in (current.pair, candidate))
     with jax.ensure_compile_time_eval():
         aligned = known_true(same_values(*slots))
@@ -136,14 +142,12 @@ def tightness(
 
 
 def _checked_sizes(sizes: Any, dtype: Any) -> Float[Array, " sizes"]:
+    """Returns the user's fractions of the step as an array, or the default ones."""
     sizes = jnp.logspace(-3, 0, 13) if sizes is None else sizes
     sizes = as_array("sizes", sizes, dtype)
     known = concrete(sizes)
-    if (
-        sizes.ndim != 1
-        or not sizes.size
-        or (known is not None and not (abs(known - 0.5) <= 0.5).all())
-    ):
+    in_range = known is None or (abs(known - 0.5) <= 0.5).all()
+    if sizes.ndim != 1 or not sizes.size or not in_range:
         raise ValueError(f"sizes must be a list of numbers in [0, 1], not {sizes}.")
     return sizes
 
@@ -155,7 +159,7 @@ def _on_simulator(
     sizes: Array,
     key: PRNGKeyArray,
 ) -> Tightness:
-    """Every size gets the same noise, so that the lines are smooth."""
+    """Runs the study on a simulator. Every size gets the same noise, so the curves are smooth."""
     system, params = problem.system, problem.params
     truth_key, bound_key = jax.random.split(key)
     continuous.check_alike("candidate", params, candidate)
@@ -175,7 +179,10 @@ def _on_simulator(
 
 
 def between(start: Pair, end: Pair, size: Array, aligned: bool = False) -> Pair:
-    """(1 - size) start + size end. If they are `aligned`, they differ only in probabilities."""
+    """Returns the pair whose probabilities are (1 - size)·start + size·end.
+
+    `aligned` says that the two configurations list the same successors in the same order already.
+    """
     far, near = (end.config, start.config) if aligned else align(end.config, start.config)
     rows = (1 - size) * weights(near) + size * weights(far)
     reward, far_reward = outcome_rewards(near), outcome_rewards(far)
@@ -191,18 +198,20 @@ def between(start: Pair, end: Pair, size: Array, aligned: bool = False) -> Pair:
 def _tightness(
     current: Evaluation, candidate: Pair, bounds: Mapping[str, Bound], sizes: Array, aligned: bool
 ) -> Tightness:
+    """Runs the study on a model, for as many sizes at once as fit in memory."""
     current = up_to_date(current)
     ends = absorbing(current.mdp, current.pair), absorbing(current.mdp, candidate)
 
     @jax.vmap
     def judge(size: Array) -> tuple[Array, dict[str, Certificate]]:
         pair = between(*ends, size, aligned)
-        # Theorem 6.1 has none of the cancellation in J' - J.
+        # The performance difference lemma (Theorem 6.1 of Metelli, 2024) gives the gain without the
+        # cancellation in J' - J.
         gains = advantages(current, pair)
         reached = evaluate(current.mdp, pair)
         truth = total(reached.occupancy * gains.coupled_by_state) * reached.expected_steps
         if current.mdp.average:
-            # It does not hold between classes with different gains.
+            # That lemma fails between closed classes whose average rewards differ.
             truth = reached.expected_return - current.expected_return
         judged = {name: without_limits(bound(current, pair)) for name, bound in bounds.items()}
         return jnp.where(gains.valid & reached.valid, truth, jnp.nan), judged

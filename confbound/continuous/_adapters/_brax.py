@@ -41,7 +41,7 @@ def from_brax(
     carry: PyTree | None = None,
     frozen_noise: bool = False,
 ) -> System:
-    """A `System` whose params are `{"policy": ..., "config": env.sys}`.
+    """Makes a `System` of a brax environment, with params `{"policy": ..., "config": env.sys}`.
 
     The configuration may also be a dict of changes to `env.sys`, as its `tree_replace` takes them,
     or a `sys` that was loaded from another XML file, for `certify` to compare with `env.sys`.

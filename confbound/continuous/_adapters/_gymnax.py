@@ -37,11 +37,12 @@ def from_gymnax(
     carry: PyTree | None = None,
     frozen_noise: bool = False,
 ) -> System:
-    """A `System` whose params are `{"policy": ..., "config": env_params}`.
+    """Makes a `System` of a gymnax environment, with params `{"policy": ..., "config": ...}`.
 
-    An episode ends when the environment terminates, or at its `max_steps_in_episode`. What follows
-    its automatic reset does not count. By default, `improve` changes only those of the
-    environment's params that are Python numbers in stock, and that you have made JAX arrays.
+    The configuration is the environment's `env_params`. An episode ends when the environment
+    terminates, or at its `max_steps_in_episode`, and what follows its automatic reset does not
+    count. By default, `improve` changes a field of the configuration only if it came as a Python
+    number and you have made it a JAX array.
 
     Args:
         env: The environment, with any wrappers, or any object with gymnax's `reset` and `step`. Its

@@ -18,7 +18,7 @@ from confbound.numerics import as_array, as_count, concrete, float_dtype, refuse
 
 
 def lipschitz_bound(network: Any, *, inputs: int | None = None) -> Float[Array, ""]:
-    """An upper bound on the Euclidean Lipschitz constant of a matrix or a plain network.
+    """Bounds the Euclidean Lipschitz constant of a matrix or a plain network from above.
 
     A plain network is a chain of affine layers and activations. The known activations are
     `jnp.sin`, `jnp.tanh`, and every elementwise function of `jax.nn` that has a finite slope, with
@@ -45,7 +45,7 @@ def lipschitz_bound(network: Any, *, inputs: int | None = None) -> Float[Array, 
 def shift_bound(
     network: Any, new_network: Any, radius: ArrayLike, *, inputs: int | None = None
 ) -> Float[Array, ""]:
-    """An upper bound on ‖new_network(x) - network(x)‖ over all inputs with ‖x‖ ≤ radius.
+    """Bounds ‖new_network(x) - network(x)‖ from above, over all inputs with ‖x‖ ≤ radius.
 
     Args:
         network: As for `lipschitz_bound`.

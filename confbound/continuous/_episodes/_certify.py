@@ -102,7 +102,7 @@ def certify_batch(
     stop_at_width: float | None = None,
     estimate: bool = False,
 ) -> Certificate:
-    """`certify` for many candidates, which share the episodes of `params`, over all devices.
+    """Certifies many candidates at once, on all devices, sharing the episodes of `params`.
 
     With probability `confidence` all of the intervals hold together, so you may pick the best.
 

@@ -18,7 +18,7 @@ from confbound.numerics import Interval, as_array, concrete
 
 
 class Constants(eqx.Module):
-    """Upper bounds on one step of a system, policy included. None means not declared.
+    """These are upper bounds on one step of a system, policy included. None means not declared.
 
     Each must hold for every key, and at every state that the two pairs can reach, taking turns
     in any order. A certificate is "statistical" if it has `reward_span`, or all of the other four.
@@ -28,9 +28,10 @@ class Constants(eqx.Module):
     Attributes:
         reward_span: The largest reward minus the smallest. If episodes can terminate, the 0 that is
             earned after the end counts as one of them.
-        stretch: The candidate takes two states to at most this multiple of their distance.
-        reward_slope: The candidate's rewards from two states differ by at most this multiple of
-            their distance.
+        stretch: The Lipschitz constant of the candidate's step. On the same noise, it takes two
+            states to at most this multiple of their distance.
+        reward_slope: The Lipschitz constant of its reward. The candidate's rewards from two states
+            differ by at most this multiple of their distance.
         state_shift: From one state, the two pairs' next states are at most this far apart. Only
             states that the current pair reaches count.
         reward_shift: The same for their rewards.

@@ -37,7 +37,7 @@ _MAY_TAKE_PARAMS = ("reset", "reward", "terminated")
 
 
 class System(eqx.Module):
-    """A simulator, written in JAX for one state at a time.
+    """This is a simulator, written in JAX for one state at a time.
 
     Args:
         reset: `reset(key)` draws a start state, which is an array or a pytree of arrays.
@@ -136,7 +136,7 @@ class System(eqx.Module):
 
 
 class Problem(eqx.Module):
-    """A system, and the parameters to start from.
+    """This is a system, together with the parameters to start from.
 
     Attributes:
         system: The simulator.

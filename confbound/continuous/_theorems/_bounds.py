@@ -64,11 +64,12 @@ def terms(
     critic: Critic | None = None,
     states: PyTree | None = None,
 ) -> Terms:
-    """Estimates what the paper's theorems are made of, in the system's `distance`.
+    """Estimates the terms of the theorems of Metelli (2024), in the system's `distance`.
 
-    Slopes are the largest that Jacobians show, at states that either pair visits and between them.
-    So they are no bounds. The theorems need states of floats, episodes that never end, and one
-    distribution of starts. It is pure and differentiable.
+    Each Lipschitz constant, or "slope", is the largest that Jacobians show at states that either
+    pair visits, and between them. So it is not a bound. The theorems need states of floats,
+    episodes that never end, and one distribution of starts. This function is pure and
+    differentiable.
 
     Args:
         system: The simulator.
@@ -117,7 +118,7 @@ def coupled(
     critic: Critic | None = None,
     states: PyTree | None = None,
 ) -> Certificate:
-    """Theorem 6.2: Δ ≥ (𝔸 - ‖A‖_L γD/(1 - γℓ))/(1 - γ), with the estimates of `terms`.
+    """Estimates Theorem 6.2, Δ ≥ (𝔸 - ‖A‖_L γD/(1 - γℓ))/(1 - γ), from the results of `terms`.
 
     It does not apply if γℓ ≥ 1, if episodes can end, if the two pairs start differently, or if
     nearby states show a jump that the Jacobians miss. The certificate's `repr` then says which.
@@ -160,7 +161,7 @@ def decoupled(
     critic: Critic | None = None,
     states: PyTree | None = None,
 ) -> Certificate:
-    """Theorem 6.3, corrected as in `bounds.decoupled`, with estimates as in `terms`.
+    """Estimates Theorem 6.3, corrected as in `bounds.decoupled`, from terms like those of `terms`.
 
     Beyond what `coupled` needs, it needs γL_p'(1 + L_π') < 1, one reward function for both pairs,
     and actions that are floats. For γ ≥ 1/2 it is never positive, so it cannot drive an optimiser.

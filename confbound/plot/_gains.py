@@ -1,37 +1,26 @@
-"""The pictures: what was promised beside what happened, and quantities over the states."""
+"""Pictures of certificates: what was promised, beside what happened.
+
+A claim that is no guarantee is always labelled as such.
+"""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import LogNorm, Normalize
 from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 
 from confbound.numerics import Basis, Certificate, is_guaranteed
-from confbound.plot._axes import (
-    Labels,
-    by_state,
-    by_state_and_action,
-    given_or_new,
-    label_ticks,
-    probabilities,
-    side_legend,
-    whole_ticks,
-)
+from confbound.plot._axes import given_or_new, label_ticks, side_legend, whole_ticks
 from confbound.search import Improvement
 from confbound.study import Tightness
-from confbound.values import Evaluation
-
-_BINS = 30
 
 
 def returns(result: Improvement, *, ax: Axes | None = None, costs: bool = False) -> Axes:
-    """The return after each update, over its floor: the start plus the gains certified so far.
+    """Draws the return after each update, over the start plus the gains certified so far.
 
-    If the run's basis is no guarantee, the floor adds up the lower ends that were claimed, and the
-    legend says so.
+    If the run's basis is no guarantee, the lower curve adds up the gains that were only claimed,
+    and the legend says so.
 
     Args:
         result: From `improve` or `continuous.improve`.
@@ -68,7 +57,7 @@ def returns(result: Improvement, *, ax: Axes | None = None, costs: bool = False)
 
 
 def tightness(study: Tightness, *, ax: Axes | None = None, costs: bool = False) -> Axes:
-    """Each lower bound, and the true gain, against the size of the step.
+    """Draws each lower bound, and the true gain, against the size of the step.
 
     The size is on a logarithmic scale, and so is the gain on either side of zero. A line has a
     gap where its bound does not apply, and is dotted if the bound is not proved.
@@ -106,7 +95,7 @@ def tightness(study: Tightness, *, ax: Axes | None = None, costs: bool = False) 
 
 
 def gaps(study: Tightness, *, ax: Axes | None = None, costs: bool = False) -> Axes:
-    """How far each lower bound is below the true gain, which tells tight bounds apart.
+    """Draws how far each lower bound is below the true gain, which tells tight bounds apart.
 
     Both scales are logarithmic. A cross shows by how much a bound is above the truth.
 
@@ -144,11 +133,15 @@ def gaps(study: Tightness, *, ax: Axes | None = None, costs: bool = False) -> Ax
 
 
 def _kind_of_truth(study: Tightness) -> str:
+    """Returns the word for a study's reference gain, which on a simulator is only estimated."""
     return "true" if study.error is None else "simulated"
 
 
 def _along_the_step(study: Tightness) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The positive sizes in order, the truth, and each bound, which is NaN if it does not apply."""
+    """Returns a study's positive sizes in order, with the true gain and each lower bound there.
+
+    A lower bound is NaN where it does not apply, which leaves a gap in its curve.
+    """
     sizes, truth = np.asarray(study.sizes), np.asarray(study.improvement)
     if truth.ndim != 1:
         raise ValueError(f"study must be of one problem, not of a batch {truth.shape[:-1]}.")
@@ -160,6 +153,7 @@ def _along_the_step(study: Tightness) -> tuple[np.ndarray, np.ndarray, np.ndarra
 def _draw_bounds(
     ax: Axes, study: Tightness, sizes: np.ndarray, heights: np.ndarray
 ) -> list[tuple[Line2D, str]]:
+    """Draws a row of `heights` for each of the study's bounds, and returns the legend's entries."""
     # Each ring is smaller than the last, so that bounds that agree do not hide each other.
     rings = np.linspace(10, 3, len(heights))
     entries = []
@@ -173,16 +167,18 @@ def _draw_bounds(
 
 
 def _smallest_decade(values: np.ndarray) -> float:
+    """Returns the power of ten just below the smallest nonzero size, or 1 if there is none."""
     sizes = np.abs(values[np.abs(values) > 0])
     return 10.0 ** np.floor(np.log10(sizes.min())) if sizes.size else 1.0
 
 
 def _standing(basis: Basis) -> str:
+    """Returns "certified" for a basis that is a guarantee, and "claimed" for any other."""
     return "certified" if is_guaranteed(basis) else "claimed"
 
 
 def _with_basis(name: str, basis: Basis) -> str:
-    """The name of a claim, with a caveat unless it is proved."""
+    """Returns the name of a claim, with its basis as a caveat unless it is proved."""
     if basis == "proved":
         return name
     return f"{name} ({'no guarantee' if basis == 'as printed' else basis})"
@@ -194,7 +190,7 @@ def robustness(
     *,
     ax: Axes | None = None,
 ) -> Axes:
-    """The interval on the gain against the size of the model's error.
+    """Draws the interval on the gain against the size of the model's error.
 
     A band has a gap where its certificates do not apply.
 
@@ -244,109 +240,12 @@ def robustness(
     return ax
 
 
-def values(
-    current: Evaluation, *, ax: Axes | None = None, state_labels: Labels = None, costs: bool = False
-) -> Axes:
-    """The value of each state: a curve on a line metric, a map on a grid, and otherwise bars.
-
-    Args:
-        current: The result of `evaluate`.
-        ax: Where to draw. By default, on a new pyplot figure.
-        state_labels: Names for up to 16 states, where they are laid out by index.
-        costs: Whether the rewards are minus costs. It then draws the cost to go. For the average
-            reward, it draws the bias or the relative cost.
-
-    Returns:
-        The axes.
-
-    Examples:
-        >>> import numpy as np, confbound as cb
-        >>> mdp = cb.ConfMDP(np.array([0.0, 1.0]), 0.9, np.array([1.0, 0.0]))
-        >>> config = np.array([[[0.9, 0.1], [0.2, 0.8]]] * 2)
-        >>> current = cb.evaluate(mdp, cb.Pair(np.full((2, 2), 0.5), config))
-        >>> ax = cb.plot.values(current, state_labels=["low", "high"])
-        >>> [round(float(bar.get_height()), 2) for bar in ax.patches]
-        [4.05, 5.05]
-    """
-    _check(current, state_labels, None)
-    sign, name = (-1, "cost to go") if costs else (1, "value")
-    if current.mdp.average:
-        name = "relative cost" if costs else "bias"
-    heights = sign * np.asarray(current.v)
-    return by_state(given_or_new(ax), current.mdp.state_metric, heights, name, state_labels)
-
-
-def occupancy(current: Evaluation, *, ax: Axes | None = None, state_labels: Labels = None) -> Axes:
-    """The discounted or long-run share of time in each state, laid out as in `values`.
-
-    Args:
-        current: The result of `evaluate`.
-        ax: Where to draw. By default, on a new pyplot figure.
-        state_labels: Names for up to 16 states, where they are laid out by index.
-
-    Returns:
-        The axes.
-
-    Examples:
-        >>> import numpy as np, confbound as cb
-        >>> mdp = cb.ConfMDP(np.array([0.0, 1.0]), 0.9, np.array([1.0, 0.0]))
-        >>> config = np.array([[[0.9, 0.1], [0.2, 0.8]]] * 2)
-        >>> current = cb.evaluate(mdp, cb.Pair(np.full((2, 2), 0.5), config))
-        >>> [round(float(bar.get_height()), 3) for bar in cb.plot.occupancy(current).patches]
-        [0.595, 0.405]
-    """
-    _check(current, state_labels, None)
-    shares = np.asarray(current.occupancy)
-    return by_state(given_or_new(ax), current.mdp.state_metric, shares, "occupancy", state_labels)
-
-
-def policy(
-    current: Evaluation,
-    *,
-    ax: Axes | None = None,
-    state_labels: Labels = None,
-    action_labels: Labels = None,
-) -> Axes:
-    """The probability of each action in each state. On a grid, the likeliest action.
-
-    A cell of the grid is as pale as its likeliest action is uncertain, and blank if all the
-    actions are equally likely.
-
-    Args:
-        current: The result of `evaluate`.
-        ax: Where to draw. By default, on a new pyplot figure.
-        state_labels: Names for up to 16 states, where they are laid out by index.
-        action_labels: Names for the actions.
-
-    Returns:
-        The axes.
-
-    Examples:
-        >>> import numpy as np, confbound as cb
-        >>> mdp = cb.ConfMDP(np.array([0.0, 1.0]), 0.9, np.array([1.0, 0.0]))
-        >>> config = np.array([[[0.9, 0.1], [0.2, 0.8]]] * 2)
-        >>> current = cb.evaluate(mdp, cb.Pair(np.full((2, 2), 0.5), config))
-        >>> ax = cb.plot.policy(current, action_labels=["rest", "work"])
-        >>> [label.get_text() for label in ax.get_yticklabels()]
-        ['rest', 'work']
-    """
-    _check(current, state_labels, action_labels)
-    table = np.asarray(current.pair.policy)
-    actions = [str(a) for a in (range(table.shape[1]) if action_labels is None else action_labels)]
-    return probabilities(given_or_new(ax), current.mdp.state_metric, table, state_labels, actions)
-
-
-def _check(current: Evaluation, state_labels: Labels, action_labels: Labels) -> None:
-    if not isinstance(current, Evaluation) or current.q.ndim != 2:
-        raise ValueError("current must be the result of `evaluate` for one pair.")
-    given = {"state_labels": state_labels, "action_labels": action_labels}
-    for (name, labels), count in zip(given.items(), current.q.shape, strict=True):
-        if labels is not None and len(labels) != count:
-            raise ValueError(f"{name} must have {count} labels, not {len(labels)}.")
-
-
 def intervals(certificates: Mapping[str, Certificate], ax: Axes, gain: str) -> None:
-    """The interval of each alternative, as `compare` ranks them."""
+    """Draws each named certificate as a bar, green if it is better and red if it is worse.
+
+    `gain` is the word for the axis. A certificate that guarantees nothing gets a note instead of a
+    bar.
+    """
     ax.use_sticky_edges = False
     ax.axvline(0, color="0.3", linewidth=0.8)
     for row, certificate in enumerate(certificates.values()):
@@ -360,26 +259,3 @@ def intervals(certificates: Mapping[str, Certificate], ax: Axes, gain: str) -> N
             ax.text(0.02, row, note, transform=ax.get_yaxis_transform(), va="center", color="0.4")
     label_ticks(ax.yaxis, list(certificates), most=len(certificates))
     ax.set(xlabel=f"certified net {gain}", ylim=(len(certificates) - 0.5, -0.5))
-
-
-def coverage(labelled: Any, counts: Any, ax: Axes) -> None:
-    """The rows that there are of each state and action. A cell with none is blank."""
-    scale = LogNorm(1, max(10, counts.max()))
-    by_state_and_action(ax, labelled, np.ma.masked_equal(counts, 0), "rows", "viridis", scale)
-
-
-def log_policy(log: Any, policy: np.ndarray, ax: Axes) -> None:
-    """The probability of each action in each state."""
-    by_state_and_action(ax, log, policy, "probability", "Blues", Normalize(0, 1))
-
-
-def episode_returns(returns: np.ndarray, terminated: np.ndarray, ax: Axes, *, costs: bool) -> None:
-    """A histogram, which keeps apart the episodes that had more to earn."""
-    totals, name = (-returns, "cost") if costs else (returns, "return")
-    groups = [totals[terminated], totals[~terminated]]
-    # Padded, since totals that differ only by rounding leave no room for bins.
-    padding = 0.01 * (np.abs(totals).max() or 1)
-    edges = np.linspace(totals.min() - padding, totals.max() + padding, _BINS + 1)
-    ax.hist(groups, edges.tolist(), stacked=True, label=["terminated", "cut short"])
-    ax.set(xlabel=f"observed {name}", ylabel="episodes")
-    ax.legend()
