@@ -4,14 +4,14 @@ Each option is declared once, with its help, as a field of `Request`. The comman
 options from those fields, and the sources say which of them they take.
 """
 
-import math
-from collections.abc import Collection
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+from confbound.cli._parsing import between_commas
 
 FINITE = ("thermostat", "frozen-lake", "teacher-student", "racetrack", "tandem-queue")
 CONTINUOUS = ("continuous-thermostat", "linear-system", "mass-spring", "tilted-plane")
@@ -327,40 +327,3 @@ class Request:
                 f"{self.problem[0]} has no discount. Give one, as in --discount 0.95, or --average."
             )
         return self.discount
-
-
-def between_commas(names: str | None) -> list[str]:
-    """Splits a list such as "a, b" into its names. An option that is absent has none."""
-    return [name.strip() for name in (names or "").split(",") if name.strip()]
-
-
-def amounts_by_name(
-    flag: str, entries: list[str] | None, names: Collection[str]
-) -> dict[str, float]:
-    """Reads the NAME=AMOUNT entries of a flag. The names that are left out get 0."""
-    amounts = {}
-    for entry in entries or []:
-        name = entry.rpartition("=")[0]
-        if name not in names:
-            raise ValueError(
-                f"{flag} {entry}: write NAME=AMOUNT, where NAME is one of {', '.join(names)}."
-            )
-        if name in amounts:
-            raise ValueError(f"{flag} is given twice for {name}.")
-        amounts[name] = amount_of(flag, entry)
-    return dict.fromkeys(names, 0.0) | amounts
-
-
-def amount_of(flag: str, entry: str) -> float:
-    """Returns the number after the last "=" of an entry, and raises if there is none."""
-    if (amount := finite_number(entry.rpartition("=")[2])) is None:
-        raise ValueError(f"{flag} {entry}: the amount must be a finite number.")
-    return amount
-
-
-def finite_number(text: str) -> float | None:
-    """Returns the number that the text spells, or None if it is not a finite number."""
-    try:
-        return number if math.isfinite(number := float(text)) else None
-    except ValueError:
-        return None

@@ -96,6 +96,7 @@ class Constraint(_Level):
         return cls(reward, -chance, return_range=(-1, 0), discount=1)
 
     def _replace(self, **changes: Any) -> "Constraint":  # pyright: ignore
+        """Returns a copy with some fields changed. Unlike a tuple's, it keeps the options."""
         return Constraint(**self._asdict() | vars(self) | changes)
 
     def __eq__(self, other: object) -> bool:
@@ -117,6 +118,7 @@ class Constraint(_Level):
         return {name: x for name, x in getattr(self, "__dict__", {}).items() if x is not None}
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], float | None]:
+        """Splits the constraint for JAX. `tail` is static, since it decides what is computed."""
         return (*self, self.return_range, self.discount), self.tail
 
     @classmethod

@@ -14,8 +14,9 @@ from confbound.cli._models._bounds import (
 from confbound.cli._models._candidates import read_candidates
 from confbound.cli._models._loaded import LoadedModel
 from confbound.cli._models._worst_case import WorstCaseSearch
+from confbound.cli._parsing import amounts_by_name
 from confbound.cli._report import Report
-from confbound.cli._request import Request, amounts_by_name
+from confbound.cli._request import Request
 from confbound.cli._sections._ranking import JudgedCandidate, add_ranking
 from confbound.cli._terminal import wait_for
 

@@ -11,8 +11,9 @@ from jaxtyping import Array
 import confbound as cb
 from confbound import families
 from confbound.cli._models._loaded import mixture_of
+from confbound.cli._parsing import amount_of, amounts_by_name
 from confbound.cli._report import Report, down, nearest
-from confbound.cli._request import Request, amount_of, amounts_by_name
+from confbound.cli._request import Request
 from confbound.model import Discounting, Problem
 from confbound.optimize import BrokenConstraint
 from confbound.search import Constraint, Improvement

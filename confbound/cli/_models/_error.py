@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import confbound as cb
+from confbound.cli._parsing import finite_number
 from confbound.cli._report import Report
-from confbound.cli._request import Request, finite_number
+from confbound.cli._request import Request
 from confbound.model import (
     Problem,
     RepeatedReward,

@@ -6,15 +6,15 @@
 - `_state_log`: a log of discrete states.
 - `_feature_log`: a log with features and propensities.
 
-Each is a `Source`, which lists the options that it takes and has a method for each command. The
-readers and pandas are slow to import, so they are reached through `cb`, which is lazy.
+Each is a `ProblemSource`, which lists the options that it takes and has a method for each command.
+The readers and pandas are slow to import, so they are reached through `cb`, which is lazy.
 """
 
 from functools import partial
 
 import confbound as cb
 from confbound.cli._request import CONTINUOUS, FINITE, Request
-from confbound.cli._sources._base import Source
+from confbound.cli._sources._base import ProblemSource
 from confbound.cli._sources._feature_log import FeatureLogSource
 from confbound.cli._sources._limits import CountsSource, LimitsSource
 from confbound.cli._sources._probabilities import (
@@ -29,7 +29,7 @@ from confbound.cli._sources._state_log import StateLogSource
 from confbound.cli._terminal import wait_for
 
 
-def source_of(request: Request) -> Source:
+def source_of(request: Request) -> ProblemSource:
     """Works out what PROBLEM is, and refuses the options that such a source does not take."""
     kinds = {
         name: wait_for("Loading", partial(_kind_of, name, request)) for name in request.problem
@@ -41,7 +41,7 @@ def source_of(request: Request) -> Source:
     return source
 
 
-def _kind_of(name: str, request: Request) -> type[Source]:
+def _kind_of(name: str, request: Request) -> type[ProblemSource]:
     """Tells the kind of one PROBLEM from its name or, for a table, from its headings."""
     if name.replace("_", "-") in FINITE:
         return BuiltInSource
@@ -68,7 +68,7 @@ def _kind_of(name: str, request: Request) -> type[Source]:
     return LimitsSource if columns else TableSource
 
 
-def _check_alternatives(kinds: dict[str, type[Source]]) -> None:
+def _check_alternatives(kinds: dict[str, type[ProblemSource]]) -> None:
     """Raises unless several PROBLEMs can become the alternative configurations of one model."""
     for name, kind in kinds.items():
         if kind.why_alone is not None:

@@ -40,7 +40,7 @@ _USUAL_REASONS = {
 }
 
 
-class Source(abc.ABC):
+class ProblemSource(abc.ABC):
     """A source is what PROBLEM names. Each command calls the method of the same name.
 
     Attributes:

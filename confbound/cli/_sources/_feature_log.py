@@ -19,8 +19,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import confbound as cb
+from confbound.cli._parsing import between_commas
 from confbound.cli._report import Report, basis_in_words, nearest, verdict
-from confbound.cli._request import Request, between_commas
+from confbound.cli._request import Request
 from confbound.cli._sections._ranking import JudgedCandidate, add_ranking, once_each
 from confbound.cli._sources._logs import (
     LoggedSteps,
@@ -43,7 +44,7 @@ _ASSUMED = (
 
 
 class FeatureLogSource(LogSource):
-    """A table with the logging policy's probability of each action taken, and no next state."""
+    """This is a table with the propensity of each action taken, and no next state."""
 
     takes = f"{LogSource.takes} --features --hidden --categorical --fitted"
     reasons = {
@@ -55,6 +56,7 @@ class FeatureLogSource(LogSource):
     why_alone = "is a log with features, so it must be the only PROBLEM."
 
     def describe(self) -> Report:
+        """Reports the log's episodes, its propensities and its actions."""
         logged = _load(self.request)
         report = self._begin_report_on(logged)
         report.picture((6, 3.8), add_episodes(report, _steps_of(logged.data)))

@@ -9,7 +9,7 @@ from confbound.cli._models._inspect import inspect_model
 from confbound.cli._models._loaded import LoadedModel, mixture_weights
 from confbound.cli._models._tightness import tightness_on_model
 from confbound.cli._report import Report
-from confbound.cli._sources._base import Source
+from confbound.cli._sources._base import ProblemSource
 from confbound.cli._terminal import wait_for
 from confbound.model import Problem, check_ends
 
@@ -17,8 +17,8 @@ UNIFORM_POLICY = "the uniform policy, which picks an action at random (no --curr
 UNIFORM_START = "any of the table's states, uniformly (no --initial)"
 
 
-class FiniteSource(Source):
-    """A source that is read into a finite model, which `cli._models` then works on.
+class FiniteSource(ProblemSource):
+    """This source is read into a finite model, which `cli._models` then works on.
 
     Attributes:
         default_start: Where episodes start with no --initial, if the source does not say.
@@ -41,6 +41,7 @@ class FiniteSource(Source):
         return model
 
     def check_options(self) -> None:
+        """Also refuses the options that contradict --average."""
         if self.request.average:
             if self.request.discount != 1:
                 self.request.refuse("--discount", "--average counts every step alike")

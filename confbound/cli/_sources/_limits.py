@@ -13,15 +13,16 @@ import confbound as cb
 from confbound.cli._models._error import SAME_REWARD, ModelError
 from confbound.cli._models._inspect import inspect_model
 from confbound.cli._models._loaded import LoadedModel, starting_from
+from confbound.cli._parsing import finite_number
 from confbound.cli._report import Report
-from confbound.cli._request import DEFAULT_CONFIDENCE, finite_number
+from confbound.cli._request import DEFAULT_CONFIDENCE
 from confbound.cli._sections._coverage import add_coverage, add_size
 from confbound.cli._sources._finite import UNIFORM_POLICY, UNIFORM_START, FiniteSource
 from confbound.model import live_states
 
 
 class LimitsSource(FiniteSource):
-    """A table with a lower and an upper limit on each transition probability."""
+    """This is a table with a lower and an upper limit on each transition probability."""
 
     kind = "limits"
     takes = (
@@ -39,6 +40,7 @@ class LimitsSource(FiniteSource):
     default_start = UNIFORM_START
 
     def read(self) -> LoadedModel:
+        """Reads the nominal model and its limits, which are certain and need no confidence."""
         return self._read_limits(confidence=None)
 
     def _read_limits(self, confidence: float | None) -> LoadedModel:
@@ -65,6 +67,7 @@ class LimitsSource(FiniteSource):
         return LoadedModel(problem, error)
 
     def tightness(self) -> Report:
+        """Raises, since a set of models has no one true gain to compare bounds with."""
         raise ValueError(
             f"{self.request.title} has {self.kind}, so it is no one model, and only a model gives "
             "the true gain."
@@ -72,13 +75,14 @@ class LimitsSource(FiniteSource):
 
 
 class CountsSource(LimitsSource):
-    """A table with the number of times that each transition was seen."""
+    """This is a table with the number of times that each transition was seen."""
 
     kind = "counts"
     takes = f"{LimitsSource.takes} --unlisted --confidence"
     default_baseline = "each action as often as the counts show (no --current-policy)"
 
     def read(self) -> LoadedModel:
+        """Reads the limits that the counts give. By default the policy is the one they show."""
         request = self.request
         confidence = DEFAULT_CONFIDENCE if request.confidence is None else request.confidence
         problem, error, _ = self._read_limits(confidence)

@@ -15,13 +15,13 @@ import numpy as np
 import confbound as cb
 from confbound.cli._report import Panel, Report, from_to, verdict
 from confbound.cli._request import DEFAULT_CONFIDENCE, Request
-from confbound.cli._sources._base import Source
+from confbound.cli._sources._base import ProblemSource
 from confbound.numerics import Certificate
 from confbound.steps import ASSUMPTIONS
 
 
-class LogSource(Source):
-    """A source whose rows are steps that were taken. It has one bound, and gives one update."""
+class LogSource(ProblemSource):
+    """This source's rows are steps that were taken. It has one bound, and gives one update."""
 
     takes = (
         "--discount --current-policy --column --ignore --assume --policy --seed --return-range "
@@ -42,6 +42,7 @@ class LogSource(Source):
     default_baseline = "whatever produced the log"
 
     def inspect(self) -> Report:
+        """Describes the log, and refuses the options that only a certificate would use."""
         self.request.refuse(
             "--current-policy --initial", "of a log, inspect shows only what happened"
         )
@@ -52,6 +53,7 @@ class LogSource(Source):
         """Reports what happened in the log, and what it covers."""
 
     def tightness(self) -> Report:
+        """Raises, since a log gives no true gain to compare bounds with."""
         raise ValueError(f"{self.request.title} is a log, and only a model gives the true gain.")
 
     def begin_report(self, costs: bool) -> Report:

@@ -25,7 +25,7 @@ GYM_PREFIX = "gym:"
 
 
 class ProbabilitySource(FiniteSource):
-    """A source with one probability for each transition.
+    """This source has one probability for each transition.
 
     Attributes:
         pays_any_transition: Whether the source is known to define the reward of every transition,
@@ -46,6 +46,7 @@ class ProbabilitySource(FiniteSource):
         """Reads PROBLEM as it is, before --horizon and --error are applied to it."""
 
     def read(self) -> LoadedModel:
+        """Reads the problem, and applies --average, --horizon and --error to it."""
         request = self.request
         error = stated_error(request)
         problem = self.read_problem()
@@ -62,7 +63,7 @@ class ProbabilitySource(FiniteSource):
 
 
 class BuiltInSource(ProbabilitySource):
-    """A finite problem from `confbound.problems`."""
+    """This is a finite problem from `confbound.problems`."""
 
     pays_any_transition = True
 
@@ -71,14 +72,14 @@ class BuiltInSource(ProbabilitySource):
 
 
 class SavedSource(ProbabilitySource):
-    """A problem in a .npz file, from `improve --save` or `io.save`."""
+    """This is a problem in a .npz file, from `improve --save` or `io.save`."""
 
     def read_problem(self) -> Problem:
         return cb.io.load(self.request.title)
 
 
 class TableSource(ProbabilitySource):
-    """A table of transitions, or several that are alternative configurations."""
+    """This is a table of transitions, or several that are alternative configurations."""
 
     takes = f"{ProbabilitySource.takes} {TABLE_OPTIONS} --column --ignore"
     default_baseline = UNIFORM_POLICY
@@ -91,7 +92,7 @@ class TableSource(ProbabilitySource):
 
 
 class EnvironmentSource(ProbabilitySource):
-    """A Gymnasium environment with a table of transitions, or several that are alternatives."""
+    """This is a Gymnasium environment with a table of transitions, or several alternatives."""
 
     takes = f"{ProbabilitySource.takes} {TABLE_OPTIONS} --no-time-limit"
     default_baseline = UNIFORM_POLICY

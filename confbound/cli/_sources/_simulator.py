@@ -16,13 +16,13 @@ from confbound.cli._report import Report, basis_in_words, nearest
 from confbound.cli._sections._changes import add_parameters
 from confbound.cli._sections._study import add_study
 from confbound.cli._sections._updates import add_updates, make_updates
-from confbound.cli._sources._base import Source
+from confbound.cli._sources._base import ProblemSource
 from confbound.cli._terminal import wait_for
 from confbound.numerics import violated_names
 
 
-class SimulatorSource(Source):
-    """A continuous problem from `confbound.problems`."""
+class SimulatorSource(ProblemSource):
+    """This is a continuous problem from `confbound.problems`."""
 
     takes = "--seed --change --max-updates"
     reasons = {
@@ -72,6 +72,7 @@ class SimulatorSource(Source):
         return report
 
     def certify(self) -> Report:
+        """Raises, since no file can describe a candidate for a simulator."""
         name = self.request.title.replace("_", "-")
         raise ValueError(f"{name} has continuous states, so no file can give a candidate for it.")
 

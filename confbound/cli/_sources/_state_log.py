@@ -37,7 +37,7 @@ _ASSUMED = (
 
 
 class StateLogSource(LogSource):
-    """A table with a row for each step, and no column of probabilities."""
+    """This is a table with a row for each step, and no column of probabilities."""
 
     takes = f"{LogSource.takes} --initial --config --current-config --train-rows --estimate"
     why_alone = (
@@ -46,6 +46,7 @@ class StateLogSource(LogSource):
     )
 
     def describe(self) -> Report:
+        """Reports the log's episodes, and which states, actions and configurations it covers."""
         log = wait_for("Loading", lambda: _load_log(self.request))
         report = self.begin_report(log.costs)
         returns_panel = add_episodes(report, log)

@@ -182,10 +182,12 @@ def _observed(
 
 
 def _reward(state: AdaptedState, action: Any, following: AdaptedState) -> Array:
+    """Returns the environment's reward for a transition, which its next state carries."""
     return following.reward
 
 
 def _done(state: AdaptedState) -> Array:
+    """Says whether the step into this state ended the episode."""
     return state.done
 
 

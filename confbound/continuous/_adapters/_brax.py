@@ -110,6 +110,7 @@ class _Brax(Adapter):
         return adapted_state(following.obs, following, following.reward, following.done)
 
     def most_steps(self, config: Any) -> float:
+        """Returns the least limit on steps among the wrappers, or `inf` if there is none."""
         timed = [x for x in self.layers if vars(x).keys() >= {"episode_length", "action_repeat"}]
         return min((x.episode_length / x.action_repeat for x in timed), default=math.inf)
 
@@ -123,9 +124,11 @@ class _Brax(Adapter):
         return {name for name in changed_leaves(old, new) if not isinstance(leaves[name], int)}
 
     def hides_last_observation(self) -> bool:
+        """Says whether there is an auto-reset wrapper that cannot be left out."""
         return any("AutoReset" in type(x).__name__ and not _only_resets(x) for x in self.layers)
 
     def check_configuration(self, simulator: Simulator, params: PyTree, new_params: PyTree) -> None:
+        """Raises if a side changes `env.sys`, and the environment reads none of the changes."""
         sides = zip((params, new_params), simulator.starts, simulator.steps, strict=True)
         for own_params, start, step in sides:
             changes = self.changes(config_of(own_params))

@@ -123,6 +123,7 @@ class _Gymnax(Adapter):
             return not (any(flags) or same_values(info["final_observation"], observation))
 
     def most_steps(self, config: Any) -> float:
+        """Returns `max_steps_in_episode`, or `inf` if that is absent or traced."""
         config = self.defaults if config is None else config
         steps = concrete(getattr(config, "max_steps_in_episode", math.inf))
         return math.inf if steps is None else float(steps.max())
@@ -135,6 +136,7 @@ class _Gymnax(Adapter):
         return set(named_leaves({"config": eqx.filter(stock, eqx.is_array)}))
 
     def check_configuration(self, simulator: Simulator, params: PyTree, new_params: PyTree) -> None:
+        """Raises if a float of the configuration differs, and nothing that differs is read."""
         changed = changed_leaves({"config": config_of(params)}, {"config": config_of(new_params)})
         leaves = named_leaves(new_params)
         floats = {name for name, known in changed.items() if known and is_float(leaves[name])}

@@ -98,6 +98,7 @@ class _OnBox(eqx.Module):
 
 
 def _floats_as_arrays(leaf: Any) -> Any:
+    """Makes an array of a Python float, so that the derivation can vary it."""
     return jnp.asarray(leaf) if type(leaf) is float else leaf
 
 

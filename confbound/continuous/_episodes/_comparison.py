@@ -167,10 +167,10 @@ def _sampled_bounds(comparison: PosedComparison, key: PRNGKeyArray, failure: Arr
         steps += 3 * AUDIT_EPISODES * AUDIT_STEPS
 
     standings = []
-    for index, (constraint, drawn) in enumerate(
-        zip(simulator.constraints, draws.constraints, strict=True)
-    ):
+    by_constraint = zip(simulator.constraints, draws.constraints, strict=True)
+    for index, (constraint, drawn) in enumerate(by_constraint):
         violated[f"constraints[{index}].return_range"] = drawn.breaks_range
+        # The axes are the side, the end of the enclosure, the candidate and the episode.
         valid &= ~jnp.isnan(jnp.array([drawn.old, drawn.new])).any((0, 1, 3))
         standings.append(jax.vmap(constraint.standing, (0, 0, None))(drawn.old, drawn.new, share))
 

@@ -12,20 +12,16 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from confbound.continuous._adapters._adapted import without_stock_numbers
 from confbound.continuous._episodes._judge import Bound, Decision, SimulatorJudge
-from confbound.continuous._episodes._rollouts import returns_of
-from confbound.continuous._episodes._sampling import DEFAULT_SAMPLES, Sampling
+from confbound.continuous._episodes._sampling import DEFAULT_SAMPLES
+from confbound.continuous._search._outcome import estimated_return, with_explanation
 from confbound.continuous._search._race import LONGEST_STEP, Racer, settled
 from confbound.continuous._system._params import check_alike, copied, either
-from confbound.continuous._system._simulator import Simulator
-from confbound.continuous._system._stack import Stack
 from confbound.continuous._system._system import System
-from confbound.continuous._system._tracing import with_traced_floats
 from confbound.numerics import (
     Certificate,
     as_function,
@@ -43,7 +39,7 @@ from confbound.search import (
     check_stopping_rule,
     search,
 )
-from confbound.statistics import failure_probability, samples_needed
+from confbound.statistics import failure_probability
 
 if TYPE_CHECKING:
     import optax
@@ -52,8 +48,6 @@ Learner = Callable[[PyTree, PRNGKeyArray], PyTree]
 
 # The run ends after this many refused candidates in a row.
 _PATIENCE = 3
-# A refused candidate looks better if its mean gain is this many standard errors above 0.
-_PROMISING = 2
 _DEFAULT_STEPS = 20
 
 
@@ -233,12 +227,11 @@ def improve(
         learner = _constrained(propose, ascent, system)
     return_key, attempt_key = jax.random.split(checked_key(key))
     basis = update_judge.sampling.basis
-    # This will be a certificate on the start against itself, which shows if nothing can apply
-    # there.
-    standing = None
+    # A certificate on the start against itself shows at once if none can apply there.
+    at_start = None
     if bound is not None:
-        standing = checked_certificate(bound(system, params, params, return_key))
-        basis = basis if update_judge.bound is None else standing.basis
+        at_start = checked_certificate(bound(system, params, params, return_key))
+        basis = basis if update_judge.bound is None else at_start.basis
     attempts = itertools.count(1)
     shares: list[Array] = []
     returns: list[float] = []
@@ -261,7 +254,8 @@ def improve(
         repairs = bool(decision.compliance and decision.compliance.repairs)
         halt = "the bound does not apply" if violated_names(decision.net) else None
         reached = _Iterate(candidate, decision)
-        return Verdict(reached, decision.net, gain, repairs or gain > negligible, halt, repairs)
+        passes = repairs or gain > negligible
+        return Verdict(reached, decision.net, gain, is_final=passes, halt=halt, repairs=repairs)
 
     def report(run: Run) -> Improvement:
         history = np.array(returns), np.array(run.certified)
@@ -278,8 +272,7 @@ def improve(
 
     def record(run: Run) -> None:
         """Estimates the return that the run has reached, and calls the user's callback."""
-        simulator, params = with_traced_floats(_simulated, system, run.point.params)
-        gross = _mean_return(simulator, params, return_key, update_judge.sampling)
+        gross = estimated_return(system, run.point.params, return_key, update_judge.sampling)
         returns.append(float(gross) - float(update_judge.price.cost(run.point.params)))
         if update_judge.constraints:
             margins.append(run.point.decision.compliance.margins)
@@ -292,20 +285,19 @@ def improve(
         decision.warn_of_breaches()
         start = _Iterate(params, decision)
         if violated_names(decision.net):
-            standing = decision.net
-    if standing is not None and not standing.applies:
+            at_start = decision.net
+    if at_start is not None and not at_start.applies:
         record(Run(start))
         result = report(Run(start, reason="the bound does not apply"))
-        return dataclasses.replace(result, refused=standing)
+        return dataclasses.replace(result, refused=at_start)
     stopping_rule = {"max_updates": max_updates, "tolerance": tolerance}
     run = search(start, [attempt] * _PATIENCE, verdict, callback=record, **stopping_rule)
     if run.reason != "converged" or update_judge.bound is not None:
         return report(run)
     if margins and (margins[-1] < 0).any():
         return report(run._replace(reason="could not certify"))
-    return _explained(
-        report(run), run, tolerance * run.gained, shares[-1] / (1 + len(update_judge.constraints))
-    )
+    share_for_gain = shares[-1] / (1 + len(update_judge.constraints))
+    return with_explanation(report(run), run, tolerance * run.gained, share_for_gain)
 
 
 def _with_horizon(bound: Bound | None, horizon: int | None) -> Bound | None:
@@ -323,48 +315,6 @@ class _BoundWithHorizon(eqx.Module):
         if self.horizon is not None:
             options["horizon"] = self.horizon
         return self.bound(*arguments, **options)
-
-
-def _explained(result: Improvement, run: Run, negligible: float, failure: Array) -> Improvement:
-    """Says whether a run that stopped had found a gain that was too small to certify.
-
-    If the best refused candidate's mean gain is clearly more than `negligible`, the reason becomes
-    "could not certify", with an estimate of the samples that would have certified it.
-    """
-    applying = [verdict for verdict in run.refused if verdict.gain > -np.inf]
-    if not applying:
-        return result
-    best = max(applying, key=lambda verdict: float(verdict.certificate.details["mean"]))
-    mean, spread, limit, samples = (
-        float(best.certificate.details[name]) for name in ("mean", "spread", "limit", "samples")
-    )
-    result = dataclasses.replace(result, refused=best.reached.decision.certificate)
-    if mean - _PROMISING * spread / samples**0.5 <= negligible:
-        return result
-    needed = samples_needed(mean - negligible, spread, limit, float(failure) / 2)
-    needed = max(needed, 1.5 * samples)
-    # The estimate is rough, so it is given to two digits.
-    rounded = int(float(f"{needed:.2g}"))
-    return dataclasses.replace(result, reason="could not certify", samples_needed=rounded)
-
-
-def _simulated(system: System, params: PyTree) -> tuple[Simulator, PyTree]:
-    """Traces the system for these params alone, and returns them with the simulator."""
-    return Simulator(system, params), params
-
-
-@eqx.filter_jit
-def _mean_return(
-    simulator: Simulator, params: PyTree, key: PRNGKeyArray, sampling: Sampling
-) -> Array:
-    """Estimates the return of these params, for the history of a run."""
-    horizon = max(sampling.horizon or 1, simulator.system.default_horizon or 1)
-
-    def one_round(keys: PRNGKeyArray) -> Array:
-        return returns_of(simulator, Stack.of_one(params), keys, horizon)[0].mean()
-
-    keys = jax.random.split(key, (sampling.rounds, sampling.per_round))
-    return jnp.mean(jax.lax.map(one_round, keys))
 
 
 def _constrained(propose: Learner, ascent: Ascent, system: System) -> Callable[..., PyTree]:

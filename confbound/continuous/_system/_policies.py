@@ -116,6 +116,7 @@ def is_statistic(node: Any) -> bool:
 
 
 def _is_stream_key(node: Any) -> bool:
+    """Says whether a node holds the key of one of Flax's random streams."""
     return _is_named(node, "RngKey")
 
 
