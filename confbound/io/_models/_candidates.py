@@ -112,7 +112,8 @@ def _entries(source: Source, problem: Problem, current: pd.DataFrame) -> pd.Data
     entries = _routed(source._replace(entries=entries[entries["probability"] > 0]), problem)
     is_listed = np.zeros_like(available)
     is_listed[entries["state"], entries["action"]] = True
-    refuse_omitted_copies(source.origin, source.states, problem.config_labels, is_listed.any(1))
+    has_rows = is_listed.sum(1) > 0
+    refuse_omitted_copies(source.origin, source.states, problem.config_labels, has_rows)
     _warn_of_gaps(source, problem, available & ~is_listed)
     return pd.concat([entries, current[~_at(is_listed, current)]])
 
