@@ -72,3 +72,14 @@ def test_the_last_of_many_rows_can_settle_the_decimal_mark(tmp_path, last, outco
             cb.io.read_log(path)
     else:
         assert cb.io.read_log(path).reward[0] == outcome
+
+
+def test_odd_rows_are_treated_alike_where_pandas_starts_a_new_block(tmp_path):
+    """pandas parses a power of two of rows at a time. With 100 columns, that is 8,192."""
+    header = "state,action,next state,probability,reward" + "," * 90
+    rows = [header, *["x,go,x,0,0" + "," * 90] * 8191, "{}", "x,go,x,1,3"]
+    for odd in ("", "# a comment"):
+        problem = cb.io.read_csv(write(tmp_path, "\n".join(rows).format(odd)), 0)
+        assert cb.evaluate(problem.mdp, problem.pair).expected_return == 3
+    with pytest.raises(ValueError, match="row 8193: more cells"):
+        cb.io.read_csv(write(tmp_path, "\n".join(rows).format("x,go,x,0" + ",0" * 200)), 0)

@@ -19,6 +19,7 @@ from confbound.io._tables import (
     composed,
     is_missing,
     is_numeric,
+    label_of,
     match_labels,
     ordered,
     relabelled,
@@ -79,17 +80,16 @@ def holds_numbers(sheet: Sheet, role: str) -> bool:
 def _numeric_inputs(sheet: Sheet, feature: str) -> list[Input]:
     """Returns the input for a column of numbers, and one that marks its gaps if it has any."""
     cells = sheet.cells[column_of(feature)]
+    if (is_number := are_numbers(cells)).all():
+        return [Input(feature)]
     is_gap = is_missing(cells)
-    filled = with_gaps_as_zero(cells) if is_gap.any() else cells
-    if not is_numeric(cells) and (is_word := ~are_numbers(filled)).any():
+    if (is_word := ~is_number & ~is_gap).any():
+        word = label_of(cells.iloc[is_word.argmax()])
         sheet.refuse(
             is_word,
-            f"the feature {feature!r} is {cells.iloc[is_word.argmax()]!r}, which is not a finite "
-            "number as most of its cells are. Mend the cell, or name the feature in `categorical` "
-            "(--categorical).",
+            f"the feature {feature!r} is {word!r}, which is not a finite number as most of its "
+            "cells are. Mend the cell, or name the feature in `categorical` (--categorical).",
         )
-    if not is_gap.any():
-        return [Input(feature)]
     marker = Input(feature, _EMPTY)
     warn(
         f"{sheet.origin}: the feature {feature!r} is missing in {is_gap.sum():,} of the rows. "

@@ -12,7 +12,13 @@ import numpy as np
 import pandas as pd
 
 from confbound.io._logs._ends import EndFlags
-from confbound.io._tables import SHARED_CLOCKS, SHARED_COUNTERS, Sheet, read_times
+from confbound.io._tables import (
+    SHARED_CLOCKS,
+    SHARED_COUNTERS,
+    Sheet,
+    numbers_or_labels,
+    read_times,
+)
 from confbound.steps import how_to_assume
 
 _FIRST_STEPS = (0, 1)
@@ -173,6 +179,8 @@ def _check_one_reading(
     sheet: Sheet, clock: TimeColumn, as_listed: np.ndarray, as_sorted: np.ndarray
 ) -> None:
     """Refuses to shuffle episodes into each other that may be listed whole but overlap in time."""
+    if np.array_equal(as_listed, as_sorted):
+        return
     goes_on = np.diff(as_listed) == 0
     if (np.diff(clock.values)[goes_on] < 0).any():
         # Time would run backwards within a listed episode, so only the sorted reading is possible.
@@ -297,7 +305,7 @@ def _numbers_are_shuffled(sheet: Sheet, episode: np.ndarray) -> bool:
     # Episodes are numbered as they first appear, so a new one raises the running maximum.
     is_first_row = np.diff(np.maximum.accumulate(episode), prepend=-1) > 0
     names = sheet.cells["episode"][is_first_row]
-    numbers = pd.to_numeric(names.to_numpy(), errors="coerce")
+    numbers = pd.to_numeric(np.asarray(numbers_or_labels(names)), errors="coerce")
     are_consecutive = (np.diff(np.sort(numbers)) == 1).all()
     return bool(are_consecutive and (numbers[1:] < numbers[:-1]).any())
 

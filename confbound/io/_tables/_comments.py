@@ -15,7 +15,7 @@ from confbound.io._tables._numbers import looks_numeric
 
 IsState = Callable[[str], bool]
 # A table that was pasted from Markdown may still have its fences.
-_MARKS = r"#|```"
+_MARKS = "#", "```"
 
 
 def comment_rows(
@@ -32,7 +32,7 @@ def comment_rows(
     if not is_text(first_cells) and first_cells.dtype != object:
         return body.index[:0]
     text = first_cells if is_text(first_cells) else first_cells.astype(str)
-    marked = body[text.str.match(f"({_MARKS})", na=False).to_numpy(bool)]
+    marked = body[text.str.startswith(_MARKS, na=False).to_numpy(bool)]
     if marked.empty:
         return marked.index
     marked = marked.apply(lambda column: np.asarray(as_labels(column), object))

@@ -22,7 +22,8 @@ from confbound.io._tables._files import FilePath, as_path, ending, reporting_dam
 from confbound.io._tables._grid import HEADER_WITHIN, Header, RawTable
 
 _DELIMITERS = ",;\t|"
-# Spreadsheets leave empty cells at the ends of rows, so a row may be this much too long.
+# Spreadsheets leave empty cells at the ends of rows, so a row may be this much too long. These
+# columns also show a long row at the start of a block, which pandas 2 cuts short without a word.
 _SPARE_COLUMNS = 4
 
 
@@ -85,18 +86,18 @@ def _rows_below(origin: str, content: bytes, header: Header) -> pd.DataFrame:
     comments = re.findall(rb"#[^\r\n]*", content) if b"#" in content else []
     widest_comment = max((comment.count(delimiter) for comment in comments), default=0)
     width = max(len(header.headings) + _SPARE_COLUMNS, widest_comment) + 1
-    # pandas takes the width from the first row, so a blank one stands in for the header.
+    # pandas would take a long first row to have an index, so a blank one stands in for the header.
     blank_row = delimiter.join([b'""'] * width) + b"\n"
     try:
         body = pd.read_csv(
             io.BytesIO(blank_row + memoryview(content)[header.end :]),
             sep=header.delimiter,
             header=None,
+            names=range(width),
             dtype=TEXT,
             na_filter=False,
             skip_blank_lines=False,
             skipinitialspace=True,
-            low_memory=False,
         )
     except pd.errors.ParserError as error:
         if found := re.search(r"fields in line (\d+)", str(error)):
@@ -107,4 +108,5 @@ def _rows_below(origin: str, content: bytes, header: Header) -> pd.DataFrame:
             raise ValueError(f"{origin}, row {row}: a quotation mark is never closed.") from None
         raise ValueError(f"{origin}: the file is not a CSV table ({error}).") from None
     body.index += header.row
-    return pd.DataFrame({at: column.str.strip() for at, column in body.iloc[1:].items()})
+    stripped = {position: column.str.strip() for position, column in body.iloc[1:].items()}
+    return pd.DataFrame(stripped, copy=False)

@@ -138,7 +138,9 @@ class Wanted(NamedTuple):
         """Picks the row that lacks the fewest roles, then the earliest, then the widest."""
         if not (rows := [row for row in rows if any(row.headings)]):
             raise ValueError(f"{origin}: the file holds no table.")
-        return min(rows, key=lambda row: (len(self.missing(row)), row.row, -len(row.headings)))
+        rows.sort(key=lambda row: (row.row, -len(row.headings)))
+        complete = next((row for row in rows if not self.missing(row)), None)
+        return complete or min(rows, key=lambda row: len(self.missing(row)))
 
     def positions(self, origin: str, header: Header) -> dict[str, list[int]]:
         """Returns each role's position, or those of its parts, and refuses a doubtful header."""

@@ -44,7 +44,7 @@ def plain_numbers(columns: Sequence[pd.Series], delimiter: str) -> np.ndarray | 
     """Reads `[columns, rows]`, if every cell is a finite number that can mean only one thing."""
     numbers = np.empty((len(columns), len(columns[0])))
     for row, column in zip(numbers, columns, strict=True):
-        if (values := _cast(column, pa.float64())) is None:
+        if (values := cast(column, pa.float64())) is None:
             return None
         row[:] = values
     texts = [column for column in columns if is_text(column)]
@@ -57,8 +57,8 @@ def plain_numbers(columns: Sequence[pd.Series], delimiter: str) -> np.ndarray | 
     return numbers if is_settled and np.isfinite(numbers).all() else None
 
 
-def _cast(column: pd.Series, to: pa.DataType) -> np.ndarray | None:
-    """Converts text that is all plain numbers, passes on stored ones, and otherwise gives None."""
+def cast(column: pd.Series, to: pa.DataType) -> np.ndarray | None:
+    """Parses text in Arrow, or gives None if some cell does not fit. Numbers are passed on."""
     if not is_text(column):
         return column.to_numpy() if is_numeric(column) else None
     text = pa.array(column)
@@ -126,7 +126,7 @@ def _matches(text: Any, pattern: str) -> np.ndarray:
 
 def are_numbers(column: pd.Series) -> np.ndarray:
     """Marks the cells that are finite numbers. A band such as 18-24 or 65+ is not one."""
-    if (values := _cast(column, pa.float64())) is not None:
+    if (values := cast(column, pa.float64())) is not None:
         return np.isfinite(values)
     return np.isfinite(both_readings(column)).any(0)
 
@@ -168,10 +168,10 @@ def numbers_or_labels(column: pd.Series) -> np.ndarray | pd.Categorical:
     """Types a column whose meaning is not known: as numbers if it is plainly so, else as labels."""
     if is_numeric(column):
         return column.to_numpy()
-    if (integers := _cast(column, pa.int64())) is not None:
+    if (integers := cast(column, pa.int64())) is not None:
         return integers
     if is_text(column):
-        floats = _cast(column.mask(is_missing(column), "nan"), pa.float64())
+        floats = cast(column.mask(is_missing(column), "nan"), pa.float64())
         # Larger floats cannot tell whole numbers apart, which may be long identifiers.
         if floats is not None and not (np.abs(floats) > 2**53).any():
             return floats

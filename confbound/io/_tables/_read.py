@@ -163,17 +163,15 @@ def _joined(origin: str, parts: pd.DataFrame) -> pd.Series:
     """Makes one label, such as `(3, worn)`, from several columns. It is empty if they all are."""
     if parts.shape[1] == 1:
         return parts.iloc[:, 0]
-    texts = [pd.Series(_as_part(column), parts.index).astype(TEXT) for _, column in parts.items()]
-    empty = np.array([is_empty(text) for text in texts])
+    texts = np.array([np.asarray(_as_part(column), object) for _, column in parts.items()])
+    empty = texts == ""
     if (is_partial := empty.any(0) & ~empty.all(0)).any():
         raise ValueError(
             f"{origin}, row {parts.index[is_partial.argmax()]}: of the columns {listing(parts)}, "
             "which make one label, only some have a value. Fill in the others."
         )
-    label = "(" + texts[0]
-    for text in texts[1:]:
-        label = label + ", " + text
-    return (label + ")").mask(empty.all(0), "").astype(TEXT)
+    labels = [f"({', '.join(row)})" if row[0] else "" for row in zip(*texts, strict=True)]
+    return pd.Series(labels, parts.index, dtype=TEXT)
 
 
 def _as_part(column: pd.Series) -> pd.Categorical:

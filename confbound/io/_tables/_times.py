@@ -1,7 +1,7 @@
 """A column of times, as numbers that put the rows in order.
 
-pandas parses the dates. It would guess whether 01/02/2024 is in January or February, so we accept
-such dates only if the column as a whole fits just one of the two orders.
+Arrow or pandas parses the dates. pandas would guess whether 01/02/2024 is in January or February,
+so we accept such dates only if the column as a whole fits just one of the two orders.
 """
 
 import re
@@ -9,8 +9,10 @@ from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from confbound.io._tables._labels import comparable_form
+from confbound.io._tables._numbers import cast
 from confbound.io._tables._sheet import Sheet
 
 _LIKE_A_DATE = re.compile(r"\d[-/:]\d|\d\.\d+\.\d|\dT\d|[A-Za-z]{3}")
@@ -56,6 +58,9 @@ def _seconds(sheet: Sheet, column: str) -> np.ndarray:
 
 def _dates(sheet: Sheet, column: str) -> np.ndarray:
     """Reads a column of dates as ticks since 1970. A date without an offset is in UTC."""
+    # Arrow is several times as fast as pandas, but knows only the plainest ISO dates.
+    if (plain := cast(sheet.cells[column], pa.timestamp("us"))) is not None:
+        return plain.view(np.int64)
     dates = _parsed(sheet.cells[column], "ISO8601")
     if dates.hasnans:
         dates = _in_another_style(sheet.labels(column), dates)
