@@ -40,7 +40,7 @@ def indexed_labels(
 
     def error_at(label: str, cause: str) -> ValueError:
         column = next(column for column in columns if label in column.categories)
-        return sheet.error(sheet.cells.index[(column == label).argmax()], cause)
+        return sheet.error(sheet.cells.index[int((column == label).argmax())], cause)
 
     written = list(dict.fromkeys(x for column in columns for x in column.categories.tolist()))
     if (word := _missing_among_numbers(written)) is not None:

@@ -30,7 +30,7 @@ _EXPONENTIAL = re.compile(r"-?[0-9]\.[0-9]{6,18}e[-+][0-9]{2,3}")
 # Spreadsheets translate TRUE and FALSE when they save text.
 _TRUE = "true t yes y x ✓ ✔ wahr ja vrai oui verdadero sí si vero verdadeiro sim waar"
 _FALSE = "false f no n falsch nein faux non falso não onwaar nee"
-_FLAG_WORDS = dict.fromkeys(_TRUE.split(), True) | dict.fromkeys(_FALSE.split(), False)
+_FLAG_WORDS: dict[str, bool] = {x: x in _TRUE.split() for x in f"{_TRUE} {_FALSE}".split()}
 
 
 def typed_column(column: pd.Series) -> pd.Series:
@@ -125,7 +125,7 @@ def as_labels(column: pd.Series) -> pd.Categorical:
     distinct_cells = pd.Series(distinct, dtype=column.dtype)
     if is_text(column) and not distinct_cells.str.contains(_EXPONENTIAL.pattern).any():
         # Such text is its own label, which spares a loop over what may be millions of names.
-        return pd.Categorical.from_codes(codes, pd.Index(distinct))
+        return pd.Categorical.from_codes(codes, pd.Index(distinct))  # pyright: ignore[reportReturnType]
     labels = np.array([label_of(cell) for cell in distinct], object)
     labels[is_empty(distinct_cells)] = ""
     return _merged(codes, labels)

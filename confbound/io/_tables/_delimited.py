@@ -22,9 +22,8 @@ from confbound.io._tables._files import FilePath, as_path, ending, reporting_dam
 from confbound.io._tables._grid import HEADER_WITHIN, Header, RawTable
 
 _DELIMITERS = ",;\t|"
-# Spreadsheets leave empty cells at the ends of rows, so a row may be this much too long. These
-# columns also show a long row at the start of a block, which pandas 2 cuts short without a word.
-_SPARE_COLUMNS = 4
+# Spreadsheets leave empty cells at the ends of rows, so a row may be this much too long.
+_SPARE_COLUMNS = 5
 
 
 def open_delimited(path: FilePath) -> RawTable:
@@ -82,23 +81,13 @@ def _first_rows(text: str, delimiter: str) -> Iterator[Header]:
 
 def _rows_below(origin: str, content: bytes, header: Header) -> pd.DataFrame:
     """Parses the rows below the header as stripped text, indexed by row number."""
-    delimiter = header.delimiter.encode()
-    comments = re.findall(rb"#[^\r\n]*", content) if b"#" in content else []
-    widest_comment = max((comment.count(delimiter) for comment in comments), default=0)
-    width = max(len(header.headings) + _SPARE_COLUMNS, widest_comment) + 1
-    # pandas would take a long first row to have an index, so a blank one stands in for the header.
-    blank_row = delimiter.join([b'""'] * width) + b"\n"
     try:
-        body = pd.read_csv(
-            io.BytesIO(blank_row + memoryview(content)[header.end :]),
-            sep=header.delimiter,
-            header=None,
-            names=range(width),
-            dtype=TEXT,
-            na_filter=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-        )
+        try:
+            # One spare column shows a long row at the start of a block, which pandas 2 cuts short.
+            body = _parsed(content, header, len(header.headings) + 1)
+        except pd.errors.ParserError:
+            # Every column costs time, so room for longer rows is made only when there are some.
+            body = _parsed(content, header, _widest_harmless_row(content, header))
     except pd.errors.ParserError as error:
         if found := re.search(r"fields in line (\d+)", str(error)):
             row = header.row + int(found[1]) - 1
@@ -110,3 +99,26 @@ def _rows_below(origin: str, content: bytes, header: Header) -> pd.DataFrame:
     body.index += header.row
     stripped = {position: column.str.strip() for position, column in body.iloc[1:].items()}
     return pd.DataFrame(stripped, copy=False)
+
+
+def _widest_harmless_row(content: bytes, header: Header) -> int:
+    """Counts the cells that a row may have if it ends in empty ones, or if it is a comment."""
+    comments = re.findall(rb"#[^\r\n]*", content)
+    in_comments = (comment.count(header.delimiter.encode()) + 1 for comment in comments)
+    return max(len(header.headings) + _SPARE_COLUMNS, max(in_comments, default=0))
+
+
+def _parsed(content: bytes, header: Header, width: int) -> pd.DataFrame:
+    """Parses a blank row and then the rows below the header, each padded to `width` cells."""
+    # pandas would take a long first row to have an index, so the blank one goes ahead.
+    blank_row = header.delimiter.join(['""'] * width) + "\n"
+    return pd.read_csv(
+        io.BytesIO(blank_row.encode() + memoryview(content)[header.end :]),
+        sep=header.delimiter,
+        header=None,
+        names=range(width),
+        dtype=TEXT,
+        na_filter=False,
+        skip_blank_lines=False,
+        skipinitialspace=True,
+    )

@@ -128,7 +128,8 @@ def are_numbers(column: pd.Series) -> np.ndarray:
     """Marks the cells that are finite numbers. A band such as 18-24 or 65+ is not one."""
     if (values := cast(column, pa.float64())) is not None:
         return np.isfinite(values)
-    return np.isfinite(both_readings(column)).any(0)
+    point, comma = both_readings(column)
+    return np.isfinite(point) | np.isfinite(comma)
 
 
 def has_fractions(column: pd.Series) -> bool:

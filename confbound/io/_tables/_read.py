@@ -207,7 +207,7 @@ def _check_no_blank_lines(origin: str, row_numbers: np.ndarray) -> None:
         )
 
 
-def _bad_row(origin: str, body: pd.DataFrame, is_bad: np.ndarray, cause: str) -> ValueError:
+def _bad_row(origin: str, body: pd.DataFrame, is_bad: Any, cause: str) -> ValueError:
     """Makes the error for the first marked row, with a hint if it may be meant as a comment."""
     first = int(is_bad.argmax())
     if label_of(body[0].iloc[first]).startswith("#"):

@@ -122,7 +122,7 @@ class Sheet(NamedTuple):
         strangers = [label for label, value in flags.items() if value is None]
 
         def error_at(label: str, cause: str) -> ValueError:
-            return self.error(column.index[(cells == label).argmax()], cause)
+            return self.error(column.index[int((cells == label).argmax())], cause)
 
         if strangers == ["nan"] and is_spreadsheet_error(column).any():
             raise error_at("nan", f"the {column.name!r} {NO_VALUE}")

@@ -6,6 +6,7 @@ so we accept such dates only if the column as a whole fits just one of the two o
 
 import re
 from decimal import Decimal
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -49,7 +50,7 @@ def _with_all_digits(cell: str, rounded: float) -> Decimal:
 
 def _seconds(sheet: Sheet, column: str) -> np.ndarray:
     """Reads a column of durations in seconds."""
-    cells = sheet.cells[column]
+    cells: Any = sheet.cells[column]
     if cells.dtype.kind != "m":
         cells = pd.to_timedelta(sheet.labels(column), errors="coerce")
     sheet.refuse(cells.isna(), f"the {column} is not a length of time, as the first one is.")
