@@ -19,7 +19,7 @@ from confbound.cli._request import Request
 from confbound.cli._sources._base import TABLE_OPTIONS
 from confbound.cli._sources._finite import UNIFORM_POLICY, UNIFORM_START, FiniteSource
 from confbound.families import with_horizon
-from confbound.model import Problem, RepeatedReward
+from confbound.model import Problem, RepeatedReward, storage_error_of, with_error
 
 GYM_PREFIX = "gym:"
 
@@ -130,7 +130,10 @@ def _averaged(problem: Problem) -> Problem:
     """Returns the same problem, judged by its long-run average reward."""
     mdp = problem.mdp
     rest = mdp.initial, mdp.state_metric, mdp.action_metric, mdp.available, mdp.terminal
-    return eqx.tree_at(lambda x: x.mdp, problem, cb.ConfMDP(mdp.reward, 1.0, *rest, average=True))
+    averaged = cb.ConfMDP(mdp.reward, 1.0, *rest, average=True, guessed=mdp.guessed)
+    # A saved problem may have been rounded. Only its discount is replaced by an exact one.
+    error = storage_error_of(mdp)._replace(discount=storage_error_of(averaged).discount)
+    return eqx.tree_at(lambda x: x.mdp, problem, with_error(averaged, error))
 
 
 def _weights(text: str | None) -> np.ndarray | None:
