@@ -178,3 +178,33 @@ def test_a_horizon_keeps_an_outcome_of_probability_0(tmp_path):
     brief = cb.with_horizon(from_table(tmp_path, table), 1)
     lower, _ = lending(brief, cb.robust.Uncertainty(total_variation=0.01))
     assert -9.2 < lower <= 0.99 - 10
+
+
+def test_an_alternative_keeps_the_reward_that_it_lists_with_probability_0(tmp_path):
+    rest = HEADER + "open,pass,open,1,0\nshut,pass,shut,1,0\nshut,lend,shut,1,0\n"
+    rare = write(tmp_path, rest + "open,lend,open,1,1\nopen,lend,shut,0,-1000\n", "rare.csv")
+    even = write(tmp_path, rest + "open,lend,open,0.5,1\nopen,lend,shut,0.5,1\n", "even.csv")
+    problem = cb.io.read_csv([rare, even], 0.9, initial=[1, 0], policy=[0, 0])
+    lower, _ = lending(problem, cb.robust.Uncertainty(total_variation=0.01))
+    assert -100 < lower <= (0.99 - 10) / (1 - 0.9 * 0.99)
+
+
+@pytest.mark.usefixtures("in_32_bits")
+@pytest.mark.parametrize(
+    ("own", "stated", "agrees"),
+    [
+        (1000000.125, 999999.925, False),
+        (1000000.125, 1000000.1, False),  # It rounds to the same float32, but nothing pays for it.
+        (1000000.1, 1000000.1, True),
+        (float(np.float32(0.1)), 0.1, True),
+    ],
+)
+def test_a_candidate_reward_differs_only_by_rounding_that_is_paid(tmp_path, own, stated, agrees):
+    table = HEADER + "open,pass,open,1,0\nopen,lend,open,1,{}\n"
+    problem = from_table(tmp_path, table.format(own))
+    candidate = write(tmp_path, table.format(stated), "new.csv")
+    if agrees:
+        assert cb.io.read_config(candidate, problem)["new"].tolist() == [[[1], [1]]]
+    else:
+        with pytest.raises(ValueError, match=f"is {stated}, but in the problem it is {own}"):
+            cb.io.read_config(candidate, problem)

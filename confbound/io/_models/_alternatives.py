@@ -146,7 +146,10 @@ def with_outcome_rewards(model: PooledModel) -> PooledModel:
 
 
 def _pays_several_rewards(entries: pd.DataFrame, transition: pd.Series) -> pd.Series:
-    """Marks the entries of each transition whose possible entries differ by more than rounding."""
+    """Marks the entries of each transition whose rewards differ by more than rounding.
+
+    An entry of probability 0 counts too, since an error in the model can make it happen.
+    """
     mantissa, exponent = np.frexp(entries["reward"].to_numpy())
     rounded = pd.Series(np.ldexp(np.round(mantissa * 2**_BITS), exponent - _BITS), entries.index)
-    return rounded.where(entries["probability"] > 0).groupby(transition).transform("nunique") > 1
+    return rounded.groupby(transition).transform("nunique") > 1

@@ -8,7 +8,6 @@ no such route is refused, since the certificate would be about other rewards.
 
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
@@ -35,9 +34,11 @@ from confbound.io._models._support import (
 from confbound.io._models._transitions import COLUMNS, by_config, entries_in
 from confbound.io._tables import Names, Table, Wanted, read_about, table_name
 from confbound.model import Config, Problem
-from confbound.numerics import cast_floats
+from confbound.numerics import cast_floats, round_up
 
 _LOAD_BOTH = "To compare models that pay differently, load them together as alternatives."
+# A spreadsheet writes a float64 with 15 digits, which moves it by less than this share.
+_DECIMAL_TOLERANCE = 1e-14
 
 
 def read_config(
@@ -167,10 +168,31 @@ def _routes(entries: pd.DataFrame, problem: Problem) -> pd.DataFrame:
 
 
 def _paying_as_stated(routes: pd.DataFrame, problem: Problem) -> pd.DataFrame:
-    """Keeps the routes that pay the table's reward, to within the rounding of the problem's."""
-    tolerance = max(1e-12, 2 * float(jnp.finfo(problem.mdp.initial.dtype).eps))
-    size = routes["reward"].abs() + np.abs(routes.get("outcome_reward", 0))
-    return routes[(routes["paid"] - routes["reward"]).abs() <= tolerance * size]
+    """Keeps the routes that pay the table's reward, but for rounding that certificates allow for.
+
+    A wider tolerance would replace the table's reward by the problem's, at nobody's expense.
+    """
+    stated, paid = routes["reward"].to_numpy(), routes["paid"].to_numpy()
+    extra = np.asarray(routes.get("outcome_reward", 0.0))
+    common = paid - extra
+    tolerance = _DECIMAL_TOLERANCE * (np.abs(common) + np.abs(extra))
+    error = model.storage_error_of(problem.mdp)
+    if not (error.unmeasured or problem.mdp.initial.dtype == np.float32):
+        return routes[np.abs(stated - paid) <= tolerance]
+    # Certificates allow for a reward table's measured error, and for one rounding of the rest.
+    measured = np.inf if callable(problem.mdp.reward) else float(round_up(error.reward, 1))
+    tolerance += np.minimum(_half_gap(common), measured) + _half_gap(extra)
+    fits = np.abs(stated - paid) <= tolerance
+    # An array that was float32 from the start has no measured error, yet a table writes its
+    # 0.1 as 0.1. No two decimals of six digits share a float32, so that is the same reward.
+    doubtful = np.flatnonzero(~fits & (stated.astype(np.float32) == paid))
+    fits[doubtful] = [float(f"{reward:.6g}") == reward for reward in stated[doubtful]]
+    return routes[fits]
+
+
+def _half_gap(stored: np.ndarray) -> np.ndarray:
+    """Returns how far a number can be from these values, and still round to them in float32."""
+    return np.spacing(np.abs(stored).astype(np.float32)).astype(float) / 2
 
 
 def _with_one_known_reward(routes: pd.DataFrame, problem: Problem) -> pd.DataFrame:
@@ -205,7 +227,10 @@ def _cause(routes: pd.DataFrame, source: Source, stated: bool, costs: bool) -> s
         return f"the problem {ambiguity} for {going}. Add a {word} column."
     given = f"the {word} for {going} is {amounts['reward'].iloc[0]:.15g}"
     if paid:
-        return f"{given}, but in the problem it is {paid}. {_LOAD_BOTH}"
+        return (
+            f"{given}, but in the problem it is {paid}. {_LOAD_BOTH} If the problem's is meant, "
+            f"write it in full or leave out the {word} column."
+        )
     return f"{given}, but the problem would pay {amounts['paid'].iloc[0]:.15g}. {_LOAD_BOTH}"
 
 

@@ -71,10 +71,9 @@ class Layout:
         right whenever the reward does not depend on the next state.
         """
         self._check_size(1, self.dense)
-        # Entries that share a slot differ at most by rounding, unless one is impossible.
-        likeliest_first = np.argsort(-self.entries["probability"].to_numpy(), kind="stable")
-        _, first = np.unique(self._outcome[likeliest_first], return_index=True)
-        rewards = self.entries["reward"].to_numpy()[likeliest_first[first]]
+        # Entries that share a slot differ at most by rounding.
+        _, first = np.unique(self._outcome, return_index=True)
+        rewards = self.entries["reward"].to_numpy()[first]
         padded = self._padded(rewards)
         middle = padded.min(-1) / 2 + padded.max(-1) / 2
         rest = middle if elsewhere is None else np.full_like(middle, elsewhere)
