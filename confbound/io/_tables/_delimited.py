@@ -70,11 +70,13 @@ def _first_rows(text: str, delimiter: str) -> Iterator[Header]:
     """Yields the first rows, up to any that cannot be parsed with this delimiter."""
     stream = io.StringIO(text, newline="")
     rows = csv.reader(stream, delimiter=delimiter, skipinitialspace=True)
+    start = 0
     try:
         for row, cells in enumerate(itertools.islice(rows, HEADER_WITHIN), 1):
             # `np.savetxt` puts "# " in front of its header.
             headings = [cell.strip() for cell in cells if delimiter != " " or cell.strip("#")]
-            yield Header(row, headings, delimiter, end=len(text[: stream.tell()].encode()))
+            yield Header(row, headings, delimiter, start, len(cells))
+            start = len(text[: stream.tell()].encode())
     except csv.Error:
         return
 
@@ -84,7 +86,7 @@ def _rows_below(origin: str, content: bytes, header: Header) -> pd.DataFrame:
     try:
         try:
             # One spare column shows a long row at the start of a block, which pandas 2 cuts short.
-            body = _parsed(content, header, len(header.headings) + 1)
+            body = _parsed(content, header, header.width + 1)
         except pd.errors.ParserError:
             # Every column costs time, so room for longer rows is made only when there are some.
             body = _parsed(content, header, _widest_harmless_row(content, header))
@@ -105,15 +107,16 @@ def _widest_harmless_row(content: bytes, header: Header) -> int:
     """Counts the cells that a row may have if it ends in empty ones, or if it is a comment."""
     comments = re.findall(rb"#[^\r\n]*", content)
     in_comments = (comment.count(header.delimiter.encode()) + 1 for comment in comments)
-    return max(len(header.headings) + _SPARE_COLUMNS, max(in_comments, default=0))
+    return max(header.width + _SPARE_COLUMNS, max(in_comments, default=0))
 
 
 def _parsed(content: bytes, header: Header, width: int) -> pd.DataFrame:
-    """Parses a blank row and then the rows below the header, each padded to `width` cells."""
-    # pandas would take a long first row to have an index, so the blank one goes ahead.
-    blank_row = header.delimiter.join(['""'] * width) + "\n"
+    """Parses the header and the rows below it, each padded to `width` cells."""
+    # pandas would take a first row that is too long to have an index. The header never is.
+    stream = io.BytesIO(content)
+    stream.seek(header.start)
     return pd.read_csv(
-        io.BytesIO(blank_row.encode() + memoryview(content)[header.end :]),
+        stream,
         sep=header.delimiter,
         header=None,
         names=range(width),

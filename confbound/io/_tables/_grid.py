@@ -17,13 +17,15 @@ class Header(NamedTuple):
     Attributes:
         row: Its number, from 1.
         delimiter: What separates its cells. It is empty unless the file is text.
-        end: In a text file, the byte at which the next row starts.
+        start: In a text file, the byte at which the row starts.
+        width: In a text file, how many cells the row has.
     """
 
     row: int
     headings: list[str]
     delimiter: str = ""
-    end: int = 0
+    start: int = 0
+    width: int = 0
 
     def too_many_cells(self) -> str:
         """Words the error for a row that is longer than this header."""
