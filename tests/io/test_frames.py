@@ -62,7 +62,13 @@ def test_text_may_be_stored_in_any_way(dtype):
 
 @pytest.mark.parametrize(
     ("last", "outcome"),
-    [("0,5", 1250), ("0.5", 1.25), ("2", "could have a decimal mark"), ("1e999", "not a finite")],
+    [
+        ("0,5", 1250),
+        ("0.5", 1.25),
+        ("2", "could have a decimal mark"),
+        ("1e999", "not a finite"),
+        ("1.000e3", 1.25),
+    ],
 )
 def test_the_last_of_many_rows_can_settle_the_decimal_mark(tmp_path, last, outcome):
     rows = ["state;action;reward;terminated", *["a;go;1.250;1"] * 40, f"a;go;{last};1"]
@@ -83,3 +89,11 @@ def test_odd_rows_are_treated_alike_where_pandas_starts_a_new_block(tmp_path):
         assert cb.evaluate(problem.mdp, problem.pair).expected_return == 3
     with pytest.raises(ValueError, match="row 8193: more cells"):
         cb.io.read_csv(write(tmp_path, "\n".join(rows).format("x,go,x,0" + ",0" * 200)), 0)
+
+
+def test_a_note_may_end_in_half_of_an_emoji():
+    notes = pd.Series(["ok \ud83d", "fine"], dtype=object)
+    frame = pd.DataFrame(
+        {"state": 0, "action": 0, "reward": [1, 2], "terminated": 1, "note": notes}
+    )
+    assert cb.io.read_log(frame).reward.tolist() == [1, 2]

@@ -1,6 +1,5 @@
 """An `offpolicy.Dataset` from a table with features and the logging policy's propensities."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +13,11 @@ from confbound.io._logs._features import Input, encoded, holds_numbers, inputs_o
 from confbound.io._logs._labels import Labels, indexed_labels, other_columns
 from confbound.io._logs._order import order_rows
 from confbound.io._logs._producers import from_producer
+from confbound.io._logs._propensities import (
+    check_headings_of_propensities,
+    propensities_by_action,
+    propensity_array,
+)
 from confbound.io._messages import warn
 from confbound.io._tables import (
     COSTS,
@@ -22,7 +26,6 @@ from confbound.io._tables import (
     Sheet,
     Table,
     Wanted,
-    action_in,
     bare,
     column_of,
     has_fractions,
@@ -32,12 +35,11 @@ from confbound.io._tables import (
     words_in,
 )
 from confbound.offpolicy import Dataset
-from confbound.steps import Assume, BadRow, assumptions, how_to_assume
+from confbound.steps import Assume, BadRow, assumptions
 
 PROPENSITY = "action probability"
 DECISIONS = Wanted(("action", "reward", PROPENSITY), ORDER + FLAGS, of_log=True, costs=True)
 ONLY_IF_NAMED = "unit", "environment"
-_WORDS_FOR_ESTIMATED = {"fitted", "fit", "estimated", "est", "predicted", "pred", "hat"}
 
 
 class Logged(NamedTuple):
@@ -188,7 +190,7 @@ def read_logged(
     Args:
         beside: Further headings to keep in the sheet, each with a word for what it holds.
     """
-    columns, by_action = _propensities_by_action(columns)
+    columns, by_action = propensities_by_action(columns)
     action_parts = listed(columns.get("action", []))
     kept = dict.fromkeys(by_action.values(), "probability") | dict(beside)
     if len(action_parts) > 1:
@@ -213,7 +215,7 @@ def read_logged(
     )
     is_choice = not action_headings.isdisjoint(categorical)
     action, labels = _actions(sheet, action_parts, actions or [*by_action] or None, is_choice)
-    probability = _probability(sheet, propensities, list(by_action), labels)
+    probability = propensity_array(sheet, propensities, list(by_action), labels)
     # The numbers were widened on their way here, and `Dataset` must see how they were stored.
     if any(sheet.cells[column].dtype == np.float16 for column in propensity_columns):
         probability = probability.astype(np.float16)
@@ -239,28 +241,9 @@ def read_logged(
     except ValueError as error:
         raise ValueError(f"{sheet.origin}: {error}") from None
     if not (fitted or "propensities" in assumptions(assume)):
-        _check_headings_of_propensities(sheet, propensity_columns, data)
+        check_headings_of_propensities(sheet, propensity_columns, data)
     _warn_if_reward_is_a_cost(sheet)
     return Logged(data, sheet, inputs)
-
-
-def _propensities_by_action(columns: Names) -> tuple[dict[str, Any], dict[str, str]]:
-    """Handles a `probability` that gives a column for each action.
-
-    Returns:
-        The columns with only the first of those headings in that role, and each action's heading.
-        The latter is empty if there is just one column, for the action taken.
-    """
-    columns = dict(columns or {})
-    given = columns.get("probability", [])
-    if isinstance(given, Mapping):
-        by_action = {str(label): str(heading) for label, heading in given.items()}
-    elif len(headings := listed(given)) > 1:
-        # The label is what follows the first word, as in p_call or P(call).
-        by_action = {re.sub(r"^[^\W\d_]*[\W_]*", "", x).rstrip(")]") or x: x for x in headings}
-    else:
-        return columns, {}
-    return columns | {"probability": next(iter(by_action.values()), [])}, by_action
 
 
 def _refuse_outcomes_as_features(sheet: Sheet, features: Sequence[str], kept: list[str]) -> None:
@@ -341,44 +324,9 @@ def _actions(
     return action, labels
 
 
-def _probability(
-    sheet: Sheet, columns: list[np.ndarray], owners: list[str], labels: Sequence[str] | None
-) -> np.ndarray:
-    """Returns the one column of propensities, or `[rows, actions]` in the order of the labels.
-
-    Args:
-        owners: The action that each of several columns is for. One without a column gets 0.
-    """
-    if not owners:
-        return columns[0]
-    if labels is not None:
-        if strangers := set(owners) - set(labels):
-            raise ValueError(
-                f"{sheet.origin}: {strangers.pop()!r} has a probability, but is no action."
-            )
-        by_label = dict(zip(owners, columns, strict=True))
-        columns = [by_label.get(label, np.zeros_like(columns[0])) for label in labels]
-    return np.stack(columns, 1)
-
-
 def _located(sheet: Sheet, fault: BadRow) -> ValueError:
     """Turns a fault at a position in the arrays into an error that names the table's row."""
     return sheet.error(sheet.cells.index[fault.row], f"{fault.cause}.")
-
-
-def _check_headings_of_propensities(sheet: Sheet, roles: list[str], data: Dataset) -> None:
-    """Refuses a heading such as `p_hat` or `p_call`, as the rows may be too few to disprove it."""
-    for heading in (sheet.headings[role] for role in roles):
-        if _WORDS_FOR_ESTIMATED & set(words_in(heading)):
-            doubt = "were estimated. Then say fitted=True (--fitted), which gives no certificate"
-        elif len(roles) == 1 and (label := action_in(heading, data.action_labels or ())):
-            doubt = f"are those of the action {label!r} in every row. Then give a column for each"
-        else:
-            continue
-        raise ValueError(
-            f"{sheet.origin}: the heading {heading!r} suggests that the probabilities {doubt}. "
-            f"{how_to_assume('propensities')}."
-        )
 
 
 def _warn_if_reward_is_a_cost(sheet: Sheet) -> None:

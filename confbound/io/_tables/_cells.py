@@ -11,6 +11,7 @@ A column is one of three kinds:
 Work that needs Python is done once for each distinct cell, and the rest by Arrow or NumPy.
 """
 
+import contextlib
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable
@@ -38,8 +39,12 @@ def typed_column(column: pd.Series) -> pd.Series:
     dtype = column.dtype
     if isinstance(dtype, np.dtype | pd.DatetimeTZDtype) and dtype.kind in "biufmM":
         return column
+    if isinstance(dtype, pd.CategoricalDtype):
+        column = column.astype(object)
     if pd.api.types.infer_dtype(column) == "string":
-        return column.astype(TEXT).fillna("").str.strip()
+        # Arrow cannot hold half of an emoji, which a note that was cut short may end in.
+        with contextlib.suppress(UnicodeEncodeError):
+            return column.astype(TEXT).fillna("").str.strip()
     cells = column.astype(object).where(column.notna(), "")
     return pd.Series(typed_cells(cells), column.index, dtype=object)
 

@@ -112,8 +112,10 @@ def _parsed(text: Any, decimal: str, thousands: str) -> np.ndarray:
     separator = rf"[{thousands}{_SPACE}'’]"
     # Inner groups may have two digits, as in the Indian 12,34,567.
     grouped = rf"[1-9][0-9]{{0,2}}({separator}[0-9]{{2,3}})*{separator}[0-9]{{3}}"
-    mantissa = rf"([0-9]+|{grouped})([{decimal}][0-9]*)?|[{decimal}][0-9]+"
-    is_number = _matches(text, rf"^[-+]?({mantissa})([eE][-+]?[0-9]+)?$")
+    decimals, exponent = rf"[{decimal}][0-9]*", "([eE][-+]?[0-9]+)?"
+    ungrouped = rf"([0-9]+({decimals})?|[{decimal}][0-9]+){exponent}"
+    # No thousands separator comes straight before an exponent, so 1.250e3 has one reading.
+    is_number = _matches(text, rf"^[-+]?({ungrouped}|{grouped}({decimals}{exponent})?)$")
     plain = _compute.replace_substring_regex(text, separator, "")
     plain = _compute.replace_substring(plain, decimal, ".")
     return np.asarray(_compute.if_else(is_number, plain, "nan").cast(pa.float64()))
