@@ -183,7 +183,7 @@ def test_theorem_6_3_pays_for_a_critics_error_too():
 
 
 def test_a_critic_whose_slope_is_hidden_does_not_apply():
-    found = coupled(line(shrinking), 0.0, 0.01, KEY, critic=jax.lax.stop_gradient, **QUICK)
+    found = coupled(line(shrinking), 0.0, 0.01, KEY, critic=lambda s: jnp.floor(8 * s), **QUICK)
     assert "violated=['the critic has no jump']" in repr(found)
 
 

@@ -214,8 +214,11 @@ def flattened(state: PyTree, dtype: np.dtype) -> Float[Array, " numbers"]:
 
 def norm(vector: Array) -> Array:
     """Returns the Euclidean norm, with a gradient of 0 at 0, where JAX's own is NaN."""
-    square = jnp.sum(vector**2)
-    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
+    # The squares of tiny numbers would underflow, so such a vector is scaled up first.
+    size = jax.lax.stop_gradient(jnp.abs(vector).max(initial=0))
+    unit = jnp.where((size > 0) & (size < jnp.finfo(size.dtype).tiny ** 0.25), size, 1)
+    square = jnp.sum((vector / unit) ** 2)
+    return unit * jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
 
 
 def discount_weights(simulator: Simulator, count: int) -> Float[Array, " count"]:

@@ -78,8 +78,8 @@ def terms(
         key: A random key.
         samples: The episodes behind each mean. Each gives one state.
         horizon: The steps of each episode and rollout. By default 0.1% of the weight is left out.
-        probes: About how many states the slopes are looked for at. Sinkhorn's algorithm runs at a
-            third as many.
+        probes: About how many states the slopes are looked for at. A third as many again are taken
+            from beyond the horizon, and Sinkhorn's algorithm runs at a third as many.
         rollouts: The draws of the noise at each of those.
         critic: `critic(s)`, the current pair's value, in place of rollouts. It may be wrong: the
             slope of its Bellman residual then widens the theorems' intervals.

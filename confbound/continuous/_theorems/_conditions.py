@@ -55,12 +55,13 @@ def step_jumps(survey: Survey) -> Bool[Array, ""]:
 def critic_jumps(survey: Survey) -> Bool[Array, ""]:
     """Says whether the critic changes by more than its gradient shows.
 
-    A lookup table or a `stop_gradient` does that, and would hide its Lipschitz constant.
+    A lookup table does that, and would hide its Lipschitz constant.
     """
     if survey.effort.critic is None:
         return jnp.array(False)
     return _on_any_segment(
-        survey, lambda start, end, key: jumps(lambda x: survey.rewards_from(x, key), start, end)
+        survey,
+        lambda start, end, key: jumps(lambda x: survey.values.rewards_from(x, key), start, end),
     )
 
 

@@ -24,22 +24,27 @@ class Estimate(NamedTuple):
         return Estimate(mean, norm(values - mean) / max(1, len(values) - 1))
 
 
-class Advantage(NamedTuple):
-    """This is an estimated advantage, with a rough bound on its bias."""
+class BiasedEstimate(NamedTuple):
+    """This is an estimate with a rough bound on its bias, from the horizon and from rounding."""
 
     mean: Float[Array, ""]
     error: Float[Array, ""]
     bias: Float[Array, ""]
 
+    def allowance(self, errors: Array | float) -> Float[Array, ""]:
+        """Returns how far off the mean may be, by its bias and this many standard errors."""
+        return errors * self.error + self.bias
 
-def geometric_tail(sizes: Float[Array, " steps"]) -> Float[Array, ""]:
-    """Extrapolates the sum of the terms that would follow these, as a geometric series.
+
+def geometric_tail(sizes: Float[Array, " steps"], count: Array | int) -> Float[Array, ""]:
+    """Extrapolates the sum of the terms that would follow the first `count`, as a geometric series.
 
     The rate is that at which the last quarter of them has fallen from the quarter before. If it has
     not fallen, the result is `inf`.
     """
-    part = max(1, len(sizes) // 4)
-    last, earlier = sizes[-part:].sum(), sizes[-2 * part : -part].sum()
+    # Counting back from the last of those terms, this numbers the quarters from 0.
+    quarter = (count - 1 - jnp.arange(len(sizes))) // jnp.maximum(1, count // 4)
+    last, earlier = (sizes.sum(where=quarter == index) for index in (0, 1))
     falls = last < earlier
     ratio = frozen(last / jnp.where(falls, earlier - last, 1))
     return jnp.where(falls | (last == 0), last * ratio, jnp.inf)

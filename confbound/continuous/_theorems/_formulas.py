@@ -16,7 +16,7 @@ from confbound.continuous._theorems._conditions import (
     starts_differ,
     step_jumps,
 )
-from confbound.continuous._theorems._estimates import Advantage
+from confbound.continuous._theorems._estimates import BiasedEstimate
 from confbound.continuous._theorems._survey import Survey
 from confbound.numerics import Certificate
 
@@ -32,7 +32,7 @@ class Terms(eqx.Module):
         advantage_slope: ‖A‖_L, the largest slope of that gain as a function of the state. With a
             critic, it is the slope of the critic's Bellman residual under the candidate.
         distance: D, the mean Wasserstein distance between the two pairs' next states.
-        distance_error: Its standard error.
+        distance_error: Its standard error, plus about what the horizon and rounding can add.
         policy_distance: D_π, the same for their actions, in the Euclidean distance.
         config_distance: D_p, the same for their next states after the current pair's action.
         kernel_lipschitz: ℓ, the most that a step of the candidate stretches distances.
@@ -71,11 +71,11 @@ def _conditions(survey: Survey, margin: Array, name: str) -> dict[str, Array]:
 def _occupancy_shift(survey: Survey, errors: Array | float) -> tuple[Array, dict[str, Array]]:
     """Returns Theorem 4.1's bound γD/(1 - γℓ), and whether each of its conditions fails.
 
-    The distance D is taken `errors` standard errors above its mean.
+    The distance D is taken `errors` standard errors above its mean, plus its bias.
     """
     discount = survey.simulator.discount
     margin = 1 - discount * survey.kernel_lipschitz
-    distance = survey.kernel_distance.mean + errors * survey.kernel_distance.error
+    distance = survey.kernel_distance.mean + survey.kernel_distance.allowance(errors)
     shift = discount * distance / jnp.where(margin > 0, margin, 1)
     return shift, _conditions(survey, margin, "γℓ < 1")
 
@@ -83,14 +83,14 @@ def _occupancy_shift(survey: Survey, errors: Array | float) -> tuple[Array, dict
 def terms_from(survey: Survey, errors: Array, valid: Array) -> Terms:
     """Collects the terms as they were estimated, with no standard errors added."""
     shift, violated = _occupancy_shift(survey, 0)
-    violated[_DIES_OUT] = jnp.isinf(survey.advantage.bias)
+    violated[_DIES_OUT] = jnp.isinf(survey.advantage.bias + shift)
     applies = valid & ~_any(violated) & jnp.isfinite(shift + survey.advantage.mean)
     return Terms(
         advantage=survey.advantage.mean,
-        advantage_error=survey.advantage.error + survey.advantage.bias,
+        advantage_error=survey.advantage.allowance(1),
         advantage_slope=survey.advantage_slope,
         distance=survey.kernel_distance.mean,
-        distance_error=survey.kernel_distance.error,
+        distance_error=survey.kernel_distance.allowance(1),
         policy_distance=survey.policy_distance.mean,
         config_distance=survey.config_distance.mean,
         kernel_lipschitz=survey.kernel_lipschitz,
@@ -126,7 +126,7 @@ def decoupled_from(survey: Survey, errors: Array, valid: Array) -> Certificate:
         # A critic whose residual is e adds (μ' - μ)·e, and W(μ', μ) is at most `moved / margin`.
         factor += survey.residual_slope(old)
     distances = survey.config_distance, survey.policy_distance
-    by_config, by_policy = (x.mean + errors * x.error for x in distances)
+    by_config, by_policy = (x.mean + x.allowance(errors) for x in distances)
     moved = discount * by_config + (1 + discount * new_config) * by_policy
     penalty = factor * moved / jnp.where(margin > 0, margin, 1)
     # The first advantage changes only the policy, and the second only the configuration.
@@ -142,7 +142,7 @@ def decoupled_from(survey: Survey, errors: Array, valid: Array) -> Certificate:
 
 def _certificate(
     survey: Survey,
-    advantages: list[Advantage],
+    advantages: list[BiasedEstimate],
     penalty: Array,
     errors: Array,
     valid: Array,
@@ -155,8 +155,8 @@ def _certificate(
     both into units of return.
     """
     discount = survey.simulator.discount
-    penalty += sum(errors * each.error + each.bias for each in advantages)
-    violated = violated | {_DIES_OUT: jnp.isinf(jnp.array([x.bias for x in advantages])).any()}
+    penalty += sum(each.allowance(errors) for each in advantages)
+    violated = violated | {_DIES_OUT: jnp.isinf(penalty)}
     return Certificate(
         sum(each.mean for each in advantages) / (1 - discount),
         penalty / (1 - discount),

@@ -75,6 +75,8 @@ def slope(
     per_unit = finite_or_zero(1 / units(distance, point))
     scaled = frozen(units(image_distance, image)[:, None] * jacobian * per_unit)
     steepest = scaled[0] if len(scaled) == 1 else _most_stretched(scaled)
+    # A tiny gradient would underflow when it is multiplied by itself.
+    steepest = finite_or_zero(steepest / jnp.abs(steepest).max())
     if distance is None and image_distance is None:
         return along(steepest)
     # The rows' signs are best for a maximum over the axes, and the axes themselves for a sum.

@@ -17,16 +17,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from confbound import transport
-from confbound.continuous._system._simulator import Simulator, discount_weights, norm
-from confbound.continuous._theorems._estimates import Advantage, Estimate, geometric_tail
+from confbound.continuous._system._simulator import Simulator, norm
+from confbound.continuous._theorems._estimates import BiasedEstimate, Estimate, geometric_tail
 from confbound.continuous._theorems._flat import FlatSimulator
-from confbound.continuous._theorems._slopes import Distance, Vector, apart, slope
-from confbound.numerics import frozen, growth, largest, magnitude
+from confbound.continuous._theorems._slopes import Distance, Vector, apart, length, slope
+from confbound.continuous._theorems._values import Values
+from confbound.continuous._theorems._visits import States, Visits
+from confbound.numerics import finite_or_zero, frozen, largest
 
-States = Float[Array, "states n"]
 Keys = PRNGKeyArray
 
 _SINKHORN_ITERATIONS = 100
+# Slopes are probed at this many actions, from the current policy's to the candidate's.
+_PROBED_ACTIONS = 5
 
 
 class Effort(eqx.Module):
@@ -64,25 +67,41 @@ class Survey:
         occupancy_key, region_key, step_key, noise_key, self.start_key = jax.random.split(key, 5)
         self.flat = FlatSimulator(simulator, old, key)
         self.distance = self.flat.distance
-        self.occupancy = self._visits(old, occupancy_key, effort.samples)
+        late_keys = jax.random.split(jax.random.fold_in(key, 5), effort.probes_of_each_kind)
+        self._old_visits, self._new_visits = (
+            Visits(self.flat, x, effort.horizon, effort.samples, late_keys) for x in (old, new)
+        )
+        self.occupancy = self._old_visits.occupancy(occupancy_key, effort.samples)
         self.region = self._region(region_key)
+        self.values = Values(self.flat, old, effort.horizon, effort.critic, self.occupancy[0])
         self._keys = jax.random.split(step_key, effort.samples)
         self.noise = jax.random.split(noise_key, (len(self.region), effort.rollouts))
 
     @functools.cached_property
-    def advantage(self) -> Advantage:
+    def advantage(self) -> BiasedEstimate:
         """Estimates 𝔸, the candidate's mean advantage over the current pair."""
-        return self.expected_advantage(self.new, self.new)
+        known_slope = self.advantage_slope if self.effort.critic is None else None
+        return self.expected_advantage(self.new, self.new, known_slope)
 
-    def expected_advantage(self, actor: PyTree, mover: PyTree) -> Advantage:
-        """Estimates the mean advantage of the policy of `actor` in the configuration of `mover`."""
-        advantage = functools.partial(self._advantage, actor, mover)
+    def expected_advantage(
+        self, actor: PyTree, mover: PyTree, steepest: Array | None = None
+    ) -> BiasedEstimate:
+        """Estimates the mean advantage of the policy of `actor` in the configuration of `mover`.
+
+        `steepest` is the Lipschitz constant of that advantage, if it has been estimated already.
+        """
+        advantage = functools.partial(self.values.advantage, actor, mover)
         values, sizes, rounding = jax.vmap(advantage)(self.occupancy, self._keys)
+        if steepest is None:
+            steepest = self._steepest_mean(lambda *where: advantage(*where)[0])
         # The horizon biases the mean twice: it hides the states that come after it, and it cuts
         # each rollout short. A critic needs no rollouts.
-        late_states = 2 * self.simulator.discount**self.effort.horizon * magnitude(values).mean()
-        late_steps = 0 if self.effort.critic is not None else geometric_tail(sizes.mean(0))
-        return Advantage(*Estimate.of(values), bias=late_states + late_steps + rounding.mean())
+        count = self.effort.probes_of_each_kind
+        lost = self.values.lost_in_states(actor, mover, self.occupancy[:count], self._keys[:count])
+        bias = self._cut_bias(steepest) + rounding.mean() + lost
+        if self.effort.critic is None:
+            bias += geometric_tail(sizes.mean(0), self.effort.horizon)
+        return BiasedEstimate(*Estimate.of(values), bias)
 
     @functools.cached_property
     def advantage_slope(self) -> Array:
@@ -94,25 +113,21 @@ class Survey:
         """
         if self.effort.critic is not None:
             return self.residual_slope(self.new)
-        return self._steepest_mean(lambda *where: self._advantage(self.new, self.new, *where)[0])
+        return self._steepest_mean(
+            lambda *where: self.values.advantage(self.new, self.new, *where)[0]
+        )
 
     def residual_slope(self, params: PyTree) -> Array:
         """Estimates the Lipschitz constant of the critic's Bellman residual under these params."""
-        return self._steepest_mean(functools.partial(self._residual, params))
+        return self._steepest_mean(functools.partial(self.values.residual, params))
 
     @functools.cached_property
     def kernel_lipschitz(self) -> Array:
         """Estimates ℓ, the Lipschitz constant of the candidate's step from state to state."""
-
-        def at(state: Vector, key: PRNGKeyArray) -> Array:
-            return self._slope(
-                lambda x: self.flat.step(self.new, self.new, x, key)[0], state, True, True
-            )
-
-        return self._largest_mean(at)
+        return self._stretch(self.new)
 
     @functools.cached_property
-    def kernel_distance(self) -> Estimate:
+    def kernel_distance(self) -> BiasedEstimate:
         """Estimates D, the mean Wasserstein distance between the two pairs' next states."""
 
         def draws(state: Vector, _: PRNGKeyArray, key: PRNGKeyArray) -> list[Vector]:
@@ -121,7 +136,7 @@ class Survey:
         return self._transport(draws, self.distance)
 
     @functools.cached_property
-    def policy_distance(self) -> Estimate:
+    def policy_distance(self) -> BiasedEstimate:
         """Estimates D_π, the mean Wasserstein distance between the two policies' actions."""
 
         def draws(state: Vector, _: PRNGKeyArray, key: PRNGKeyArray) -> list[Vector]:
@@ -130,7 +145,7 @@ class Survey:
         return self._transport(draws, None)
 
     @functools.cached_property
-    def config_distance(self) -> Estimate:
+    def config_distance(self) -> BiasedEstimate:
         """Estimates D_p, which is D if both configurations get the current policy's action."""
 
         def draws(state: Vector, action_key: PRNGKeyArray, key: PRNGKeyArray) -> list[Vector]:
@@ -151,7 +166,7 @@ class Survey:
         """Estimates L_p, the Lipschitz constant of the next state in the state and the action.
 
         The distances between states and between actions are added, so it is the larger of the two
-        partial constants. Both policies' actions are tried.
+        partial constants. Both policies' actions are tried, and some between them.
         """
 
         def at(state: Vector, keys: Keys) -> Array:
@@ -164,7 +179,7 @@ class Survey:
                 )
                 return jnp.stack([by_state, by_action])
 
-            actions = jnp.stack([self.flat.act(x, state, keys[0]) for x in (self.old, self.new)])
+            actions = self._actions(state, keys[0])
             return jax.vmap(jax.vmap(with_noise, (None, 0)), (0, None))(actions, keys).mean(1)
 
         return largest(jax.vmap(at)(self.region, self.noise).ravel(), 0)
@@ -173,92 +188,69 @@ class Survey:
     def u_lipschitz(self) -> Array:
         """Estimates the Lipschitz constant of u(s, a, s') = r(s, a, s') + γv(s').
 
-        It is the largest of the three partial constants. Both s and s' are taken from the region.
+        It is the largest of the three partial constants. Both s and s' are taken from the region,
+        and a from both policies and between them.
         """
 
         def at(state: Vector, following: Vector, keys: Keys) -> Array:
-            action = self.flat.act(self.old, state, keys[0])
-
             def u(state: Vector, action: Vector, following: Vector) -> Array:
-                later = jax.vmap(self._value, (None, 0))(following, keys).mean()
+                later = jax.vmap(self.values.value, (None, 0))(following, keys).mean()
                 return (
                     self.flat.pay(self.old, state, action, following)
                     + self.simulator.discount * later
                 )
 
-            points = state, action, following
-            gradients = jax.grad(u, (0, 1, 2))(*points)
-            distances = self.distance, None, self.distance
-            return jnp.stack(list(map(slope, (x[None] for x in gradients), points, distances)))
+            def with_action(action: Vector) -> Array:
+                points = state, action, following
+                gradients = jax.grad(u, (0, 1, 2))(*points)
+                distances = self.distance, None, self.distance
+                return jnp.stack(list(map(slope, (x[None] for x in gradients), points, distances)))
+
+            return jax.vmap(with_action)(self._actions(state, keys[0]))
 
         return largest(
             jax.vmap(at)(jnp.roll(self.region, 1, 0), self.region, self.noise).ravel(), 0
         )
 
-    def _visits(self, params: PyTree, key: PRNGKeyArray, count: int) -> States:
-        """Draws `count` independent states from the discounted occupancy of these params.
+    def _actions(self, state: Vector, key: PRNGKeyArray) -> Float[Array, "actions m"]:
+        """Returns both policies' actions in a state, and evenly spaced ones between them."""
+        old, new = (self.flat.act(x, state, key) for x in (self.old, self.new))
+        return jnp.linspace(old, new, _PROBED_ACTIONS, dtype=old.dtype)
 
-        Each comes from its own episode, which is stopped at a geometric time that starts from 0, or
-        at the horizon.
-        """
-        params = frozen(params)
+    def _stretch(self, params: PyTree) -> Array:
+        """Estimates the Lipschitz constant of the step from state to state, under these params."""
 
-        def episode(key: PRNGKeyArray) -> Vector:
-            time_key, path_key = jax.random.split(key)
-            weights = discount_weights(self.simulator, self.effort.horizon)
-            # One uniform draw is below γ^t with probability γ^t, which makes the stopping time
-            # geometric.
-            goes_on = jax.random.uniform(time_key, (), weights.dtype) < weights[1:]
+        def at(state: Vector, key: PRNGKeyArray) -> Array:
+            return self._slope(
+                lambda x: self.flat.step(params, params, x, key)[0], state, True, True
+            )
 
-            def step(state: Vector, now: tuple[Array, Array]) -> tuple[Vector, None]:
-                following, _ = self.flat.advance(params, state, path_key, now[0])
-                return jnp.where(now[1], following, state), None
+        return self._largest_mean(at)
 
-            start = self.flat.start(params, path_key)
-            return jax.lax.scan(step, start, (jnp.arange(len(goes_on)), goes_on))[0]
+    @functools.cached_property
+    def _cut_shift(self) -> Array:
+        """Estimates how far the sampled occupancy is from the whole one, with late states."""
+        return self._old_visits.cut_shift(self._stretch(frozen(self.old)))
 
-        return frozen(jax.vmap(episode)(jax.random.split(key, count)))
+    def _cut_bias(self, steepest: Array) -> Array:
+        """Returns what the late states can add to the mean of a function with this slope."""
+        # A constant function has no bias, even if the shift is infinite.
+        unbounded = ~jnp.isfinite(self._cut_shift) & (steepest > 0)
+        return jnp.where(unbounded, jnp.inf, steepest * finite_or_zero(self._cut_shift))
 
     def _region(self, key: PRNGKeyArray) -> States:
         """Returns the states to probe: both pairs' visits, points between, and the user's own."""
         visit_key, blend_key = jax.random.split(key)
         count = self.effort.probes_of_each_kind
-        old, new = self.occupancy[:count], self._visits(self.new, visit_key, count)
+        old, new = self.occupancy[:count], self._new_visits.occupancy(visit_key, count)
         parts = [old, new, old + jax.random.uniform(blend_key, (count, 1), old.dtype) * (new - old)]
+        # The two pairs take turns to give the states from beyond the horizon.
+        parts += [self._old_visits.late_states[::2], self._new_visits.late_states[1::2]]
         if self.effort.states is not None:
             parts.append(jax.vmap(self.flat.flatten)(self.effort.states))
         if parts[-1].shape[1:] != old.shape[1:]:
             raise ValueError(f"states must be a batch of states, each with {old.shape[1]} numbers.")
         return jnp.concatenate(parts)
-
-    def _advantage(
-        self, actor: PyTree, mover: PyTree, state: Vector, key: PRNGKeyArray
-    ) -> tuple[Array, Array, Array]:
-        """Samples the advantage at a state, by one step of each pair and the current pair after it.
-
-        Returns:
-            The sample, the size of what each later step adds to it, and a bound on its rounding
-            error.
-        """
-        step_key, later_key = jax.random.split(key)
-        old, old_reward = self.flat.step(self.old, self.old, state, step_key)
-        new, new_reward = self.flat.step(actor, mover, state, step_key)
-        later = jax.vmap(self.rewards_from, (0, None))(jnp.stack([old, new]), later_key)
-        # Subtracting step by step keeps a small gain from being lost in two large values.
-        differences = self.simulator.discount * (later[1] - later[0])
-        first, sizes = new_reward - old_reward, magnitude(differences)
-        # As in paired episodes, each reward is allowed four roundings, which can be far more than
-        # the gain if the rewards share a large constant. The weights and the sum round by the step.
-        level = jnp.abs(old_reward) + jnp.abs(new_reward) + jnp.abs(later).sum()
-        rounding = growth(4, self.simulator.reward_dtype).astype(level.dtype) * level
-        rounding += growth(3 * len(sizes) + 8, level.dtype) * (jnp.abs(first) + sizes.sum())
-        return first + differences.sum(), sizes, frozen(rounding)
-
-    def _residual(self, params: PyTree, state: Vector, key: PRNGKeyArray) -> Array:
-        """Samples the critic's Bellman residual r + γw(s') - w(s), under these params."""
-        following, reward = self.flat.step(params, params, state, key)
-        later, now = (self._value(x, key) for x in (following, state))
-        return reward + self.simulator.discount * later - now
 
     def _steepest_mean(self, sample: Callable[[Vector, PRNGKeyArray], Array]) -> Array:
         """Returns the largest gradient norm in the region of a function's mean over the noise."""
@@ -269,26 +261,7 @@ class Survey:
 
         return largest(jax.vmap(at)(self.region, self.noise), 0)
 
-    def _value(self, state: Vector, key: PRNGKeyArray) -> Array:
-        """Samples the current pair's value of a state, by one rollout or from the critic."""
-        return self.rewards_from(state, key).sum()
-
-    def rewards_from(self, state: Vector, key: PRNGKeyArray) -> Float[Array, " steps"]:
-        """Returns the discounted rewards of a rollout of the current pair from this state.
-
-        With a critic there is no rollout, and the only entry is the critic's value.
-        """
-        if self.effort.critic is not None:
-            value = jnp.asarray(self.effort.critic(self.flat.unflatten(state)), state.dtype)
-            if value.size != 1:
-                raise ValueError(f"critic must return one number, not an array {value.shape}.")
-            return value.reshape(1)
-        step = functools.partial(self.flat.advance, self.old)
-        times = jnp.arange(self.effort.horizon)
-        rewards = jax.lax.scan(lambda x, time: step(x, key, time), state, times)[1]
-        return discount_weights(self.simulator, self.effort.horizon) * rewards
-
-    def _transport(self, draws: Callable[..., list[Vector]], distance: Distance) -> Estimate:
+    def _transport(self, draws: Callable[..., list[Vector]], distance: Distance) -> BiasedEstimate:
         """Estimates the mean over the occupancy of the Wasserstein distance between two draws.
 
         `draws(state, action_key, key)` gives one draw for each pair. Matching those that share
@@ -300,6 +273,10 @@ class Survey:
 
         def matched(state: Vector, key: PRNGKeyArray) -> Array:
             return measure(*draws(state, *jax.random.split(key)))
+
+        def rounding(state: Vector, key: PRNGKeyArray) -> Array:
+            points = draws(state, *jax.random.split(key))
+            return self.values.state_rounding * sum(length(distance, x, jnp.abs(x)) for x in points)
 
         def clouds(state: Vector, keys: Keys) -> tuple[Array, Array]:
             old, new = jax.vmap(draws, (None, None, 0))(state, jax.random.split(keys[0])[0], keys)
@@ -319,7 +296,10 @@ class Survey:
         # This is the delta method, for a ratio of means and then for a product.
         share_error = Estimate.of(needed - share * in_step).error / unit
         errors = jnp.stack([share * whole.error, share_error * whole.mean])
-        return Estimate(share * whole.mean, norm(errors))
+        # The distance between two draws can be lost in their rounding.
+        lost = jax.vmap(rounding)(self.occupancy, self._keys).mean()
+        bias = frozen(lost + self._cut_bias(self._steepest_mean(matched)))
+        return BiasedEstimate(share * whole.mean, norm(errors), bias)
 
     def _largest_mean(self, at: Callable[[Vector, PRNGKeyArray], Array]) -> Array:
         """Returns the largest over the region of the mean over the noise of `at(state, key)`.
