@@ -41,9 +41,13 @@ def uncertain_columns(path: FilePath, columns: Names = None) -> list[str]:
 
 def require_known_headings(path: FilePath, columns: Names) -> None:
     """Raises if the headings do not even say what kind of table this is."""
-    if not (columns or columns_in(path, Wanted(["state", "action"], ["next state"]))):
+    telling = Wanted(["state", "action", "reward"], ["next state", "probability"], costs=True)
+    found = (columns_in(path, telling._replace(of_log=x)) for x in (False, True))
+    # One heading says too little, and may even be a cell of data such as "S".
+    if len(columns or {}) + max(map(len, found)) < 2:
         raise ValueError(
-            f"{shown(path)}: no column is headed 'state' or 'action'. Say which heading has each "
-            "role, as in --column action=offer --column reward=renewed. A log with features also "
-            "needs --column probability=HEADING."
+            f"{shown(path)}: its headings do not say what kind of table it is. Give each column's "
+            "role, as in --column state=stock --column action=order --column reward=profit. A "
+            "model also has a 'next state' and a 'probability'. A log with features has no state, "
+            "and the 'probability' of each row's action."
         )

@@ -155,7 +155,7 @@ def _slack(setting: Setting) -> float:
 
 
 class _Sampler:
-    """Draws an index from a row of weights. A row is prepared when it is first needed."""
+    """Draws from the distributions in a table of weights, such as a policy's for each state."""
 
     def __init__(self, weights: np.ndarray, source: random.Random) -> None:
         self._weights = weights
@@ -163,10 +163,12 @@ class _Sampler:
         self._rows: dict[int, tuple[list[float], list[int]]] = {}
 
     def draw(self, row: int) -> int:
+        """Draws a column of the table, in proportion to the weights in this row of it."""
         thresholds, indices = self._rows.get(row) or self._prepare(row)
         return indices[bisect_right(thresholds, self._uniform())]
 
     def _prepare(self, row: int) -> tuple[list[float], list[int]]:
+        """Caches a row's cumulative shares. Most states of a large table are never reached."""
         indices = np.flatnonzero(self._weights[row])
         sums = self._weights[row, indices].cumsum()
         self._rows[row] = (sums[:-1] / sums[-1]).tolist(), indices.tolist()

@@ -1,6 +1,6 @@
 """The arguments that come with a log, such as the discount, checked and in float64."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -92,6 +92,11 @@ def behaviour(policy: Float[np.ndarray, "S A"], weights: Float[np.ndarray, " C"]
 
 def as_policy(log: Log, name: str, policy: Any) -> Float[np.ndarray, "S A"]:
     """Returns probabilities `[S, A]`, from those or from an action's position for each state."""
+    if isinstance(policy, Mapping):
+        raise ValueError(
+            f"{name} must be probabilities [S, A], or an action's position for each state in the "
+            "order of log.state_labels. For labels, give io.read_policy a table or a DataFrame."
+        )
     table = _numbers(name, by_label(name, policy, log.state_labels, log.action_labels))
     if table.shape == (log.states,):
         chosen = table[:, None] == np.arange(log.actions)

@@ -122,12 +122,13 @@ def _row_by_row(work: tuple[Callable[..., Any], tuple], rows: tuple) -> Any:
     function, common = work
     batched = jax.vmap(lambda row: function(*common, *row))
 
-    def at(places: jax.Array) -> Any:
+    def apply_to_rows(places: jax.Array) -> Any:
+        # `map_chunks` pads by repeating the last row's number, so every place is in range.
         return batched(jax.tree.map(lambda x: x.at[places].get(mode="promise_in_bounds"), rows))
 
     # The row numbers are cut into chunks, and not the rows, since padding would copy those.
     places = jnp.arange(len(jax.tree.leaves(rows)[0]), dtype=jnp.int32)
-    return map_chunks(at, places, elements_per_row(batched, rows))
+    return map_chunks(apply_to_rows, places, elements_per_row(batched, rows))
 
 
 def unsplit(array: jax.Array) -> jax.Array:

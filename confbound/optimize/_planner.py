@@ -155,7 +155,11 @@ class Planner:
     def _planned(
         self, params: PyTree, ceiling: Policy, seeds: list[Policy]
     ) -> _PlannedConfig | None:
-        """Plans the best policy under the configuration of `params`, starting from `seeds`."""
+        """Plans the best policy under the configuration of `params`, and ranks the result.
+
+        `ceiling` is the most probability that each action may have, and `seeds` are policies to
+        start from. The result is None if no policy was found whose episodes end.
+        """
         tables = self._tables(params)
         plan = best_plan(tables, ceiling, self._levels, seeds)
         return None if plan is None else self._trial(params, tables, plan)

@@ -161,4 +161,4 @@ class Steps:
 
 def how_to_ignore(name: str) -> str:
     """Returns the words that end an error about one of the `others`."""
-    return f"give the reader ignore=[{name!r}] (--ignore), or leave it out of `others`"
+    return f"give the reader ignore=[{name!r}] (--ignore). With arrays, leave it out of `others`"

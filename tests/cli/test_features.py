@@ -102,7 +102,7 @@ def test_inspect_asks_for_a_column_that_it_cannot_find(offers):
     offers.rename(columns={"action": "offer"}).to_csv("offers.csv", index=False)
     assert "no column for 'action'" in confbound("inspect", "offers.csv", code=1).err
     offers.add_prefix("my ").to_csv("offers.csv", index=False)
-    assert "--column" in confbound("inspect", "offers.csv", code=1).err
+    assert "--column state=" in confbound("inspect", "offers.csv", code=1).err
 
 
 def test_units(offers):

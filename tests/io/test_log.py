@@ -302,3 +302,8 @@ def test_a_policy_need_not_match_what_the_log_happens_to_show(tmp_path):
         0,
         1,
     ]
+
+
+def test_a_row_of_data_is_not_taken_for_unknown_headings(tmp_path):
+    with pytest.raises(ValueError, match="row 1: no column .* among 'ticket', 'region'"):
+        cb.io.read_log(write(tmp_path, "ticket,region,route\n1,N,bot\n2,S,bot\n"))

@@ -405,6 +405,7 @@ def test_a_range_that_only_the_candidate_would_break_is_refused():
         ({"log": "log.csv"}, "must be a logs.Log"),
         ({"policy": [[0.5, 0.4], [1, 0]]}, "policy sums to 0.9 at state 0"),
         ({"policy": [0, 2]}, "policy is 2 at state 1"),
+        ({"policy": {"0": "0"}}, "For labels, give io.read_policy"),
         ({"policy": [0]}, r"policy must be probabilities \(2, 2\)"),
         ({"current": ["a", "b"]}, "current must be real numbers"),
         ({"current_config": 0}, "current_config needs current"),

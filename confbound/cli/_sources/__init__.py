@@ -57,11 +57,11 @@ def _kind_of(name: str, request: Request) -> type[ProblemSource]:
             f"({', '.join(cb.io.TABLE_ENDINGS)}), a .npz, or one of "
             f"{', '.join(FINITE + CONTINUOUS)}."
         )
+    cb.io.require_known_headings(name, request.columns)
     if request.features is not None or cb.io.is_decisions(name, request.columns):
         return FeatureLogSource
     if cb.io.is_log(name, request.columns):
         return StateLogSource
-    cb.io.require_known_headings(name, request.columns)
     columns = cb.io.uncertain_columns(name, request.columns)
     if "count" in columns:
         return CountsSource

@@ -99,7 +99,12 @@ def _ending_in_time(
 
 @eqx.filter_jit
 def certify_posed(comparison: PosedComparison, key: PRNGKeyArray, failure: Array) -> Claims:
-    """Certifies a comparison that has one candidate, with error probability `failure`."""
+    """Certifies a comparison that has one candidate, with error probability `failure`.
+
+    A posed comparison is one whose arguments have been checked and traced. It keeps a lone
+    candidate as `candidates.shared`, the part that all of a batch have in common. That is made a
+    batch of one here, so that one routine serves both cases.
+    """
     candidates = Stack.of_one(comparison.candidates.shared)
     batch = _sampled_bounds(comparison._replace(candidates=candidates), key, failure)
     return jax.tree.map(lambda x: x[0], batch)

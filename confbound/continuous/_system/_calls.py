@@ -33,8 +33,9 @@ def call_by_name(system: System, name: str, params: PyTree, *arguments: Any) -> 
 
 def start_state(system: System, params: PyTree, key: PRNGKeyArray) -> PyTree:
     """Draws an episode's first state, which includes the memory of a recurrent policy."""
-    # The steps fold the numbers from 0 up into the same key.
+    # The steps fold 0, 1, 2 and so on into the episode's key, so the reset takes the last number.
     key = jax.random.fold_in(key, np.uint32(2**32 - 1))
+    # This reseeds any random streams that live in the params, as Flax's do, from the key.
     with own_noise(params, key) as params:
         state = _as_state("the state from reset", call_by_name(system, "reset", params, key))
     if not any(leaf.size for leaf in jax.tree.leaves(state)):

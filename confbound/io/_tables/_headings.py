@@ -140,7 +140,11 @@ class Wanted(NamedTuple):
             raise ValueError(f"{origin}: the file holds no table.")
         rows.sort(key=lambda row: (row.row, -len(row.headings)))
         complete = next((row for row in rows if not self.missing(row)), None)
-        return complete or min(rows, key=lambda row: len(self.missing(row)))
+        likeliest = complete or min(rows, key=lambda row: len(self.missing(row)))
+        # A single match may be a cell of data, such as "S", so then the first full row is named.
+        if not complete and len(self.matches(likeliest.headings)) < 2:
+            return max(rows, key=lambda row: sum(map(bool, row.headings)))
+        return likeliest
 
     def positions(self, origin: str, header: Header) -> dict[str, list[int]]:
         """Returns each role's position, or those of its parts, and refuses a doubtful header."""
@@ -196,7 +200,7 @@ class Wanted(NamedTuple):
             return " If they have other headings, say which in `columns` (--column)."
         if absent == ["reward"] and not self.costs:
             return " Costs go there as negative numbers."
-        return ""
+        return " If they have other headings, rename them, or give this table's reader `columns`."
 
 
 def _positions_of(name: str, headings: Sequence[str]) -> list[int]:
