@@ -132,8 +132,9 @@ def check_steps(
     # Continuous actions are told apart by whether they are above the median.
     halves = [x[:, :1] > np.median(x[:, 0]) if x.dtype.kind == "f" else x for x in action]
     kind = combined(*np.hstack(halves)[rows].T)
-    # Single decisions have no transitions, so their checks need no states.
-    state = 0 * rows if episodes.order is None else _states(observation, count)[rows]
+    # Single decisions have no transitions, so only the bets on the leading rows read their states.
+    needed = rows[:_LEADING_ROWS] if episodes.order is None else rows
+    state = np.pad(_states(observation, needed), (0, len(rows) - len(needed)))
     following = next_in_group(episode)
     steps = Steps(
         episode=episode,
@@ -153,9 +154,10 @@ def check_steps(
     check_episodes(steps, None if episodes.unit is None else np.asarray(episodes.unit)[places])
 
 
-def _states(observation: PyTree, count: int) -> np.ndarray:
-    """Gives equal numbers to rows with equal observations, by a random projection of each."""
-    random, projection = np.random.default_rng(0), np.zeros(count)
+def _states(observation: PyTree, rows: np.ndarray) -> np.ndarray:
+    """Gives equal numbers to those of the rows that have equal observations, by a projection."""
+    random, projection = np.random.default_rng(0), np.zeros(rows.max() + 1)
     for table in _tables(observation):
-        projection += np.einsum("nd,d->n", table, random.random(table.shape[1]), dtype=float)
-    return combined(projection)
+        direction = random.random(table.shape[1])
+        projection += np.einsum("nd,d->n", table[: len(projection)], direction, dtype=float)
+    return combined(projection[rows])
