@@ -6,6 +6,7 @@ always lending gains 10·(10 - 120p), which is 4 at p = 0.08 and -5.6 at p = 0.0
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 import confbound as cb
@@ -208,3 +209,14 @@ def test_a_candidate_reward_differs_only_by_rounding_that_is_paid(tmp_path, own,
     else:
         with pytest.raises(ValueError, match=f"is {stated}, but in the problem it is {own}"):
             cb.io.read_config(candidate, problem)
+
+
+def test_a_candidate_may_not_change_the_reward_of_an_outcome_of_probability_0():
+    def table(reward):
+        rows = [("s", "go", "s", 1, 1), ("s", "go", "t", 0, reward), ("t", "go", "s", 1, 0)]
+        return pd.DataFrame(rows, columns=["state", "action", "next", "probability", "reward"])
+
+    problem = cb.io.read_csv(table(-5), 0.9)
+    assert len(cb.io.read_config(table(-5), problem)) == 1
+    with pytest.raises(ValueError, match="row 3"):
+        cb.io.read_config(table(-1000), problem)

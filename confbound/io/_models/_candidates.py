@@ -110,7 +110,11 @@ def _entries(source: Source, problem: Problem, current: pd.DataFrame) -> pd.Data
     source = source._replace(entries=source.entries[live[source.entries["state"]]])
     source.refuse(~_at(available, source.entries), "the action is not available there.")
     entries = merged(_with_ends_in(problem, with_distributions(source))).entries
-    entries = _routed(source._replace(entries=entries[entries["probability"] > 0]), problem)
+    # A model error can reach an outcome of probability 0, so a reward that is stated for one must
+    # be the problem's too. A reward of 0 there is only how a full table fills its cells.
+    matters = (entries["probability"] > 0) | (entries["reward"].abs() > 0)
+    entries = _routed(source._replace(entries=entries[matters]), problem)
+    entries = entries[entries["probability"] > 0]
     is_listed = np.zeros_like(available)
     is_listed[entries["state"], entries["action"]] = True
     has_rows = is_listed.sum(1) > 0
