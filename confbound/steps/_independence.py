@@ -31,6 +31,7 @@ _MOST_STARTS = 2**14
 _MOST_PAIRS = 1024
 _MOST_ROWS = 8192
 _FEWEST_NAMES = 20
+_FEWEST_STEPS = 20
 
 
 def check_starts_are_independent(steps: Steps, unit: np.ndarray | None) -> None:
@@ -54,7 +55,9 @@ def _by_column(steps: Steps) -> str | None:
         # The rows of a true episode are all from one environment, and these mostly are not.
         if np.mean(level[goes_on] != level[steps.following[goes_on]]) < 0.5:
             continue
-        if _carries_on_by(steps, level):
+        # Rows with one action are alike because the action moves the state.
+        names_the_action = combined(level, steps.action).max() == combined(steps.action).max()
+        if not names_the_action and _carries_on_by(steps, level):
             return (
                 f"The rows of {level.max() + 1:,} environments seem to be interleaved, as the "
                 f"column {name!r} shows. Give it as `environment`, or name each episode"
@@ -68,7 +71,9 @@ def _carries_on_by(steps: Steps, level: np.ndarray) -> bool:
     Only rows with one value are compared, so a column that describes the state tells nothing.
     """
     own, with_value = previous_in_group(steps.episode), previous_in_group(level)
-    rows = np.flatnonzero((own >= 0) & (with_value >= 0))
+    rows = np.flatnonzero((own >= 0) & (with_value >= 0) & (own != with_value))
+    # Among few rows with one value, the previous one gives away too much of what is left.
+    rows = rows[np.bincount(level + 1)[level[rows] + 1] >= _FEWEST_STEPS]
     # A random order keeps a sorted file, or one that drifts, from telling anything.
     rows = np.random.default_rng(0).permutation(rows)[:_MOST_ROWS]
     for values in steps.measurements if len(rows) else ():

@@ -120,7 +120,9 @@ def test_the_command_line_keeps_the_limit(tmp_path):
     env, table = gymnasium.make("FrozenLake-v1"), np.eye(4)[np.arange(16) % 4]
     for options, steps in [((), 100), (("--no-time-limit",), 3000)]:
         old, new = (truncated_return(env, x, steps, 0.99) for x in (np.full(4, 0.25), table))
-        (candidate,) = confbound(*arguments, *options).json["candidates"]
+        (candidate,) = confbound(*arguments, *options, code=0 if new > old else 3).json[
+            "candidates"
+        ]
         assert candidate["lower"] <= new - old <= candidate["upper"] < candidate["lower"] + 1e-9
 
 

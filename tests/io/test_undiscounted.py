@@ -186,7 +186,7 @@ def test_the_command_line_takes_a_horizon(tmp_path):
     assert "set a horizon" in confbound("inspect", *machine, code=1).err
     timed = write(tmp_path, "state,action\nstep 0: worn,service\nstep 1: worn,run\n", "timed.csv")
     options = "--horizon", 2, "--policy", rule, "--current-policy", timed, "--json"
-    report = confbound("certify", *machine, *options).json
+    report = confbound("certify", *machine, *options, code=3).json
     assert report["return"] == pytest.approx(-300 + 1200.5)
     assert report["candidates"][0]["upper"] == pytest.approx(0, abs=1e-6)
     assert (
