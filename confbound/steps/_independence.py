@@ -49,9 +49,12 @@ def _by_column(steps: Steps) -> str | None:
     """What is wrong, if some column says which episode or environment each row is really of."""
     steps = steps.head(2 * MOST_ROWS)
     goes_on = np.flatnonzero(steps.following >= 0)
-    for name, (level, _) in steps.others.items() if len(goes_on) else ():
+    for name, (level, values) in steps.others.items() if len(goes_on) else ():
         if _names_other_episodes(steps, level):
             return f"The column {name!r} seems to name episodes, so give it as `episode`"
+        # No environment is named by a fraction.
+        if values is not None and (np.nan_to_num(values) % 1 > 0).any():
+            continue
         # The rows of a true episode are all from one environment, and these mostly are not.
         if np.mean(level[goes_on] != level[steps.following[goes_on]]) < 0.5:
             continue

@@ -19,6 +19,8 @@ from confbound.steps._results import repeats_a_result
 
 # Rounded probabilities, and actions that are too rare to be seen, move a mean by about this share.
 _ROUGHLY = 0.2
+# A column drifts if it moves less than this share of what it would in a random order.
+_SLOWLY = 0.8
 
 
 class _StepResults:
@@ -99,7 +101,7 @@ def _check_confounders(steps: Steps, outcomes: _StepResults, previous: np.ndarra
         else:
             is_confounder = any(_predicts_the_action(steps, x, rows, checks) for x in levels)
             # A policy that learns follows the time and its own estimates, and that does no harm.
-            if is_confounder and (learns or _drifts(steps, column)):
+            if is_confounder and (learns or _drifts(steps, column, rows)):
                 is_confounder = outcomes.depend_on(levels, checks)
         if is_confounder:
             cause = "varies with the action or its outcome, within a state"
@@ -132,12 +134,21 @@ def _predicts_the_action(steps: Steps, level: np.ndarray, rows: np.ndarray, chec
     )
 
 
-def _drifts(steps: Steps, column: Column) -> bool:
-    """Whether the column changes slowly for each state and action, as times and estimates do."""
-    # A patient's trait stays the same within an episode too, so only starts count if there are any.
-    rows = steps.starts if len(steps.starts) > 1 else np.arange(len(steps))
-    rows = rows[stretches(len(rows))]
-    return comes_in_runs(amounts(column.level[rows], steps.choice[rows]))
+def _drifts(steps: Steps, column: Column, rows: np.ndarray) -> bool:
+    """Says whether the column moves slowly for each state and action, as an estimate does.
+
+    Its changes from one such row to the next are compared with those in a random order.
+    """
+    level, following = column.level, steps.following[rows]
+    # A patient's trait is slow within an episode too, so only its first rows count.
+    if (level[rows] == level[following])[following >= 0].sum() > 0.9 * (following >= 0).sum():
+        rows = rows[steps.step[rows] == 0]
+
+    def movement(rows: np.ndarray) -> int:
+        before = previous_in_group(steps.choice[rows])
+        return abs(level[rows] - level[rows[before]])[before >= 0].sum()
+
+    return movement(rows) < _SLOWLY * movement(np.random.default_rng(0).permutation(rows))
 
 
 def _is_propensity(steps: Steps, column: Column, rows: np.ndarray) -> bool:
