@@ -41,7 +41,9 @@ def uncertain_columns(path: FilePath, columns: Names = None) -> list[str]:
 
 def require_known_headings(path: FilePath, columns: Names) -> None:
     """Raises if the headings do not even say what kind of table this is."""
-    telling = Wanted(["state", "action", "reward"], ["next state", "probability"], costs=True)
+    telling = Wanted(
+        ["state", "action", "reward"], ["next state", "action probability"], costs=True
+    )
     found = (columns_in(path, telling._replace(of_log=x)) for x in (False, True))
     # One heading says too little, and may even be a cell of data such as "S".
     if len(columns or {}) + max(map(len, found)) < 2:
