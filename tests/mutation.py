@@ -21,7 +21,7 @@ from tests import (
 
 TESTS = [
     str(path)
-    for name in ("test_allowance.py", "test_margins.py")
+    for name in ("test_allowance.py", "test_margins.py", "test_theorem_biases.py")
     for path in sorted((ROOT / "tests").rglob(name))
 ]
 WITHOUT = {
