@@ -27,9 +27,11 @@ from confbound.steps._record import Steps
 
 # How many rows back a row's own environment may have made its last step.
 _LAGS = np.r_[1:33, 48, 50, 100, 2 ** np.arange(6, 14)]
+# These limit the time that the bets take on a long log.
 _MOST_STARTS = 2**14
 _MOST_PAIRS = 1024
-_MOST_ROWS = 8192
+_MOST_COMPARED = 8192
+# A column names episodes only with so many values, and an environment only with so many rows.
 _FEWEST_NAMES = 20
 _FEWEST_STEPS = 20
 
@@ -49,11 +51,14 @@ def _by_column(steps: Steps) -> str | None:
     """What is wrong, if some column says which episode or environment each row is really of."""
     steps = steps.head(2 * MOST_ROWS)
     goes_on = np.flatnonzero(steps.following >= 0)
-    for name, (level, values) in steps.others.items() if len(goes_on) else ():
+    if not len(goes_on):
+        return None
+    for name, column in steps.others.items():
+        level = column.level
         if _names_other_episodes(steps, level):
             return f"The column {name!r} seems to name episodes, so give it as `episode`"
         # No environment is named by a fraction.
-        if values is not None and (np.nan_to_num(values) % 1 > 0).any():
+        if column.has_fractions:
             continue
         # The rows of a true episode are all from one environment, and these mostly are not.
         if np.mean(level[goes_on] != level[steps.following[goes_on]]) < 0.5:
@@ -78,7 +83,7 @@ def _carries_on_by(steps: Steps, level: np.ndarray) -> bool:
     # Among few rows with one value, the previous one gives away too much of what is left.
     rows = rows[np.bincount(level + 1)[level[rows] + 1] >= _FEWEST_STEPS]
     # A random order keeps a sorted file, or one that drifts, from telling anything.
-    rows = np.random.default_rng(0).permutation(rows)[:_MOST_ROWS]
+    rows = np.random.default_rng(0).permutation(rows)[:_MOST_COMPARED]
     for values in steps.measurements if len(rows) else ():
         outcome = Exchangeable.of(values[rows], level[rows])
         by_value, by_episode = (

@@ -27,6 +27,11 @@ class Column(NamedTuple):
     level: Int[np.ndarray, " rows"]
     values: Float[np.ndarray, " levels"] | None
 
+    @property
+    def has_fractions(self) -> bool:
+        """Whether some value is a number that is not whole, as no count or name is."""
+        return self.values is not None and bool((np.nan_to_num(self.values) % 1 > 0).any())
+
     def at(self, rows: np.ndarray | slice) -> "Column":
         return self._replace(level=self.level[rows])
 
@@ -138,11 +143,7 @@ class Steps:
     def measurements(self) -> list[np.ndarray]:
         """The features. If none were named, the other columns that could be observations."""
         # Whole numbers are left out, since they may count days or batches.
-        unnamed = [
-            level
-            for level, values in self.others.values()
-            if values is not None and (np.nan_to_num(values) % 1 > 0).any()
-        ]
+        unnamed = [column.level for column in self.others.values() if column.has_fractions]
         return list(self.features.values()) or unnamed
 
     def head(self, count: int) -> "Steps":
