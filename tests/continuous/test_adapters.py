@@ -13,6 +13,7 @@ from mujoco import mjx
 from confbound.continuous import (
     Constants,
     certify,
+    certify_batch,
     coupled,
     from_brax,
     from_gymnax,
@@ -217,7 +218,7 @@ def test_each_episode_of_brax_has_a_draw_of_its_own(pendulum):  # noqa: F811
 @pytest.mark.parametrize(
     ("randomize", "message"),
     [
-        (lambda x, key: x | {"wage": jax.random.uniform(key)}, "randomize overwrites that field"),
+        (lambda x, key: x | {"wage": jax.random.uniform(key)}, "that randomize overwrites"),
         (lambda x, key: x | {"tax": jax.random.uniform(key)}, r"draws params.*\['tax'\], but"),
         (lambda x, key: with_bonus(x, KEY), "noise is frozen"),
         (lambda x, key: (x, 0), "no batch or in_axes"),
@@ -231,27 +232,110 @@ def test_a_draw_that_is_not_what_it_seems_is_refused(randomize, message):
         traced(system, paying(0.25), paying(0.75))
 
 
-def test_one_drawn_field_that_is_never_read_is_named():
-    def randomize(config, key):
+def both_from_a_vector(config, key):
+    wage, tax = jax.random.uniform(key, (2,))
+    return {"wage": config["wage"] + wage, "tax": tax}
+
+
+def both_from_one_draw(config, key):
+    """The wage follows from the tax, as CartPole's total mass does from that of its cart."""
+    draws = jax.random.uniform(key, (2,))
+    return {"wage": config["wage"] + draws[1] / 2, "tax": draws[1]}
+
+
+def test_a_drawn_field_is_refused_unless_its_draw_reaches_one_that_is_read():
+    def judged(randomize):
+        system = from_gymnax(Wage(), rest, 1, return_range=(0, 5), randomize=randomize)
+        return traced(system, paying(0.25), paying(0.75))
+
+    def apart(config, key):
         return with_bonus(config, key) | {"tax": jax.random.uniform(key)}
 
-    system = from_gymnax(Wage(), rest, 1, return_range=(0, 5), randomize=randomize)
-    with pytest.warns(UserWarning, match=r"draws params\['config'\]\['tax'\]") as caught:
-        traced(system, paying(0.25), paying(0.75))
-    assert caught[0].filename.endswith("test_producers.py")
+    for randomize in (apart, both_from_a_vector, jax.jit(both_from_a_vector)):
+        with pytest.raises(ValueError, match=r"draws params\['config'\]\['tax'\]"):
+            judged(randomize)
+    assert judged(both_from_one_draw).basis == "statistical"
 
 
-def test_a_change_to_an_entry_that_each_draw_overwrites_is_pointed_out():
+class Wages(Wage):
+    """Its one step pays the sum of the wages."""
+
+    def step(self, key, state, action, params):
+        return jnp.zeros(1), state, params["wages"].sum(), True, {}
+
+
+def wages(*values):
+    return {"policy": None, "config": {"wages": jnp.array(values)}}
+
+
+def drawing(change):
+    def randomize(config, key):
+        return {"wages": change(config["wages"], jax.random.uniform(key))}
+
+    return from_gymnax(Wages(), rest, 1, return_range=(0, 5), randomize=randomize)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x, u: x.at[0].set(u),
+        lambda x, u: (x * u).at[:1].set(u),
+        lambda x, u: jnp.where(jnp.arange(2) == 0, u, x),
+        jax.jit(lambda x, u: jnp.array([u, x[1]])),
+    ],
+)
+def test_a_change_to_an_entry_that_each_draw_overwrites_is_refused(change):
     """Playground's own functions set one entry, such as the floor's friction, and keep the rest."""
+    system, old = drawing(change), wages(0.0, 0.0)
+    kept, lost, both = wages(0.0, 1.0), wages(1.0, 0.0), wages(1.0, 1.0)
+    assert traced(system, old, kept).basis == "statistical"
+    for new in (lost, both):
+        with pytest.raises(ValueError, match=r"\['wages'\] that randomize overwrites"):
+            traced(system, old, new)
+    with pytest.raises(ValueError, match="that randomize overwrites"):
+        certify_batch(system, old, [kept, both], KEY)
 
-    def any_first_gear(config, key):
-        return {"actuator_gear": config["actuator_gear"].at[0, 0].set(jax.random.uniform(key))}
 
-    env = Slider(episode_length=2)
-    system = from_mjx(env, rest, 1, return_range=(0, 2), randomize=any_first_gear)
-    with pytest.warns(UserWarning, match="'actuator_gear'.*randomize overwrites") as caught:
-        traced(system, with_gear(60), with_gear(10))
-    assert caught[0].filename.endswith("test_producers.py")
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x, u: jnp.where(u < 1e-9, x, u),
+        lambda x, u: 1.0 * (u < 1e-9 * x),
+        lambda x, u: x.at[(2 * u).astype(int)].set(0),
+        lambda x, u: x.at[0].multiply(u),
+        lambda x, u: x.at[0].set(u * x[1]),
+    ],
+)
+def test_a_change_that_matters_in_rare_draws_or_is_worked_out_again_is_accepted(change):
+    assert traced(drawing(change), wages(0.0, 0.0), wages(1.0, 1.0)).basis == "statistical"
+
+
+def test_an_overwritten_change_that_is_traced_does_not_apply():
+    system = drawing(lambda x, u: x.at[0].set(u))
+    gain = jax.jit(lambda new: judge(system, wages(0.0, 0.0), new))
+    assert_brackets(gain(wages(0.0, 1.0)), 1, 1)
+    lost = gain(wages(1.0, 1.0))
+    assert not lost.applies and "randomize keeps the change" in repr(lost)
+
+
+def test_an_overwritten_field_that_only_one_side_names_is_refused():
+    system = from_mjx(Slider(episode_length=2), rest, 1, return_range=(0, 2), randomize=any_mass)
+    heavy = with_gear(60)
+    heavy["config"]["body_mass"] = jnp.array([0.0, 3.0])
+    for sides in (with_gear(10), heavy), (heavy, with_gear(10)):
+        with pytest.raises(ValueError, match=r"\['body_mass'\] that randomize overwrites"):
+            traced(system, *sides)
+
+
+@pytest.mark.slow
+def test_the_search_leaves_overwritten_entries_as_they_are():
+    def project(params):
+        return jax.tree.map(lambda x: x.clip(0, 2), params)
+
+    system, start = drawing(lambda x, u: x.at[0].set(u)), wages(0.3, 0.3)
+    found = improve(system, start, KEY, trainable=True, project=project, max_updates=2, samples=256)
+    first, second = found.params["config"]["wages"]
+    assert first == start["config"]["wages"][0] and second > 1
 
 
 def test_a_function_that_writes_into_its_configuration_leaves_the_params_alone():

@@ -7,6 +7,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
@@ -16,8 +17,9 @@ from confbound.continuous._system._constraints import SimulatedConstraint
 from confbound.continuous._system._params import mask_of, named_leaves
 from confbound.continuous._system._policies import is_statistic
 from confbound.continuous._system._simulator import Simulator
+from confbound.continuous._system._stack import Stack
 from confbound.continuous._system._system import LONGEST_EPISODE, System
-from confbound.numerics import MAX_COUNT, as_function
+from confbound.numerics import MAX_COUNT, as_function, concrete
 from confbound.search import Ascent
 
 Policy = Callable[..., Any]
@@ -63,23 +65,71 @@ def on_observations(
     return tuple(dataclasses.replace(x, reward=partial(_observed, x.reward)) for x in constraints)
 
 
-def check_configuration(simulator: Simulator, params: PyTree, new_params: PyTree) -> None:
-    """Raises if an adapted environment ignores everything that the configuration changes."""
-    if isinstance(simulator.system, _Adapted):
-        simulator.system.environment.check_configuration(simulator, params, new_params)
+def check_configuration(simulator: Simulator, params: PyTree, candidates: Stack) -> None:
+    """Raises if an adapted environment ignores a configuration's change, or a draw undoes it."""
+    system = simulator.system
+    if not isinstance(system, _Adapted):
+        return
+    with jax.ensure_compile_time_eval():
+        lost = _lost_changes(system, params, candidates)
+    for name, flags in lost.items():
+        if (known := concrete(flags)) is not None and known.any():
+            raise ValueError(
+                f"The two sides differ in entries of params{name} that randomize overwrites, so no "
+                "episode would run that change. Have it scale or shift those entries, or give both "
+                "sides the same values there."
+            )
+    system.environment.check_configuration(simulator, params, candidates.together())
 
 
-def without_stock_numbers(ascent: Ascent, system: System, params: PyTree) -> Ascent:
-    """Keeps the search from training the Python numbers in an environment's configuration.
+def violated_by_draws(system: System, params: PyTree, candidates: Stack) -> dict[str, Array]:
+    """Says for each traced candidate whether `randomize` overwrites a change that it makes."""
+    lost = _lost_changes(system, params, candidates)
+    return {f"randomize keeps the change to params{name}": flags for name, flags in lost.items()}
 
-    Those came with the environment. A user who wants one trained makes it an array.
+
+def _lost_changes(system: System, params: PyTree, candidates: Stack) -> dict[str, Array]:
+    """Applies `Randomized.lost_changes` to each candidate, if the system draws its physics."""
+    if (environment := _randomized(system)) is None:
+        return {}
+    return candidates.map(lambda new_params: environment.lost_changes(params, new_params))
+
+
+def _randomized(system: System) -> Randomized | None:
+    environment = system.environment if isinstance(system, _Adapted) else None
+    return environment if isinstance(environment, Randomized) else None
+
+
+def without_idle_numbers(ascent: Ascent, system: System, params: PyTree) -> Ascent:
+    """Keeps the search from training numbers of a configuration that are not its to train.
+
+    Python numbers came with the environment, and a user who wants one trained makes it an array.
+    Entries that `randomize` overwrites would only drift, to values that no episode has run.
     """
     if not isinstance(system, _Adapted):
         return ascent
     chosen = eqx.filter(params, True if ascent.trainable is None else ascent.trainable)
     stock = eqx.filter({"config": config_of(params)}, eqx.is_array, inverse=True)
     names = named_leaves(chosen).keys() - named_leaves(stock).keys()
-    return dataclasses.replace(ascent, trainable=mask_of(params, names))
+    project = ascent.project
+    if (environment := _randomized(system)) is not None:
+        leaves, entries = named_leaves(params), environment.overwritten_entries(params)
+        if held := {name: (entries[name], leaves[name]) for name in names & entries.keys()}:
+            project = eqx.Partial(_holding, held, project)
+    return dataclasses.replace(ascent, trainable=mask_of(params, names), project=project)
+
+
+def _holding(
+    held: dict[str, tuple[Array, Array]], project: Callable[..., PyTree] | None, params: PyTree
+) -> PyTree:
+    """Puts entries back, and then projects. `held` has a mask and the values for some leaves."""
+
+    def restored(path: Any, leaf: Any) -> Any:
+        name = jax.tree_util.keystr(path)
+        return jnp.where(*held[name], leaf) if name in held else leaf
+
+    params = jax.tree.map_with_path(restored, params)
+    return params if project is None else project(params)
 
 
 def default_trainable(system: System, params: PyTree) -> PyTree:

@@ -6,24 +6,24 @@ independent samples, and a certificate is about the mean return over all draws.
 """
 
 import dataclasses
-import warnings
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
-from jaxtyping import PRNGKeyArray, PyTree
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from confbound.continuous._adapters._adapter import AdaptedState, Adapter, config_of
-from confbound.continuous._system._params import changed_leaves, difference
+from confbound.continuous._adapters._draws import overwritten, sources_of_noise
+from confbound.continuous._system._params import changed_leaves, named_leaves
 from confbound.continuous._system._policies import any_key
 from confbound.continuous._system._simulator import Simulator
 from confbound.continuous._system._tracing import with_traced_floats
-from confbound.numerics import as_function
+from confbound.numerics import as_function, is_key
 
 Randomize = Callable[[Any, PRNGKeyArray], Any]
-
-# A change is taken for overwritten if it shows in none of this many draws.
-_TRIAL_DRAWS = 16
 
 
 class Randomized(Adapter):
@@ -65,13 +65,12 @@ class Randomized(Adapter):
         return self.environment.stock_arrays(config)
 
     def check_configuration(self, simulator: Simulator, params: PyTree, new_params: PyTree) -> None:
-        """Makes the environment's own check, and looks for changes and draws with no effect."""
+        """Makes the environment's own check, and refuses draws that have no effect."""
         try:
             self.environment.check_configuration(simulator, params, new_params)
         except ValueError as error:
             error.add_note("If randomize overwrites that field, have it scale or shift the field.")
             raise
-        self._check_overwritten(simulator, params, new_params)
         # This check traces the environment again, which can take seconds. It would find the same
         # as last time unless the traced programs have changed.
         programs = simulator.starts[0], simulator.steps[0]
@@ -79,52 +78,56 @@ class Randomized(Adapter):
             self._check_draws(simulator, params)
             self._checked_programs = programs
 
-    def _check_overwritten(self, simulator: Simulator, params: PyTree, new_params: PyTree) -> None:
-        """Warns if two configurations differ only in entries that `randomize` overwrites.
-
-        A trace shows which arrays are read, but not which of their entries, so draws are compared.
-        That needs one candidate that is not traced. A change may matter only in rare draws, so
-        this is no error.
-        """
+    def lost_changes(self, params: PyTree, new_params: PyTree) -> dict[str, Array]:
+        """Says for leaves that `randomize` writes to whether it overwrites a change to them."""
         old, new = ({"policy": None, "config": config_of(x)} for x in (params, new_params))
-        changed = [name for name, known in changed_leaves(old, new).items() if known]
-        if simulator.reads.isdisjoint(changed) or difference(old, new) is not None:
-            return
+        # A dict of changes may name a field on one side only, so then both sides are looked at.
+        is_covered = named_leaves(old).keys() <= named_leaves(new).keys()
+        return self._lost(old, new) | ({} if is_covered else self._lost(new, old))
+
+    def overwritten_entries(self, params: PyTree) -> dict[str, Array]:
+        """Marks the entries whose drawn values owe nothing to these params, by their leaves."""
+        floats = named_leaves(eqx.filter(params, eqx.is_inexact_array))
+        every = {name: np.ones(leaf.shape, bool) for name, leaf in floats.items()}
+        return overwritten(self._drawn, params, every)
+
+    def _lost(self, old: PyTree, new: PyTree) -> dict[str, Array]:
+        """Does the work of `lost_changes` for the leaves that `new` has."""
+        before, after = named_leaves(old), named_leaves(eqx.filter(new, eqx.is_array_like))
+        names = [x for x in changed_leaves(old, new) if x in after and not is_key(after[x])]
+        alike = {x for x in names if x in before and np.shape(before[x]) == np.shape(after[x])}
         with jax.ensure_compile_time_eval():
-            keys = jax.random.split(any_key(), _TRIAL_DRAWS)
-            if any(changed_leaves(self._drawn(old, key), self._drawn(new, key)) for key in keys):
-                return
-        warnings.warn(
-            f"The two sides differ in params{min(changed)}, but got the same physics in each of "
-            f"{_TRIAL_DRAWS} draws. If randomize overwrites the entries that differ, they have no "
-            "part in the gain. Have it scale or shift them.",
-            stacklevel=6,
-        )
+            changed = {
+                x: jnp.not_equal(before[x], after[x])
+                if x in alike
+                else np.ones(np.shape(after[x]), bool)
+                for x in names
+            }
+            lost = overwritten(self._drawn, new, changed) if changed else {}
+            # A leaf that cannot be compared is known to lose its change only if all of it is lost.
+            return {x: flags.any() if x in alike else flags.all() for x, flags in lost.items()}
 
     def _check_draws(self, simulator: Simulator, params: PyTree) -> None:
-        """Looks for fields that differ between two draws, and that the environment never reads.
+        """Raises if a random number goes only into fields that the environment never reads.
 
-        The certificate would then be about less varied physics than the user believes.
+        The certificate would then be about less varied physics than the user believes. An unread
+        field is harmless if its numbers also reach one that is read, as when a drawn mass is added
+        to the total mass.
         """
-        with jax.ensure_compile_time_eval():
-            one, other = (self._drawn(params, key) for key in jax.random.split(any_key()))
-        drawn = changed_leaves(one, other)
         plain = dataclasses.replace(
             simulator.system, reset=self.environment.reset, step=self.environment.step
         )
-        reads = with_traced_floats(Simulator, plain, one).reads
-        # A traced field may be the same in every draw, so it is named only if none is read.
-        is_void = reads.isdisjoint(drawn)
-        idle = [name for name, known in drawn.items() if name not in reads and (known or is_void)]
-        if not idle:
-            return
-        message = (
-            f"randomize draws params{min(idle)}, but the environment never reads it. It may read "
-            "another field that is worked out from this one. Draw that field too."
-        )
-        if is_void:
-            raise ValueError(message)
-        warnings.warn(message, stacklevel=6)
+        with jax.ensure_compile_time_eval():
+            drawn = self._drawn(params, any_key())
+        reads = with_traced_floats(Simulator, plain, drawn).reads
+        sources = sources_of_noise(self._drawn, params)
+        used = frozenset().union(*(own for name, own in sources.items() if name in reads))
+        if idle := [name for name, own in sources.items() if not own <= used]:
+            raise ValueError(
+                f"randomize draws params{min(idle)}, but the environment never reads it, so that "
+                "would not vary. It may read another field that is worked out from this one. Work "
+                "that field out from the same draw, or leave this one as it is."
+            )
 
     def _drawn(self, params: PyTree, key: PRNGKeyArray) -> PyTree:
         """Returns the params of the episode whose physics have this key."""

@@ -13,7 +13,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
-from confbound.continuous._adapters._adapted import check_configuration, episode_limit
+from confbound.continuous._adapters._adapted import (
+    check_configuration,
+    episode_limit,
+    violated_by_draws,
+)
 from confbound.continuous._episodes._audit import AUDIT_EPISODES, AUDIT_STEPS, violated_constants
 from confbound.continuous._episodes._experiment import Draws, Experiment
 from confbound.continuous._episodes._limits import (
@@ -75,7 +79,7 @@ def posed(
         return PosedComparison(simulator, sampling, params, stack)
 
     comparison = with_traced_floats(traced, system, params, candidates.shared)
-    check_configuration(comparison.simulator, params, candidates.together())
+    check_configuration(comparison.simulator, params, candidates)
     check_changes(comparison.simulator, params, candidates.together())
     return comparison
 
@@ -168,6 +172,7 @@ def _sampled_bounds(comparison: PosedComparison, key: PRNGKeyArray, failure: Arr
     draws = experiment.run(sample_key)
     # A declaration that the episodes contradict voids the certificate, and is named in it.
     violated = _violated_ranges(system, constants, draws)
+    violated |= violated_by_draws(system, *frozen((params, candidates)))
     if sampling.ends_by is not None:
         violated["the environment's limit on steps"] = draws.longest > sampling.ends_by
     # The reported cost includes an estimate's trial episodes, and the audit's three paths.

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from confbound.continuous._adapters._adapted import without_stock_numbers
+from confbound.continuous._adapters._adapted import without_idle_numbers
 from confbound.continuous._episodes._judge import Bound, Decision, SimulatorJudge
 from confbound.continuous._episodes._sampling import DEFAULT_SAMPLES
 from confbound.continuous._search._outcome import estimated_return, with_explanation
@@ -328,6 +328,6 @@ def _constrained(propose: Learner, ascent: Ascent, system: System) -> Callable[.
         candidate = copied(candidate)
         if ascent.trainable is None and ascent.project is None:
             return candidate
-        return without_stock_numbers(ascent, system, params).constrain(candidate, params)
+        return without_idle_numbers(ascent, system, params).constrain(candidate, params)
 
     return checked

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from confbound.continuous._adapters._adapted import default_trainable, without_stock_numbers
+from confbound.continuous._adapters._adapted import default_trainable, without_idle_numbers
 from confbound.continuous._episodes._judge import Bound, SimulatorJudge
 from confbound.continuous._search._evolution import by_perturbation
 from confbound.continuous._search._landscape import Flat, Landscape
@@ -61,7 +61,7 @@ def settled(judge: SimulatorJudge, params: PyTree, ascent: Ascent) -> tuple[PyTr
         ascent.refuse_optimizer()
     if ascent.trainable is None:
         ascent = dataclasses.replace(ascent, trainable=default_trainable(judge.system, params))
-    ascent = without_stock_numbers(ascent, judge.system, params)
+    ascent = without_idle_numbers(ascent, judge.system, params)
     free, fixed = ascent.partition(params)
     # The trained leaves must be finite, since no step leads away from an infinity.
     check_params("params", free, jax.tree.map(lambda _: 0, free))

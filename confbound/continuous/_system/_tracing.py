@@ -28,7 +28,7 @@ from confbound.numerics import digest_of_constants, inner_programs
 Result = TypeVar("Result")
 
 # These primitives take a key as their first operand, and give random numbers.
-_DRAWS = ("random_bits", "random_gamma", "rng_bit_generator")
+DRAWS = ("random_bits", "random_gamma", "rng_bit_generator")
 _LOOPS = ("scan", "while")
 _NOT_JAX = ("gym", "gymnasium", "torch")
 
@@ -207,7 +207,7 @@ def _noise_of(program: Any, varying: set[Any]) -> Noise:
     is_frozen = uses_rbg = False
     for equation in program.eqns:
         name, inputs = equation.primitive.name, vary(equation.invars)
-        if name in _DRAWS:
+        if name in DRAWS:
             is_frozen |= not inputs[0]
             uses_rbg |= name == "rng_bit_generator" or "rbg" in str(equation.invars[0].aval.dtype)
         outputs = (any(inputs),) * len(equation.outvars)
