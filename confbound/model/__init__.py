@@ -33,6 +33,7 @@ from confbound.model._horizon import (
 )
 from confbound.model._matrices import (
     kernel_matrix as kernel_matrix,
+    packed_rows as packed_rows,
 )
 from confbound.model._mdp import (
     ConfMDP as ConfMDP,

@@ -67,14 +67,11 @@ class Packed(eqx.Module):
     probability: Float[Array, "pieces k"]
     shape: tuple[int, ...] = eqx.field(static=True)
 
-    def times(self, factors: Float[Array, "S A"]) -> Float[Array, "pieces k"]:
-        """Multiplies each probability by the factor of its state and action."""
-        return self.probability * factors.ravel().at[self.row].get(**_CLIP)[:, None]
-
     def average(self, policy: Float[Array, "S A"]) -> "Packed":
         """Returns the transitions of the state kernel, as those of a single action."""
         states, actions = self.shape
-        return Packed(self.row // actions, self.next_state, self.times(policy), (states, 1))
+        chances = self.probability * policy.ravel().at[self.row].get(**_CLIP)[:, None]
+        return Packed(self.row // actions, self.next_state, chances, (states, 1))
 
 
 def weights(config: Config) -> Float[Array, "S A K"]:
@@ -138,7 +135,11 @@ def backup(config: Config | Packed, values: Float[Array, " S"]) -> Float[Array, 
         return jnp.matmul(config, values, precision=FULL)
     slots = config.next_state.shape[-1]
     if slots > _MAX_UNROLLED_SLOTS:
-        return (config.probability * values.at[config.next_state].get(**_CLIP)).sum(-1)
+        # A long row is cut into equal pieces, each of which is short enough to unroll.
+        width = max(k for k in range(1, _MAX_UNROLLED_SLOTS // 2) if slots % k == 0)
+        cut = (*config.next_state.shape[:-1], slots // width, width)
+        pieces = Sparse(config.next_state.reshape(cut), config.probability.reshape(cut))
+        return pinned(backup(pieces, values)).sum(-1)
     terms = [
         config.probability[..., k] * values.at[config.next_state[..., k]].get(**_CLIP)
         for k in range(slots)
@@ -153,15 +154,17 @@ def push(config: Config | Packed, mass: Float[Array, "S A"]) -> Float[Array, " S
     Under `vmap`, a batch of measures makes this one matrix product.
     """
     if isinstance(config, Packed):
-        terms = config.times(mass)
-        return jnp.zeros(len(mass), terms.dtype).at[config.next_state].add(terms, **_CLIP)
+        pieces = Sparse(config.next_state, config.probability)
+        return _scatter(pieces, mass.ravel().at[config.row].get(**_CLIP), len(mass), jnp.multiply)
     if not isinstance(config, Sparse):
         return jnp.matmul(mass.ravel(), config.reshape(mass.size, -1), precision=FULL)
-    return _scatter(config, mass, lambda probability, mass: probability * mass)
+    return _scatter(config, mass, len(mass), jnp.multiply)
 
 
-def _scatter(config: Sparse, mass: Array, amount: Callable[[Array, Array], Array]) -> Array:
-    """Adds up `amount(probability, mass)` over all slots, by successor. `mass` is `[S, A]`."""
+def _scatter(
+    config: Sparse, mass: Array, states: int, amount: Callable[[Array, Array], Array]
+) -> Array:
+    """Adds up `amount(probability, mass)` over all slots, by successor. Each row has one mass."""
     slots, count = config.next_state.shape[-1], mass.size
     rows = (
         config.next_state.reshape(count, slots),
@@ -186,7 +189,7 @@ def _scatter(config: Sparse, mass: Array, amount: Callable[[Array, Array], Array
 
         return add(lane(0) + lane(1), jax.tree.map(lambda x: x[whole:], rows))
 
-    totals = jnp.zeros(len(mass), mass.dtype)
+    totals = jnp.zeros(states, mass.dtype)
     largest = max(1, _SCATTER_BLOCK // slots)
     # `largest` is the most rows in one block. A table of only a few blocks is scattered at once.
     if count < 8 * largest:
@@ -262,7 +265,9 @@ def column_terms(config: Config) -> Array:
     """Counts the most non-zero terms in one sum of `push`."""
     if isinstance(config, Sparse):
         ones = jnp.ones(config.next_state.shape[:2], "int32")
-        counts = _scatter(config, ones, lambda probability, one: (probability != 0) * one)
+        counts = _scatter(
+            config, ones, len(ones), lambda probability, one: (probability != 0) * one
+        )
         return peak(counts.astype(config.probability.dtype))
     # Taken on its own, the sum over actions is short enough for XLA to store no terms.
     return peak(pinned(_indicator(config).sum(1)).sum(0))

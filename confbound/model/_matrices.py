@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from confbound.model._config import Config, Packed, Sparse, weights
 from confbound.numerics import is_traced, padded_length, remembered
@@ -24,6 +24,8 @@ _SLOTS_PER_TRANSITION = 4
 _WIDEST_PIECE = 16
 # A smaller table takes less time to apply than it does to call a compiled function.
 _LEAST_PACKED_SLOTS = 2**16
+# A packed list is padded to one of a few lengths, since each length is compiled anew.
+_LENGTHS_PER_DOUBLING = 8
 
 
 @remembered
@@ -96,10 +98,23 @@ def packed(config: Config) -> Packed | None:
     # In the flattened pieces, each transition is shifted by the unused slots of earlier rows.
     places = np.arange(len(rows)) + (spare.cumsum() - spare)[rows]
 
-    # The list is padded to one of a few lengths, since each length is compiled anew.
-    count = padded_length(int(pieces.sum()), per_doubling=4)
+    count = padded_length(int(pieces.sum()), _LENGTHS_PER_DOUBLING)
     row = np.zeros(count, np.int32)
     next_state, probability = (np.zeros((count, width), x.dtype) for x in (targets, chances))
     row[places // width], next_state.flat[places], probability.flat[places] = rows, targets, chances
     with jax.ensure_compile_time_eval():
         return Packed(*map(jax.device_put, (row, next_state, probability)), shape=table.shape[:2])
+
+
+def packed_rows(config: Config, is_taken: Bool[np.ndarray, "S A"]) -> Packed | None:
+    """Packs only the marked rows of a concrete `Sparse`, or gives None unless they are few."""
+    taken = np.flatnonzero(is_taken).astype(np.int32)
+    if not isinstance(config, Sparse) or 2 * len(taken) > is_taken.size:
+        return None
+    row = np.pad(taken, (0, padded_length(len(taken), _LENGTHS_PER_DOUBLING) - len(taken)))
+    next_state, probability = (
+        np.asarray(x).reshape(is_taken.size, -1).take(row, 0)
+        for x in (config.next_state, config.probability)
+    )
+    probability[len(taken) :] = 0
+    return Packed(row, next_state, probability, shape=is_taken.shape)  # pyright: ignore[reportArgumentType]

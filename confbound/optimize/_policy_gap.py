@@ -15,17 +15,21 @@ from jaxtyping import Array
 
 from confbound.bounds import range_bound
 from confbound.model import (
+    Config,
+    ConfMDP,
     EpisodeClock,
     Pair,
     allowed_actions,
     backup,
     live_states,
+    rewards,
     safe_discount,
     safe_initial,
     successors,
     weights,
 )
-from confbound.numerics import compiled, peak, total
+from confbound.numerics import compiled, peak, remembered, total
+from confbound.optimize._limits import live_mask
 from confbound.optimize._requirements import Requirements
 from confbound.optimize._tables import Tables
 from confbound.values import Critic, Evaluation, baseline_of, evaluate_quietly, gain_error, trimmed
@@ -33,8 +37,10 @@ from confbound.values import Critic, Evaluation, baseline_of, evaluate_quietly, 
 _CLOCK_SWEEPS = 1000
 # An action is left out of the clock if it loses this many times what a whole episode could gain.
 _HOPELESS = 64
-# A bound within this factor of the truth is not worth improving.
+# A bound is not worth improving if it is within this factor of the truth, or this share of the
+# return.
 _TIGHT = 1.01
+_NEGLIGIBLE = 1e-7
 
 
 def policy_gap(current: Evaluation) -> float:
@@ -46,9 +52,9 @@ def policy_gap(current: Evaluation) -> float:
     baseline = baseline_of(current)
     tables = Tables(current.mdp, baseline.chain, Requirements())
     tables.remember(current)
-    available = allowed_actions(current.mdp)
-    allowed = np.broadcast_to(True if available is None else available, current.q.shape)
-    loops = None if current.mdp.terminal is None else _free_loops(current, tables, allowed)
+    allowed = _allowed(current.mdp, baseline.chain.config)
+    is_episodic = current.mdp.terminal is not None
+    loops = _free_loops(current.mdp, baseline.chain.config) if is_episodic else None
 
     def greedy_gap(evaluation: Evaluation) -> float:
         return float(_greedy_gap(trimmed(evaluation, packed=True), allowed, loops))
@@ -64,12 +70,21 @@ def policy_gap(current: Evaluation) -> float:
     error = float(best.error_bound) + float(current.error_bound)
     gap = gain + error + greedy_gap(best)
     # No bound can be below the gain that was found.
-    return gap if gap <= _TIGHT * (gain - error) else min(greedy_gap(current), gap)
+    enough = max(_TIGHT * (gain - error), _NEGLIGIBLE * abs(float(best.expected_return)))
+    return gap if gap <= enough else min(greedy_gap(current), gap)
 
 
-def _free_loops(
-    current: Evaluation, tables: Tables, allowed: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+def _allowed(mdp: ConfMDP, config: Config) -> np.ndarray:
+    """Marks the actions `[S, A]` that a policy may use."""
+    available = allowed_actions(mdp)
+    return np.broadcast_to(True if available is None else available, weights(config).shape[:2])
+
+
+_rewards = compiled(rewards)
+
+
+@remembered
+def _free_loops(mdp: ConfMDP, config: Config) -> tuple[np.ndarray, np.ndarray]:
     """Finds the groups of states in which a policy can wander for ever at no gain or loss.
 
     These are the maximal end components of the actions that pay nothing.
@@ -83,11 +98,11 @@ def _free_loops(
     from scipy.sparse import csr_array
     from scipy.sparse.csgraph import connected_components
 
-    possible = np.asarray(weights(tables.config)) > 0
-    idle = allowed & tables.live[:, None] & (float(current.mdp.discount) == 1)
-    idle &= ~(possible & (tables.paid[0] != 0)).any(-1)
+    possible, paid = np.asarray(weights(config)) > 0, np.asarray(_rewards(mdp, config))
+    idle = _allowed(mdp, config) & live_mask(mdp)[:, None] & (float(mdp.discount) == 1)
+    idle &= ~(possible & (paid != 0)).any(-1)
     state, action, slot = (possible & idle[..., None]).nonzero()
-    following = np.broadcast_to(successors(tables.config), possible.shape)[state, action, slot]
+    following = np.broadcast_to(successors(config), possible.shape)[state, action, slot]
     # Actions that may leave their strongly connected component are dropped, until none does.
     while True:
         kept = idle[state, action]

@@ -5,8 +5,8 @@ Gradients come from `lax.custom_linear_solve`, which solves the transposed syste
 differentiates an iteration.
 """
 
-import dataclasses
 import functools
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,8 +23,8 @@ from confbound.model import (
     LongRunGuess,
     Sparse,
     dense,
+    packed_rows,
     weights,
-    without_rewards,
 )
 from confbound.numerics import (
     compiled,
@@ -78,7 +78,7 @@ def solve(system: LinearSystem) -> Solution:
     # `remembered` recognises JAX arrays by identity and NumPy arrays by value. So the large
     # configuration stays in JAX, and the rest goes to NumPy, with the policy in the chain's place.
     table = system.chain.with_policy(None)
-    rest = dataclasses.replace(system, chain=system.chain.policy)
+    rest = replace(system, chain=system.chain.policy)
     return _solve_concrete(table, jax.tree.map(np.asarray, rest))
 
 
@@ -88,7 +88,7 @@ def _solve_concrete(table: Chain, rest: Any) -> Solution:
 
     It is remembered since a search often poses the same one twice, to plan and to certify.
     """
-    system = dataclasses.replace(rest, chain=table.with_policy(rest.chain))
+    system = replace(rest, chain=table.with_policy(rest.chain))
     solver, is_large = choose_solver(system), weights(table.config).size >= _LEAST_LARGE_SLOTS
     iterated = functools.cache(lambda: _with_only_taken_actions(system) if is_large else system)
     if solver == SPARSE_LU and jax.default_backend() == "cpu":
@@ -108,28 +108,22 @@ def _solve_in_jax(system: LinearSystem, solver: str) -> Solution:
     """Runs a solver that is compiled, and so works on any device and under any transformation."""
     if solver == DENSE_LU:
         # LU needs no starting point, and without one a candidate shares `evaluate`'s program.
-        system = dataclasses.replace(system, nearby=None)
+        system = replace(system, nearby=None)
     if system.nearby is not None and _builds_a_kernel(system):
         return _solve_nearby(system)
     return _solve_compiled(system, solver)
 
 
 def _with_only_taken_actions(system: LinearSystem) -> LinearSystem:
-    """Picks out the rows that a concrete, deterministic policy takes from a large configuration.
+    """Picks out the rows that a concrete policy takes from a large configuration, if they are few.
 
     That spares the solver its passes over the rows of all other actions.
     """
     chain, policy = system.chain, system.chain.policy
-    live = policy if system.reach is None else policy[system.reach.ending]
-    # More weights than rows means that the policy is stochastic at a state that is solved for.
-    if np.count_nonzero(live) > len(live):
-        return system
-    taken = policy.shape[1] * np.arange(len(policy)) + policy.argmax(-1)
-    kernel = jax.tree.map(
-        lambda x: np.asarray(x).reshape(policy.size, 1, -1).take(taken, 0),
-        without_rewards(chain.config),
-    )
-    return dataclasses.replace(system, chain=Chain.of_kernel(kernel))
+    if system.reach is not None:
+        policy = policy * system.reach.ending[:, None]
+    rows = packed_rows(chain.config, policy > 0) if chain.packed is None else None
+    return system if rows is None else replace(system, chain=replace(chain, packed=rows))
 
 
 def _builds_a_kernel(system: LinearSystem) -> bool:
@@ -152,7 +146,7 @@ def _solve_each(_: int, is_batched: list[Any], systems: LinearSystem) -> tuple[S
 
     def solve_one(system: LinearSystem) -> Solution:
         has_own_config = is_batched[0].chain.config
-        return _solve_compiled(dataclasses.replace(system, may_collapse=has_own_config), ITERATION)
+        return _solve_compiled(replace(system, may_collapse=has_own_config), ITERATION)
 
     axes = jax.tree.map(lambda flag: 0 if flag else None, is_batched)
     solutions = jax.vmap(solve_one, axes)(systems)
