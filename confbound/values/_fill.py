@@ -7,7 +7,7 @@ component cause fill-in. If each component is put in breadth-first order, the fa
 the envelope of the matrix (George and Liu, 1981), whose size is easy to count.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,9 @@ from jaxtyping import Array, Bool, Int
 from confbound.model import Chain, components
 from confbound.numerics import numpy_unless_traced
 
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
 # Iterating takes about as long as this many operations of a factorisation, times the number of
 # states, times the horizon 1/(1 - γ).
 _OPERATIONS_PER_STEP = 256
@@ -24,8 +27,9 @@ _LONGEST_HORIZON = 1000
 _MAX_FILL = 2**26
 # Below this discount, iteration is done in about the time that it takes to search the graph.
 _SHORT_SIGHTED = 0.97
-PROBE_STEPS = 4
+_PROBE_STEPS = 4
 _QUICK_CONTRACTION = 0.75
+_LEAST_PACE = 0.01
 
 
 def converges_quickly(chain: Chain, discount: Array) -> Bool[Array, ""]:
@@ -34,13 +38,23 @@ def converges_quickly(chain: Chain, discount: Array) -> Bool[Array, ""]:
     noise = jnp.sin(jnp.arange(len(chain.policy), dtype=discount.dtype) ** 2)
     # Outside a loop, XLA would compute a state's noise anew for each transition that reads it.
     smooth = jax.lax.fori_loop(
-        0, PROBE_STEPS, lambda _, x: (x[1], chain.backup(x[1])), (noise,) * 2
+        0, _PROBE_STEPS, lambda _, x: (x[1], chain.backup(x[1])), (noise,) * 2
     )
-    return (discount < _SHORT_SIGHTED) | mixes_quickly(*smooth)
+    return (discount < _SHORT_SIGHTED) | _is_still_smoothing(*smooth)
 
 
-def mixes_quickly(before: Any, after: Any) -> Any:
-    """Returns whether the last of `PROBE_STEPS` backups of noise has still smoothed it much.
+def mixes_quickly(kernel: "csr_array") -> bool:
+    """Returns whether a concrete chain forgets its state in a few steps, as a random graph does."""
+    # A chance of staying that all states share only slows time down, which costs BiCGSTAB nothing.
+    pace = max(1 - kernel.diagonal().min(), _LEAST_PACE)
+    before = after = np.random.default_rng(0).random(kernel.shape[0])
+    for _ in range(_PROBE_STEPS):
+        before, after = after, after + (kernel @ after - after) / pace
+    return _is_still_smoothing(before, after)
+
+
+def _is_still_smoothing(before: Any, after: Any) -> Any:
+    """Returns whether the last of `_PROBE_STEPS` backups of noise has still smoothed it much.
 
     On a random graph every step does. On a grid only the first few do, and on a nearly
     deterministic chain none does.

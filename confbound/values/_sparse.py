@@ -26,13 +26,7 @@ from confbound.model import (
     with_weights,
 )
 from confbound.numerics import anywhere, finite_or_zero, remembered, select
-from confbound.values._fill import (
-    PROBE_STEPS,
-    converges_quickly,
-    envelope,
-    is_affordable,
-    mixes_quickly,
-)
+from confbound.values._fill import converges_quickly, envelope, is_affordable, mixes_quickly
 from confbound.values._klu import Analysis, Factors, solve_traced
 from confbound.values._linear import Solve, band, by_blocks
 from confbound.values._systems import BLOCKS, ITERATION, SPARSE_LU, LinearSystem, Solver
@@ -65,10 +59,7 @@ def _sparse_factors(
         classes: The closed classes for the average reward, and otherwise None.
     """
     kernel, states = kernel_matrix(config, policy), len(policy)
-    noise = np.random.default_rng(0).random(states)
-    for _ in range(PROBE_STEPS - 1):
-        noise = kernel @ noise
-    if mixes_quickly(noise, kernel @ noise):
+    if mixes_quickly(kernel):
         return None
 
     moves: Any = (

@@ -12,7 +12,7 @@ import pytest
 import confbound as cb
 from confbound.model import Chain, backup, push
 from confbound.numerics import remembered
-from confbound.values import _klu, _sparse, baseline_of
+from confbound.values import _klu, _solve, _sparse, baseline_of
 from tests import oracle
 
 STATES = 700
@@ -137,6 +137,14 @@ def test_a_random_graph_is_iterated_and_never_factorised(monkeypatch):
         assert abs(found.expected_return - exact_return(mdp, pair)) <= found.error_bound < 1e-8
 
 
+def test_a_random_graph_is_not_even_analysed_if_every_state_mostly_stays(monkeypatch):
+    hops = np.random.default_rng(1).integers(STATES, size=(STATES, 1, 5))
+    hops[:, 0, 0] = np.arange(STATES)
+    lazy = cb.Sparse(hops, np.broadcast_to([0.8, 0.05, 0.05, 0.05, 0.05], hops.shape))
+    monkeypatch.setattr(_sparse, "_analysis", None)
+    assert _sparse._sparse_factors(lazy, np.ones((STATES, 1)), np.array(0.99), None, None) is None
+
+
 def test_a_slow_graph_that_would_fill_in_is_not_factorised():
     """Nearly all of the probability goes round a ring, and the rest anywhere."""
     states = 4000
@@ -207,6 +215,30 @@ def test_a_padded_table_is_applied_without_its_padding(length):
     values, mass, table = random.random(STATES), random.random(shape[:2]), oracle.table(config)
     np.testing.assert_allclose(backup(packed, values), table @ values)
     np.testing.assert_allclose(push(packed, mass), np.einsum("sa,sat->t", mass, table))
+
+
+@pytest.mark.parametrize("slots", [37, 48])
+def test_a_long_row_is_backed_up_whole(slots):
+    random, shape = np.random.default_rng(0), (5, 2, slots)
+    config = cb.Sparse(random.integers(5, size=shape), random.dirichlet(np.ones(slots), (5, 2)))
+    values = random.random(5)
+    np.testing.assert_allclose(backup(config, values), oracle.table(config) @ values)
+
+
+def test_a_policy_that_is_randomised_in_few_states_is_solved_on_its_own_rows(monkeypatch):
+    random, shape = np.random.default_rng(0), (STATES, 4, 3)
+    config = cb.Sparse(random.integers(STATES, size=shape), random.dirichlet(np.ones(3), shape[:2]))
+    policy = np.eye(4)[random.integers(4, size=STATES)]
+    policy[:9] = 0.25
+    mdp = cb.ConfMDP(random.random(shape[:2]), 0.9, np.full(STATES, 1 / STATES))
+    solve = Mock(wraps=_solve._solve_in_jax)
+    monkeypatch.setattr(_solve, "_solve_in_jax", solve)
+    monkeypatch.setattr(_solve, "_LEAST_LARGE_SLOTS", 0)
+    found, kernel = cb.evaluate(mdp, cb.Pair(policy, config)), oracle.table(config)
+    assert np.count_nonzero(solve.call_args.args[0].chain.packed.probability) == 3 * (STATES + 27)
+    matrix = np.eye(STATES) - 0.9 * np.einsum("sa,sat->st", policy, kernel)
+    np.testing.assert_allclose(found.v, np.linalg.solve(matrix, (policy * mdp.reward).sum(1)))
+    np.testing.assert_allclose(found.occupancy, np.linalg.solve(matrix.T, 0.1 * mdp.initial))
 
 
 def test_a_padded_model_is_improved_and_its_evaluation_keeps_its_structure():
