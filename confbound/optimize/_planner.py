@@ -5,51 +5,31 @@ there are constraints. If the configuration may change too, a line search moves 
 anew at each point. The judge certifies the result like any other proposal.
 """
 
-import functools
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, PyTree
+from jaxtyping import PyTree
 
 from confbound.families import Family, Mixture, Tabular, softmax, to_logits
 from confbound.model import successors
 from confbound.numerics import compiled
 from confbound.optimize._judge import Iterate, ModelJudge
 from confbound.optimize._limits import Policy, PolicyLimits
+from confbound.optimize._line_search import PlannedConfig, Shares, best_on_lines, uphill_targets
 from confbound.optimize._programme import Levels, Plan, best_plan, blend
 from confbound.optimize._selection import within_limits
 from confbound.optimize._tables import EvaluatedPolicy, PolicyValues, Tables, TablesOf
 from confbound.search import Ascent, search_sizes
 
-# The distributions that one side's logits stand for.
-Shares = Float[np.ndarray, "*rows options"]
-
 _RELATIVE_SLACK = 1e-7
 _ATTEMPTS = 3
 _HALVINGS = 0.5 ** np.arange(1, 16)
-# A line to another configuration is tried at these, and then around the best at each spacing.
-_GRID = (1, 0.75, 0.5, 0.25)
-_SPACINGS = 0.25 * _HALVINGS[:10]
 # A probability of 0 has no logit to differentiate by, so gradients are taken this far inside.
 _INSIDE = 1e-4
 # Rows that are not visited yet count for this little, so that they are ready when they are.
 _FAINT_VISITS = 1e-12
-
-
-class _PlannedConfig(NamedTuple):
-    """A configuration with its plan. The policy in `params` is not yet the plan's.
-
-    Attributes:
-        merit: First the shortfall from the levels, negated, and then the net return.
-    """
-
-    params: PyTree
-    tables: Tables
-    plan: Plan
-    merit: tuple[float, float]
 
 
 class Planner:
@@ -66,7 +46,7 @@ class Planner:
         self._tables = tables
         at_least = np.array(judge.requirements.levels, float)
         self._levels = Levels(at_least, _RELATIVE_SLACK * np.abs(at_least))
-        self._best: _PlannedConfig | None = None
+        self._best: PlannedConfig | None = None
         self._target: PyTree = None
 
     @property
@@ -100,7 +80,7 @@ class Planner:
             # The plan is no better than `current`, and no other proposer could search further.
             yield None
 
-    def _clear_of_rounding(self, current: Iterate) -> _PlannedConfig | None:
+    def _clear_of_rounding(self, current: Iterate) -> PlannedConfig | None:
         """Finds the best plan, and plans again with more slack if it fails a constraint's proof.
 
         The judge takes rounding errors off each margin, so a plan must aim a little above the
@@ -142,7 +122,7 @@ class Planner:
         is_smooth = isinstance(self._family.config, Mixture) and not len(self._levels.aim)
         return self._ascent.project is None and not is_priced and (one_line or is_smooth)
 
-    def _best_trial(self, current: Iterate) -> _PlannedConfig | None:
+    def _best_trial(self, current: Iterate) -> PlannedConfig | None:
         """Finds the best configuration and policy that it can, within the policy's limits.
 
         A plan keeps the ceilings on each action's probability, but not the discrete limits: one
@@ -172,7 +152,7 @@ class Planner:
 
     def _planned(
         self, params: PyTree, ceiling: Policy, seeds: list[Policy]
-    ) -> _PlannedConfig | None:
+    ) -> PlannedConfig | None:
         """Plans the best policy under the configuration of `params`, and ranks the result.
 
         `ceiling` is the most probability that each action may have, and `seeds` are policies to
@@ -182,15 +162,15 @@ class Planner:
         plan = best_plan(tables, ceiling, self._levels, seeds)
         return None if plan is None else self._trial(params, tables, plan)
 
-    def _trial(self, params: PyTree, tables: Tables, plan: Plan) -> _PlannedConfig:
+    def _trial(self, params: PyTree, tables: Tables, plan: Plan) -> PlannedConfig:
         """Ranks a plan by its shortfall from the constraints, and then by its net return."""
         feasibility, gross = self._levels.merit(plan.run)
         net = gross - float(self._judge.requirements.cost(params))
-        return _PlannedConfig(
+        return PlannedConfig(
             params, tables, plan, (feasibility if np.isfinite(net) else -np.inf, net)
         )
 
-    def _with_better_config(self, origin: _PlannedConfig, ceiling: Policy) -> _PlannedConfig:
+    def _with_better_config(self, origin: PlannedConfig, ceiling: Policy) -> PlannedConfig:
         """Improves the configuration by line searches from `origin`.
 
         It plans anew at each point, since at an active constraint neither the policy nor the
@@ -200,18 +180,18 @@ class Planner:
             return origin
 
         shares = self._shares(origin.params, "config")
-        targets = _uphill_targets(shares, self._config_slopes(origin), self._allowed("config"))
+        targets = uphill_targets(shares, self._config_slopes(origin), self._allowed("config"))
         if isinstance(self._family.config, Mixture) and self._best is None:
             # With a policy to suit it, a configuration may be the best even if it lies downhill.
             targets += list(np.eye(len(shares)))
 
-        def attempt(target: Shares, size: float, near: _PlannedConfig) -> _PlannedConfig | None:
+        def attempt(target: Shares, size: float, near: PlannedConfig) -> PlannedConfig | None:
             params = self._with_config(origin.params, (1 - size) * shares + size * target)
             return self._planned(params, ceiling, near.plan.parts)
 
-        return _best_on_lines(attempt, origin, shares, targets)
+        return best_on_lines(attempt, origin, shares, targets)
 
-    def _config_slopes(self, trial: _PlannedConfig) -> Shares:
+    def _config_slopes(self, trial: PlannedConfig) -> Shares:
         """Returns the gradient of the plan's net return in the configuration's probabilities.
 
         By the envelope theorem it is that of the Lagrangian, at the plan's own prices.
@@ -311,56 +291,3 @@ class Planner:
 def _logits_where(is_moved: np.ndarray, policy: Policy, otherwise: jax.Array) -> jax.Array:
     """Returns the policy's logits in the states that have moved, and `otherwise` in the rest."""
     return jnp.where(is_moved[:, None], to_logits(policy), otherwise)
-
-
-def _best_on_lines(
-    attempt: Callable[[Shares, float, _PlannedConfig], _PlannedConfig | None],
-    origin: _PlannedConfig,
-    shares: Shares,
-    targets: list[Shares],
-) -> _PlannedConfig:
-    """Searches the lines from `shares` to each target, and returns the best plan found.
-
-    A coarse grid on all lines is refined on the best one, or on the first if no point was better.
-
-    Args:
-        attempt: `attempt(target, size, best)` plans at that fraction of the way to the target.
-        origin: The plan at `shares`, which a point has to beat.
-    """
-    distinct = []
-    for target in targets:
-        if not any(np.allclose(target, other, 0, 1e-9) for other in [shares, *distinct]):
-            distinct.append(target)
-    if not distinct:
-        return origin
-
-    def is_better(trial: _PlannedConfig | None, best: _PlannedConfig | None) -> bool:
-        return bool(trial and best and trial.merit > best.merit)
-
-    best, line, place = origin, distinct[0], 0.0
-    for target in distinct:
-        best, rung, _ = search_sizes(functools.partial(attempt, target), _GRID, best, is_better)
-        # `rung` is the index of the best size, or -1 if none beat the best so far.
-        if rung >= 0:
-            line, place = target, _GRID[rung]
-    along = functools.partial(attempt, line)
-    for spacing in _SPACINGS:
-        sizes = [size for size in (place - spacing, place + spacing) if 0 < size <= 1]
-        best, rung, _ = search_sizes(along, sizes, best, is_better, patience=0)
-        place = place if rung < 0 else sizes[rung]
-    return best
-
-
-def _uphill_targets(shares: Shares, slopes: Shares, allowed: np.ndarray) -> list[Shares]:
-    """Returns two targets, each of which moves every row's weight towards its best option.
-
-    The first takes from the others in proportion to how much worse they are, so that it can reach
-    a face of the simplex without zigzags. The second takes everything.
-    """
-    slopes = np.where(allowed, slopes, -np.inf)
-    is_best = np.arange(shares.shape[-1]) == slopes.argmax(-1)[..., None]
-    gaps = np.where(shares > 0, slopes.max(-1, keepdims=True) - slopes, 0)
-    widest = gaps.max(-1, keepdims=True)
-    graded = np.divide(gaps, widest, out=np.zeros_like(gaps), where=widest > 0)
-    takings = shares * graded, shares * (gaps > 0)
-    return [shares - taken + is_best * taken.sum(-1, keepdims=True) for taken in takings]

@@ -1,5 +1,6 @@
 """The values of a pair, and the advantages of a candidate over it."""
 
+from confbound.values._advantages import Advantages as Advantages, advantages as advantages
 from confbound.values._allowance import (
     Flow as Flow,
     flow_residual as flow_residual,
@@ -20,27 +21,29 @@ from confbound.values._baseline import (
     mean_reward as mean_reward,
     residual_error as residual_error,
 )
+from confbound.values._candidate import (
+    solve_candidate as solve_candidate,
+    with_solved_candidate as with_solved_candidate,
+)
 from confbound.values._change import (
-    Advantages as Advantages,
     Change as Change,
-    advantages as advantages,
     conform_step as conform_step,
     on_change as on_change,
 )
 from confbound.values._evaluation import (
-    UNCHANGED_EPSILONS as UNCHANGED_EPSILONS,
     Evaluation as Evaluation,
     baseline_of as baseline_of,
     checked_config as checked_config,
     evaluate as evaluate,
     evaluate_quietly as evaluate_quietly,
-    is_reconfigured as is_reconfigured,
-    reconfigured as reconfigured,
     shares_config as shares_config,
-    solve_candidate as solve_candidate,
     trimmed as trimmed,
     up_to_date as up_to_date,
-    with_solved_candidate as with_solved_candidate,
+)
+from confbound.values._reconfigured import (
+    UNCHANGED_EPSILONS as UNCHANGED_EPSILONS,
+    is_reconfigured as is_reconfigured,
+    reconfigured as reconfigured,
 )
 from confbound.values._relative_iteration import (
     DAMPING as DAMPING,

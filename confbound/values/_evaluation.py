@@ -10,7 +10,6 @@ import dataclasses
 import warnings
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
@@ -19,7 +18,6 @@ from confbound.model import (
     Chain,
     Config,
     ConfMDP,
-    EpisodeClock,
     LongRun,
     Pair,
     all_rewards,
@@ -28,13 +26,11 @@ from confbound.model import (
     check_pair,
     config_is_valid,
     conform,
-    criterion,
     mdp_is_valid,
     outcome_rewards,
     policy_is_valid,
     safe_discount,
     safe_initial,
-    weights,
 )
 from confbound.numerics import (
     ENABLE_FLOAT64,
@@ -46,7 +42,6 @@ from confbound.numerics import (
     frozen,
     is_traced,
     known_true,
-    numpy_unless_traced,
     peak,
     pinned,
     refuse_narrowing,
@@ -56,14 +51,12 @@ from confbound.numerics import (
     total,
     with_slope_of,
 )
-from confbound.values._baseline import BaselineValues, CentredRewards, Critic, value_error
+from confbound.values._baseline import BaselineValues, CentredRewards, value_error
 from confbound.values._solve import solve
 from confbound.values._systems import Solution, Solver, pose, settle
 
 # Values that may be off by this share of the largest one are worth a warning.
 _INACCURATE = 1e-3
-# A row counts as unchanged if no probability moves by more than so many epsilons of itself.
-UNCHANGED_EPSILONS = 64
 
 
 class Evaluation(eqx.Module):
@@ -112,7 +105,7 @@ class Evaluation(eqx.Module):
     _dtype: np.dtype = eqx.field(static=True)
     _max_iterations: int | None = eqx.field(static=True)
     _reconfigured: Bool[Array, ""] | np.bool = np.False_
-    # See `with_solved_candidate`.
+    # See `_candidate.with_solved_candidate`.
     _solved_candidate: tuple[Pair, Solution] | None = None
 
     def __repr__(self) -> str:
@@ -247,36 +240,6 @@ def evaluate_again(current: Evaluation, mdp: ConfMDP) -> Evaluation:
     return dataclasses.replace(again, _reconfigured=current._reconfigured)
 
 
-def reconfigured(evaluation: Evaluation, start_config: Config) -> Evaluation:
-    """Marks the evaluation if its configuration is not the one that a run began with.
-
-    Limits on a model's error were given for that one, and say nothing of another.
-    """
-    if same_objects(evaluation.pair.config, start_config):
-        return evaluation
-    differs = _differ(start_config, evaluation.pair.config)
-    return dataclasses.replace(evaluation, _reconfigured=evaluation._reconfigured | differs)
-
-
-def is_reconfigured(evaluation: Evaluation) -> Bool[Array, ""] | np.bool:
-    """Returns the mark that `reconfigured` sets."""
-    return evaluation._reconfigured
-
-
-@jax.jit
-def _differ(start: Config, config: Config) -> Bool[Array, ""]:
-    """Returns whether two configurations differ by more than rounding."""
-    if jax.tree.map(jnp.shape, start) != jax.tree.map(jnp.shape, config):
-        return jnp.array(True)
-    tolerance = UNCHANGED_EPSILONS * jnp.finfo(weights(start).dtype).eps
-
-    def is_close(old: Array, new: Array) -> Array:
-        # The tolerance is relative, and 0 for the integers that name successors.
-        return jnp.allclose(old, new, tolerance * eqx.is_inexact_array(old), 0, equal_nan=True)
-
-    return ~jnp.array(jax.tree.leaves(jax.tree.map(is_close, start, config))).all()
-
-
 def _premises(mdp: ConfMDP, pair: Pair, occupancy: Array | None) -> PyTree:
     """Collects what the bounds trust, so that an edit to any of it can be noticed.
 
@@ -339,62 +302,6 @@ def _evaluate(
         _solved_candidate=None,
     )
     return evaluation, likely_error
-
-
-def with_solved_candidate(current: Evaluation, reached: Evaluation) -> Evaluation:
-    """Attaches a candidate's evaluation to `current`, so that it is not solved for twice.
-
-    The candidate's values under its advantage are its own values less the current ones, up to a
-    constant that no bound minds. For the average reward, its own values are used as they are.
-    """
-    clock, critic = reached._baseline.clock, reached._baseline.critic
-    xp, values = numpy_unless_traced(critic.values)
-    visits = xp.asarray(reached.occupancy)
-    # No bound reads a candidate's `drift`, so the offset merely fills that field.
-    solution = Solution(visits, values, critic.offset, None, None, reached.solver)  # pyright: ignore[reportArgumentType]
-    if isinstance(clock, LongRun):
-        solution = solution._replace(outlook=clock.outlook)
-    else:
-        gains = values - xp.asarray(current._baseline.critic.values)
-        solution = solution._replace(visits=visits * xp.asarray(clock.steps), values=gains)
-    if isinstance(clock, EpisodeClock):
-        solution = solution._replace(remaining=clock.remaining, reach=clock.reach)
-    return dataclasses.replace(current, _solved_candidate=(reached.pair, solution))
-
-
-def solve_candidate(current: Evaluation, candidate: Pair, may_collapse: bool) -> Solution:
-    """Solves the candidate's chain, with its advantage as the reward, as a guess for a bound.
-
-    The bound measures the residuals of the guess, so the rounding here does not matter. At the
-    exact solution the bound does not depend on its guess to first order, so the result has no
-    gradient.
-
-    For the average reward the candidate is solved with its own reward, since the current pair's
-    bias may be far larger than the candidate's.
-
-    Args:
-        may_collapse: Whether a dense chain may be turned into an S×S kernel.
-    """
-    if current._solved_candidate is not None and same_objects(
-        current._solved_candidate[0], candidate
-    ):
-        return frozen(current._solved_candidate[1])
-    is_shared = shares_config(current, candidate)
-    current, candidate = frozen((current, candidate))
-    mdp, baseline = current.mdp, current._baseline
-    chain = baseline.chain if is_shared else checked_config(mdp, candidate.config)[0]
-    critic, q = baseline.critic, baseline.q
-    if mdp.average:
-        # With values of 0, the advantage is the candidate's own centred reward.
-        critic = Critic(critic.offset, np.zeros(critic.values.shape, q.dtype))  # pyright: ignore[reportArgumentType]
-    if critic is not baseline.critic or not is_shared:
-        q = _action_values(critic, mdp, chain.config)
-    system = pose(mdp, chain, candidate.policy, q, critic.values, may_collapse)
-    nearby = current.occupancy if criterion(mdp) == "discounted" else None
-    return solve(dataclasses.replace(system, nearby=nearby))
-
-
-_action_values = compiled(Critic.q)
 
 
 @remembered

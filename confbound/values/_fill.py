@@ -46,8 +46,9 @@ def converges_quickly(chain: Chain, discount: Array) -> Bool[Array, ""]:
 def mixes_quickly(kernel: "csr_array") -> bool:
     """Returns whether a concrete chain forgets its state in a few steps, as a random graph does."""
     # A chance of staying that all states share only slows time down, which costs BiCGSTAB nothing.
-    pace = max(1 - kernel.diagonal().min(), _LEAST_PACE)
-    before = after = np.random.default_rng(0).random(kernel.shape[0])
+    staying = kernel.diagonal()
+    pace = max(1 - staying.min(), _LEAST_PACE)
+    before = after = np.random.default_rng(0).random(len(staying))
     for _ in range(_PROBE_STEPS):
         before, after = after, after + (kernel @ after - after) / pace
     return _is_still_smoothing(before, after)

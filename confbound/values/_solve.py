@@ -20,7 +20,6 @@ from confbound.model import (
     Chain,
     Config,
     ConfMDP,
-    LongRunGuess,
     Sparse,
     dense,
     packed_rows,
@@ -40,11 +39,11 @@ from confbound.values._systems import (
     DENSE_LU,
     ITERATION,
     SPARSE_LU,
-    ByState,
     LinearSystem,
     Solution,
     Solver,
     pose,
+    solution_from,
 )
 
 # Up to here, factorising a sparse chain is quicker and surer than iterating.
@@ -119,9 +118,9 @@ def _with_only_taken_actions(system: LinearSystem) -> LinearSystem:
 
     That spares the solver its passes over the rows of all other actions.
     """
-    chain, policy = system.chain, system.chain.policy
+    chain, policy = system.chain, np.asarray(system.chain.policy)
     if system.reach is not None:
-        policy = policy * system.reach.ending[:, None]
+        policy = policy * np.asarray(system.reach.ending)[:, None]
     rows = packed_rows(chain.config, policy > 0) if chain.packed is None else None
     return system if rows is None else replace(system, chain=replace(chain, packed=rows))
 
@@ -157,77 +156,12 @@ def _solve_in_numpy(system: LinearSystem, factors: Solve) -> Solution:
     """Solves with factors that are on the host, and so compiles nothing."""
     operators = (lambda b: factors(b, True)), (lambda b: factors(b, False))
     with np.errstate(all="ignore"):
-        return _solution(system, *operators, Solver.named(SPARSE_LU), np)
+        return solution_from(system, *operators, Solver.named(SPARSE_LU), np)
 
 
 @compiled
 def _solve_compiled(system: LinearSystem, solver: str) -> Solution:
-    return _solution(system, *_operators(system, solver), jnp)
-
-
-def _solution(
-    system: LinearSystem, forward: Operator, backward: Operator, used: Solver, xp: Any
-) -> Solution:
-    """Solves for the visits and the values, under any kind of return, in NumPy or in JAX.
-
-    Args:
-        forward: Maps a start measure, or a stack of them, to its expected visits.
-        backward: Maps a reward, or a stack of them, to its values.
-        xp: `numpy` or `jax.numpy`.
-    """
-    if system.classes is not None:
-        visits, values, drift, outlook = _in_the_long_run(system, forward, backward, xp)
-        return Solution(visits, values, drift, None, None, used, outlook)
-    if (reach := system.reach) is not None:
-        # The rewards cannot be centred, since a constant would pay for length.
-        values, remaining = backward(xp.stack([reach.ending * system.reward, reach.ending]))
-        visits = forward(reach.ending * system.initial)
-        return Solution(visits, values, xp.zeros((), values.dtype), remaining, reach, used)
-    visits = forward(system.initial)
-    # The mean reward is taken off before the values are solved for, which keeps them small.
-    shares = abs(visits) / (abs(visits).sum() + jnp.finfo(visits.dtype).tiny)
-    drift = frozen((shares * system.reward).sum())
-    return Solution(visits, backward(system.reward - drift), drift, None, None, used)
-
-
-def _in_the_long_run(
-    system: LinearSystem, forward: Operator, backward: Operator, xp: Any
-) -> tuple[ByState, ByState, Array, LongRunGuess]:
-    """Solves an average-reward chain, which may have several closed classes.
-
-    The classes are solved apart from the way to them, which may be too long for the dtype. The
-    arguments are those of `_solution`, and a root is the one state that stands for its class.
-
-    Returns:
-        The long-run share of each state, the bias, the gain of one class that is reached, and a
-        guess whose gains are relative to that one.
-    """
-    assert system.classes is not None
-    root, recurrent, *_ = classes = system.classes
-    reward, states = system.reward, len(root)
-
-    def by_class(terms: Array) -> Array:
-        """Gives each recurrent state the sum of the terms over its class, and the others 0."""
-        size = {"minlength": states} if xp is np else {"length": states}
-        return xp.where(recurrent, xp.bincount(root, terms, **size)[root], 0).astype(terms.dtype)
-
-    is_root = recurrent & (root == xp.arange(states))
-    # From the start, the visits to a class add up to the chance of entering it. From a root, they
-    # are the stationary distribution of its class.
-    arrivals, shares = forward(xp.stack([system.initial, is_root]))
-    # Within a class this gives the bias up to a constant, with the gain at the root. A reward of 1
-    # on the transient states gives the steps until a class is entered.
-    relative, remaining = backward(xp.stack([recurrent * reward, ~recurrent]))
-    drift = frozen(relative[root[classes.settled.argmax()]])
-    gains = backward(recurrent * (relative[root] - drift))
-    # The bias has a stationary mean of 0 in each class, and is carried back to transient states.
-    means = by_class(shares * relative)
-    on_the_way = backward(xp.where(recurrent, -means, reward - drift - gains))
-    bias = relative + xp.where(recurrent, -means, on_the_way)
-    # A class that takes for ever to reach still gets a share, in case there is no other.
-    chances = xp.maximum(by_class(arrivals), jnp.finfo(reward.dtype).eps ** 2)
-    outlook = LongRunGuess(classes, gains, remaining, ~recurrent * arrivals)
-    return classes.settled * chances * shares, bias, drift, outlook
+    return solution_from(system, *_operators(system, solver), jnp)
 
 
 def visits_from(kernel: Float[Array, "S S"], discount: Array) -> Operator:
