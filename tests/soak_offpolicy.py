@@ -22,7 +22,15 @@ KINDS = (
     "sorted",
     "a baseline",
 )
-STATES, ACTIONS, EPISODES = 2, 3, 60
+EXPERIMENTS = (
+    "common outcomes",
+    "rare outcomes",
+    "a rare action",
+    "units",
+    "fixed group sizes",
+    "stopping at will",
+)
+STATES, ACTIONS, EPISODES, ROWS = 2, 3, 60, 200
 DISCOUNT, CONFIDENCE = 0.9, 0.5
 
 
@@ -131,6 +139,34 @@ def misses_of_improve(kind, logs):
     return np.sum(found, 0).tolist()
 
 
+def misses_in_experiments(kind, logs):
+    """As `misses`, for single decisions under a design. The last kind looks after every 40 rows."""
+    found = []
+    for seed in range(logs):
+        random = np.random.default_rng([len(KINDS) + EXPERIMENTS.index(kind), seed])
+        design = np.array([0.02, 0.49, 0.49] if kind == "a rare action" else [0.2, 0.3, 0.5])
+        pays = random.random((STATES, ACTIONS)) * (0.02 if kind == "rare outcomes" else 1)
+        sides = random.choice([1, 10]) * random.normal(size=(2, STATES, ACTIONS))
+        sides[1] = sides[1] if seed % 2 else np.log(design)
+        gain = ((softmax(sides[0], -1) - softmax(sides[1], -1)) * pays).sum(1).mean()
+        # A unit's rows share their state, their action and their luck.
+        unit = np.arange(ROWS) // (4 if kind == "units" else 1)
+        state, luck = random.integers(STATES, size=ROWS)[unit], random.random(ROWS)[unit]
+        action = random.choice(ACTIONS, ROWS, p=design)[unit]
+        if kind == "fixed group sizes":
+            action = np.repeat(np.arange(ACTIONS), (design * ROWS).round().astype(int))
+        columns = state, action, 1.0 * (luck < pays[state, action])
+        asked = options(1, jnp.asarray(sides[1]) if seed % 2 else None)
+        ends = []
+        for rows in range(40, ROWS + 1, 40) if kind == "stopping at will" else [ROWS]:
+            units = unit if kind == "units" else None
+            data = cb.offpolicy.Dataset(*(x[:rows] for x in columns), design=design, unit=units)
+            certificate = cb.offpolicy.certify(data, table, jnp.asarray(sides[0]), **asked)
+            ends.append((float(certificate.lower) > gain, float(certificate.upper) < gain))
+        found.append(np.any(ends, 0))
+    return np.sum(found, 0).tolist()
+
+
 def allowed(logs):
     return binom.ppf(0.999, logs, (1 - CONFIDENCE) / 2)
 
@@ -138,6 +174,7 @@ def allowed(logs):
 def main(logs=2000):
     runs = [(misses, kind) for kind in KINDS]
     runs += [(misses_of_improve, kind) for kind in ("sorted", "a logger that learns")]
+    runs += [(misses_in_experiments, kind) for kind in EXPERIMENTS]
     worst = 0
     for count, kind in runs:
         low, high = count(kind, logs)

@@ -32,8 +32,14 @@ from confbound.numerics import (
     snapshot,
 )
 from confbound.offpolicy._dataset import Dataset, as_reals, keys_of
-from confbound.offpolicy._episodes import Episodes
-from confbound.offpolicy._findings import Findings, Floor, OffPolicyQuestion, findings, forecast_of
+from confbound.offpolicy._findings import (
+    Findings,
+    Floor,
+    OffPolicyQuestion,
+    estimated_gains,
+    findings,
+    forecast_of,
+)
 from confbound.offpolicy._padding import padded, with_length
 from confbound.offpolicy._range import ReturnRange, declared
 from confbound.offpolicy._ratios import (
@@ -79,6 +85,7 @@ def certify(
     Each episode is weighted by how much likelier the candidate was to produce it, and is paired
     with itself as logged, so the interval shrinks with the step. An action that the logging policy
     never takes, and the rest of an episode that was cut short, count at the worst of the range.
+    Single decisions with a `design` get a far narrower interval, above all for rare outcomes.
 
     It is pure and differentiable in `params`. But no policy here may depend on these episodes, even
     through the scaling of a feature: a value that optax has maximised on them is no certificate. To
@@ -219,8 +226,7 @@ def _certificate(
     """
     data, episodes = question.data, question.data.episodes
     found = findings(question, comparison, forecast_of(data, baseline))
-    # The gain and each constraint get equal shares of the failure probability.
-    failure = question.failure.astype(found.weights.dtype) / (1 + len(question.floors))
+    failure = question.share.astype(found.weights.dtype)
     lower = found.gain.lower(failure / 2)
     upper = -found.loss.lower(failure / 2)
 
@@ -229,7 +235,7 @@ def _certificate(
     likeness = comparison.likeness
     # Each key names an assumption, and its value says whether that is violated.
     violated = {
-        PROBABILITIES: jnp.stack([_mean_is_above_one(x, episodes) for x in policies]).any(),
+        PROBABILITIES: jnp.stack([_mean_is_above_one(x, data) for x in policies]).any(),
         "the policy gives a distribution": is_nan.any(),
         # Some output could be probabilities in every row, and is not always uniform.
         _LOGITS: ((likeness.min(0) >= 0) & (likeness.max(0) > 0)).any(),
@@ -271,12 +277,17 @@ def _first(flags: Array, rows: Array | None) -> Array:
     return jnp.where(flags[place], place if rows is None else rows[place], -1)
 
 
-def _mean_is_above_one(ratios: Ratios, episodes: Episodes) -> Array:
+def _mean_is_above_one(ratios: Ratios, data: Dataset) -> Array:
     """Tests whether the ratios average more than 1, which shows that propensities are too small.
 
     With true propensities each ratio has a mean of at most 1, whatever came before it.
     """
+    episodes = data.episodes
     samples = jnp.expm1(jnp.minimum(frozen(ratios.least_log), LOG_CAP))
+    if data.design is not None and episodes.unit is not None and episodes.order is None:
+        # An experiment may draw one action for a whole unit, so only the units are independent.
+        samples = episodes.pooled(samples)
+        return Winnings.on(samples, episodes.count).refutes(0, _FALSE_ALARM)
     samples = jnp.where(episodes.is_real, samples, 0)
     return Winnings.on(samples, episodes.rows).refutes(0, _FALSE_ALARM)
 
@@ -294,6 +305,14 @@ def _unsupported(ratios: Ratios, data: Dataset) -> Array:
     return 1 - ratio.mean(where=is_real) - _DEVIATIONS * noise
 
 
+def _estimate(question: OffPolicyQuestion, comparison: Comparison, found: Findings) -> Array:
+    """Estimates the gain, with no guarantee, and with the unknown at no extreme of the range."""
+    episodes = question.data.episodes
+    if episodes.order is not None:
+        return (found.gain.mean - found.loss.mean) / 2
+    return episodes.mean(estimated_gains(question, comparison))
+
+
 def _details(
     question: OffPolicyQuestion, comparison: Comparison, found: Findings, failure: Array
 ) -> dict[str, Any]:
@@ -306,10 +325,11 @@ def _details(
         "effective_episodes": finite_or_zero(episodes.count * weight**2 / square),
         "unsupported": jnp.maximum(unsupported.max(), 0),
         "cut_short": episodes.mean(~episodes.terminated),
+        "estimated_gain": _estimate(question, comparison, found),
         "at_worst": found.gain.mean,
         "at_best": -found.loss.mean,
         "episodes_needed": jnp.minimum(
-            found.gain.winnings.samples_to_refute_zero(failure / 2),
-            found.loss.winnings.samples_to_refute_zero(failure / 2),
+            found.gain.episodes_needed(failure / 2),
+            found.loss.episodes_needed(failure / 2),
         ),
     }

@@ -11,9 +11,17 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from confbound.numerics import SUM_TOLERANCE, as_array, concrete, float_dtype, is_traced
+from confbound.offpolicy._design import checked_design, contradictions, on_every_row
 from confbound.offpolicy._episodes import Episodes
 from confbound.offpolicy._rows import check_steps, episodes_of, features_of, ranks_of
-from confbound.steps import Assume, assumptions, none_of, propensities_hold, row_keys
+from confbound.steps import (
+    Assume,
+    assumptions,
+    design_holds,
+    none_of,
+    propensities_hold,
+    row_keys,
+)
 
 
 class Dataset(eqx.Module):
@@ -38,6 +46,9 @@ class Dataset(eqx.Module):
             that it took: `[n]`, and a density if the action is continuous. Or `[n, A]`, of every
             action, which allows a `Baseline`. A value that is too small makes certificates false,
             so never round one down.
+        design: For a randomised experiment, in place of `probability`: the exact chance of each
+            action, as a list or as a dict by `action_labels`. It must have been the same for every
+            row, whatever was observed. Certificates on single decisions are then far narrower.
         episode: A name or number for each row's episode. By default each row is a whole episode.
         step: Counts each episode's rows, from 0 or from 1. By default they are in time order.
         terminated: Whether nothing could be earned after the row. It is required with `episode`.
@@ -69,6 +80,7 @@ class Dataset(eqx.Module):
     action: PyTree
     reward: Float[Array, " n"]
     probability: Float[Array, "n *A"]
+    design: Float[Array, " A"] | None
     episodes: Episodes
     time: Int[Array, " n"] | None
     valid: Bool[Array, ""]
@@ -82,8 +94,9 @@ class Dataset(eqx.Module):
         observation: PyTree,
         action: PyTree,
         reward: ArrayLike,
-        probability: ArrayLike,
+        probability: ArrayLike | None = None,
         *,
+        design: Any = None,
         episode: Any = None,
         step: ArrayLike | None = None,
         terminated: ArrayLike | None = None,
@@ -102,21 +115,39 @@ class Dataset(eqx.Module):
         count = len(self.reward)
         self.observation = _parts("observation", observation, count)
         self.action = _parts("action", action, count)
-        self.probability = _probabilities(probability, count)
+        self.action_labels = None if action_labels is None else tuple(map(str, action_labels))
+        if design is None and probability is None:
+            raise ValueError(
+                "Give `probability`, the logging policy's chance of each row's action. For a "
+                "randomised experiment, give its `design`."
+            )
+        if design is not None and fitted:
+            raise ValueError("A design is exact, so it cannot be fitted. Give only one of the two.")
+        self.design, is_design = None, True
+        if design is not None:
+            design, is_design = checked_design(design, self.action_labels)
+            refuse_half_precision("design", design)
+            self.design = as_reals("design", design)
+        every = probability if self.design is None else on_every_row(self.design, count)
+        self.probability = _probabilities(every, count)
         self.episodes, are_episodes = episodes_of(episode, step, terminated, unit, count)
         self.time = None if time is None else ranks_of(time, self.episodes)
         self.fitted = bool(fitted)
         self.feature_labels = None if feature_labels is None else tuple(map(str, feature_labels))
-        self.action_labels = None if action_labels is None else tuple(map(str, action_labels))
         self.costs = bool(costs)
         assume = assumptions(assume)
         parts, taken, faults = _faults(self)
-        is_valid = are_episodes & none_of(faults)
+        is_valid = are_episodes & is_design & none_of(faults)
+        if self.design is not None and probability is not None:
+            logged = _probabilities(probability, count)
+            is_valid &= none_of(contradictions(self.design, logged, taken))
         features = features_of(self.observation, self.feature_labels)
         if not is_traced((self.observation, parts, self.reward, self.episodes, self.time)):
             fields = self.observation, parts, self.reward, self.episodes, self.time
             check_steps(*fields, features, others, assume)
-        if not self.fitted:
+        if self.design is not None:
+            is_valid &= design_holds(parts[0], self.design, features, _units_of(self.episodes))
+        elif not self.fitted:
             is_valid &= propensities_hold(parts, taken, features, assume)
         self.valid = jnp.asarray(is_valid)
 
@@ -152,6 +183,11 @@ def with_rows(data: Dataset, select: Callable[[np.ndarray], Any], episodes: Epis
         (*selected, episodes, None),
         is_leaf=lambda node: node is None,
     )
+
+
+def _units_of(episodes: Episodes) -> Array | None:
+    """Returns each row's unit, if the rows are single decisions that have units."""
+    return episodes.unit if episodes.order is None else None
 
 
 def keys_of(data: Dataset) -> Float[np.ndarray, " n"]:
@@ -232,8 +268,9 @@ def _faults(data: Dataset) -> tuple[list[Any], Any, dict[str, Any]]:
     if probability.ndim == 2:
         if not (is_discrete and getattr(action, "ndim", None) == 1):
             raise ValueError(
-                "A probability for every action needs one integer action in each row. Otherwise "
-                "give one number for each row: the probability or density of the whole action."
+                "A design, or a probability for every action, needs one integer action in each "
+                "row. Otherwise give `probability` one number for each row: the probability or "
+                "density of the whole action."
             )
         # A narrow integer could not be compared with the number of actions.
         actions, action = probability.shape[1], action.astype(xp.result_type(action, np.int32))
@@ -244,6 +281,8 @@ def _faults(data: Dataset) -> tuple[list[Any], Any, dict[str, Any]]:
             "give only that of the action taken, rounded up"
         ] = abs(probability.sum(1) - 1) > SUM_TOLERANCE
         taken = probability[xp.arange(len(reward)), action.clip(0, actions - 1)]
+    if data.design is not None:
+        faults["the design gives this row's action no probability"] = taken <= 0
     faults[
         "the action that was taken has a probability of 0 or less. If that is its logarithm, give "
         "the probability itself"

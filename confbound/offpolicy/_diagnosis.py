@@ -9,6 +9,7 @@ from jaxtyping import PyTree
 from confbound.numerics import Certificate, violated_names
 from confbound.offpolicy._certify import PROBABILITIES, certify
 from confbound.offpolicy._dataset import Dataset
+from confbound.offpolicy._design import apparent_design
 from confbound.offpolicy._ratios import Policy
 
 # With fewer effective episodes than this, or beyond so many times the log, a forecast is noise.
@@ -27,9 +28,11 @@ class Diagnosis:
             takes there, or that of `current` if it is greater. Without the probability of every
             action, it is only as much as the importance weights show beyond their noise.
         cut_short: The share of the episodes that did not terminate.
+        estimated_gain: The gain that the episodes point to.
         at_worst, at_best: Where the ends would lie with endless episodes like these.
         episodes_needed: About how many would settle the sign. None if no number would, or if these
             episodes cannot tell.
+        design: The design that the propensities look like, if none was declared. Otherwise None.
     """
 
     certificate: Certificate
@@ -37,20 +40,24 @@ class Diagnosis:
     effective_episodes: float
     unsupported: float
     cut_short: float
+    estimated_gain: float
     at_worst: float
     at_best: float
     episodes_needed: int | None
+    design: tuple[float, ...] | None
 
     @staticmethod
-    def of(certificate: Certificate) -> "Diagnosis":
+    def of(certificate: Certificate, data: Dataset) -> "Diagnosis":
         """Reads the figures from a certificate, and drops a forecast that is only noise."""
-        names = [field.name for field in dataclasses.fields(Diagnosis)[1:]]
+        names = [field.name for field in dataclasses.fields(Diagnosis)[1:-1]]
         figures = {name: certificate.details[name].item() for name in names}
         needed = figures["episodes_needed"]
         can_tell = figures["effective_episodes"] >= _FEWEST_EFFECTIVE
         is_near = needed <= _FARTHEST_MULTIPLE * figures["episodes"]
         figures["episodes_needed"] = math.ceil(needed) if can_tell and is_near else None
-        return Diagnosis(certificate, **figures)
+        may_be_experiment = data.design is None and data.episodes.order is None and not data.fitted
+        design = apparent_design(data.action, data.probability) if may_be_experiment else None
+        return Diagnosis(certificate, **figures, design=design)
 
     def __str__(self) -> str:
         if PROBABILITIES in (violated := violated_names(self.certificate)):
@@ -82,6 +89,11 @@ class Diagnosis:
             )
         if self.certificate.lower <= 0 <= self.certificate.upper:
             sentences.append(self._forecast(has_gaps))
+        if self.design is not None:
+            sentences.append(
+                "Each action has the same propensity in every row. If the log is a randomised "
+                "experiment, declare its `design` (--design), which may narrow the interval a lot."
+            )
         return " ".join(sentences)
 
     def _forecast(self, has_gaps: bool) -> str:
@@ -102,8 +114,9 @@ def diagnose(data: Dataset, policy: Policy, params: PyTree, **options: Any) -> D
     Returns:
         An object that prints as advice. It has the `certificate`, the number of `episodes`, the
         `effective_episodes` that their weights leave, the candidate's `unsupported` mass on actions
-        that the logging policy never takes, the share of episodes that were `cut_short`, the mean
-        gains `at_worst` and `at_best`, and the `episodes_needed` to settle the sign, or None.
+        that the logging policy never takes, the share of episodes that were `cut_short`, an
+        `estimated_gain`, the mean gains `at_worst` and `at_best`, the `episodes_needed` to
+        settle the sign, or None, and any undeclared `design` that the log looks like.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -115,4 +128,4 @@ def diagnose(data: Dataset, policy: Policy, params: PyTree, **options: Any) -> D
         >>> bool(why.certificate.improves), why.episodes_needed
         (False, 48)
     """
-    return Diagnosis.of(certify(data, policy, params, **options))
+    return Diagnosis.of(certify(data, policy, params, **options), data)

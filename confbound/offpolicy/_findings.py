@@ -22,10 +22,17 @@ from confbound.numerics import (
     float_dtype,
     for_each_row,
     frozen,
-    growth,
 )
 from confbound.offpolicy._dataset import Dataset
 from confbound.offpolicy._episodes import Episodes
+from confbound.offpolicy._evidence import Evidence
+from confbound.offpolicy._experiment import (
+    ExperimentEvidence,
+    centred_evidence,
+    levels_of,
+    logging_ratios,
+    reach_of,
+)
 from confbound.offpolicy._range import Known, LoggedReturn
 from confbound.offpolicy._ratios import Comparison
 from confbound.offpolicy._weights import (
@@ -33,10 +40,10 @@ from confbound.offpolicy._weights import (
     Forecast,
     as_logged,
     one_step_gain,
+    ratio_changes,
     weighted,
     weights_of,
 )
-from confbound.statistics import Winnings
 
 
 class Floor(NamedTuple):
@@ -56,28 +63,10 @@ class OffPolicyQuestion(eqx.Module):
     floors: tuple[Floor, ...]
     failure: Array
 
-
-class Evidence(NamedTuple):
-    """What bets have won on the samples of one quantity, such as the gain.
-
-    The bets need samples of at least -1, so those were divided by `unit`. `mean` is the samples'
-    mean before that.
-    """
-
-    winnings: Winnings
-    unit: Array
-    mean: Array
-
-    def lower(self, failure: Array) -> Array:
-        """Returns a lower confidence bound on the quantity, in units of return."""
-        bound = self.winnings.lower_bound(failure)
-        # This pays for the roundings in the differences and the division that made the samples, in
-        # raising them to -1, in the product here, and in a certificate's middle and half-width.
-        return self.unit * (bound - frozen(growth(64, bound.dtype) * (1 + jnp.abs(bound))))
-
-    def forecast(self, episodes: ArrayLike) -> "Evidence":
-        """Returns what another number of episodes like these would show."""
-        return self._replace(winnings=self.winnings.forecast(episodes))
+    @property
+    def share(self) -> Array:
+        """The chance of failure of the gain's interval, which is also that of each constraint."""
+        return self.failure / (1 + len(self.floors))
 
 
 class Findings(NamedTuple):
@@ -86,8 +75,8 @@ class Findings(NamedTuple):
     `weights` are its importance weights, and `outside` marks rows that contradict a declared range.
     """
 
-    gain: Evidence
-    loss: Evidence
+    gain: Evidence | ExperimentEvidence
+    loss: Evidence | ExperimentEvidence
     floors: tuple[Evidence, ...]
     weights: Float[Array, " n"]
     outside: Array
@@ -114,7 +103,8 @@ def findings(
     """Builds the samples for the gain, the loss and each constraint, and bets on them.
 
     Single decisions against a known current policy have a tighter sample, which depends only on
-    where the two policies differ.
+    where the two policies differ. Those of a randomised experiment have one more, in
+    `_experiment.py`.
     """
     episodes = question.data.episodes
     dtype = float_dtype(question.task.reward, comparison.candidate.log)
@@ -144,8 +134,26 @@ def findings(
         above = weighted(episodes, other, other_known, candidate, weights).above_least
         floors.append(_above_level(episodes, above, at_least - other.least, other.width))
         outside |= other_outside
-    gain, loss = _evidence(episodes, gains, reach), _evidence(episodes, losses, reach)
+    gain, loss = Evidence.on(episodes, gains, reach), Evidence.on(episodes, losses, reach)
+    if (design := question.data.design) is not None and episodes.order is None:
+        levels = levels_of(episodes, task, known, forecast, question.share.astype(dtype) / 2)
+        reach = reach_of(design, task, has_current=current is not None)
+        other = current or logging_ratios(candidate)
+        gain, loss = (
+            ExperimentEvidence(centred_evidence(episodes, task, known, *sides, levels, reach), x)
+            for sides, x in (((candidate, other), gain), ((other, candidate), loss))
+        )
     return Findings(gain, loss, tuple(floors), weights, outside)
+
+
+def estimated_gains(question: OffPolicyQuestion, comparison: Comparison) -> Float[Array, " n"]:
+    """Returns the usual estimate of the gain from each single decision, which bounds nothing.
+
+    It is the difference of the two ratios, times the reward less its mean.
+    """
+    candidate, current, reward = comparison.candidate, comparison.current, question.task.reward
+    more, less, _ = ratio_changes(candidate, current or logging_ratios(candidate))
+    return (more - less) * (reward - question.data.episodes.mean(reward))
 
 
 def _along(
@@ -161,15 +169,6 @@ def _along(
     )
 
 
-def _evidence(episodes: Episodes, samples: Float[Array, " n"], reach: Array) -> Evidence:
-    """Bets on samples that, apart from rounding, are never below `-reach`."""
-    unit = frozen(reach)
-    samples = finite_or_zero(samples / unit)
-    samples = episodes.pooled(jnp.where(samples < -1, -1, samples))
-    mean = unit * samples.sum() / episodes.count
-    return Evidence(Winnings.on(samples, episodes.count), unit, mean)
-
-
 def _above_level(episodes: Episodes, above: Array, level: Array, width: Array) -> Evidence:
     """Bets on how far a return lies above a constraint's level.
 
@@ -177,4 +176,4 @@ def _above_level(episodes: Episodes, above: Array, level: Array, width: Array) -
     no difference is below `-level`. A level at or below that least holds anyway, but the bets still
     need a positive scale, which is then at least a sliver of the range's `width`.
     """
-    return _evidence(episodes, above - level, jnp.maximum(jnp.abs(level), width / 2**14))
+    return Evidence.on(episodes, above - level, jnp.maximum(jnp.abs(level), width / 2**14))

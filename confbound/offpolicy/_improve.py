@@ -155,4 +155,4 @@ def improve(
     # The whole log is marked, since training episodes may lie anywhere in it.
     mark_trained(chosen, TrainingRows.of(keys_of(data)), start=start)
     trained = int(fitting.data.episodes.count + checking.data.episodes.count)
-    return TrainedPolicy(chosen, trained, Diagnosis.of(certificate))
+    return TrainedPolicy(chosen, trained, Diagnosis.of(certificate, data))

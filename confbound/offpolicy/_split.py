@@ -74,6 +74,8 @@ def refuse_drift(data: Dataset) -> None:
     A policy that learns passes the outcomes of judging episodes on to later training ones, which
     makes a random split unsound.
     """
+    if data.design is not None:
+        return
     is_first = np.asarray(data.episodes.step) == 0
     starts = data.episodes.arranged(np.arange(len(data)))[is_first]
     totals = np.add.reduceat(data.episodes.arranged(np.asarray(data.reward)), is_first.nonzero()[0])

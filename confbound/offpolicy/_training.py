@@ -136,7 +136,7 @@ def _forecast(
     """
     comparison = compare(question.data, question.policy, params, question.current)
     found = findings(question, comparison, forecast_of(question.data, baseline))
-    failure = question.failure / (1 + len(question.floors))
+    failure = question.share
     height = found.gain.forecast(planned).lower(failure / 2) / question.task.width
     logs = comparison.candidate.log
     height += _EXPLORATION / planned * jnp.where(logs > _IMPOSSIBLE, logs, 0).mean()

@@ -176,13 +176,18 @@ def one_step_gain(
 
     Its mean is at most the gain, and it is at least lo − hi. `distance` is an upper bound on TV.
     """
+    more, less, error = ratio_changes(new, old)
+    above, below, _ = as_logged(task, known)
+    return more * above + less * below - (distance + error) * task.width
+
+
+def ratio_changes(new: Ratios, old: Ratios) -> tuple[Array, Array, Array]:
+    """Returns (ρ' − ρ)₊ and (ρ − ρ')₊, and how far rounding may move a product of either."""
     # The bound on the mean survives clipping only if both ratios are clipped at one level.
     ratios = [jnp.exp(jnp.minimum(finite_or_zero(x.log), LOG_CAP)) for x in (new, old)]
-    # Half of this is the error in a ratio. The other half pays for the products below.
+    # Half of this is the error in a ratio. The other half pays for the products.
     errors = [2 * x * jnp.minimum(y.error, 1) for x, y in zip(ratios, (new, old), strict=True)]
     change = ratios[0] - ratios[1]
     # The slope is ½ at the kink, where every climb starts, so that the gradient there is unbiased.
     more = jax.nn.relu(change) + (change == 0) * change / 2
-    less = more - change
-    above, below, _ = as_logged(task, known)
-    return more * above + less * below - (distance + frozen(errors[0] + errors[1])) * task.width
+    return more, more - change, frozen(errors[0] + errors[1])

@@ -109,10 +109,12 @@ class Winnings(NamedTuple):
     Attributes:
         logs: For each bet, the sum of log(1 + λx), rounded down.
         rounds: How many samples there were.
+        prior: Each bet's share of the first wealth. It must be settled before any sample is seen.
     """
 
     logs: Float[Array, " bets"]
     rounds: Array
+    prior: Float[Array | np.ndarray, " bets"] = _BOLD_WEIGHTS
 
     @staticmethod
     def on(samples: Float[Array, " n"], count: ArrayLike) -> "Winnings":
@@ -133,7 +135,8 @@ class Winnings(NamedTuple):
 
     def forecast(self, count: ArrayLike) -> "Winnings":
         """Predicts what another number of samples like these would win."""
-        return Winnings(self.logs * (count / self.rounds), jnp.asarray(count, self.logs.dtype))
+        rounds = jnp.asarray(count, self.logs.dtype)
+        return Winnings(self.logs * (count / self.rounds), rounds, self.prior)
 
     def refutes(self, mean: ArrayLike, failure: ArrayLike) -> Array:
         """Returns whether the true mean is shown to be above `mean`."""
@@ -155,7 +158,7 @@ class Winnings(NamedTuple):
     def samples_to_refute_zero(self, failure: Array) -> Array:
         """Estimates how many samples like these would prove a positive mean. It may be inf."""
         rates = frozen(self.logs / self.rounds)
-        to_gain = -jnp.log(failure * _BOLD_WEIGHTS.astype(rates.dtype))
+        to_gain = -jnp.log(failure * self.prior.astype(rates.dtype))
         return jnp.where(rates > 0, to_gain / rates, jnp.inf).min()
 
     def _log_wealth(self, mean: ArrayLike) -> Array:
@@ -164,7 +167,7 @@ class Winnings(NamedTuple):
         # This is the logarithm of the divisors 1 + λm, over all of the samples.
         price = self.rounds * jnp.log1p(_BOLD_GRID.astype(dtype) * mean)
         error = frozen(growth(32, dtype) * (jnp.abs(self.logs) + jnp.abs(price) + 16))
-        return jax.nn.logsumexp(np.log(_BOLD_WEIGHTS).astype(dtype) + self.logs - price - error)
+        return jax.nn.logsumexp(jnp.log(self.prior.astype(dtype)) + self.logs - price - error)
 
 
 def adaptive_lower_bound(

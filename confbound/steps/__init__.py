@@ -30,7 +30,10 @@ from confbound.steps._groups import (
     next_in_group as next_in_group,
 )
 from confbound.steps._markov import check_markov as check_markov
-from confbound.steps._propensities import propensities_hold as propensities_hold
+from confbound.steps._propensities import (
+    design_holds as design_holds,
+    propensities_hold as propensities_hold,
+)
 from confbound.steps._provenance import (
     TrainingRows as TrainingRows,
     mark_trained as mark_trained,

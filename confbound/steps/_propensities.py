@@ -10,6 +10,8 @@ is right, and they stay fair if it was rounded up a little.
    subadditive. This exposes a column that holds the chance of one fixed action, as a propensity to
    treat does, even if the observations do not show what it depends on.
 
+A declared design is exact, so the first kind of bet is then also made on each action's absence.
+
 These bets, and the check for clipping, also run on traced rows. The rest needs concrete ones.
 """
 
@@ -73,17 +75,10 @@ def propensities_hold(
     is_action = _indicators(discrete, len(rows), xp)
     chance = xp.asarray(taken)[rows].astype(float)
     ratio = xp.minimum(_box([x[rows] for x in continuous], xp) / chance, _LARGEST_RATIO)
-    everywhere = np.ones((len(rows), 1), bool)
-    # Each key is a phrase for the error message, and each value holds the log wealth of some bets.
-    tests = {"": _wealth_against_ratios(is_action, ratio, everywhere, xp)}
+    tests = _tests_of_frequency(is_action, ratio, {k: x[rows] for k, x in features.items()}, xp)
     # There may be more actions than `is_action` has columns for.
     if xp is np and is_action.shape[1] == _MOST_ACTIONS:
         tests[", as were many others,"] = _wealth_against_many_actions(combined(*discrete), ratio)
-    if xp is np:
-        some = thinned(len(rows), _MOST_ROWS // 4)
-        for name, values in features.items():
-            bets = is_action[some], ratio[some], _sets(values[rows[some]])
-            tests[f" at some values of {name}"] = _wealth_against_ratios(*bets, np)
     # A density on a simplex or a sphere has fewer dimensions than the box.
     if continuous and is_declared:
         return holds
@@ -106,6 +101,70 @@ def propensities_hold(
         _check_precision(chance)
         _check_not_fitted(is_action, chance, [values[rows] for values in features.values()])
     return holds
+
+
+def design_holds(action: Any, design: Any, features: dict[str, np.ndarray], unit: Any) -> Any:
+    """Raises if the rows contradict a design. For traced rows it returns whether they do not.
+
+    Args:
+        action: Each row's action, as `[rows, 1]`.
+        design: The probability of each action.
+        features: Numbers that were known before the action, by name.
+        unit: Each row's unit, or None. An experiment may draw one action for a whole unit, so only
+            one row of each is bet on.
+    """
+    xp: Any = jnp if is_traced((action, design, unit)) else np
+    action, design = frozen((action, design)) if xp is jnp else (action, np.asarray(design, float))
+    design = design / design.sum()
+    if unit is not None and xp is jnp:
+        # Which rows those are is not known here. A certificate still tests the units' weights.
+        return True
+    rows = np.arange(len(action))
+    if unit is not None:
+        # The row is drawn at random, since a unit's rows may be sorted by their actions.
+        shuffled = np.random.default_rng(0).permutation(rows)
+        rows = np.sort(shuffled[np.unique(np.asarray(unit)[shuffled], return_index=True)[1]])
+    action = xp.asarray(action)[rows, 0].astype(int)
+
+    # These two bets need only each action's count, so they read every row.
+    counts = xp.bincount(action, **{"length" if xp is jnp else "minlength": len(design)})
+    wealth = []
+    for hits, chance in (counts, design), (len(rows) - counts, 1 - design):
+        won = xp.log1p(STAKES[:, None] * (1 / xp.maximum(chance, 1 / _LARGEST_RATIO**2) - 1))
+        wealth.append(hits * won + (len(rows) - hits) * np.log1p(-STAKES[:, None]))
+    tests = {}
+    if xp is np:
+        kept = thinned(len(rows), _MOST_ROWS)
+        ratio = np.minimum(1 / design[action[kept]], _LARGEST_RATIO)
+        values = {name: x[rows[kept]] for name, x in features.items()}
+        tests = _tests_of_frequency(_indicators([action[kept]], len(kept), np), ratio, values, np)
+    tests[""] = xp.stack(wealth)
+    holds = True
+    for where, won in tests.items():
+        is_faulty = is_significant(won, len(tests))
+        if xp is np and is_faulty:
+            raise ValueError(
+                f"The rows contradict the design: an action was taken far more or less often"
+                f"{where} than it allows. Check the design, and that no rows were lost or left "
+                "out. If the chances differed between rows, give each row's `probability` instead."
+            )
+        holds &= ~is_faulty
+    return holds
+
+
+def _tests_of_frequency(
+    is_action: Any, ratio: Any, features: dict[str, np.ndarray], xp: Any
+) -> dict[str, Any]:
+    """Makes the first kind of bet on all rows and, if they are concrete, at each feature's values.
+
+    Each key is a phrase for the error message, and each value holds the log wealth of some bets.
+    """
+    tests = {"": _wealth_against_ratios(is_action, ratio, np.ones((len(ratio), 1), bool), xp)}
+    some = thinned(len(ratio), _MOST_ROWS // 4)
+    for name, values in features.items() if xp is np else ():
+        bets = is_action[some], ratio[some], _sets(values[some])
+        tests[f" at some values of {name}"] = _wealth_against_ratios(*bets, np)
+    return tests
 
 
 def _is_float(part: Any) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax, logsumexp, softmax
 
-from confbound.offpolicy import Dataset, _findings, _range, _ratios, _weights
+from confbound.offpolicy import Dataset, _evidence, _experiment, _range, _ratios, _weights
 from confbound.statistics import Winnings, _betting
 
 pytestmark = [pytest.mark.optimised, pytest.mark.usefixtures("in_32_bits")]
@@ -79,6 +79,26 @@ def test_the_account():
     assert (wide(found, SHAPE) <= steps.reshape(SHAPE).cumsum(1)).all()
 
 
+def test_the_floor_of_an_experiment():
+    designs = np.random.default_rng(0).dirichlet(np.ones(3), 200).astype(np.float32)
+    task = _range.declared(jnp.zeros(ROWS), (0, 0.7), 1, episodes())
+    found = jax.vmap(lambda x: _experiment.reach_of(x, task, has_current=True))(designs)
+    width = float(task.greatest) - float(task.least)
+    assert (wide(found) >= width * wide(designs).sum(1) / wide(designs).min(1)).all()
+
+
+def test_the_samples_of_an_experiment():
+    logs, reward, level = draw(0, -1, 1, (2, ROWS)), draw(1, 0, 1), draw(2, 0, 1)
+    # The true logarithms are as far from the computed ones as their errors allow.
+    error = np.full(ROWS, 1e-5, np.float32)
+    exact = np.exp(wide(logs) + wide(error) * np.random.default_rng(3).choice([-1, 1], logs.shape))
+    new, old = (_weights.Ratios(x, error, jnp.ones(ROWS), None) for x in logs)
+    task = _range.LoggedReturn(reward, jnp.ones(()), jnp.zeros(()), jnp.ones(()), ())
+    known = _range.Known(reward, reward, reward, reward)
+    found = jax.jit(_experiment.centred_gain)(task, known, new, old, level)
+    assert (wide(found) <= (exact[0] - exact[1]) * (wide(reward) - wide(level))).all()
+
+
 def test_the_winnings():
     samples = draw(0, -1, 1, (200, 100))
     won = jax.vmap(lambda x: Winnings.on(x, 100))(samples)
@@ -92,5 +112,5 @@ def test_the_winnings():
 def test_the_ends_in_units_of_return():
     won, units = Winnings.on(jnp.asarray(draw(0, 0, 1)), ROWS), draw(1, 1, 9)
     failure = jnp.array(0.05)
-    ends = _findings.Evidence(won, jnp.asarray(units), jnp.zeros(())).lower(failure)
+    ends = _evidence.Evidence(won, jnp.asarray(units), jnp.zeros(())).lower(failure)
     assert (wide(ends) <= wide(units) * float(won.lower_bound(failure))).all()

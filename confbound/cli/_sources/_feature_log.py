@@ -91,6 +91,8 @@ class FeatureLogSource(LogSource):
             diagnose = partial(cb.offpolicy.diagnose, data, _given, jnp.array(column), **options)
             with _naming_rows(logged):
                 diagnosis = wait_for(f"Certifying {name}", diagnose)
+            # `data` has lost the actions, which show whether the log looks like an experiment.
+            diagnosis = cb.offpolicy.Diagnosis.of(diagnosis.certificate, logged.data)
             findings = Report(request, report.costs)
             _add_diagnosis(findings, name, diagnosis)
             judged.append(JudgedCandidate(name, diagnosis.certificate, findings))
