@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         plot,
         problems,
         robust,
+        trials,
     )
     from confbound.bounds import certify, certify_batch
     from confbound.families import with_horizon
@@ -68,6 +69,7 @@ __all__ = [
     "safe_update",
     "sinkhorn_divergence",
     "tightness",
+    "trials",
     "wasserstein",
     "with_horizon",
 ]

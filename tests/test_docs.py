@@ -137,7 +137,7 @@ def test_every_program_is_run():
 
 
 PUBLIC = dict(public_names())
-RETURN_NOTHING = "io.save", "io.write_policy"
+RETURN_NOTHING = "io.save", "io.write_policy", "trials.save"
 
 SLOW = [f"continuous.{x}" for x in ("terms", "decoupled", "safe_update", "constants_on_box")]
 SLOW += ["continuous.coupled", "continuous.from_mjx", "offpolicy.improve"]

@@ -12,8 +12,9 @@ from tests.public import interface
 
 # A package may import only from those before it.
 LAYERS = """
-    numerics statistics transport metrics model values lipschitz bounds occupancy_shift robust
-    families search optimize parametric continuous steps logs offpolicy problems io study plot cli
+    numerics statistics trials transport metrics model values lipschitz bounds occupancy_shift
+    robust families search optimize parametric continuous steps logs offpolicy problems io study
+    plot cli
 """.split()  # noqa: SIM905
 
 

@@ -17,7 +17,7 @@ from confbound.numerics._inputs import as_array
 from confbound.numerics._rounding import growth, underflow
 
 Basis = Literal["proved", "statistical", "estimated", "as printed"]
-Subject = Literal["model", "worlds", "simulator", "log"]
+Subject = Literal["model", "worlds", "simulator", "log", "wins"]
 
 
 def is_guaranteed(basis: Basis) -> bool:
@@ -86,7 +86,8 @@ class Certificate(eqx.Module):
         basis: What the claim rests on. Only "proved" and "statistical" are guarantees, and on any
             other basis `improves` is false. A bound of your own is "estimated" until you say more.
         about: Whose return it brackets: the "model" that was given, all the "worlds" in a set
-            around it, a "simulator", or whatever produced a "log" of steps or returns.
+            around it, a "simulator", or whatever produced a "log" of steps or returns. With
+            "wins" it brackets no return, but the chance of winning a trial less that of losing.
         details: The constants that were used, by name. Not a stable interface.
         worlds: For a robust certificate, its `.uncertainty` and the `.worst_action_values` of the
             candidate. Otherwise None.
@@ -194,6 +195,8 @@ class Certificate(eqx.Module):
         if not eqx.is_array(self.estimate):
             return super().__repr__()
         text = f"lower={self.lower}, upper={self.upper}, basis={self.basis!r}"
+        if self.about == "wins":
+            text += ", about='wins'"
         if self.compliance is not None:
             text += "".join(f", {name}={x}" for name, x in self.compliance._asdict().items())
         if names := violated_names(self):

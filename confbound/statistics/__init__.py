@@ -11,9 +11,12 @@ from confbound.statistics._betting import (
     running_lower_bound,
     samples_needed,
 )
+from confbound.statistics._order import is_any_sorted
 from confbound.statistics._returns import as_range, certify_returns, failure_probability
+from confbound.statistics._sequential import Gambler
 
 __all__ = [
+    "Gambler",
     "Winnings",
     "adaptive_lower_bound",
     "as_range",
@@ -21,6 +24,7 @@ __all__ = [
     "failure_probability",
     "grid_lower_bound",
     "grid_margin",
+    "is_any_sorted",
     "likely_margin",
     "looks",
     "probability_limits",

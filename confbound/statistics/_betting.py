@@ -82,7 +82,14 @@ def grid_lower_bound(
 
 
 def _log_wealth(ratios: Float[Array, " n"], counts: Float[Array, "looks n"] | None) -> Array:
-    """Returns the logarithm of the grid's wealth at each look, rounded down.
+    """Returns the logarithm of the grid's wealth at each look, rounded down."""
+    return jax.nn.logsumexp(_log_wealth_by_bet(ratios, counts), axis=0)
+
+
+def _log_wealth_by_bet(
+    ratios: Float[Array, " n"], counts: Float[Array, "looks n"] | None
+) -> Float[Array, "bets looks"]:
+    """Returns the logarithm of each bet's part of that wealth.
 
     Each ratio is a sample's height above the floor, divided by that of the tested mean.
     """
@@ -96,7 +103,7 @@ def _log_wealth(ratios: Float[Array, " n"], counts: Float[Array, "looks n"] | No
     # `roundings` pays for the sum over the samples, and the constant for making each term.
     error = growth(roundings + 160, ratios.dtype) * (sums[1] + 1)
     start = jnp.asarray(np.log(_GRID_WEIGHTS), ratios.dtype)[:, None]
-    return jax.nn.logsumexp(start + sums[0] - error, axis=0)
+    return start + sums[0] - error
 
 
 class Winnings(NamedTuple):
@@ -198,8 +205,7 @@ def adaptive_lower_bound(
     scaled = jnp.maximum(samples, floor) / unit
     lowest = floor / unit
     variance = _earlier_variance(scaled)
-    # `caution` scales the stake that would reach the target by the last sample. `haste` is Kelly's
-    # stake for each unit of wealth, if the true mean is `edge` above the tested one.
+    # `haste` is Kelly's stake for each unit of wealth, if the mean is `edge` above the tested one.
     caution = _BOLDNESS / jnp.sqrt((planned - jnp.arange(planned)) * variance)
     haste = edge / unit / variance
 
@@ -209,10 +215,7 @@ def adaptive_lower_bound(
 
         def bet(index: Array, wealth: Array) -> Array:
             """Plays one sample. The wealth is counted in shares of its target, and stops there."""
-            level = jnp.clip(wealth, jnp.finfo(wealth.dtype).tiny, math.exp(-0.5))
-            wanted = level * jnp.sqrt(-2 * jnp.log(level)) * caution[index]
-            affordable = _MOST_STAKED * wealth / heights
-            stake = jnp.minimum(jnp.maximum(wanted, haste[index] * wealth), affordable)
+            stake = _stake(wealth, heights, caution[index], haste[index])
             winnings = stake * (scaled[index] - mean)
             return jnp.where(wealth >= 1, wealth, _settled(wealth, winnings))
 
@@ -224,8 +227,21 @@ def adaptive_lower_bound(
     return _raised(floor, unit * _highest_win(wins, highest, _GUESSES_PER_ROUND))
 
 
+def _stake(wealth: Array, height: Array, caution: Array, haste: Array) -> Array:
+    """Returns the stake on the next sample, for a wealth that is counted in shares of its target.
+
+    Args:
+        height: How far the tested mean is above the floor, which is the most that a sample loses.
+        caution: Scales the stake that would reach the target by the last sample.
+        haste: The least stake for each unit of wealth, if the gambler can afford it.
+    """
+    level = jnp.clip(wealth, jnp.finfo(wealth.dtype).tiny, math.exp(-0.5))
+    wanted = level * jnp.sqrt(-2 * jnp.log(level)) * caution
+    return jnp.minimum(jnp.maximum(wanted, haste * wealth), _MOST_STAKED * wealth / height)
+
+
 def _settled(wealth: Array, winnings: Array) -> Array:
-    """Adds winnings, which have been rounded twice, to the wealth, and rounds down."""
+    """Adds winnings, which were rounded up to three times, to the wealth, and rounds down."""
     return wealth + winnings - growth(2, wealth.dtype) * (wealth + 3 * jnp.abs(winnings))
 
 

@@ -1,4 +1,4 @@
-"""A test of whether two lists have each been sorted, which breaks any pairing between them.
+"""A test of whether lists have been sorted, which breaks their pairing and their order in time.
 
 In the order of their drawing, every arrangement of n samples is equally likely. An arrangement with
 d descents consists of d + 1 rising runs, and is fixed by how many copies of each value go into each
@@ -37,14 +37,29 @@ def are_both_sorted(lists: Float[Array, "2 n"], count: Int[Array, ""]) -> Bool[A
     Args:
         count: How many entries of each list are samples. The rest is padding.
     """
-    descents, log_chances = jax.vmap(_orderliness, (0, None))(lists, count)
-    log_ratios = jax.vmap(_predictability, (0, None))(lists, count)
-    # The inverse of a likelihood ratio bounds a chance too, and the stronger test counts.
-    log_chances = jnp.minimum(log_chances, -log_ratios)
+    descents, log_chances = _evidence(lists, count)
     # This leaves out a constant list, beside which the order of the other does not matter.
     look_sorted = (log_chances <= math.log(3 / 4)).all()
     is_beyond_doubt = (log_chances <= math.log(_CHANCE_OF_EACH_ALARM)).any()
     return look_sorted & (is_beyond_doubt | (descents == 0).all())
+
+
+def is_any_sorted(lists: Float[Array, "lists n"]) -> Bool[Array, ""]:
+    """Returns whether one of the lists is beyond doubt not in the order of its drawing.
+
+    That is all it takes to mislead a bet that stops early. The chance of a false alarm is at most
+    1.5 in 10,000, as for `are_both_sorted`.
+    """
+    _, log_chances = _evidence(lists, jnp.array(lists.shape[1]))
+    return (log_chances <= math.log(2 * _CHANCE_OF_EACH_ALARM / len(lists))).any()
+
+
+def _evidence(lists: Float[Array, "lists n"], count: Int[Array, ""]) -> tuple[Array, Array]:
+    """Returns each list's descents, and the log of a bound on the chance of so orderly a list."""
+    descents, log_chances = jax.vmap(_orderliness, (0, None))(lists, count)
+    log_ratios = jax.vmap(_predictability, (0, None))(lists, count)
+    # The inverse of a likelihood ratio bounds a chance too, and the stronger test counts.
+    return descents, jnp.minimum(log_chances, -log_ratios)
 
 
 def _orderliness(samples: Float[Array, " n"], count: Int[Array, ""]) -> tuple[Array, Array]:

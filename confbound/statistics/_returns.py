@@ -1,7 +1,9 @@
 """A certificate from two arrays of returns, and the checks on a confidence and a range.
 
-Paired returns get one betting confidence sequence on their differences. Unpaired returns get one
-for each side, at half of the risk each, and the two intervals are subtracted.
+Paired returns get one betting confidence sequence on their differences. Unpaired returns get the
+bound of `_two_lists`, which needs the sides to be independent. Pairs that were broken by sorting
+are not, so they get one interval for each side, at half of the risk each, and the two are
+subtracted.
 """
 
 import functools
@@ -32,6 +34,7 @@ from confbound.numerics import (
 )
 from confbound.statistics._betting import grid_lower_bound
 from confbound.statistics._order import are_both_sorted
+from confbound.statistics._two_lists import lower_bound_on_sum
 
 
 def certify_returns(
@@ -52,10 +55,11 @@ def certify_returns(
         current: The returns `[episodes]` of the current side.
         candidate: Those of the candidate.
         return_range: The least and greatest return that is possible, not just that was seen.
-        paired: Whether entry i of both arrays comes from the same seed or subject. That is much
-            tighter if it makes them alike. Sorting each array breaks the pairs, so if both are
-            sorted or grouped, even roughly or in batches, the interval also takes in the unpaired
-            one, and `details["paired"]` is false. If they are true pairs, shuffle them together.
+        paired: Whether entry i of both arrays comes from the same seed, subject or game. If not,
+            the sides must be independent, and their order does not matter. Pairs are much tighter
+            if they are alike. Sorting each array breaks the pairs, so if both are sorted or
+            grouped, even roughly or in batches, the interval also takes in one that needs no
+            pairs, and `details["paired"]` is false. If they are true pairs, shuffle them together.
         confidence: The chance that both ends hold.
 
     Returns:
@@ -63,7 +67,7 @@ def certify_returns(
 
     Examples:
         >>> import confbound as cb
-        >>> won, won_more = [1] * 400 + [0] * 600, [1] * 600 + [0] * 400
+        >>> won, won_more = [1] * 55 + [0] * 45, [1] * 82 + [0] * 18
         >>> bool(cb.certify_returns(won, won_more, return_range=(0, 1)).improves)
         True
     """
@@ -169,7 +173,7 @@ def _certify(
     both = _Returns(finite_or_zero(both), jnp.stack([side.episodes for side in sides]))
     old, new = map(_Returns, *both)
 
-    def unpaired_gain() -> Interval:
+    def separate_gain() -> Interval:
         lower, upper = jax.vmap(lambda x: _mean_within(x, least, greatest, failure / 2))(both)
         return Interval(lower[1] - upper[0], upper[1] - lower[0])
 
@@ -181,10 +185,10 @@ def _certify(
         # Taking in both intervals, and not switching to the other one, means that a false alarm
         # costs no confidence.
         details["paired"] = ~are_both_sorted(frozen(both.values), old.episodes)
-        other = jax.lax.cond(details["paired"], lambda: gain, unpaired_gain)
+        other = jax.lax.cond(details["paired"], lambda: gain, separate_gain)
         gain = Interval(jnp.minimum(gain.lower, other.lower), jnp.maximum(gain.upper, other.upper))
     else:
-        gain = unpaired_gain()
+        gain = _independent_gain(both, least, greatest, failure, details["mean"])
     lower = gain.lower - rounding
     upper = gain.upper + rounding
     return between_ends(
@@ -199,3 +203,15 @@ def _mean_within(samples: _Returns, low: Array, high: Array, failure: Array) -> 
     lower, negated = jax.vmap(bound)(signed, floors)
     # The search for a bound has no gradient, so each end takes that of the sample mean.
     return Interval(with_slope_of(lower, samples.mean), with_slope_of(-negated, samples.mean))
+
+
+def _independent_gain(
+    both: _Returns, low: Array, high: Array, failure: Array, mean: Array
+) -> Interval:
+    """Encloses the difference of two independent sides' means, with the gradient of `mean`."""
+    signs = jnp.array([[-1, 1], [1, -1]], low.dtype)
+    signed, floors = frozen((signs[..., None] * both.values, jnp.where(signs > 0, low, -high)))
+    where = jax.vmap(lambda side: side.where)(both)
+    bound = functools.partial(lower_bound_on_sum, failure=frozen(failure) / 2, where=where)
+    lower, negated = jax.vmap(bound)(signed, floors)
+    return Interval(with_slope_of(lower, mean), with_slope_of(-negated, mean))

@@ -20,6 +20,7 @@ IN_PYTHON = """
     io. plot. logs. problems. improve compare falsify with_horizon continuous.improve
     parametric.best parametric.BoxCertificate parametric.Optimum
     robust.from_counts robust.largest_error robust.worst_world
+    trials.load trials.save trials.Sequential trials.State
     offpolicy.diagnose offpolicy.fit_baseline offpolicy.improve
     Advantages Alternative Certificate Evaluation Improvement Interval Problem
     continuous.Problem continuous.from_brax continuous.from_mjx families.Family metrics.Metric
@@ -233,6 +234,15 @@ def parametric_model(x):
 def certify_returns(x):
     returns = x * drawn(50), x * drawn(50) ** 2
     return [cb.certify_returns(*returns, return_range=(0, 1), paired=y) for y in (False, True)]
+
+
+@case
+@batch
+def trials_sequential(x):
+    helped = cb.trials.sequential(budget=9, wins=True, tasks=2, simulations=x * drawn(2, 50, 2))
+    plain = cb.trials.sequential(budget=9, return_range=(0, 1))
+    state, _ = helped.step(helped.init(), *x * drawn(2, 2), simulated=x * drawn(2, 2))
+    return state.is_over, plain.replay(*x * drawn(2, 9))
 
 
 def decisions(x, **options):

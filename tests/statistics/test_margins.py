@@ -13,6 +13,7 @@ from confbound.continuous._episodes._limits import NAMES, declared_limits
 from confbound.continuous._system._simulator import Simulator
 from confbound.numerics import between_floats
 from confbound.statistics._betting import _log_wealth, _raised, _settled
+from confbound.statistics._two_lists import _interpolated
 from tests.single import batched, uniform, wide
 
 pytestmark = [pytest.mark.optimised, pytest.mark.usefixtures("in_32_bits")]
@@ -39,6 +40,13 @@ def test_the_wealth_of_a_grid_of_bets(grid_weights):
     exact = scipy.special.logsumexp(gains, 0, b=grid_weights[:, None])
     for counts in (None, jnp.ones((1, 300))):
         assert (batched(lambda x, y=counts: _log_wealth(x, y)[0], ratios) <= exact).all()
+
+
+def test_the_wealth_of_two_lists_between_nodes():
+    won, nodes = uniform(2, 1, low=15, high=30), jnp.array([1.0, 4.0])
+    found = batched(lambda x: _interpolated(jnp.array([2.0]), nodes, x), won)
+    chord = (2 * wide(won[:, 0]) + wide(won[:, 1])) / 3
+    assert (found <= np.log(0.2 + 0.8 * np.exp(chord))).all()
 
 
 @pytest.mark.parametrize("add", [_settled, _raised])

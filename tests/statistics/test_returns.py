@@ -9,6 +9,7 @@ import pytest
 import scipy.stats
 
 import confbound as cb
+from confbound.statistics import grid_lower_bound
 from confbound.statistics._order import are_both_sorted
 
 judge = partial(cb.certify_returns, return_range=(0, 1))
@@ -97,9 +98,10 @@ def test_both_ends_have_the_slope_of_the_mean():
 def test_sorted_lists_are_not_paired_by_position(arrange):
     old, new = np.arange(100) % 10 < 5.0, np.arange(100) % 10 < 6.0
     found = judge(arrange(1.0 * old), arrange(1.0 * new), paired=True)
-    apart = judge(1.0 * old, 1.0 * new)
     assert not found.details["paired"] and found.lower < 0
-    np.testing.assert_allclose([found.lower, found.upper], [apart.lower, apart.upper])
+    # The lists may depend on each other, so each of the four ends needs a quarter of the risk.
+    ends = [grid_lower_bound(1.0 * x, np.array(0.0), np.array(0.0125)) for x in (new, ~old)]
+    assert found.lower == pytest.approx(sum(ends) - 1)
 
 
 @pytest.mark.parametrize("count", [16, 5, 8, 12, 30, 100])
@@ -154,3 +156,32 @@ def test_honest_pairs_are_seldom_taken_for_sorted(count, levels):
     draws = np.random.default_rng(0).integers(levels, size=(50_000, 1, count)).astype(float)
     alarms = jax.jit(jax.vmap(are_both_sorted, (0, None)))(draws.repeat(2, 1), count)
     assert alarms.mean() <= 1e-4
+
+
+@pytest.mark.parametrize("counts", [(12, 12), (5, 40), (60, 60)])
+@pytest.mark.sliced
+@pytest.mark.optimised
+def test_two_lists_of_successes_are_covered(counts):
+    """Exact probabilities, for every two counts of successes."""
+    lists = [np.tri(count + 1, count, -1) for count in counts]
+    by_candidate = jax.vmap(partial(judge, confidence=0.5), (None, 0))
+    found = jax.jit(jax.vmap(by_candidate, (0, None)))(*lists)
+    lower, upper = np.asarray(found.lower), np.asarray(found.upper)
+    chances = np.linspace(0, 1, 41)
+    old, new = (scipy.stats.binom.pmf(np.arange(x + 1), x, chances[:, None]) for x in counts)
+    for i, j in np.ndindex(41, 41):
+        gain = chances[j] - chances[i]
+        assert old[i] @ (lower > gain) @ new[j] <= 0.25 >= old[i] @ (upper < gain) @ new[j]
+
+
+def test_two_lists_get_the_least_gain_that_their_wealths_leave(grid_weights):
+    old, new = np.arange(100) < 55, np.arange(100) < 82
+    means, shares = np.linspace(0.001, 0.999, 999), 0.95 / 2.0 ** np.arange(15)
+
+    def wealth(samples):
+        factors = 1 + shares[:, None] * (samples / means[:, None, None] - 1)
+        return np.minimum(0.2 + 0.8 * factors.prod(-1) @ grid_weights, 1e9)
+
+    is_left = wealth(1.0 * new)[:, None] * wealth(1.0 - old) < 40
+    least = (means[:, None] + means - 1)[is_left].min()
+    assert 0.01 < least - 0.006 < judge(old, new).lower <= least
