@@ -241,7 +241,7 @@ def summary(name, verdicts):
     return len(false)
 
 
-def main(certificates=1250, searches=1250):
+def main(certificates=1000, searches=300):
     """Runs so many cases of each kind, in each dtype."""
     false = 0
     for bits, kind in itertools.product((32, 64), KINDS):

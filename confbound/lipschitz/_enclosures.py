@@ -59,7 +59,11 @@ class Encloser:
 
     def run(self, program: Any, arguments: Sequence[Any]) -> list[Enclosure]:
         """Encloses the results of a jaxpr, whose arguments are enclosures or constants."""
-        return [self.lifted(x) for x in walk(program, arguments, self._apply, _WHOLE)]
+        return [self.lifted(x) for x in self.follow(program, arguments)]
+
+    def follow(self, program: Any, arguments: Sequence[Any]) -> list[Any]:
+        """Does the same, but leaves a result that depends on no enclosure as a plain array."""
+        return walk(program, arguments, self._apply, _WHOLE)
 
     def lifted(self, array: Any) -> Enclosure:
         """Turns a constant into an enclosure with derivative 0, and leaves an enclosure alone."""

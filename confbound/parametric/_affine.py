@@ -6,37 +6,40 @@ radius, and they add terms of second order. Each operation also adds its own rou
 so a formula that is written in this arithmetic needs no further allowance.
 """
 
-import itertools
-from collections.abc import Callable, Iterator
-from typing import Any
+import dataclasses
+from collections.abc import Callable
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+import numpy as np
+from jaxtyping import Array, Float
 
 from confbound.numerics import depth, growth, total, underflow
 
 
-class Affine(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Affine:
     """The claim that |f(u) - centre - Σᵢ slopes[i] uᵢ| ≤ radius, for every u in the cube.
 
-    The arrays broadcast with each other. A form that is constant has no slopes. If the radius is
-    infinite or NaN, nothing is claimed. The operations are jitted only so that each is traced once.
+    A form that is constant has no slopes, so there n is 0. If the radius is infinite or NaN,
+    nothing is claimed. Forms broadcast with each other like their centres. The operations are
+    jitted only so that each is traced once.
     """
 
-    centre: Array
-    slopes: tuple[Array, ...]
-    radius: Array
+    centre: Float[Array, "*shape"]
+    slopes: Float[Array, "n *shape"]
+    radius: Float[Array, "*shape"]
 
     @staticmethod
     def constant(value: Array, radius: Array | float = 0.0) -> "Affine":
-        return Affine(value, (), radius + jnp.zeros_like(value))
+        no_slopes = jnp.zeros((0, *value.shape), value.dtype)
+        return Affine(value, no_slopes, jnp.full_like(value, radius))
 
     @property
     def tilt(self) -> Array:
         """Returns the most that the linear part adds to the centre, or takes from it."""
-        return sum(map(jnp.abs, self.slopes), jnp.zeros_like(self.centre))
+        return summed(jnp.abs(self.slopes))
 
     @property
     def size(self) -> Array:
@@ -47,8 +50,7 @@ class Affine(eqx.Module):
     @jax.jit
     def upper(self) -> Array:
         """Bounds the function from above, on the whole cube. It is never NaN."""
-        widened = self._rounded(self.size, 0)
-        upper = widened.centre + (widened.tilt + widened.radius)
+        upper = self.centre + (self.tilt + self.rounded(self.size).radius)
         return jnp.where(jnp.isnan(upper), jnp.inf, upper)
 
     @property
@@ -58,58 +60,98 @@ class Affine(eqx.Module):
 
     def moved(self, move: Callable[[Array], Array]) -> "Affine":
         """Applies an operation that only moves entries about, or replaces some by 0."""
-        return jax.tree.map(move, self)
+        return Affine(move(self.centre), jax.vmap(move)(self.slopes), move(self.radius))
+
+    def signed(self, sign: Array | int) -> "Affine":
+        """Multiplies by 1 or -1, which is exact."""
+        return Affine(sign * self.centre, sign * self.slopes, self.radius)
 
     def __neg__(self) -> "Affine":
-        return Affine(-self.centre, tuple(-x for x in self.slopes), self.radius)
+        return self.signed(-1)
 
     @jax.jit
     def __add__(self, other: "Affine") -> "Affine":
-        slopes = tuple(a + b for a, b in _paired(self, other))
-        result = Affine(self.centre + other.centre, slopes, self.radius + other.radius)
+        centre = self.centre + other.centre
+        slopes = _added([_slopes_of(x, centre) for x in (self, other)], centre)
+        result = Affine(centre, slopes, self.radius + other.radius)
         # A sum errs by a share of itself, however much has cancelled in it.
-        return result._rounded(result.size, 0)
+        return result.rounded(result.size)
 
     def __sub__(self, other: "Affine") -> "Affine":
         return self + -other
 
     @jax.jit
     def __mul__(self, other: "Affine") -> "Affine":
-        slopes = tuple(self.centre * b + other.centre * a for a, b in _paired(self, other))
-        centre = self.centre * other.centre
-        radius = self.radius * other.size + other.radius * (jnp.abs(self.centre) + self.tilt)
-        if self.slopes and other.slopes:
-            # The product of the linear parts is at most that of the tilts. But each uᵢ² in it lies
-            # in [0, 1], so half of its term moves to the centre, and only half is left in doubt.
-            squares = [a * b / 2 for a, b in _paired(self, other)]
-            centre += sum(squares)
-            radius += self.tilt * other.tilt - sum(map(jnp.abs, squares))
-        return Affine(centre, slopes, radius)._rounded(self.size * other.size, 2 * len(slopes) + 4)
+        return _product(self, other, lambda terms, axis: terms, 0)
 
-    def sum(self, axis: int) -> "Affine":
-        """Adds up the entries along one axis. All of the arrays must have the same shape."""
-        count = self.centre.shape[axis]
+    @jax.jit
+    def dot(self, other: "Affine") -> "Affine":
+        """Sums the products along the first axis, where terms of second order can cancel."""
+        count = jnp.broadcast_shapes(self.centre.shape, other.centre.shape)[0]
+        return _product(self, other, summed, depth(count))
 
-        def summed(terms: Array) -> Array:
-            return (
-                terms.sum(axis) if depth(count) == count else total(jnp.moveaxis(terms, axis, -1))
-            )
+    @jax.jit
+    def sum(self) -> "Affine":
+        """Adds up the entries along the first axis."""
+        result = Affine(summed(self.centre), summed(self.slopes, 1), summed(self.radius))
+        return result.rounded(summed(self.size), depth(len(self.centre)))
 
-        return jax.tree.map(summed, self)._rounded(summed(self.size), depth(count))
-
-    def _rounded(self, size: Array, roundings: int) -> "Affine":
-        """Widens the radius by so many roundings of `size`, and broadcasts all arrays alike.
+    def rounded(self, size: Array, roundings: int = 0) -> "Affine":
+        """Widens the radius by so many roundings of `size`.
 
         It adds one rounding for each slope and six more, which pay for summing a form's terms.
         """
         margin = growth(roundings + len(self.slopes) + 6, size.dtype) * size
         margin += underflow(size.dtype)
-        centre, radius, *slopes = jnp.broadcast_arrays(
-            self.centre, self.radius + margin, *self.slopes
-        )
-        return Affine(centre, tuple(slopes), radius)
+        return Affine(self.centre, self.slopes, self.radius + margin)
 
 
-def _paired(one: Affine, other: Affine) -> Iterator[tuple[Any, Any]]:
-    """Pairs the slopes of two forms, of which either may be constant."""
-    return itertools.zip_longest(one.slopes, other.slopes, fillvalue=0)
+def summed(terms: Array, axis: int = 0) -> Array:
+    """Sums along an axis, with no more than `depth` roundings in any term."""
+    count = terms.shape[axis]
+    return terms.sum(axis) if depth(count) == count else total(jnp.moveaxis(terms, axis, -1))
+
+
+def _product(x: Affine, y: Affine, gather: Callable[[Array, int], Array], additions: int) -> Affine:
+    """Multiplies two forms, and applies `gather` to each kind of term before it is bounded.
+
+    Args:
+        gather: Sums its first argument along the axis that the second names, or leaves it alone.
+        additions: The roundings that this adds to a term.
+    """
+    middle = x.centre * y.centre
+    x_slopes, y_slopes = _slopes_of(x, middle), _slopes_of(y, middle)
+    centre = gather(middle, 0)
+    slopes = gather(_added([x.centre * y_slopes, y.centre * x_slopes], middle), 1)
+    radius = gather(x.radius * y.size + y.radius * (jnp.abs(x.centre) + x.tilt), 0)
+    if len(x_slopes) and len(y_slopes):
+        shift, reach = _range_of_quadratic(gather(x_slopes[:, None] * y_slopes, 2))
+        centre, radius = centre + shift, radius + reach
+    # The sizes of all of the terms add up to the product of the two sizes.
+    roundings = additions + 2 * len(slopes) + 8
+    return Affine(centre, slopes, radius).rounded(gather(x.size * y.size, 0), roundings)
+
+
+def _range_of_quadratic(matrix: Float[Array, "n n *shape"]) -> tuple[Array, Array]:
+    """Returns the middle and the half-width of a range that holds Σᵢⱼ matrix[i, j] uᵢuⱼ.
+
+    As in Gershgorin's theorem, |uᵢuⱼ| ≤ (uᵢ² + uⱼ²)/2 leaves only squares, which lie in [0, 1].
+    """
+    symmetric = (matrix + matrix.swapaxes(0, 1)) / 2
+    is_square = np.expand_dims(np.eye(len(matrix), dtype=bool), tuple(range(2, matrix.ndim)))
+    most, minus_least = (
+        summed(jnp.maximum(summed(jnp.where(is_square, sign * symmetric, jnp.abs(symmetric))), 0))
+        for sign in (1, -1)
+    )
+    return (most - minus_least) / 2, (most + minus_least) / 2
+
+
+def _slopes_of(form: Affine, like: Array) -> Array:
+    """Returns a form's slopes, with the axes added that make each broadcast with `like`."""
+    return jnp.expand_dims(form.slopes, range(1, 1 + like.ndim - form.centre.ndim))
+
+
+def _added(slopes: list[Array], like: Array) -> Array:
+    """Adds two stacks of slopes, either of which may be empty, in the shape of `like`."""
+    fewer, more = sorted(slopes, key=len)
+    return jnp.broadcast_to(fewer + more if len(fewer) else more, (len(more), *like.shape))

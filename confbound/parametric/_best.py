@@ -31,7 +31,7 @@ class Optimum(eqx.Module):
         params: The best θ that was found.
         pair: Its configuration, with the best policy that was found for it.
         best_return: Holds the highest net return of any θ in the box. The net return of `pair` is
-            at least the lower end.
+            at least the lower end. Both ends are Python floats.
         reason: Why the search stopped. Only "converged" means that `precision` was reached, but the
             interval is true for any reason. A callback sees "in progress".
         parts: How many parts the box was split into.
@@ -82,7 +82,7 @@ def best(
         precision: The width of the interval to reach, in units of return. By default it is 0.1% of
             the return, or of the return's range over the box if that is larger.
         parts: The most parts that the box is split into.
-        max_seconds: The search stops once it has run for so long. Compiling does not count.
+        max_seconds: No round begins after so long. The first one compiles, and does not count.
         callback: Called with the `Optimum` so far, after each round.
 
     Returns:
@@ -113,22 +113,22 @@ def best(
         raise ValueError("best is a loop in Python, so it cannot run under jit, vmap or grad.")
     check = functools.partial(faults.check_family, mdp, family, "pair(θ)", box)
     search = Search(problem, as_count("parts", parts), check)
-    deadline = time.monotonic() + seconds
+    deadline, wanted = time.monotonic() + seconds, None if width is None else float(width)
 
     def result(reason: Reason) -> Optimum:
-        state = search.state
-        params = box.unflattened(state.found.point)
-        return Optimum(params, state.found.pair, state.ends, reason, int(state.cover.count))
+        cover, found, _ = state = search.state
+        params = box.unflattened(found.point)
+        return Optimum(params, found.pair, state.ends, reason, int(cover.count))
 
     try:
         with Console(stderr=True).status("Searching the box") as status:
-            while (reason := search.reason(width, deadline)) == "in progress":
+            search.start()
+            while (reason := search.reason(wanted, time.monotonic() < deadline)) == "in progress":
                 search.advance()
-                so_far = result(reason)
-                lower, upper = map(float, so_far.best_return)
-                status.update(f"{so_far.parts:,} parts: from {lower:.8g} to {upper:.8g}")
+                count, (lower, upper) = search.state.cover.count, search.state.ends
+                status.update(f"{count:,} parts: from {lower:.8g} to {upper:.8g}")
                 if callback is not None:
-                    callback(so_far)
+                    callback(result(reason))
     except KeyboardInterrupt:
         reason = "interrupted"
     faults.report(search.checked_leads(), (traced, problem.cost), box)

@@ -5,11 +5,11 @@ then w is at least the values at θ. Here w is affine in θ, and e is enclosed o
 the right slopes in w, the terms of first order in e cancel, so the bound loses only a term of
 second order. If e < 0 holds for every action, the bound holds for every policy.
 
-`_values` proposes w, and is not trusted. Whatever e still has above 0 is paid for with a clock, as
+`_values` proposes w, and encloses its e. Whatever e still has above 0 is paid for with a clock, as
 in the range bound.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from confbound.model import Chain
 from confbound.numerics import every, finite_or_zero, select
 from confbound.parametric._affine import Affine
 from confbound.parametric._family import EnclosedPair
-from confbound.parametric._values import Policy, proposed_values
+from confbound.parametric._values import Policy, Raised, proposed_values
 
 # The multiple of the clock is only a proposal. With this much to spare, it passes the check.
 _SPARE = 1.001
@@ -32,7 +32,7 @@ class Bound(NamedTuple):
     Attributes:
         form: Its upper edge is the bound. Its radius is infinite if none was found.
         estimate: The return at the centre of the part, without proof.
-        policy: The policy at the centre.
+        policy: The best action in each state, at the centre.
         steepness: For each parameter, about how far it moves the terms of the return.
     """
 
@@ -43,48 +43,50 @@ class Bound(NamedTuple):
 
 
 @jax.jit
-def upper_bound(pair: EnclosedPair, sign: Array, guess: Policy | None = None) -> Bound:
+def upper_bound(
+    pair: EnclosedPair, sign: Array, guess: Policy | None = None, low_enough: Any = -jnp.inf
+) -> Bound:
     """Bounds `sign` times the return from above.
 
     Args:
         sign: 1, or -1 for what amounts to a lower bound.
         guess: If given, the bound is on every policy that keeps to `pair.allowed`, and the search
             for the best of them starts here.
+        low_enough: No time is spent on a bound that is already below this.
     """
     is_best = guess is not None
-    centre, slopes = jax.tree.map(lambda x: sign * x, (pair.reward.centre, pair.reward.slopes))
-    pair = pair._replace(reward=Affine(centre, slopes, pair.reward.radius))
-    proposal = proposed_values(pair, guess)
-    values, remaining = proposal.values, proposal.remaining
+    pair = pair._replace(reward=pair.reward.signed(sign))
+    counted = pair.allowed if is_best else jnp.ones_like(pair.allowed[:1])
+    if pair.mdp.terminal is not None:
+        counted &= _reachable(pair, counted if is_best else pair.policy.possible)
+    fit, raised = proposed_values(pair, counted, guess, low_enough)
     # Only an upper bound on the best policy can do without a proof that episodes end.
-    margin, holds = _check(pair, values, remaining, is_best, may_stall=is_best & (sign > 0))
-    form = pair.initial.mean(values + margin)
+    margin, holds = _check(pair, raised, counted, is_best, may_stall=is_best & (sign > 0))
+    form = pair.initial.mean(raised.values + margin)
     holds &= pair.is_enclosed & jnp.isfinite(form.size)
     centre, slopes = jax.tree.map(finite_or_zero, (form.centre, form.slopes))
     form = Affine(centre, slopes, jnp.where(holds, form.radius, jnp.inf))
-    estimate, steps = ((pair.mdp.initial * x).sum() for x in (proposal.estimate, remaining))
-    steepness = steps * _steepness(pair, values, proposal.raised_policy)
-    return Bound(form, estimate, proposal.policy, steepness)
+    estimate, steps = ((pair.mdp.initial * x).sum() for x in (fit.values, raised.remaining))
+    steepness = steps * _steepness(pair, fit.values, raised.policy if is_best else None)
+    return Bound(form, estimate, fit.policy, steepness)
 
 
 def _check(
-    pair: EnclosedPair, values: Affine, remaining: Array, is_best: bool, may_stall: Array
+    pair: EnclosedPair, raised: Raised, counted: Array, is_best: bool, may_stall: Array
 ) -> tuple[Affine, Bool[Array, ""]]:
     """Returns the multiple xτ of a clock that puts the residual of w + xτ below 0.
 
     It also returns whether there is one. A clock τ ≥ 0 ticks where τ - γPτ > 0. Ticking in every
     state that can be reached proves that episodes end. With a discount, τ = 1 is a clock. With
-    terminal states, `remaining` may be one too, and the cheaper of the two is taken.
+    terminal states, `raised.remaining` may be one too, and the cheaper of the two is taken.
 
     Args:
+        counted: The actions and states that can be reached.
         is_best: Whether each allowed action is checked, and not their mean under the policy.
         may_stall: Whether an action need not tick. Its residual must still end below 0, so a policy
             that never ends loses without limit, and the bound holds for it too.
     """
-    counted = pair.allowed if is_best else jnp.ones((1, 1), bool)
-    if pair.mdp.terminal is not None:
-        counted &= _reachable(pair, counted if is_best else pair.policy.possible)
-    excess = pair.residual(values, pair.reward, is_best).upper
+    excess, remaining = raised.excess, raised.remaining
 
     def paid_by(clock: Affine, tick: Array) -> tuple[Affine, Bool[Array, ""]]:
         # The root of the least float outweighs the check's allowance for underflow.
@@ -107,23 +109,26 @@ def _check(
 
 def _reachable(pair: EnclosedPair, actions: Bool[Array, "A S"]) -> Bool[Array, " S"]:
     """Marks the live states that those actions can lead to, at any θ of the part."""
-    policy, moves = (
-        x.T.astype(pair.discount.centre.dtype) for x in (actions, pair.outcomes.possible)
-    )
-    chain = Chain.of_kernel(model.with_weights(pair.config, moves)).with_policy(policy)
+    dtype = pair.discount.centre.dtype
+    policy, moves = (x.T.astype(dtype) for x in (actions, pair.outcomes.possible))
+    chain = Chain.of_kernel(model.on_support(pair.support, moves)).with_policy(policy)
     return model.reach_of(pair.mdp, chain).visited
 
 
-def _steepness(pair: EnclosedPair, values: Affine, policy: Policy) -> Float[Array, " n"]:
+def _steepness(pair: EnclosedPair, values: Array, actions: Policy | None) -> Float[Array, " n"]:
     """Estimates how far each parameter moves the terms of one step, which says where to split.
 
     It adds up what the probabilities, the rewards and the policy each do, with no cancelling.
     """
-    step = pair.step(Affine.constant(values.centre), pair.reward).centre
-    chances = pair.outcomes.weights.centre
-    by_slot = jnp.stack(pair.outcomes.steepness) * jnp.abs(step)
-    if pair.reward_steepness:
-        by_slot += jnp.stack(pair.reward_steepness) * chances
+    step = pair.step(Affine.constant(values), pair.reward).centre
+    chances, policy = pair.outcomes.weights.centre, pair.policy.weights.centre
+    if actions is not None:
+        policy = jnp.arange(len(policy))[:, None] == actions
     q = (chances * step).sum(0)
-    by_policy = jnp.stack(pair.policy.steepness) * jnp.abs(q - (policy.T * q).sum(0))
-    return (policy.T * by_slot.sum(1) + by_policy).sum(1).mean(-1)
+    terms = (
+        (pair.outcomes.steepness, policy * jnp.abs(step)),
+        (pair.reward_steepness, policy * chances),
+        (pair.policy.steepness[:, None], jnp.abs(q - (policy * q).sum(0))),
+    )
+    moved = ((steep * size).sum((1, 2)).mean(-1) for steep, size in terms if len(steep))
+    return sum(moved, jnp.zeros(pair.parameters, step.dtype))

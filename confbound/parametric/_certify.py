@@ -156,10 +156,12 @@ def gain_forms(mdp: ConfMDP, sides: tuple[Traced, ...], part: Interval) -> tuple
 
     def both_ends(side: Traced) -> tuple[Affine, Array, Any]:
         pair = enclosed_pair(mdp, side, part)
-        bounds = jax.vmap(upper_bound, (None, 0))(pair, signs)
+        bounds = jax.lax.map(lambda sign: upper_bound(pair, sign), signs)
         return bounds.form, bounds.steepness[0], pair.doubt
 
     returns, steepness, doubts = _for_each(both_ends, sides)
+    # A form keeps its slopes on the first axis, and stacking has put two axes before it.
+    returns = Affine(returns.centre, jnp.moveaxis(returns.slopes, -1, 0), returns.radius)
     forms = returns.moved(lambda x: x[-1])
     if len(sides) > 1:
         forms += returns.moved(lambda x: x[0, ::-1])
@@ -171,7 +173,7 @@ def _judge(mdp: ConfMDP, sides: tuple[Traced, ...], part: Interval) -> tuple[Fin
     """Bounds the gain on a part, and also at the two corners where it looks least and greatest."""
     forms, finding = gain_forms(mdp, sides, part)
     gains = jnp.where(forms.radius < jnp.inf, forms.centre - forms.tilt + forms.radius, jnp.inf)
-    corners = jax.vmap(point_of, (None, 0))(part, -jnp.stack(forms.slopes, -1))
+    corners = jax.vmap(point_of, (None, 0))(part, -forms.slopes.T)
     return finding, _Attained(gains, corners)
 
 
@@ -185,11 +187,12 @@ def _search(
     mdp: ConfMDP, sides: tuple[Traced, ...], box: Interval, precision: Array | None, capacity: int
 ) -> tuple[Cover, _Attained]:
     """Splits the box until both ends are precise, or it is of no use to go on."""
-    count = covers.parts_per_round(capacity)
+    size = max(side.size for side in sides)
+    count = covers.parts_per_round(capacity, size)
     first = covers.first_parts(box, count)
 
     def judge(parts: Interval) -> tuple[Finding, _Attained]:
-        return covers.judged(_judge, (mdp, sides), parts, 2 * max(side.size for side in sides))
+        return covers.judged(_judge, (mdp, sides), parts, size)
 
     def is_unfinished(state: tuple[Cover, _Attained]) -> Bool[Array, ""]:
         (cover, attained), slack = state, _slack(*state)

@@ -1,7 +1,6 @@
 """A pair that depends on θ, as affine forms on one part of the box.
 
-Tables are transposed here, to `[K, A, S]` and `[A, S]`. Values by state then broadcast with them,
-and the long axis comes last, where a CPU works on several entries at once.
+Tables are transposed here, to `[K, A, S]` and `[A, S]`, so values by state broadcast with them.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,13 +11,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from confbound import model
-from confbound.model import Config, ConfMDP, Pair
+from confbound.model import ConfMDP, Pair
 from confbound.numerics import (
     NEGATIVE_EPSILONS,
     SUM_TOLERANCE,
     Interval,
+    finite_or_zero,
     is_positive,
     narrowing,
+    pinned,
 )
 from confbound.parametric._affine import Affine
 from confbound.parametric._functions import Box, Enclosed, Point, Traced, centre_of, is_enclosed
@@ -58,11 +59,27 @@ class Rows(NamedTuple):
     weights: Affine
     scale: Affine
     possible: Bool[Array, "K *rows"]
-    steepness: tuple[Array, ...]
+    steepness: Float[Array, "n K *rows"]
 
     def mean(self, values: Affine) -> Affine:
-        """Encloses the expectation of the values under each row."""
-        return (self.weights * values).sum(0) * self.scale
+        """Encloses the expectation of the values under each row.
+
+        A row sums to 1, so any level may be taken out of its values and added back. The doubt in a
+        weight then multiplies only a value's distance from that level. So the level is put among
+        the values whose weights are most in doubt, and a barrier makes both uses see one number.
+        """
+        doubts = self.weights.radius
+        level = finite_or_zero((doubts * values.centre).sum(0) / doubts.sum(0))
+        level = Affine.constant(pinned(level))
+        return self.weights.dot(values - level) * self.scale + level
+
+    def at(self, corner: Float[Array, "n S"]) -> Float[Array, "K *rows"]:
+        """Returns distributions that are about the rows at one u for each state, without proof."""
+        centre, slopes = self.weights.centre, self.weights.slopes
+        if len(slopes):
+            centre += (jnp.expand_dims(corner, range(1, centre.ndim)) * slopes).sum(0)
+        rows = jnp.maximum(centre, 0)
+        return finite_or_zero(rows / rows.sum(0))
 
 
 class EnclosedPair(NamedTuple):
@@ -70,7 +87,7 @@ class EnclosedPair(NamedTuple):
 
     Attributes:
         allowed: The actions that a policy may use.
-        config: The configuration at the centre of the part, for a solver.
+        support: The successors `[S, A, K]` of a sparse configuration, or None for a dense one.
         reward: All that each slot pays.
         is_enclosed: False if something may jump on the part, or the successors may change.
     """
@@ -81,16 +98,22 @@ class EnclosedPair(NamedTuple):
     policy: Rows
     allowed: Bool[Array, "A S"]
     outcomes: Rows
-    next_state: Int[Array, "K #A #S"]
-    config: Config
+    support: Int[Array, "S A K"] | None
     reward: Affine
-    reward_steepness: tuple[Array, ...]
+    reward_steepness: Float[Array, "n K A S"]
     is_enclosed: Bool[Array, ""]
     doubt: Doubt
 
+    @property
+    def parameters(self) -> int:
+        return len(self.doubt.suspect)
+
     def step(self, values: Affine, reward: Affine | None) -> Affine:
         """Encloses r + γ(w(s') - w(s)) in each slot. The difference keeps the terms small."""
-        ahead = values.moved(lambda x: x.at[self.next_state].get(mode="clip"))
+        support = self.support
+        ahead = values.moved(
+            lambda x: x[:, None, None] if support is None else x.at[support.T].get(mode="clip")
+        )
         change = self.discount * (ahead - values)
         return change if reward is None else change + reward
 
@@ -130,55 +153,52 @@ def enclosed_pair(mdp: ConfMDP, family: Traced, part: Interval) -> EnclosedPair:
     dtype = part.lower.dtype
     is_sparse = not isinstance(config, Enclosed)
     chances: Enclosed = config.probability if is_sparse else config
-    next_state = config.next_state.values.lower if is_sparse else None
-    centred = model.on_support(next_state, jnp.maximum(chances.form.centre, 0))
+    support = config.next_state.values.lower.T if is_sparse else None
     paid: Enclosed | None = config.reward if is_sparse else None
 
     # A number that was given in float64 may have been rounded on its way into JAX.
     stored = model.storage_error_of(mdp)
     once = jnp.maximum(narrowing(dtype), stored.unmeasured)
-    stated = model.raw_rewards(mdp, centred).T
+    stated = model.raw_rewards(mdp, model.on_support(support, chances.form.centre.T)).T
     error = once * jnp.abs(stated)
     # A table's largest error has been measured, but it may be that of a far larger reward.
     if not callable(mdp.reward):
         error = jnp.minimum(stored.reward, float(jnp.finfo("float32").eps) * jnp.abs(stated))
     reward = Affine.constant(stated, error)
     if paid is not None:
-        reward += _transposed(paid.form, once)
+        reward += _widened(paid.form, once)
 
-    start = Enclosed(Affine.constant(mdp.initial), Interval(mdp.initial, mdp.initial), ())
     policy, outcomes = _rows(pair.policy, once), _rows(chances, once)
     allowed = model.allowed_actions(mdp)
-    doubts = _doubt(pair.policy, part), _doubt(chances, part)
+    doubts = [_doubt(x, part) for x in (pair.policy, chances)]
     return EnclosedPair(
         mdp=mdp,
         discount=Affine.constant(model.safe_discount(mdp), stored.discount),
-        initial=_rows(start, once),
+        initial=_rows(Enclosed.constant(mdp.initial, dtype), once),
         policy=policy,
         allowed=jnp.ones_like(policy.possible) if allowed is None else allowed.T,
         outcomes=outcomes,
-        next_state=model.successors(centred).T,
-        config=centred,
+        support=support,
         reward=reward,
-        reward_steepness=() if paid is None else tuple(x.T for x in paid.steepness),
+        reward_steepness=reward.slopes if paid is None else paid.steepness,
         is_enclosed=is_enclosed(pair),
         doubt=stacked(doubts).largest(),
     )
 
 
-def _transposed(form: Affine, share: Array) -> Affine:
-    """Transposes a table, and widens it by a share of its size."""
-    return Affine(form.centre, form.slopes, form.radius + share * form.size).moved(jnp.transpose)
+def _widened(form: Affine, share: Array) -> Affine:
+    """Widens a form by a share of its size."""
+    return Affine(form.centre, form.slopes, form.radius + share * form.size)
 
 
 def _rows(given: Enclosed, once: Array) -> Rows:
     """Encloses rows of probabilities, each of which may have been rounded by a share `once`."""
-    weights = _transposed(given.form, once)
+    weights = _widened(given.form, once)
     # A weight that is a rounding error below 0 counts as 0, which moves it by that much.
     negligible = NEGATIVE_EPSILONS * jnp.finfo(once.dtype).eps
-    moved = jnp.where(given.values.lower.T < 0, negligible, 0)
-    weights += Affine.constant(jnp.zeros_like(weights.centre), moved)
-    mass = weights.sum(0)
+    moved = jnp.where(given.values.lower < 0, negligible, 0)
+    weights = pinned(weights + Affine.constant(jnp.zeros_like(weights.centre), moved))
+    mass = weights.sum()
 
     # Where a row is a distribution, its mass m is near 1, and within `distance` of a centre c. Then
     # 1/m - (2 - c) = (c - m)/mc + (c - 1)²/c, and the factor pays for dividing by m and c.
@@ -186,25 +206,31 @@ def _rows(given: Enclosed, once: Array) -> Rows:
     distance = jnp.minimum((mass - Affine.constant(centre)).size, 2 * _TOLERANCE)
     error = (1 + 4 * _TOLERANCE) * (distance + (centre - 1) ** 2)
     scale = Affine.constant(jnp.full_like(centre, 2)) - Affine.constant(centre, error)
-    possible = is_positive(given.values.upper.T)
-    return Rows(weights, scale, possible, tuple(x.T for x in given.steepness))
+    possible = is_positive(given.values.upper)
+    return Rows(weights, scale, possible, given.steepness)
 
 
 def _doubt(given: Enclosed, part: Interval) -> Doubt:
     """Finds the entry that may be most negative on a part, or the row whose sum is furthest from 1.
 
-    A sum is judged without its radius, which would put every softmax in doubt. No bound relies on
-    any of this, since a bound is about those θ at which the rows are distributions.
+    A sum is in doubt only if it surely strays somewhere, since its radius would put every softmax
+    in doubt. No bound relies on any of this, since a bound is about those θ at which the rows are
+    distributions.
     """
-    form, slopes = given.form, jnp.stack(given.form.slopes, -1)
+    form = given.form
+    if not len(form.slopes):
+        # Rows that do not depend on θ are checked at any point.
+        return Doubt(jnp.full((), -jnp.inf, form.centre.dtype), centre_of(part))
     least = jnp.maximum(given.values.lower, form.centre - form.tilt - form.radius)
-    excess, drift = form.centre.sum(-1) - 1, slopes.sum(-2)
-    faults = -least, jnp.abs(excess) + jnp.abs(drift).sum(-1)
-    directions = -slopes, jnp.where(excess[..., None] < 0, -drift, drift)
-    both = [
-        Doubt(fault.ravel() - _TOLERANCE, direction.reshape(fault.size, -1)).largest()
-        for fault, direction in zip(faults, directions, strict=True)
-    ]
+    excess, drift = form.centre.sum(0) - 1, form.slopes.sum(1)
+    strays = jnp.abs(excess) + jnp.maximum(jnp.abs(drift).sum(0) - form.radius.sum(0), 0)
+
+    def worst(fault: Array, direction: Array) -> Doubt:
+        faults = pinned(fault.ravel())
+        place = faults.argmax()
+        return Doubt(faults[place] - _TOLERANCE, direction.reshape(-1, fault.size)[:, place])
+
+    both = worst(-least, -form.slopes), worst(strays, jnp.where(excess < 0, -drift, drift))
     size, direction = stacked(both).largest()
     return Doubt(size, point_of(part, direction))
 

@@ -9,16 +9,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from confbound.lipschitz import culprits
 from confbound.model import ConfMDP, Pair, Sparse, check_pair, conform, pair_is_valid
 from confbound.numerics import Interval, compiled
-from confbound.parametric._cover import Cover, halved, is_tiny, shares_of
+from confbound.parametric._cover import Cover, halved, highest, is_tiny, shares_of
 from confbound.parametric._family import Family
-from confbound.parametric._functions import Box, Point, Traced, centre_of, is_enclosed
+from confbound.parametric._functions import Box, Point, Traced, centre_of, is_enclosed, library_of
 
 # The family is checked at one point in each of so many parts that are most in doubt.
 _SUSPECTS = 16
@@ -42,16 +41,16 @@ class Leads(NamedTuple):
     is_bounded: Bool[Array, ""]
 
 
-@compiled
 def leads_of(cover: Cover, box: Interval, slack: Array) -> Leads:
     """Gathers the `Leads`. A part has no bound if its slack is not finite."""
-    doubt, is_unbounded = cover.findings.doubt, cover.is_used & ~jnp.isfinite(slack)
-    sizes = jnp.where(cover.is_used & ~jnp.isnan(doubt.size), doubt.size, -jnp.inf)
-    sizes, places = jax.lax.top_k(sizes, min(_SUSPECTS, len(sizes)))
-    suspects = jnp.where(cover.is_used[places, None], doubt.suspect[places], centre_of(box))
-    smallest = jnp.where(is_unbounded, shares_of(cover.parts, box).sum(-1), jnp.inf).argmin()
+    xp, doubt = library_of(cover), cover.findings.doubt
+    is_unbounded = cover.is_used & ~xp.isfinite(slack)
+    sizes = xp.where(cover.is_used & ~xp.isnan(doubt.size), doubt.size, -np.inf)
+    places = highest(sizes, min(_SUSPECTS, len(sizes)))
+    suspects = xp.where(cover.is_used[places, None], doubt.suspect[places], centre_of(box))
+    smallest = xp.where(is_unbounded, shares_of(cover.parts, box).sum(-1), np.inf).argmin()
     unbounded = Interval(*(x[smallest] for x in cover.parts))
-    return Leads(suspects, sizes[0] > 0, unbounded, ~is_unbounded.any())
+    return Leads(suspects, sizes.max() > 0, unbounded, ~is_unbounded.any())
 
 
 @compiled

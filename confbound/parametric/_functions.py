@@ -1,8 +1,10 @@
 """A box of parameters, and a user's function of them, enclosed on a part of that box.
 
-By the mean value theorem, f(θ) lies within Σᵢ hᵢ max|∂ᵢf - Gᵢ| of f(c) + G(θ - c), for any G, where
-the part reaches hᵢ from its centre c. The interval differentiation of `lipschitz` encloses both
-f(c) and the derivatives. Where f may jump in the part, it makes the derivatives unbounded.
+Go from the part's centre c to θ along one axis after another. On the i-th leg only θᵢ moves, and
+the later parameters are still at the centre. By the mean value theorem, f changes there by
+(θᵢ - cᵢ) times a derivative ∂ᵢf in that slice of the part (Hansen, 1968). That is half as loose as
+taking every derivative over the whole part. The interval differentiation of `lipschitz` encloses
+f(c) and those derivatives. Where f may jump on a leg, it makes the derivative unbounded.
 """
 
 import dataclasses
@@ -26,9 +28,10 @@ from confbound.numerics import (
     every,
     frozen,
     narrowing,
+    pinned,
     round_up,
 )
-from confbound.parametric._affine import Affine
+from confbound.parametric._affine import Affine, summed
 
 Point = Float[Array, " n"]
 
@@ -64,7 +67,8 @@ class Box(eqx.Module):
         """Returns a point in the form in which the user gave the corners."""
         sizes = np.cumsum([np.prod(shape, dtype=int) for shape in self.shapes])
         pieces = zip([0, *sizes[:-1]], sizes, self.shapes, strict=True)
-        return jax.tree.unflatten(self.structure, [point[a:b].reshape(x) for a, b, x in pieces])
+        leaves = [jnp.asarray(point[a:b].reshape(shape)) for a, b, shape in pieces]
+        return jax.tree.unflatten(self.structure, leaves)
 
 
 def is_array_like(node: Any) -> bool:
@@ -92,8 +96,13 @@ def _outwards(low: Any, high: Any) -> Interval:
     return Interval(*ends)
 
 
+def library_of(tree: Any) -> Any:
+    """Returns `jax.numpy` if any leaf is one of its arrays, and else `numpy`."""
+    return jnp if any(isinstance(x, jax.Array) for x in jax.tree.leaves(tree)) else np
+
+
 def centre_of(part: Interval) -> Point:
-    return jnp.clip(part.lower / 2 + part.upper / 2, *part)
+    return (part.lower / 2 + part.upper / 2).clip(*part)
 
 
 def reach_of(part: Interval) -> Point:
@@ -111,17 +120,25 @@ class _Program:
 
 
 class Enclosed(NamedTuple):
-    """What is known of one array on a part.
+    """What is known of the transpose of one array on a part.
+
+    A table's long axis, that of the states, then comes last, where a CPU works on several entries
+    at once.
 
     Attributes:
         form: Encloses it as a function of u = (θ - c)/h.
         values: Encloses it too. That is looser, but keeps an exact 0, and often a sign.
-        steepness: For each parameter, a bound on the size of the derivative in u.
+        steepness: For each parameter, a bound on how far it moves the array on its leg.
     """
 
     form: Affine
     values: Interval
-    steepness: tuple[Array, ...]
+    steepness: Float[Array, "n *shape"]
+
+    @staticmethod
+    def constant(value: Array, dtype: Any) -> "Enclosed":
+        form = Affine.constant(value.T.astype(dtype))
+        return Enclosed(form, Interval(value.T, value.T), form.slopes)
 
 
 class Traced(eqx.Module):
@@ -160,43 +177,49 @@ class Traced(eqx.Module):
 
         What is enclosed is the function in exact arithmetic, with its constants as JAX stores them.
         """
-        centre, reach = centre_of(part), reach_of(part)
+        centre, count = centre_of(part), len(part.lower)
+        program = ClosedJaxpr(self.program.jaxpr, self.constants)
 
-        def enclose(ends: Interval) -> tuple[list[Enclosure], dict[str, Array]]:
-            encloser = Encloser(centre.dtype, len(centre))
-            start = Enclosure(ends, Interval(jnp.diag(reach), jnp.diag(reach)))
-            program = ClosedJaxpr(self.program.jaxpr, self.constants)
-            return encloser.run(program, [start]), encloser.blame
+        def enclose(ends: Interval, step: Point) -> tuple[list[Any], dict[str, Array]]:
+            encloser = Encloser(centre.dtype, 1)
+            start = Enclosure(ends, Interval(step[:, None], step[:, None]))
+            return encloser.follow(program, [start]), encloser.blame
 
-        # The centre and the whole part go through the program together, to compile it only once.
-        results, blame = jax.vmap(enclose)(Interval(*(jnp.stack([centre, x]) for x in part)))
-        enclosed = jax.tree.unflatten(self.structure, map(_as_form, results))
-        return enclosed, {name: flags[1] for name, flags in blame.items()}
+        # Row 0 is the centre, and row i is the slice for the i-th leg. The last is the whole part.
+        is_free = np.tri(count + 1, count, -1, dtype=bool)
+        slices = Interval(*(jnp.where(is_free, end, centre) for end in part))
+        steps = reach_of(part) * np.eye(count + 1, count, -1, dtype=bool)
+        results, blame = jax.vmap(enclose)(slices, steps)
+        enclosed = (_as_form(x, centre.dtype) for x in results)
+        return jax.tree.unflatten(self.structure, enclosed), {k: x.any() for k, x in blame.items()}
 
 
-def _as_form(both: Enclosure) -> Enclosed:
-    """Builds the mean value form, from enclosures at the centre and on the part."""
-    dtype = both.slope.lower.dtype
-    value, doubt = middle(Interval(*(end[0].astype(dtype) for end in both.value)))
-    slopes, doubts = middle(Interval(*(jnp.moveaxis(end[1], -1, 0) for end in both.slope)))
-    # Adding nothing pays for the roundings of the lines above.
-    form = Affine(value, tuple(slopes), doubt + doubts.sum(0)) + Affine.constant(
-        jnp.zeros_like(value)
-    )
-    values = Interval(*(end[1] for end in both.value))
-    return Enclosed(form, values, tuple(jnp.abs(slopes) + doubts))
+def _as_form(result: Enclosure | Array, dtype: Any) -> Enclosed:
+    """Builds the mean value form, from enclosures at the centre and on each leg."""
+    if not isinstance(result, Enclosure):
+        return Enclosed.constant(result[0], dtype)
+    values = Interval(*(jax.vmap(jnp.transpose)(end) for end in result.value))
+    steps = Interval(*(jax.vmap(jnp.transpose)(end[1:, ..., 0]) for end in result.slope))
+    value, doubt = middle(Interval(*(end[0].astype(dtype) for end in values)))
+    slopes, doubts = middle(pinned(steps))
+    form = Affine(value, slopes, doubt + summed(doubts))
+    whole = Interval(*(end[-1] for end in values))
+    return Enclosed(pinned(form.rounded(form.size)), whole, jnp.abs(slopes) + doubts)
 
 
 def is_enclosed(results: Any) -> Bool[Array, ""]:
-    """Returns whether every `Enclosed` has a finite radius, and no integer in them can change."""
+    """Returns whether every `Enclosed` that varies has a finite radius, and no integer changes."""
     arrays = jax.tree.leaves(results, lambda node: isinstance(node, Enclosed))
     flags = [
-        jnp.isfinite(x.form.radius)
-        if jnp.issubdtype(x.values.lower.dtype, jnp.floating)
-        else x.values.lower == x.values.upper
-        for x in arrays
+        every(jnp.isfinite(form.radius) if _is_float(lower) else lower == upper)
+        for form, (lower, upper), _ in arrays
+        if len(form.slopes)
     ]
-    return every(jnp.concatenate([x.ravel() for x in flags]))
+    return jnp.array(flags).all()
+
+
+def _is_float(array: Array) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)
 
 
 def checked_precision(precision: Any) -> Array | None:

@@ -76,7 +76,7 @@ def _judge_all(
     mdp: ConfMDP, sides: tuple[Traced, ...], box: Interval, parts: Interval
 ) -> tuple[Interval, faults.Leads]:
     """Returns each part's bounds, and where to look for faults."""
-    findings = covers.judged(_judge, (mdp, sides), parts, 2 * max(side.size for side in sides))
+    findings = covers.judged(_judge, (mdp, sides), parts, max(side.size for side in sides))
     width = findings.bounds.upper - findings.bounds.lower
     leads = faults.leads_of(covers.new_cover(parts, findings, len(width)), box, width)
     return Interval(*(jnp.where(width < jnp.inf, x, jnp.nan) for x in findings.bounds)), leads

@@ -5,7 +5,6 @@ has one more member, which is the most promising point of the round before. Its 
 from below by the same program, so both ends are about the same function, in exact arithmetic.
 """
 
-import time
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -15,9 +14,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from confbound.model import ConfMDP, Pair
-from confbound.numerics import Interval, compiled, round_up
+from confbound.numerics import Interval, round_up
 from confbound.parametric import _cover as covers, _faults as faults
-from confbound.parametric._affine import Affine
 from confbound.parametric._bound import upper_bound
 from confbound.parametric._cover import Cover, Finding
 from confbound.parametric._family import enclosed_pair, point_of
@@ -61,7 +59,7 @@ class _Promise(NamedTuple):
 class _Found(NamedTuple):
     """A point, its pair, a lower bound on its net return, and what that lost to rounding."""
 
-    point: Point
+    point: Any
     pair: Pair
     lower: Any
     loss: float
@@ -71,62 +69,84 @@ class _State(NamedTuple):
     """The search between two rounds. `promise` is the point to try next."""
 
     cover: Cover
-    standing: covers.Standing
-    ends: Interval
     found: _Found
     promise: _Promise
 
+    @property
+    def ends(self) -> Interval:
+        """Holds the best net return. What was trimmed off is no better than the lower end."""
+        ends: Any = float(self.found.lower), float(max(self.cover.bounds.upper, self.found.lower))
+        return Interval(*ends)
+
 
 class Search:
-    """The state of the branch and bound, which is replaced whole, so that Ctrl-C cannot tear it."""
+    """The state of the branch and bound, which is replaced whole, so that Ctrl-C cannot tear it.
+
+    It is kept in NumPy, and only the judge of a round is compiled.
+    """
 
     def __init__(self, problem: Problem, capacity: int, check: Callable[[Point], None]) -> None:
         """Judges the first parts. `check` raises if the family is not a model at a point."""
-        self._problem, self._check, self._count = problem, check, covers.parts_per_round(capacity)
-        parts = covers.first_parts(problem.box, self._count)
-        point = np.asarray(problem.box.lower)
+        self._problem, self._check, self._box = problem, check, jax.device_get(problem.box)
+        self._count = covers.parts_per_round(capacity, problem.family.size)
+        point: Any = self._box.lower
         pair, nothing = self._pair_at(point), np.array(-np.inf, point.dtype)
-        found, promise = _Found(point, pair, nothing, 0), _Promise(point, nothing, pair.policy)  # pyright: ignore[reportArgumentType]
-        # The first round only finds a point, so that even a search that stops at once has tried it.
-        *_, promises, found = self._round(parts, found, promise)
-        kept, findings, promises, found = self._round(parts, found, _most_promising(promises))
+        actions = np.argmax(np.asarray(pair.policy), -1).astype(np.int32)
+        found, promise = _Found(point, pair, nothing, 0), _Promise(point, nothing, actions)  # pyright: ignore[reportArgumentType]
+        with np.errstate(all="ignore"):
+            parts = covers.first_parts(self._box, self._count)
+        kept, findings, promises, found = self._round(parts, found, promise)
         estimates = promises.estimate[np.isfinite(promises.estimate)]
         self._range = float(np.ptp(estimates)) if estimates.size else 0.0
         cover = covers.new_cover(kept, findings, capacity)
-        self.state = self._state(cover, found, _most_promising(promises))
+        self.state = _State(cover, found, _most_promising(promises))
 
-    def reason(self, precision: Array | None, deadline: float) -> Reason:
+    def start(self) -> None:
+        """Tries the point that the first parts promised, so that any result has a good one."""
+        if self._standing().has_room:
+            return self.advance()
+        cover, found, promise = self.state
+        self.state = _State(cover, self._round(cover.parts, found, promise)[-1], promise)
+
+    def reason(self, precision: float | None, has_time: bool) -> Reason:
         """Returns why the search should stop, or else "in progress"."""
-        _, standing, (lower, upper), found, _ = self.state
-        width = np.inf if standing.has_doubts else float(upper) - float(lower)
+        standing, (lower, upper) = self._standing(), self.state.ends
+        width = np.inf if standing.has_doubts else upper - lower
         scale = max(abs(float(lower)), self._range)
         enough = _RELATIVE_PRECISION * scale if precision is None else precision
         reasons: dict[Reason, Any] = {
             "converged": width <= enough and width < np.inf,
-            "limited by rounding": width <= _ROUNDING_LIMIT * found.loss,
+            "limited by rounding": width <= _ROUNDING_LIMIT * self.state.found.loss,
             "episodes may never end": standing.is_hopeless,
             "reached parts": not standing.has_room,
-            "reached max_seconds": time.monotonic() >= deadline,
+            "reached max_seconds": not has_time,
             "in progress": True,
         }
         return next(reason for reason in reasons if reasons[reason])
 
+    @np.errstate(all="ignore")
     def advance(self) -> None:
         """Halves the parts with the highest bounds, and tries the point that promised most."""
-        cover, _, _, found, promise = self.state
+        cover, found, promise = self.state
         uppers = cover.findings.bounds.upper
-        places, halves = covers.next_parts(cover, self._problem.box, uppers, self._count)
+        places, halves = covers.next_parts(cover, self._box, uppers, self._count)
         kept, findings, promises, found = self._round(halves, found, promise)
         cover = covers.with_parts(cover, places, kept, findings)
-        self.state = self._state(cover, found, _most_promising(promises))
+        self.state = _State(cover, found, _most_promising(promises))
 
+    @np.errstate(all="ignore")
     def checked_leads(self) -> faults.Leads:
         """Returns where to look for faults, and raises if the family is no model at a suspect."""
         cover = self.state.cover
-        leads = faults.leads_of(cover, self._problem.box, cover.findings.bounds.upper)
-        for point in np.asarray(leads.suspects):
+        leads = faults.leads_of(cover, self._box, cover.findings.bounds.upper)
+        for point in leads.suspects:
             self._pair_at(point)
         return leads
+
+    @np.errstate(all="ignore")
+    def _standing(self) -> covers.Standing:
+        cover = self.state.cover
+        return covers.standing_of(cover, self._box, cover.findings.bounds.upper, self._count)
 
     def _round(
         self, parts: Interval, found: _Found, promise: _Promise
@@ -136,26 +156,20 @@ class Search:
         Returns:
             What is kept of the parts, their findings and promises, and the best point so far.
         """
-        problem = self._problem
-        tried = _neighbourhood(promise.point, problem.box)
+        problem, tried = self._problem, _neighbourhood(promise.point, self._box)
         batch = jax.tree.map(lambda *ends: np.vstack(ends), parts, tried)
         signs = np.array([1] * self._count + [-1], batch.lower.dtype)
-        common = problem, np.asarray(promise.policy), found.lower
+        common = problem, promise.policy, found.lower
         results = jax.device_get(covers.judged(_judge, common, batch, problem.family.size, signs))
         # The last member has bounded minus the net return from above.
         lower, estimate = -results[1].bounds.upper[-1], -results[2].estimate[-1]
         if lower > found.lower:
             pair = self._pair_at(promise.point)
-            pair = Pair(jnp.asarray(promise.policy), pair.config) if problem.is_best else pair
+            if problem.is_best:
+                is_taken = promise.policy[:, None] == np.arange(pair.policy.shape[-1])
+                pair = Pair(jnp.asarray(is_taken.astype(pair.policy.dtype)), pair.config)
             found = _Found(promise.point, pair, np.asarray(lower), float(estimate) - float(lower))
         return *jax.tree.map(lambda x: x[:-1], results), found
-
-    def _state(self, cover: Cover, found: _Found, promise: _Promise) -> _State:
-        """Completes a state, with what follows from its cover."""
-        standing, ends = _overview(cover, self._problem.box, found.lower, self._count)
-        return _State(
-            cover, standing, ends, found._replace(point=jnp.asarray(found.point)), promise
-        )
 
     def _pair_at(self, point: Any) -> Pair:
         """Returns the family's pair at a point, and raises if it is not valid."""
@@ -195,23 +209,22 @@ def _judge(
     """
     pair, cost = enclosed_pair(problem.mdp, problem.family, part), problem.cost.on(part)[0]
     if problem.is_best:
-        pair = pair._replace(allowed=jnp.where(sign > 0, pair.allowed, policy.T > 0))
-    bound = upper_bound(pair, sign, policy if problem.is_best else None)
-    paid = Affine.constant(sign) * cost.form
+        is_taken = jnp.arange(len(pair.allowed))[:, None] == policy
+        pair = pair._replace(allowed=jnp.where(sign > 0, pair.allowed, is_taken))
+    paid = cost.form.signed(sign)
+    low_enough = jnp.where(sign > 0, attained + paid.lower, -jnp.inf)
+    bound = upper_bound(pair, sign, policy if problem.is_best else None, low_enough)
     net = bound.form - paid
     # Only the bend of the cost widens the bound, and its slope does not.
-    bend = jnp.stack(cost.steepness) - jnp.abs(jnp.stack(cost.form.slopes))
+    bend = cost.steepness - jnp.abs(cost.form.slopes) if len(cost.steepness) else 0
     bounds = Interval(jnp.full_like(net.upper, -jnp.inf), net.upper)
 
     # The centre is promised, but moved to a face of the box if the return rises towards it.
-    slopes, (low, high) = jnp.stack(net.slopes), problem.box
+    slopes, (low, high) = net.slopes, problem.box
     rises = jnp.where(jnp.where(slopes > 0, part.upper == high, part.lower == low), slopes, 0)
     estimate = bound.estimate - paid.centre + jnp.abs(rises).sum()
-    is_usable = jnp.isfinite(estimate + net.radius)
-    # Unlike a mixture of actions that tie, one action in each state has a clock that ticks for all.
-    choices = jnp.where(pair.allowed.T, bound.policy, -1).argmax(-1)
-    greedy = jax.nn.one_hot(choices, policy.shape[-1], dtype=policy.dtype)
-    promise = _Promise(point_of(part, rises), jnp.where(is_usable, estimate, -jnp.inf), greedy)
+    estimate = jnp.where(jnp.isfinite(estimate + net.radius), estimate, -jnp.inf)
+    promise = _Promise(point_of(part, rises), estimate, bound.policy)
 
     # A part in doubt stays whole, so that a row that is no distribution is still found.
     surplus = jnp.where(pair.doubt.size > 0, jnp.inf, net.upper - attained)
@@ -232,10 +245,3 @@ def _trimmed(part: Interval, slopes: Float[Array, " n"], surplus: Array) -> Inte
         jnp.where((slopes > 0) & (lower > part.lower), lower, part.lower),
         jnp.where((slopes < 0) & (upper < part.upper), upper, part.upper),
     )
-
-
-@compiled
-def _overview(cover: Cover, box: Interval, lower: Array, count: int) -> tuple[Any, Interval]:
-    """Returns the `Standing` and the two ends. What was trimmed off is no better than `lower`."""
-    standing = covers.standing_of(cover, box, cover.findings.bounds.upper, count)
-    return standing, Interval(lower, jnp.maximum(cover.bounds.upper, lower))

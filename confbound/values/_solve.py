@@ -19,7 +19,6 @@ from jaxtyping import Array, Float
 from confbound.model import (
     Chain,
     Config,
-    ConfMDP,
     Sparse,
     dense,
     packed_rows,
@@ -42,7 +41,6 @@ from confbound.values._systems import (
     LinearSystem,
     Solution,
     Solver,
-    pose,
     solution_from,
 )
 
@@ -171,18 +169,29 @@ def visits_from(kernel: Float[Array, "S S"], discount: Array) -> Operator:
     return _operators(system, choose_solver(system))[0]
 
 
-def values_from(mdp: ConfMDP, config: Config, policy: Float[Array, "S A"]) -> Operator:
-    """Returns the map from a stack of rewards by state to their values, for use in a large batch.
+def values_from(kernel: Config, discount: Array) -> Operator:
+    """Returns the map from a stack of rewards by state to their values, for use in a long loop.
 
-    The values are 0 at a state from which an episode may never end.
+    The kernel has one action, and I - γP must be regular. The map has no gradient.
     """
-    nothing = jnp.zeros_like(policy[:, 0])
-    system = pose(mdp, Chain.of_kernel(config), policy, jnp.zeros_like(policy), nothing)
-    # A batch repays compiling the sparse solver for fewer states than one system does.
-    is_sparse = isinstance(config, Sparse) and len(policy) > _MAX_FACTORED_NEARBY_STATES
-    backward = _operators(system, SPARSE_LU if is_sparse else choose_solver(system))[1]
-    ending = True if system.reach is None else system.reach.ending
-    return lambda rewards: ending * backward(ending * rewards)
+    nothing = jnp.zeros_like(weights(kernel)[:, 0, 0])
+    system = LinearSystem(Chain.of_kernel(kernel), discount, nothing, nothing)
+    # A loop repays compiling the sparse solver for fewer states than one system does.
+    is_sparse = isinstance(kernel, Sparse) and len(nothing) > _MAX_FACTORED_NEARBY_STATES
+    inverse = _inverse(system.chain, system, SPARSE_LU if is_sparse else choose_solver(system))[0]
+    return jax.vmap(lambda reward: inverse(reward, False))
+
+
+def _inverse(chain: Chain, system: LinearSystem, solver: str) -> tuple[Solve, Solver]:
+    """Returns a solve for the chain's matrix, and a record of the solver that it uses."""
+    iterated = partial(_iterated, chain, system)
+    if solver == DENSE_LU:
+        return _factorised(chain, system), Solver.named(solver)
+    if solver == SPARSE_LU and len(system.reward) <= _MAX_FACTORED_SPARSE_STATES:
+        return always_by_klu(chain, system, _factorised(chain, system)), Solver.named(solver)
+    if solver == SPARSE_LU:
+        return traced_factors(chain, system, iterated)
+    return iterated, Solver.named(solver)
 
 
 def _operators(system: LinearSystem, solver: str) -> tuple[Operator, Operator, Solver]:
@@ -191,19 +200,12 @@ def _operators(system: LinearSystem, solver: str) -> tuple[Operator, Operator, S
     The first maps a start measure to its visits, and the second a reward to its values. Both also
     take a stack of right-hand sides.
     """
-    chain, used = system.chain, Solver.named(solver)
+    chain = system.chain
     if system.reach is not None:
         chain = chain.with_policy(chain.policy * system.reach.ending[:, None])
     if system.may_collapse or isinstance(chain.config, Sparse):
         chain = chain.collapsed()
-    fixed = frozen((chain, system))
-    inverse = partial(_iterated, *fixed)
-    if solver == DENSE_LU:
-        inverse = _factorised(*fixed)
-    elif solver == SPARSE_LU and len(system.reward) <= _MAX_FACTORED_SPARSE_STATES:
-        inverse = always_by_klu(*fixed, elsewhere=_factorised(*fixed))
-    elif solver == SPARSE_LU:
-        inverse, used = traced_factors(*fixed, inverse)
+    inverse, used = _inverse(*frozen((chain, system)), solver)
 
     def implicit(transposed: bool) -> Operator:
         def solved(b: Array) -> Array:

@@ -12,6 +12,7 @@ import pytest
 from scipy.optimize import minimize_scalar
 
 import confbound as cb
+from confbound.parametric._cover import parts_per_round
 from tests import ROOT
 from tests.parametric.support import (
     LINEAR,
@@ -57,6 +58,7 @@ def test_the_best_rate_and_policy_net_of_a_cost(precision, capsys):
     assert exact(found.params, 1) - 0.1 / found.params >= found.best_return.lower
     np.testing.assert_allclose(found.pair.config, breaking(found.params))
     assert capsys.readouterr() == ("", "")
+    assert str(found.best_return).startswith("Interval(lower=7.")
 
 
 def test_an_optimum_on_a_face_and_a_box_that_is_a_point():
@@ -87,7 +89,7 @@ def test_every_interval_on_the_way_is_true_and_ctrl_c_returns_the_last():
 
     found = upkeep(precision=0, callback=watch)
     assert [x.reason for x in (*seen, found)] == ["in progress"] * 3 + ["interrupted"]
-    assert found.best_return == seen[-1].best_return and found.parts == 40
+    assert found.best_return == seen[-1].best_return and found.parts == 48
     for so_far in seen:
         assert_holds(so_far, optimum()[1], 5)
 
@@ -96,6 +98,11 @@ def test_a_search_with_no_time_is_still_true():
     found = upkeep(precision=0, max_seconds=0)
     assert found.reason == "reached max_seconds"
     assert_holds(found, optimum()[1], 15)
+
+
+def test_the_rounds_of_a_large_model_are_short():
+    """`max_seconds` is looked at only between rounds."""
+    assert [parts_per_round(512, slots) for slots in (10, 10**5, 10**7)] == [16, 4, 2]
 
 
 @pytest.mark.parametrize("coefficients", [[-0.02, 1, 0], [0.37**2 - 1e-4, -0.74, 1]])

@@ -132,6 +132,19 @@ def test_few_parts_leave_the_interval_true(parts):
 
 
 @pytest.mark.slow
+def test_one_wide_part_is_no_wider_than_the_ranges_of_the_two_returns():
+    certificate, rates = repairing(0.01, 0.99, parts=1), np.linspace(0.01, 0.99, 2001)
+    assert certificate.lower <= gain(rates).min() and gain(rates).max() <= certificate.upper
+    assert certificate.upper - certificate.lower < np.ptp(exact(rates, 0)) + np.ptp(exact(rates, 1))
+
+
+@pytest.mark.slow
+def test_rows_that_can_hardly_be_enclosed_give_no_more_than_the_range_of_the_rewards():
+    certificate = of_rate(lambda theta: jnp.sin(40 * theta) ** 2, parts=1)
+    assert -11.1 < certificate.lower <= 0 and gain(0.3) <= certificate.upper < 11.1
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("parts", [1, 512])
 def test_a_jump_is_an_error_that_names_the_operation(parts):
     with pytest.raises(ValueError, match=r"near θ = 0\.(5|4999).*floor may jump"):

@@ -11,9 +11,10 @@ import confbound as cb
 from confbound.parametric._affine import Affine
 from confbound.parametric._bound import _check
 from confbound.parametric._certify import _around
-from confbound.parametric._family import _rows, enclosed_pair, traced_family
+from confbound.parametric._family import _doubt, _rows, enclosed_pair, traced_family
 from confbound.parametric._functions import Box, Enclosed, Traced, centre_of, reach_of
 from confbound.parametric._search import _neighbourhood, _trimmed
+from confbound.parametric._values import Raised
 from tests.parametric.support import WAIT, family
 from tests.single import batched, uniform, wide
 
@@ -23,12 +24,17 @@ POINTS = np.array([*itertools.product([-1, -0.5, 0, 1], repeat=2)])
 
 
 def form(terms, radius=0.0):
-    return Affine(terms[0], tuple(terms[1:]), radius + 0 * terms[0])
+    return Affine(terms[0], terms[1:], radius + 0 * terms[0])
 
 
 def at_points(form):
     """The middle of a form with two slopes at each of the points, which are on the last axis."""
-    return wide(form.centre)[..., None] + wide(np.stack(form.slopes, -1)) @ POINTS.T
+    return wide(form.centre)[..., None] + wide(form.slopes) @ POINTS.T
+
+
+def forms(terms):
+    """Many forms, laid out as `batched` returns them."""
+    return Affine(terms[..., 0], terms[..., 1:], 0)
 
 
 def assert_encloses(form, exact):
@@ -45,7 +51,7 @@ def test_sums_and_products(slope):
         return x + y, x * y, x.lower, x.upper
 
     added, product, lower, upper = batched(results, terms)
-    x, y = (at_points(form(side.T)) for side in terms.swapaxes(0, 1))
+    x, y = (at_points(forms(side)) for side in terms.swapaxes(0, 1))
     assert_encloses(added, x + y)
     assert_encloses(product, x * y)
     assert (lower <= x.min(-1)).all() and (x.max(-1) <= upper).all()
@@ -54,7 +60,7 @@ def test_sums_and_products(slope):
 def test_a_product_of_forms_with_radii():
     terms = uniform(2, 3, low=-1)
     product = batched(lambda terms: form(terms[0], 0.25) * form(terms[1], 0.5), terms)
-    x, y = (at_points(form(side.T)) for side in terms.swapaxes(0, 1))
+    x, y = (at_points(forms(side)) for side in terms.swapaxes(0, 1))
     for dx, dy in itertools.product([-0.25, 0.25], [-0.5, 0.5]):
         assert_encloses(product, (x + dx) * (y + dy))
 
@@ -62,8 +68,23 @@ def test_a_product_of_forms_with_radii():
 @pytest.mark.parametrize("count", [7, 300])
 def test_a_sum_along_an_axis(count):
     terms = uniform(3, count)
-    summed = batched(lambda terms: form(terms).sum(0), terms)
-    assert_encloses(summed, at_points(form(terms.swapaxes(0, 1))).sum(1))
+    summed = batched(lambda terms: form(terms).sum(), terms)
+    assert_encloses(summed, at_points(forms(terms.swapaxes(1, 2))).sum(1))
+
+
+@pytest.mark.parametrize(("count", "slope"), [(3, 1), (3, 1e-9), (300, 1e-9)])
+def test_a_sum_of_products(count, slope):
+    terms = uniform(2, 3, count, low=-1) * np.float32([[1], [slope], [slope]])
+    summed = batched(lambda terms: form(terms[0]).dot(form(terms[1])), terms)
+    x, y = (at_points(forms(side.swapaxes(1, 2))) for side in terms.swapaxes(0, 1))
+    assert_encloses(summed, (x * y).sum(1))
+
+
+def test_terms_of_second_order_cancel_in_a_sum_of_products():
+    """The sum is u₁u₂ - u₁u₂ - (u₁ + u₂)², which is never above 0."""
+    x, y = [[0, 0, 0], [1, 1, 1], [0, 0, 1]], [[0, 0, 0], [0, 0, -1], [1, -1, -1]]
+    summed = form(jnp.float32(x)).dot(form(jnp.float32(y)))
+    assert (summed.lower, summed.upper) == pytest.approx((-4, 0), abs=1e-4)
 
 
 def test_a_product_that_underflows():
@@ -117,14 +138,34 @@ def test_the_mean_value_form(width):
     found, *rest = batched(enclosed, uniform(2))
     centre, reach, low, high = (x[:, None] for x in jax.tree.leaves(rest))
     thetas = (centre + reach * POINTS).clip(low, high)
-    linear = (wide(np.stack(found.slopes, -1))[:, None] * (thetas - centre) / reach).sum(-1)
+    linear = (wide(found.slopes)[:, None] * (thetas - centre) / reach).sum(-1)
     errors = function(np, *np.moveaxis(thetas, -1, 0)) - found.centre[:, None] - linear
     assert (np.abs(errors) <= found.radius[:, None]).all()
 
 
+def test_a_product_of_two_parameters_is_enclosed_with_nothing_to_spare():
+    box = Box([1, 1], [3, 3])
+    found = jax.jit(lambda: Traced(lambda x: x[0] * x[1], box).on(box.ends)[0].form)()
+    assert 1 <= found.radius < 1.0001
+
+
+def test_shares_of_shares_are_in_doubt_only_if_they_do_not_sum_to_one():
+    box = Box([0.1] * 3, [0.3] * 3)
+
+    @jax.jit
+    def doubt(leak):
+        def row(theta):
+            x, y, z = theta
+            return jnp.stack([x * y * z, x * (1 - y * z), 1 - x + leak * (x - 0.2)])
+
+        return _doubt(Traced(row, box).on(box.ends)[0], box.ends).size
+
+    assert doubt(0.0) < 0 < doubt(1.0)
+
+
 def rows_of(given, once=0.0):
     given = jnp.float32(given)
-    return _rows(Enclosed(Affine.constant(given), cb.Interval(given, given), ()), jnp.float32(once))
+    return _rows(Enclosed.constant(given, jnp.float32), jnp.float32(once))
 
 
 def assert_holds(form, exact):
@@ -137,8 +178,9 @@ def test_a_row_stands_for_its_normalised_self(mass):
 
 
 def test_a_row_whose_sum_moves():
-    weights = Affine(jnp.ones(1), (jnp.full(1, 9e-6),), jnp.zeros(1))
-    rows = _rows(Enclosed(weights, cb.Interval(weights.lower, weights.upper), ()), jnp.float32(0))
+    weights = Affine(jnp.ones(1), jnp.full((1, 1), 9e-6), jnp.zeros(1))
+    given = Enclosed(weights, cb.Interval(weights.lower, weights.upper), weights.slopes)
+    rows = _rows(given, jnp.float32(0))
     assert_holds(rows.scale, 1 / (1 + 9e-6))
     assert_holds(rows.scale, 1 / (1 - 9e-6))
 
@@ -175,7 +217,9 @@ def test_the_clock_pays_for_any_values():
     pair = enclosed_problem(cb.ConfMDP([1.0, 0.0], 0.5, [1.0, 0.0]))
 
     def upper(values):
-        margin, holds = _check(pair, Affine.constant(values), values, False, jnp.array(False))
+        excess = pair.residual(Affine.constant(values), pair.reward, False).upper
+        raised = Raised(Affine.constant(values), excess, values, None, None)
+        margin, holds = _check(pair, raised, jnp.ones((1, 2), bool), False, jnp.array(False))
         return (Affine.constant(values) + margin).upper[0], holds
 
     values = np.r_[uniform(2, low=-3, high=3), np.float32([[np.nan, 0], [0, -np.inf]])]
