@@ -154,6 +154,8 @@ class Encloser:
         if name == "cond":
             branches = [self.run(x, given[1:]) for x in equation.params["branches"]]
             return [self._choice(operands[0], cases) for cases in zip(*branches, strict=True)]
+        if name == "select_n" and not isinstance(given[0], Symbol):
+            return [_fixed_choice(operands[0].value.lower, operands[1:])]
         if name == "scatter" and equation.params["update_jaxpr"] is not None:
             return None
         if name in ("dot_general", "conv_general_dilated") and jnp.issubdtype(
@@ -397,6 +399,18 @@ class Encloser:
         last, (stacked, blame) = jax.lax.scan(step, start, rows, **order)
         self._accuse(blame)
         return [*last, *(Enclosure(x.value, x.slope, x.may_be_nan.any()) for x in stacked)]
+
+
+def _fixed_choice(index: Array, cases: Sequence[Enclosure]) -> Enclosure:
+    """Encloses the case that a constant index picks, which takes far less work than `_choice`."""
+
+    def picked(index: Array, intervals: list[Interval]) -> Interval:
+        index = jnp.broadcast_to(index, intervals[0].lower.shape)
+        return jax.tree.map(functools.partial(jax.lax.select_n, index), *intervals)
+
+    value = picked(index, [case.value for case in cases])
+    slope = picked(index[..., None], [case.slope for case in cases])
+    return Enclosure(value, slope, _any([case.may_be_nan for case in cases]))
 
 
 def _divisor_may_flip(name: str, equation: JaxprEqn, operands: list[Enclosure]) -> Array | None:

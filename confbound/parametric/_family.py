@@ -197,7 +197,7 @@ def _rows(given: Enclosed, once: Array) -> Rows:
     # A weight that is a rounding error below 0 counts as 0, which moves it by that much.
     negligible = NEGATIVE_EPSILONS * jnp.finfo(once.dtype).eps
     moved = jnp.where(given.values.lower < 0, negligible, 0)
-    weights = pinned(weights + Affine.constant(jnp.zeros_like(weights.centre), moved))
+    weights += Affine.constant(jnp.zeros_like(weights.centre), moved)
     mass = weights.sum()
 
     # Where a row is a distribution, its mass m is near 1, and within `distance` of a centre c. Then
@@ -226,9 +226,8 @@ def _doubt(given: Enclosed, part: Interval) -> Doubt:
     strays = jnp.abs(excess) + jnp.maximum(jnp.abs(drift).sum(0) - form.radius.sum(0), 0)
 
     def worst(fault: Array, direction: Array) -> Doubt:
-        faults = pinned(fault.ravel())
-        place = faults.argmax()
-        return Doubt(faults[place] - _TOLERANCE, direction.reshape(-1, fault.size)[:, place])
+        place = jnp.unravel_index(fault.argmax(), fault.shape)
+        return Doubt(fault[place] - _TOLERANCE, direction[:, *place])
 
     both = worst(-least, -form.slopes), worst(strays, jnp.where(excess < 0, -drift, drift))
     size, direction = stacked(both).largest()

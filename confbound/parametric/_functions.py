@@ -28,7 +28,6 @@ from confbound.numerics import (
     every,
     frozen,
     narrowing,
-    pinned,
     round_up,
 )
 from confbound.parametric._affine import Affine, summed
@@ -201,10 +200,10 @@ def _as_form(result: Enclosure | Array, dtype: Any) -> Enclosed:
     values = Interval(*(jax.vmap(jnp.transpose)(end) for end in result.value))
     steps = Interval(*(jax.vmap(jnp.transpose)(end[1:, ..., 0]) for end in result.slope))
     value, doubt = middle(Interval(*(end[0].astype(dtype) for end in values)))
-    slopes, doubts = middle(pinned(steps))
+    slopes, doubts = middle(steps)
     form = Affine(value, slopes, doubt + summed(doubts))
     whole = Interval(*(end[-1] for end in values))
-    return Enclosed(pinned(form.rounded(form.size)), whole, jnp.abs(slopes) + doubts)
+    return Enclosed(form.rounded(form.size), whole, jnp.abs(slopes) + doubts)
 
 
 def is_enclosed(results: Any) -> Bool[Array, ""]:
