@@ -78,7 +78,9 @@ cli.main()
     else:
         (entry.parent / "orphan-cache").write_bytes(b"code")
     compile_programs(3)
-    assert entry.exists() and len(entries()) >= 2 and min(entries().values()) > 10
+    # From jax 0.11 on, an entry without a time does no harm, and so may stay.
+    sizes = [size for path, size in entries().items() if path.name != "orphan-cache"]
+    assert entry.exists() and len(sizes) >= 2 and min(sizes) > 10
 
 
 def test_a_cache_folder_that_cannot_be_made_is_done_without():

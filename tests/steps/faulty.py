@@ -5,9 +5,9 @@ A column with any other name has no role. Each function takes a NumPy generator.
 
 import numpy as np
 import pandas as pd
+from scipy.optimize import root
 from scipy.special import expit
 from scipy.stats import norm
-from sklearn.linear_model import LogisticRegression
 
 
 def coin(random, chance, size=None):
@@ -47,8 +47,10 @@ def contradicted(random):
 def fitted(random):
     age = random.normal(size=2000)
     action = coin(random, expit(age))
-    model = LogisticRegression(C=np.inf, tol=1e-8).fit(age[:, None], action)
-    chance = model.predict_proba(age[:, None])[np.arange(2000), action]
+    # A logistic regression, by its score equations.
+    terms = np.stack([np.ones(2000), age])
+    weights = root(lambda w: terms @ (action - expit(w @ terms)), [0, 1]).x
+    chance = expit((2 * action - 1) * (weights @ terms))
     return decisions(action, coin(random, 0.5, 2000), chance, age)
 
 

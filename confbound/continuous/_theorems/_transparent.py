@@ -35,10 +35,11 @@ def _rewritten(program: Any) -> Any:
             return equation
         return equation.replace(params={name: _rewritten(x) for name, x in equation.params.items()})
 
-    if isinstance(program, ClosedJaxpr):
-        return program.replace(jaxpr=_rewritten(program.jaxpr))
+    # From jax 0.11 on, these are one class, whose `jaxpr` is itself. So `Jaxpr` must come first.
     if isinstance(program, Jaxpr):
         return program.replace(eqns=list(map(rewritten, program.eqns)))
+    if isinstance(program, ClosedJaxpr):
+        return program.replace(jaxpr=_rewritten(program.jaxpr))
     # The branches of a `cond` come as a tuple.
     return tuple(map(_rewritten, program)) if type(program) is tuple else program
 
