@@ -67,12 +67,12 @@ def ppo() -> None:
 
 def _gates(learner: PPO, name: str, limits: tuple[float, float]) -> list[list[str]]:
     system = cb.continuous.from_gymnax(learner.env, learner.act, DISCOUNT, return_range=limits)
+    options = {"attempts": ATTEMPTS, "samples": SAMPLES, "horizon": HORIZONS.get(name)}
     gates = {
         "none": KeepTheBest(None),
         "best mean": KeepTheBest(lambda x, key: learner.returns(x["policy"], key, 2 * SAMPLES)),
-        "guard": cb.continuous.guard(
-            system, attempts=ATTEMPTS, samples=SAMPLES, horizon=HORIZONS.get(name)
-        ),
+        "guard": cb.continuous.guard(system, **options),
+        "guard, tightest": cb.continuous.guard(system, stop_early=False, **options),
     }
     seeds = jax.random.split(jax.random.key(0), SEEDS)
     runs = {x: timed(jax.vmap(training(learner, gate)), seeds) for x, gate in gates.items()}
@@ -101,6 +101,58 @@ def _gates(learner: PPO, name: str, limits: tuple[float, float]) -> list[list[st
         counts = f"{harmful.sum()} of {changes.any(-1).sum()}", f"{certified[:, -1].mean():.1f}"
         rows.append([name, gate, *times, *gains, *counts])
     return rows
+
+
+def stopping(samples: int = 1024) -> None:
+    """The simulator steps that the guard spends on five checkpoints of PPO, for three seeds."""
+    learner = PPO("CartPole-v1", steps=192_000, stages=ATTEMPTS, envs=8, rate=1e-3)
+    system = cb.continuous.from_gymnax(learner.env, learner.act, DISCOUNT, return_range=(0, 100))
+    train = jax.jit(training(learner, KeepTheBest(None)))
+    runs = [train(jax.random.key(seed))[0] for seed in range(3)]
+    config = learner.env.default_params
+    for stop_early in True, False:
+        gate = cb.continuous.guard(
+            system, attempts=ATTEMPTS, samples=samples, stop_early=stop_early
+        )
+        for seed, actors in enumerate(runs):
+            start, *checkpoints = (
+                {"policy": jax.tree.map(lambda x, i=i: x[i], actors), "config": config}
+                for i in range(ATTEMPTS + 1)
+            )
+            state, steps, started = gate.init(start), [], time.process_time()
+            for candidate in checkpoints:
+                state, certificate = gate.step(state, candidate, jax.random.key(seed))
+                steps.append(int(certificate.details["steps"]))
+            print(
+                f"{stop_early=}, seed {seed}: {sum(steps):,} steps {steps}, "
+                f"{state.updates} updates, certified {state.certified:.1f}, "
+                f"{time.process_time() - started:.1f} CPU s"
+            )
+
+
+def giving_up(runs: int = 1000) -> None:
+    """How often a small gain passes, and on how many samples."""
+    lottery = cb.continuous.System(
+        reset=lambda key: jnp.zeros(()),
+        policy=lambda chances, state, key: chances,
+        step=lambda chances, state, action, key: jax.random.uniform(key),
+        reward=lambda state, chances, luck: 1.0 * ((luck < chances[0]) | (luck > 1 - chances[1])),
+        discount=1,
+        time_limit=1,
+        return_range=(0, 1),
+    )
+    keys = jax.random.split(jax.random.key(0), runs)
+    for stop_early in True, False:
+        gate = cb.continuous.guard(lottery, attempts=ATTEMPTS, samples=1024, stop_early=stop_early)
+
+        @jax.jit
+        def attempts(old: Array, new: Array, gate: Any = gate) -> tuple[Array, Array]:
+            found = jax.vmap(lambda key: gate.step(gate.init(old), new, key)[1])(keys)
+            return found.improves.mean(), found.details["samples"].mean()
+
+        for loss, win in (0, 0.01), (0, 0.02), (0.2, 0.2), (0.2, 0.27), (0.2, 0.3):
+            passed, samples = attempts(jnp.array([loss, 0.0]), jnp.array([0.0, win]))
+            print(f"{stop_early=}, wins {win}, losses {loss}: {passed:.1%} pass, on {samples:.0f}")
 
 
 def batching() -> None:
@@ -175,6 +227,7 @@ def steering(samples: int = 2**15) -> None:
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (ppo, batching, safety, steering)}
+    every = ppo, stopping, giving_up, batching, safety, steering
+    sections = {section.__name__: section for section in every}
     for name in sys.argv[1:] or sections:
         sections[name]()

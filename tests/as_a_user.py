@@ -70,7 +70,7 @@ def a_compiled_training_run():
         0.5,
         return_range=(0, 2),
     )
-    guard = cb.continuous.guard(system, attempts=8, samples=1024, horizon=16)
+    guard = cb.continuous.guard(system, attempts=8, samples=1024, horizon=16, stop_early=False)
     optimizer = optax.sgd(0.4)
 
     def train(state, key):

@@ -14,10 +14,11 @@ import confbound as cb
 from benchmarks import dials
 from confbound import Constraint
 from confbound.continuous import System, from_gymnax, guard, improve
+from confbound.continuous._system._constraints import simulated_constraints
 
 KEY = jax.random.key(0)
 ALL = [constraint for constraint, _ in dials.CONSTRAINTS.values()]
-GUARD = guard(dials.SYSTEM, attempts=8, samples=4096, constraints=ALL)
+GUARD = guard(dials.SYSTEM, attempts=8, samples=4096, constraints=ALL, stop_early=False)
 
 
 def true_margins(setting):
@@ -69,6 +70,34 @@ def test_from_a_breach_only_steps_that_reduce_it_pass_whatever_they_gain():
     assert state.params.tolist() == near and state.in_breach[1]
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The start breaks")
+def test_an_attempt_stops_early_only_once_the_constraints_are_clear_too():
+    gate = guard(dials.SYSTEM, attempts=8, samples=4096, constraints=ALL)
+    state, passed = step(gate, [0.01, 0.01], [0.03, 0.2])
+    margins = passed.compliance.margins
+    assert (
+        state.updates == 1 and (margins >= 0).all() and (margins < true_margins([0.03, 0.2])).all()
+    )
+    state, refused = step(gate, [0.01, 0.01], [0.5, 0.9])
+    assert state.updates == 0 and refused.details["samples"] < passed.details["samples"] < 2048
+    _, repair = step(gate, [0.5, 0.5], [0.3, 0.3])
+    assert repair.compliance.repairs and repair.details["samples"] == 4096
+
+
+@pytest.mark.parametrize("kind", ["mean", "tail"])
+@pytest.mark.sliced
+def test_episodes_that_were_never_run_count_for_nothing(kind):
+    (constraint,) = simulated_constraints(dials.SYSTEM, [dials.CONSTRAINTS[kind][0]])
+
+    @jax.jit
+    def standing(rest):
+        returns = jnp.where(np.arange(400) < 200, -2.0, rest)
+        return constraint.standing(*[cb.Interval(returns, returns)] * 2, jnp.array(0.05), 200)
+
+    assert standing(0.0) == standing(-6.0) and 0 < standing(0.0).breach < 1.5
+
+
 @pytest.mark.optimised
 @pytest.mark.parametrize("kind", dials.CONSTRAINTS)
 @pytest.mark.slow
@@ -99,7 +128,9 @@ def walk(**options):
 
 
 def margins(system, constraints, **options):
-    gate = guard(system, attempts=1, samples=2048, constraints=constraints, **options)
+    gate = guard(
+        system, attempts=1, samples=2048, constraints=constraints, stop_early=False, **options
+    )
     certificate = step(gate, 0.0, 0.0)[1]
     return certificate.compliance.margins, certificate
 

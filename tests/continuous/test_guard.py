@@ -46,7 +46,24 @@ def test_it_deploys_gains_only_and_counts_refusals_until_the_attempts_are_spent(
         passed.append(bool(certificate.improves))
     assert passed == [True, False, False, False] and "violated=['attempts']" in repr(certificate)
     assert (state.params == HIGH).all() and (state.attempts, state.updates) == (3, 1)
-    assert 0.4 < state.certified < 0.6
+    assert 0 < state.certified < 0.6
+
+
+def test_an_attempt_stops_once_its_verdict_is_clear():
+    for candidate, passes in (HIGHER, True), (LOW, False):
+        _, certificate = GUARD.step(GUARD.init(HIGH), candidate, KEY)
+        assert certificate.improves == passes and certificate.details["samples"] <= 64
+    # This gain is real, but too small to certify with these samples.
+    assert GUARD.step(GUARD.init(HIGH), HIGH + 1e-3, KEY)[1].details["samples"] < 256
+
+
+@pytest.mark.slow
+def test_stopping_early_takes_the_cost_into_account_and_can_be_turned_off():
+    options = {"attempts": 3, "samples": 2048, "cost": lambda x: 0.9 * x.sum()}
+    gates = (guard(dials.SYSTEM, stop_early=x, **options) for x in (True, False))
+    early, tight = (gate.step(gate.init(LOW), HIGH, KEY)[1] for gate in gates)
+    assert 0 < early.lower < tight.lower < 0.06
+    assert 64 < early.details["samples"] < tight.details["samples"] == 2048
 
 
 def test_a_key_that_is_used_twice_gives_fresh_episodes():
@@ -81,7 +98,7 @@ def test_the_state_survives_checkpoints(tmp_path):
 
 @pytest.mark.slow
 def test_seeds_train_in_one_program_as_they_do_alone():
-    gate, traces = guard(LEAKY, attempts=4, samples=512), []
+    gate, traces = guard(LEAKY, attempts=4, samples=512, stop_early=False), []
 
     def train(key):
         def stage(state, key):

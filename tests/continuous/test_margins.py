@@ -38,7 +38,7 @@ def test_a_long_discounted_sum():
 def test_a_mean_that_float32_cannot_hold():
     returns = np.where(np.arange(4000) % 10 < 7, 1e6 + 0.5, 1e6 + 0.4375).astype("f")
     ends = cb.Interval(returns, returns)
-    standing = floor(1e6, 1e6 + 1).standing(ends, ends, jnp.float32(0.05))
+    standing = floor(1e6, 1e6 + 1).standing(ends, ends, jnp.float32(0.05), len(ends.lower))
     assert standing.margin <= wide(returns).mean() - 1e6
 
 

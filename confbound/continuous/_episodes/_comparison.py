@@ -156,8 +156,7 @@ def _sampled_bounds(comparison: PosedComparison, key: PRNGKeyArray, failure: Arr
         valid &= constraint.is_valid(system)
     failure = jnp.where((failure > 0) & (failure < 1), failure, 0.5).astype(simulator.dtype)
     # By the union bound, the gain and each constraint get equal shares of the error probability.
-    share = failure / (1 + len(simulator.constraints))
-    each_end = share / 2
+    each_end = failure / (1 + len(simulator.constraints)) / 2
 
     sample_key, trial_key = jax.random.split(key)
     declared = candidates.map(lambda new: simulator.constants(params, new))
@@ -181,13 +180,10 @@ def _sampled_bounds(comparison: PosedComparison, key: PRNGKeyArray, failure: Arr
         violated |= _violated_smoothness(frozen(experiment), frozen(constants), draws, trial_key)
         steps += 3 * AUDIT_EPISODES * AUDIT_STEPS
 
-    standings = []
-    by_constraint = zip(simulator.constraints, draws.constraints, strict=True)
-    for index, (constraint, drawn) in enumerate(by_constraint):
+    for index, drawn in enumerate(draws.constraints):
         violated[f"constraints[{index}].return_range"] = drawn.breaks_range
         # The axes are the side, the end of the enclosure, the candidate and the episode.
         valid &= ~jnp.isnan(jnp.array([drawn.old, drawn.new])).any((0, 1, 3))
-        standings.append(jax.vmap(constraint.standing, (0, 0, None))(drawn.old, drawn.new, share))
 
     valid &= jnp.isfinite(limits.whole) & jnp.isfinite(draws.gains).all(-1)
     details = {
@@ -206,7 +202,7 @@ def _sampled_bounds(comparison: PosedComparison, key: PRNGKeyArray, failure: Arr
         details=details,
     )
     # Differences of rewards that are below the least normal number have been flushed to 0.
-    return widened(certificate, underflow(certificate.penalty.dtype)), standings
+    return widened(certificate, underflow(certificate.penalty.dtype)), experiment.standings(draws)
 
 
 def _usable(system: System, declared: dict[str, Array], unknown: Array) -> dict[str, Array]:

@@ -20,6 +20,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 from confbound.continuous._episodes._limits import DifferenceLimits
 from confbound.continuous._episodes._rollouts import Paired, paired_episodes
 from confbound.continuous._episodes._sampling import Sampling
+from confbound.continuous._system._constraints import Standing
 from confbound.continuous._system._simulator import Simulator, discount_weights
 from confbound.continuous._system._stack import Stack
 from confbound.numerics import (
@@ -38,6 +39,8 @@ from confbound.statistics import adaptive_lower_bound, likely_margin
 _TAIL_SHARE = 0.08
 # A rule for stopping early is tested each time that the samples have grown by this factor.
 _LOOK_RATIO = 1.25
+# A candidate is given up if it could not pass even with a mean that has this chance to be too low.
+_DOUBT = 0.05
 
 
 class ConstraintDraws(NamedTuple):
@@ -113,7 +116,8 @@ class Experiment(NamedTuple):
         sampling = self.sampling
         # These are the numbers of rounds after which the rule for stopping is tested.
         looks = np.ceil(_LOOK_RATIO ** np.arange(100))
-        may_stop = sampling.stop_at_sign or sampling.stop_at_width is not None
+        levels = sampling.stop_at_width, sampling.hurdle
+        may_stop = sampling.stop_at_sign or any(level is not None for level in levels)
 
         @jax.checkpoint
         def play(draws: Draws, index: Array) -> Draws:
@@ -163,6 +167,14 @@ class Experiment(NamedTuple):
         return Interval(
             with_slope_of(lower, forecast.lower), with_slope_of(-negated, forecast.upper)
         )
+
+    def standings(self, draws: Draws) -> list[Standing]:
+        """Certifies each constraint, with as much error probability as both ends of the gain."""
+        common = 2 * self.failure, draws.drawn
+        return [
+            jax.vmap(constraint.standing, (0, 0, None, None))(drawn.old, drawn.new, *common)
+            for constraint, drawn in zip(self.simulator.constraints, draws.constraints, strict=True)
+        ]
 
     def _nothing_drawn(self) -> Draws:
         """Returns the empty record that the first round adds to."""
@@ -266,13 +278,15 @@ class Experiment(NamedTuple):
     def _edge(self, draws: Draws) -> Float[Array, " K"]:
         """Returns the distance from the mean that the next bets should be tuned to detect.
 
-        To stop at the sign, that is a cautious estimate of the gain's size. To stop at a width, it
-        is half of that width. It is 0 if the run does not stop early.
+        To stop at the sign or at a verdict, that is a cautious estimate of the gain's distance from
+        0 or from the hurdle. To stop at a width, it is half of that width. Otherwise it is 0.
         """
         edge = jnp.zeros_like(draws.steps)
-        if self.sampling.stop_at_sign:
+        hurdle = self.sampling.hurdle
+        if self.sampling.stop_at_sign or hurdle is not None:
+            gain = draws.mean(draws.gains) - (0 if hurdle is None else hurdle.astype(edge.dtype))
             noise = 2 * draws.spread / jnp.sqrt(jnp.maximum(draws.drawn, 1))
-            edge = jnp.maximum(edge, jnp.abs(draws.mean(draws.gains)) - noise)
+            edge = jnp.maximum(edge, jnp.abs(gain) - noise)
         if self.sampling.stop_at_width is not None:
             edge = jnp.maximum(edge, self.sampling.stop_at_width.astype(edge.dtype) / 2)
         return edge
@@ -280,7 +294,29 @@ class Experiment(NamedTuple):
     def _is_clear(self, draws: Draws) -> Bool[Array, ""]:
         """Says whether every candidate's interval meets a rule for stopping early."""
         lower, upper = self.interval(draws)
+        if self.sampling.hurdle is not None:
+            return self._is_decided(draws, lower, self.sampling.hurdle).all()
         clear = self.sampling.stop_at_sign & ((lower > 0) | (upper < 0))
         if self.sampling.stop_at_width is not None:
             clear |= upper - lower <= self.sampling.stop_at_width
         return clear.all()
+
+    def _is_decided(self, draws: Draws, lower: Array, hurdle: Array) -> Bool[Array, " K"]:
+        """Says for each candidate whether it has passed, or is unlikely to with all its episodes.
+
+        Giving up refuses the candidate and claims nothing, so a forecast is enough for that.
+        """
+        limit, doubt = finite_or_zero(self.limits.whole), jnp.asarray(_DOUBT, lower.dtype)
+        # Rare wins that are still unseen get half of their usual allowance. To pass, they would
+        # have to be twice as common as `needed` suggests, since each at most doubles the wealth.
+        hoped = draws.mean(draws.gains) + likely_margin(draws.spread, limit / 2, draws.drawn, doubt)
+        needed = hurdle + likely_margin(draws.spread, limit, self.sampling.samples, self.failure)
+        passes, is_hopeless, may_repair = lower > hurdle, hoped < needed, False
+        by_constraint = self.simulator.constraints, draws.constraints, self.standings(draws)
+        for constraint, drawn, standing in zip(*by_constraint, strict=True):
+            looks_broken = jax.vmap(constraint.looks_broken, (0, None, None))
+            passes &= standing.margin >= 0
+            is_hopeless |= looks_broken(drawn.new.upper, draws.drawn, doubt)
+            # If the start breaks a constraint, a candidate may pass whatever its gain.
+            may_repair |= looks_broken(drawn.old.upper, draws.drawn, None)
+        return (passes | is_hopeless) & ~jnp.asarray(may_repair) | draws.breaks_range

@@ -94,6 +94,7 @@ def guard(
     confidence: float = 0.95,
     cost: Cost | None = None,
     constraints: Iterable[Constraint] = (),
+    stop_early: bool = True,
 ) -> Guard:
     """Lets through only those of a learner's candidates that fresh episodes certify.
 
@@ -104,10 +105,13 @@ def guard(
         system: The simulator. It must declare a `return_range`, or enough `Constants`.
         attempts: How many candidates it will judge. Each gets an equal share of `1 - confidence`,
             whether it passes or not, and any more are refused.
-        samples: The paired episodes of each attempt.
+        samples: The most paired episodes for each attempt.
         horizon: Where episodes are cut off, as in `certify`.
         confidence: The chance that all of the run's certificates hold.
         cost: As in `safe_update`, like `constraints`.
+        stop_early: Ends an attempt once the candidate has passed, or has next to no chance left.
+            The certified gain is then often far below the true one. Turn this off for the tightest
+            figure.
 
     Returns:
         An object with two pure functions, `init(params) -> state` and
@@ -135,6 +139,7 @@ def guard(
         ([True, False, True], 2)
     """
     judge = SimulatorJudge.checked(system, samples, horizon, cost, constraints)
+    judge = judge._replace(stop_early=bool(stop_early))
     attempts = as_count("attempts", attempts)
     return Guard(judge, failure_probability(confidence) / attempts, attempts)
 

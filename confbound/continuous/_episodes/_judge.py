@@ -5,6 +5,7 @@ every constraint. If the current params are certified to break a constraint, a c
 certainly does better on it passes whatever its gain. The test is a pure function.
 """
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -78,6 +79,7 @@ class SimulatorJudge(NamedTuple):
 
     Attributes:
         bound: What judges in place of paired episodes, if the user has asked for that.
+        stop_early: Whether the episodes stop once the verdict is clear.
     """
 
     system: System
@@ -85,6 +87,7 @@ class SimulatorJudge(NamedTuple):
     constraints: tuple[SimulatedConstraint, ...]
     price: Price
     bound: Bound | None = None
+    stop_early: bool = False
 
     @staticmethod
     def checked(
@@ -126,14 +129,16 @@ class SimulatorJudge(NamedTuple):
     ) -> Decision:
         """Tests a candidate. All that it claims holds, except with probability `failure`."""
         params, candidate = frozen((params, candidate))
+        old_cost, new_cost = (jnp.asarray(self.price.cost(x)) for x in (params, candidate))
         if self.bound is None:
+            hurdle = new_cost - old_cost if self.stop_early else None
+            sampling = dataclasses.replace(self.sampling, hurdle=hurdle)
             stack = Stack.of_shared(candidate)
-            comparison = posed(self.system, self.sampling, params, stack, self.constraints)
+            comparison = posed(self.system, sampling, params, stack, self.constraints)
             gross, standings = certify_posed(comparison, key, failure)
         else:
             claim = self.bound(self.system, params, candidate, key, confidence=1 - failure)
             gross, standings = checked_certificate(claim), []
-        old_cost, new_cost = (jnp.asarray(self.price.cost(x)) for x in (params, candidate))
         return _decided(gross, standings, self.price, old_cost, new_cost)
 
 

@@ -15,8 +15,10 @@ from confbound.numerics import Basis, as_array, as_count, concrete, refuse_large
 DEFAULT_SAMPLES = 4096
 # The longest horizon leaves out this share of one step's reward, divided by the number of samples.
 _NEGLECTED = 0.01
-_FEWEST_PER_ROUND = 256
-_ROUNDS = 16
+# These are the rounds to aim at, and the fewest episodes in one. A verdict is often clear after a
+# few dozen episodes, so it gets smaller rounds. They would save an accelerator no time.
+_ROUNDS = 16, 256
+_ROUNDS_TO_A_VERDICT = 64, 32
 
 
 class Sampling(eqx.Module):
@@ -26,6 +28,7 @@ class Sampling(eqx.Module):
         longest: The most steps that any episode is run for.
         shortest: The fewest steps that episodes are run for, because the constraints need them.
         ends_by: An environment's own limit on steps, if the certificate relies on it.
+        hurdle: The gain that an update must beat, if sampling stops once its verdict is clear.
     """
 
     samples: int = eqx.field(static=True)
@@ -36,6 +39,7 @@ class Sampling(eqx.Module):
     ends_by: int | None = eqx.field(static=True, default=None)
     shortest: int = eqx.field(static=True, default=1)
     estimate: bool = eqx.field(static=True, default=False)
+    hurdle: Float[Array, ""] | None = None
 
     @property
     def basis(self) -> Basis:
@@ -46,11 +50,12 @@ class Sampling(eqx.Module):
     def rounds(self) -> int:
         """Returns the number of batches in which the episodes are run.
 
-        It aims at `_ROUNDS`, within limits on the size of a batch. An accelerator takes larger
+        It aims at a fixed number, within limits on the size of a batch. An accelerator takes larger
         ones.
         """
-        most_per_round = 1024 if jax.default_backend() == "cpu" else 2**15
-        per_round = int(np.clip(self.samples // _ROUNDS, _FEWEST_PER_ROUND, most_per_round))
+        on_cpu = jax.default_backend() == "cpu"
+        rounds, fewest = _ROUNDS_TO_A_VERDICT if on_cpu and self.hurdle is not None else _ROUNDS
+        per_round = int(np.clip(self.samples // rounds, fewest, 1024 if on_cpu else 2**15))
         return math.ceil(self.samples / per_round)
 
     @property

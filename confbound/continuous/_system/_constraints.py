@@ -167,11 +167,23 @@ class SimulatedConstraint(eqx.Module):
         height = scores.mean() - self.scores(self.return_range.lower, threshold)
         return likely_margin(scores.std(), height, count, failure / 2), scores.std()
 
-    def standing(self, old: Interval, new: Interval, failure: Array) -> Standing:
+    def looks_broken(self, returns: Array, count: Array, doubt: Array | None = None) -> Array:
+        """Estimates from the first `count` returns whether the constraint is broken.
+
+        With a `doubt`, that must be clear enough to be wrong with only about that chance.
+        """
+        # Repeating those that were drawn fills the array, and leaves their distribution much alike.
+        returns = returns[jnp.arange(len(returns)) % count]
+        scores = self.scores(returns, self.threshold(returns))
+        width = self.return_range.upper - self.return_range.lower
+        margin = 0 if doubt is None else likely_margin(scores.std(), width, count, doubt)
+        return scores.mean() + margin < self.level
+
+    def standing(self, old: Interval, new: Interval, failure: Array, count: Array) -> Standing:
         """Certifies the constraint from paired episodes, with error probability `failure`.
 
         `old` and `new` enclose each episode's return under the current params and the candidate.
-        They must be in the order in which they were drawn.
+        They must be in the order in which they were drawn, and only the first `count` have been.
         """
         least, greatest = self.return_range
         if self.tail is None:
@@ -183,16 +195,18 @@ class SimulatedConstraint(eqx.Module):
             lows = jnp.stack([least, -greatest, -width])
             highs = jnp.stack([greatest, -least, width])
             shares = failure / jnp.array([2, 4, 4], failure.dtype)
-            reached, negated, rise = jax.vmap(_least_mean)(samples, lows, highs, shares)
+            reached, negated, rise = jax.vmap(_least_mean, (0, 0, 0, 0, None))(
+                samples, lows, highs, shares, count
+            )
             before = -negated
         else:
-            reached = self._least_tail(new.lower, failure / 2)
+            reached = self._least_tail(new.lower, failure / 2, count)
             # The upper bound is costly, and of use only if it can show that the start breaks the
             # constraint.
-            looks_broken = self.scores(old.upper, self.threshold(old.upper)).mean() < self.level
+            looks_broken = self.looks_broken(old.upper, count)
             before = jax.lax.cond(
                 anywhere(looks_broken),
-                lambda: self._greatest_tail(old.upper, failure / 2),
+                lambda: self._greatest_tail(old.upper, failure / 2, count),
                 lambda: greatest,
             )
             before = jnp.where(looks_broken, before, greatest)
@@ -204,16 +218,17 @@ class SimulatedConstraint(eqx.Module):
         breach = jnp.maximum(self.level - before - rounding, 0)
         return Standing(reached - self.level - rounding, breach, rise - rounding)
 
-    def _least_tail(self, returns: Array, failure: Array) -> Array:
+    def _least_tail(self, returns: Array, failure: Array, count: Array) -> Array:
         """Returns a lower confidence bound on the CVaR of these returns."""
         # The threshold must not depend on the episodes that are bet on.
         pilot, rest = jnp.split(returns, [math.ceil(len(returns) / _PILOT)])
         threshold = self.threshold(pilot)
         low = self.scores(self.return_range.lower, threshold)
-        least = _least_mean(self.scores(rest, threshold), low, threshold, failure)
+        count = jnp.maximum(count - len(pilot), 0)
+        least = _least_mean(self.scores(rest, threshold), low, threshold, failure, count)
         return jnp.maximum(least, self.return_range.lower)
 
-    def _greatest_tail(self, returns: Array, failure: Array) -> Array:
+    def _greatest_tail(self, returns: Array, failure: Array, count: Array) -> Array:
         """Returns an upper confidence bound on the CVaR of these returns.
 
         It is the largest upper bound on the mean score over a grid of thresholds, plus the grid's
@@ -225,19 +240,19 @@ class SimulatedConstraint(eqx.Module):
 
         def greatest_mean(threshold: Array) -> Array:
             low = self.scores(least, threshold)
-            return -_least_mean(-self.scores(returns, threshold), -threshold, -low, failure)
+            return -_least_mean(-self.scores(returns, threshold), -threshold, -low, failure, count)
 
         thresholds = least + spacing * jnp.arange(_THRESHOLDS + 1, dtype=least.dtype)
         return jax.vmap(greatest_mean)(thresholds).max() + spacing
 
 
-def _least_mean(samples: Array, low: Array, high: Array, failure: Array) -> Array:
-    """Returns a lower confidence bound on the mean of samples that lie in [low, high].
+def _least_mean(samples: Array, low: Array, high: Array, failure: Array, count: Array) -> Array:
+    """Returns a lower confidence bound on a mean, from the first `count` samples in [low, high].
 
     The betting bound takes the distance of its lower limit from 0 for the scale of the samples. So
     they are shifted to end at 0, which makes that distance the width of their range.
     """
-    return adaptive_lower_bound(samples - high, low - high, failure) + high
+    return adaptive_lower_bound(samples - high, low - high, failure, count=count) + high
 
 
 def simulated_constraints(
