@@ -40,6 +40,11 @@ def brax_motor(out):
     assert 0 < lower < upper < 100
 
 
+def gymnasium_trials(out):
+    assert out.count(": better after") == 2
+    assert len((ROOT / "examples/gymnasium_trials.py").read_text().splitlines()) < 20
+
+
 def guarded_ppo(out):
     assert numbers_after("return", out)[-1] > 60 and "statistical" in out
 
@@ -131,6 +136,7 @@ CHECKS = {
     "compiled_ppo": compiled_ppo,
     "crane_design": crane_design,
     "guarded_ppo": guarded_ppo,
+    "gymnasium_trials": gymnasium_trials,
     "continuous_cart": continuous_cart,
     "continuous_thermostat": continuous_thermostat,
     "icu_sepsis": icu_sepsis,

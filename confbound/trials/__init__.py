@@ -1,10 +1,13 @@
 """Decisions from a few costly trials, of any policy on any system."""
 
 from confbound._namespace import show_only_public_names
+from confbound.trials._best import best
+from confbound.trials._episode import episode
 from confbound.trials._files import load, save
+from confbound.trials._run import run
 from confbound.trials._sequential import Sequential, sequential
-from confbound.trials._state import State
+from confbound.trials._state import State, verdict_on as verdict_on
 
-__all__ = ["Sequential", "State", "load", "save", "sequential"]
+__all__ = ["Sequential", "State", "best", "episode", "load", "run", "save", "sequential"]
 
 show_only_public_names(__name__)

@@ -223,7 +223,7 @@ def _as_rounds(
     dtype = plan.means.dtype
     outcomes, is_lost = _as_sides(_SIDES, settings, (current, candidate), ndim)
     if not is_traced(outcomes):
-        check_range(settings, outcomes, is_lost)
+        _check_range(settings, outcomes, is_lost)
     if simulated is not None:
         simulated = _as_simulated("simulated", settings, dtype, simulated, ndim)
         if simulated.shape != outcomes.shape:
@@ -234,7 +234,7 @@ def _as_rounds(
     return Round(_scored(settings, outcomes).astype(dtype), is_lost, simulated)
 
 
-def check_range(settings: Settings, outcomes: np.ndarray, is_lost: np.ndarray | bool) -> None:
+def _check_range(settings: Settings, outcomes: np.ndarray, is_lost: np.ndarray) -> None:
     """Raises unless every finished trial in `outcomes[..., side, task]` is within the range."""
     least, greatest = (-np.inf, np.inf) if settings.wins else settings.accepted
     is_outside = ~(is_lost | (least <= outcomes) & (outcomes <= greatest))
@@ -245,7 +245,7 @@ def check_range(settings: Settings, outcomes: np.ndarray, is_lost: np.ndarray | 
         problem = (
             "which is no outcome. Give None for a trial that did not finish."
             if np.isnan(value)
-            else f"outside return_range {settings.return_range}, which must hold every outcome."
+            else settings.outside
         )
         raise ValueError(f"{_SIDES[side]}{place and f'[{place}]'} is {value:.9g}, {problem}")
 

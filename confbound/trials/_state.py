@@ -47,6 +47,11 @@ class Settings(NamedTuple):
         tolerance = _TOLERANCE * (greatest - least)
         return least - tolerance, greatest + tolerance
 
+    @property
+    def outside(self) -> str:
+        """Words the end of the error for an outcome that is not accepted."""
+        return f"outside return_range {self.return_range}, which must hold every outcome."
+
 
 class Plan(NamedTuple):
     """The settings as arrays, so that one compiled program serves for all of them.
@@ -141,14 +146,20 @@ class State(eqx.Module):
         It is the first that is certified. With `wins`, "better" and "worse" become "wins more
         often" and "loses more often". This is for people, so it does not work under `jit`.
         """
-        lower, upper = float(self.certificate.lower), float(self.certificate.upper)
-        if lower > 0:
-            return "wins more often" if self._settings.wins else "better"
-        if lower > -self._settings.margin:
-            return "no worse than the margin"
-        if upper < 0:
-            return "loses more often" if self._settings.wins else "worse"
-        return "cannot tell"
+        return verdict_on(self.certificate, self._settings.margin)
+
+
+def verdict_on(certificate: Certificate, margin: float) -> str:
+    """Sums up a certificate in words, as `State.verdict` describes."""
+    lower, upper = float(certificate.lower), float(certificate.upper)
+    is_of_wins = certificate.about == "wins"
+    if lower > 0:
+        return "wins more often" if is_of_wins else "better"
+    if lower > -margin:
+        return "no worse than the margin"
+    if upper < 0:
+        return "loses more often" if is_of_wins else "worse"
+    return "cannot tell"
 
 
 def initial(
@@ -183,7 +194,7 @@ def _start(
 def played(plan: Plan, bets: Bets, trials: Round, wins: bool) -> tuple[Bets, Certificate]:
     """Bets on one round. An outcome that is outside the range voids the test for good."""
     outcomes, is_lost, simulated = jax.lax.stop_gradient(trials)
-    is_valid = (is_lost | (plan.accepted[0] <= outcomes) & (outcomes <= plan.accepted[1])).all()
+    is_valid = ((plan.accepted[0] <= outcomes) & (outcomes <= plan.accepted[1]) | is_lost).all()
     lowest, highest = (jnp.where(is_lost, end, outcomes.clip(*plan.limits)) for end in plan.limits)
     samples = jnp.stack([lowest[1] - highest[0], lowest[0] - highest[1]]) / plan.width
     controls = jnp.zeros_like(samples)

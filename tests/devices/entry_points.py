@@ -20,7 +20,7 @@ IN_PYTHON = """
     io. plot. logs. problems. improve compare falsify with_horizon continuous.improve
     parametric.best parametric.BoxCertificate parametric.Optimum
     robust.from_counts robust.largest_error robust.worst_world
-    trials.load trials.save trials.Sequential trials.State
+    trials.best trials.episode trials.load trials.run trials.save trials.Sequential trials.State
     offpolicy.diagnose offpolicy.fit_baseline offpolicy.improve
     Advantages Alternative Certificate Evaluation Improvement Interval Problem
     continuous.Problem continuous.from_brax continuous.from_mjx families.Family metrics.Metric
