@@ -129,7 +129,7 @@ def test_the_dropout_of_an_nnx_module_is_fresh_at_each_step():
         time_limit=4,
         return_range=(0, 4),
     )
-    gate = guard(system, attempts=1, samples=1024)
+    gate = guard(system, attempts=1, samples=1024, stop_early=False)
     state, certificate = jax.jit(gate.step)(gate.init(Noisy(0.0)), Noisy(1.0), KEY)
     assert_brackets(certificate, 2, 0.25)
     assert state.params.aim[...] == 1
