@@ -405,8 +405,11 @@ def _fixed_choice(index: Array, cases: Sequence[Enclosure]) -> Enclosure:
     """Encloses the case that a constant index picks, which takes far less work than `_choice`."""
 
     def picked(index: Array, intervals: list[Interval]) -> Interval:
-        index = jnp.broadcast_to(index, intervals[0].lower.shape)
-        return jax.tree.map(functools.partial(jax.lax.select_n, index), *intervals)
+        def end(*ends: Array) -> Array:
+            alike = (x.astype(jnp.result_type(*ends)) for x in ends)
+            return jax.lax.select_n(jnp.broadcast_to(index, ends[0].shape), *alike)
+
+        return jax.tree.map(end, *intervals)
 
     value = picked(index, [case.value for case in cases])
     slope = picked(index[..., None], [case.slope for case in cases])

@@ -180,6 +180,7 @@ def test_episodes_in_which_some_policies_never_end():
     assert found.pair.policy[:3, 0].tolist() == [1, 1, 1]
     found = best(*corridor(-0.01), 0.1, 1.0, cost=lambda theta: 12 * theta)
     assert found.reason == "episodes may never end" and found.best_return.upper == np.inf
+    assert cb.evaluate(corridor(-0.01)[0], found.pair).expected_return >= found.best_return.lower
 
 
 @pytest.mark.slow

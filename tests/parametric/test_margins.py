@@ -8,15 +8,16 @@ import numpy as np
 import pytest
 
 import confbound as cb
+from confbound.lipschitz import Enclosure
 from confbound.parametric._affine import Affine
 from confbound.parametric._bound import _check
 from confbound.parametric._certify import _around
 from confbound.parametric._family import _doubt, _rows, enclosed_pair, traced_family
-from confbound.parametric._functions import Box, Enclosed, Traced, centre_of, reach_of
+from confbound.parametric._functions import Box, Enclosed, Traced, _as_form, centre_of, reach_of
 from confbound.parametric._search import _neighbourhood, _trimmed
-from confbound.parametric._values import Raised
+from confbound.parametric._values import Raised, _first_round
 from tests.parametric.support import WAIT, family
-from tests.single import batched, uniform, wide
+from tests.single import UNIT, batched, uniform, wide
 
 pytestmark = [pytest.mark.optimised, pytest.mark.usefixtures("in_32_bits")]
 
@@ -78,6 +79,13 @@ def test_a_sum_of_products(count, slope):
     summed = batched(lambda terms: form(terms[0]).dot(form(terms[1])), terms)
     x, y = (at_points(forms(side.swapaxes(1, 2))) for side in terms.swapaxes(0, 1))
     assert_encloses(summed, (x * y).sum(1))
+
+
+@pytest.mark.parametrize("total", [Affine.sum, lambda x: x.dot(Affine.constant(jnp.ones((32, 1))))])
+def test_a_sum_that_loses_every_term_but_the_first(total):
+    terms = jnp.full((32, 64), 0.99 * UNIT).at[0].set(1)
+    summed = jax.jit(total)(Affine.constant(terms))
+    assert (1 + 31 * 0.99 * UNIT - wide(summed.centre) <= wide(summed.radius)).all()
 
 
 def test_terms_of_second_order_cancel_in_a_sum_of_products():
@@ -143,6 +151,14 @@ def test_the_mean_value_form(width):
     assert (np.abs(errors) <= found.radius[:, None]).all()
 
 
+@pytest.mark.parametrize("upper", [1 + 2 * UNIT, 2])
+def test_the_form_holds_the_whole_interval_at_the_centre(upper):
+    """The middle of two neighbouring floats is not a float."""
+    value = cb.Interval(jnp.ones(2), jnp.full(2, upper))
+    found = _as_form(Enclosure(value, cb.Interval(*jnp.zeros((2, 2, 1)))), jnp.float32).form
+    assert (np.abs(wide(value)[:, 0] - wide(found.centre)) <= wide(found.radius)).all()
+
+
 def test_a_product_of_two_parameters_is_enclosed_with_nothing_to_spare():
     box = Box([1, 1], [3, 3])
     found = jax.jit(lambda: Traced(lambda x: x[0] * x[1], box).on(box.ends)[0].form)()
@@ -185,6 +201,21 @@ def test_a_row_whose_sum_moves():
     assert_holds(rows.scale, 1 / (1 - 9e-6))
 
 
+@pytest.mark.parametrize(("centre", "radius"), [(1 + 9e-6, 0), (1, 9e-6), (1 - 9e-6, 1)])
+def test_the_scale_of_a_row_to_second_order(centre, radius):
+    """Only float64 can show it. A row's check has roundings, so a sum may be just over 1e-5 off."""
+    masses = np.clip([centre - radius, centre + radius], 1 - 1.01e-5, 1 + 1.01e-5)
+    with jax.enable_x64():
+        weights = Affine.constant(jnp.full(1, float(centre)), radius)
+        given = Enclosed(weights, cb.Interval(weights.centre, weights.centre), weights.slopes)
+        scale = _rows(given, jnp.zeros(())).scale
+    assert (np.abs(1 / masses - wide(scale.centre)) <= wide(scale.radius)).all()
+
+
+def test_a_subnormal_weight_is_possible():
+    assert rows_of(np.float32([1, 1e-42])).possible.all()
+
+
 def test_a_weight_just_below_zero_counts_as_zero():
     assert_holds(rows_of([1, -4e-7]).mean(Affine.constant(jnp.float32([0, 1]))), 0)
 
@@ -193,9 +224,9 @@ def test_a_weight_may_have_been_rounded():
     assert_holds(rows_of([0.5, 0.5], 1e-3).weights.moved(lambda x: x[0]), 0.5005)
 
 
-def enclosed_problem(mdp):
+def enclosed_problem(mdp, pair=None):
     box = Box(0.25, 0.25)
-    mdp, traced = traced_family(mdp, family(WAIT), box, "pair")
+    mdp, traced = traced_family(mdp, pair or family(WAIT), box, "pair")
     return jax.jit(lambda: enclosed_pair(mdp, traced, box.ends))()
 
 
@@ -210,6 +241,31 @@ def test_a_reward_function_from_64_bit_mode_counts_as_rounded():
         mdp = cb.ConfMDP(lambda *_: np.float32(0.1), np.float32(0.5), np.float32([1, 0]))
     reward = enclosed_problem(mdp).reward
     assert (np.abs(wide(reward.centre) - 0.1) <= wide(reward.radius)).all()
+
+
+def test_rewards_on_outcomes_count_as_rounded_if_the_problem_does():
+    one = np.ones((1, 1, 1), "f")
+    mdp = cb.ConfMDP(np.zeros(1), 0.5, np.ones(1))
+    pair = cb.Pair(one[0], cb.Sparse(np.zeros((1, 1, 1), "i"), one, 0.1 * one))
+    with jax.enable_x64():
+        reward = enclosed_problem(mdp, lambda _: pair).reward
+    assert np.abs(wide(reward.centre) - 0.1) <= wide(reward.radius)
+
+
+def test_values_of_zero_lack_the_most_that_a_reward_can_be():
+    pair = enclosed_problem(cb.ConfMDP([1.0, 0.0], 0.5, [1.0, 0.0]))
+    pair = pair._replace(reward=Affine.constant(pair.reward.centre, 0.5))
+    flat = jax.jit(lambda: _first_round(pair, jnp.ones((1, 2), bool), None).best)()
+    assert (flat.excess >= np.array([1.5, 0.5])).all()
+
+
+def test_the_clock_ticks_at_the_largest_discount():
+    """A residual of 1 at each step comes to 1/(1 - 0.75)."""
+    pair = enclosed_problem(cb.ConfMDP([1.0, 0.0], 0.5, [1.0, 0.0]))
+    pair = pair._replace(discount=Affine.constant(pair.discount.centre, 0.25))
+    raised = Raised(None, jnp.ones((1, 2)), jnp.zeros(2), None, None)
+    margin, holds = jax.jit(lambda: _check(pair, raised, raised.excess > 0, False, False))()
+    assert holds and (margin.upper >= 4).all()
 
 
 def test_the_clock_pays_for_any_values():
