@@ -82,7 +82,8 @@ def best(
         precision: The width of the interval to reach, in units of return. By default it is 0.1% of
             the return, or of the return's range over the box if that is larger.
         parts: The most parts that the box is split into.
-        max_seconds: No round begins after so long. The first one compiles, and does not count.
+        max_seconds: The search stops after the round in which so much time runs out. The first
+            round compiles, and does not count.
         callback: Called with the `Optimum` so far, after each round.
 
     Returns:
