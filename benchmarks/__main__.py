@@ -29,6 +29,7 @@ NAMES = (
     "learner",
     "logs",
     "offpolicy",
+    "experiments",
     "readers",
 )
 

@@ -60,7 +60,9 @@ QUICK_CLAIMS = {
     "log-checks.md": lambda names: names["log"].episodes == 2,
     "average.md": lambda names: names["best"].returns[-1] == pytest.approx(-30 / 11),
     "offpolicy.md": lambda names: (
-        names["found"].certificate.lower > 0.1 and names["certificates"].lower.argmax() == 1
+        names["found"].certificate.lower > 0.1
+        and names["certificates"].lower.argmax() == 1
+        and -0.06 < names["effect"].lower < 0 < names["effect"].upper < 0.06
     ),
     "robust.md": lambda names: (
         0 < names["certificate"].lower <= names["world"].gain

@@ -67,7 +67,7 @@ _COMMON = (
     "problem discount average current_policy initial coordinates weights column horizon "
     "no_time_limit json plot"
 )
-_OF_LOGS = "ignore assume fitted categorical"
+_OF_LOGS = "ignore assume design fitted categorical"
 _CANDIDATES = "policy configs saved"
 _JUDGING = (
     "bound lookahead seed cost step_cost error shared_error unlisted "

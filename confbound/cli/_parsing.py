@@ -1,6 +1,7 @@
 """Parsing the values of options that hold a list, an amount or a number."""
 
 import math
+import re
 from collections.abc import Collection
 
 
@@ -31,6 +32,25 @@ def amount_of(flag: str, entry: str) -> float:
     if (amount := finite_number(entry.rpartition("=")[2])) is None:
         raise ValueError(f"{flag} {entry}: the amount must be a finite number.")
     return amount
+
+
+def design_of(text: str | None) -> dict[str, float] | None:
+    """Reads --design, whose chances may be written as 0.25, 1/4 or 25%. A label may hold commas."""
+    if text is None:
+        return None
+    design, rest = {}, text.strip()
+    while entry := re.match(r"(.+?)=([^,=/%]+)(?:/([^,=]+)|(%))?\s*(?:,|$)", rest):
+        label, above, below, percent = entry.groups()
+        chance, divisor = finite_number(above), 100 if percent else finite_number(below or "1")
+        if chance is None or not divisor or label.strip() in design:
+            break
+        design[label.strip()], rest = chance / divisor, rest[entry.end() :]
+    if rest or not design:
+        raise ValueError(
+            f"--design {text}: write ACTION=CHANCE once for each action, between commas, as in "
+            "call=1/3,email=2/3."
+        )
+    return design
 
 
 def finite_number(text: str) -> float | None:

@@ -239,6 +239,14 @@ class Request:
         _option("--assume A,B,...", "What you know of a log that a check has refused.", _LOG),
     ] = None
 
+    design: Annotated[
+        str | None,
+        _option(
+            "--design ACTION=CHANCE,...",
+            "For a randomised experiment, each action's exact probability, as in a=1/3,b=2/3.",
+            _FEATURES,
+        ),
+    ] = None
     fitted: Annotated[
         bool,
         _option("--fitted", "The probabilities are estimates, so nothing is certified.", _FEATURES),

@@ -17,7 +17,7 @@ def kind_of_table(
     """Says whether a table is a log with features, a log of states, or which kind of model.
 
     Args:
-        has_features: Whether the user has named features, which only the first kind has.
+        has_features: Whether the user has given features or a design, as only the first kind has.
     """
     roles = role_finder(path)
     _require_known_headings(path, roles, columns)

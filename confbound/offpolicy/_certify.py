@@ -284,9 +284,11 @@ def _mean_is_above_one(ratios: Ratios, data: Dataset) -> Array:
     """
     episodes = data.episodes
     samples = jnp.expm1(jnp.minimum(frozen(ratios.least_log), LOG_CAP))
-    if data.design is not None and episodes.unit is not None and episodes.order is None:
+    if data.design is not None and episodes.unit is not None:
         # An experiment may draw one action for a whole unit, so only the units are independent.
-        samples = episodes.pooled(samples)
+        # Each episode's first ratio is carried to its last row, which is the one that is pooled.
+        firsts = jnp.where(episodes.step == 0, episodes.arranged(samples), 0)
+        samples = episodes.pooled(episodes.scan(jnp.add, jnp.zeros((), firsts.dtype), firsts))
         return Winnings.on(samples, episodes.count).refutes(0, _FALSE_ALARM)
     samples = jnp.where(episodes.is_real, samples, 0)
     return Winnings.on(samples, episodes.rows).refutes(0, _FALSE_ALARM)

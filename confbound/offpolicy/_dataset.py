@@ -1,5 +1,6 @@
 """A log of decisions, with each one's observation, action, propensity and reward."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,13 +12,12 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from confbound.numerics import SUM_TOLERANCE, as_array, concrete, float_dtype, is_traced
-from confbound.offpolicy._design import checked_design, contradictions, on_every_row
+from confbound.offpolicy._design import checked_design, contradictions, on_every_row, rows_fit
 from confbound.offpolicy._episodes import Episodes
-from confbound.offpolicy._rows import check_steps, episodes_of, features_of, ranks_of
+from confbound.offpolicy._rows import check_repeats, check_steps, episodes_of, features_of, ranks_of
 from confbound.steps import (
     Assume,
     assumptions,
-    design_holds,
     none_of,
     propensities_hold,
     row_keys,
@@ -35,7 +35,7 @@ class Dataset(eqx.Module):
     An error names the cause, and what to `assume` if the log is sound. Build it outside `jit` if
     you can, since most of those checks need concrete values.
 
-    What `episodes`, `time` and `take` hold or return is not a stable interface.
+    What `episodes`, `time`, `propensity` and `take` hold or return is not a stable interface.
 
     Args:
         observation: `[n, ...]`, or a dict or tuple of such arrays, as recorded before the action.
@@ -48,7 +48,9 @@ class Dataset(eqx.Module):
             so never round one down.
         design: For a randomised experiment, in place of `probability`: the exact chance of each
             action, as a list or as a dict by `action_labels`. It must have been the same for every
-            row, whatever was observed. Certificates on single decisions are then far narrower.
+            row from the first day to the last, whatever was observed. A `unit` may share one draw,
+            but each step of an `episode` needs its own. Certificates are far narrower if no
+            `episode` is given.
         episode: A name or number for each row's episode. By default each row is a whole episode.
         step: Counts each episode's rows, from 0 or from 1. By default they are in time order.
         terminated: Whether nothing could be earned after the row. It is required with `episode`.
@@ -58,7 +60,7 @@ class Dataset(eqx.Module):
             their number. The gain is then that of one episode, with each unit counting equally.
         time: When each action was drawn, as numbers or dates, for `improve` with a logging policy
             that learns. By default the rows are in that order. The order in which rewards came in,
-            or in which episodes ended, will not do.
+            or in which episodes ended, will not do. A `design` is checked over these times.
         fitted: Whether the probabilities come from a model that was fitted to the log. Then a
             certificate is only an estimate.
         feature_labels: A name for each column of `observation`.
@@ -140,19 +142,35 @@ class Dataset(eqx.Module):
         is_valid = are_episodes & is_design & none_of(faults)
         if self.design is not None and probability is not None:
             logged = _probabilities(probability, count)
-            is_valid &= none_of(contradictions(self.design, logged, taken))
+            is_valid &= none_of(contradictions(self.design, logged, self.action))
         features = features_of(self.observation, self.feature_labels)
         if not is_traced((self.observation, parts, self.reward, self.episodes, self.time)):
             fields = self.observation, parts, self.reward, self.episodes, self.time
             check_steps(*fields, features, others, assume)
         if self.design is not None:
-            is_valid &= design_holds(parts[0], self.design, features, _units_of(self.episodes))
+            if episode is not None and self.episodes.longest == 1:
+                warnings.warn(
+                    "Every episode has one row. If none could have had more, leave out `episode` "
+                    "and `terminated`. A design narrows only the interval of single decisions.",
+                    stacklevel=3,
+                )
+            is_valid &= rows_fit(self.design, self.action, features, self.episodes, self.time)
         elif not self.fitted:
             is_valid &= propensities_hold(parts, taken, features, assume)
+        if not (self.fitted or is_traced((parts, taken, self.episodes))):
+            check_repeats(parts, taken, self.episodes)
         self.valid = jnp.asarray(is_valid)
 
     def __len__(self) -> int:
         return self.reward.shape[-1]
+
+    @property
+    def propensity(self) -> Float[np.ndarray, " n"]:
+        """The probability of the action that each row took. The dataset must not be traced."""
+        chances = np.asarray(self.probability)
+        if chances.ndim == 1:
+            return chances
+        return chances[np.arange(len(self)), np.asarray(self.action, int)]
 
     def take(self, places: np.ndarray) -> tuple["Dataset", np.ndarray]:
         """Returns a dataset of some whole episodes, and the indices of its rows in this one.
@@ -183,11 +201,6 @@ def with_rows(data: Dataset, select: Callable[[np.ndarray], Any], episodes: Epis
         (*selected, episodes, None),
         is_leaf=lambda node: node is None,
     )
-
-
-def _units_of(episodes: Episodes) -> Array | None:
-    """Returns each row's unit, if the rows are single decisions that have units."""
-    return episodes.unit if episodes.order is None else None
 
 
 def keys_of(data: Dataset) -> Float[np.ndarray, " n"]:

@@ -8,10 +8,12 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from confbound.numerics import SUM_TOLERANCE, as_array, concrete, is_traced
+from confbound.offpolicy._episodes import Episodes
+from confbound.steps import design_holds
 
 # A rarer action's importance ratio would come near the cap at which ratios are clipped.
 _RAREST = 1e-6
-# Logged probabilities may have been rounded to two decimals.
+# Probabilities that look like a design may have been rounded to two decimals.
 _ROUNDING = 0.01
 
 
@@ -28,7 +30,7 @@ def checked_design(given: Any, labels: Sequence[str] | None) -> tuple[Float[Arra
         )
     known = concrete(design)
     values = design if known is None else known.astype(float)
-    is_sound = ((values == 0) | (values >= _RAREST)).all() & (
+    is_sound = ((values == 0) | (values >= 0.999 * _RAREST)).all() & (
         abs(values.sum() - 1) <= SUM_TOLERANCE
     )
     if known is not None and not is_sound:
@@ -63,18 +65,55 @@ def on_every_row(design: Float[Array, " A"], count: int) -> Any:
     return xp.broadcast_to(xp.asarray(design), (count, len(design)))
 
 
-def contradictions(design: Array, logged: Any, taken: Any) -> dict[str, Any]:
+def contradictions(design: Any, logged: Any, action: Any) -> dict[str, Any]:
     """Marks the rows whose `logged` probabilities are not the design's, under their cause.
 
-    `taken` is the design's probability of each row's action.
+    They may have been rounded to two decimals or more, and then alike in all rows.
     """
-    xp = jnp if is_traced((design, logged, taken)) else np
-    logged = xp.asarray(logged)
+    xp: Any = jnp if is_traced((design, logged, action)) else np
+    design, logged, action = xp.asarray(design), xp.asarray(logged), xp.asarray(action).astype(int)
     if logged.ndim == 2 and logged.shape[1] != len(design):
         raise ValueError(f"probability has {logged.shape[1]} actions, and design {len(design)}.")
-    gaps = abs(logged - (taken if logged.ndim == 1 else xp.asarray(design)))
+    expected, earliest = design, logged[0]
+    if logged.ndim == 1:
+        first_rows = (action[:, None] == xp.arange(len(design))).argmax(0)
+        expected, earliest = design[action], logged[first_rows][action]
+
+    def are_equal(one: Any, other: Any) -> Any:
+        return abs(one - other) <= SUM_TOLERANCE * other
+
+    agrees = are_equal(logged, expected)
+    for decimals in range(2, 9):
+        is_near = abs(logged - expected) < 0.999 * 10.0**-decimals
+        agrees |= is_near & are_equal(logged, logged.round(decimals))
     cause = "the logged probability is not that of the design, so one of the two is wrong"
-    return {cause: ~(gaps <= _ROUNDING + SUM_TOLERANCE).reshape(len(logged), -1).all(1)}
+    return {cause: ~(agrees & are_equal(logged, earliest)).reshape(len(logged), -1).all(1)}
+
+
+def rows_fit(
+    design: Array, action: Array, features: dict[str, np.ndarray], episodes: Episodes, time: Any
+) -> Any:
+    """Applies `design_holds` to rows with independent draws, and with their time as a feature.
+
+    The time exposes a design that changed, as when a treatment is rolled out by degrees.
+    """
+    times = None if time is None or is_traced(time) else np.asarray(time)
+    if episodes.unit is None:
+        return design_holds(action, design, features | ({} if times is None else {"time": times}))
+    if is_traced((action, episodes)):
+        # The units' rows cannot be picked here. A certificate still tests their importance weights.
+        return True
+    # A unit may share one draw, so one of its first steps stands for it. That is picked at random,
+    # since its rows may be sorted by their actions. Its time is the earliest of them all.
+    starts = np.random.default_rng(0).permutation(np.flatnonzero(np.asarray(episodes.step) == 0))
+    unit = np.asarray(episodes.unit)[starts]
+    rows = np.asarray(episodes.arranged(np.arange(len(action))))[starts]
+    picked = rows[np.unique(unit, return_index=True)[1]]
+    features = {name: values[picked] for name, values in features.items()}
+    if times is not None:
+        features["time"] = np.full(len(picked), times.max())
+        np.minimum.at(features["time"], np.unique(unit, return_inverse=True)[1], times[rows])
+    return design_holds(np.asarray(action)[picked], design, features)
 
 
 def apparent_design(action: Any, probability: Array) -> tuple[float, ...] | None:

@@ -16,6 +16,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from confbound.numerics import (
     Certificate,
+    between_ends,
     checked_key,
     is_traced,
     positive_integer,
@@ -27,8 +28,10 @@ from confbound.offpolicy._certify import (
 )
 from confbound.offpolicy._dataset import Dataset, keys_of
 from confbound.offpolicy._diagnosis import Diagnosis
+from confbound.offpolicy._findings import OffPolicyQuestion
 from confbound.offpolicy._range import ReturnRange
-from confbound.offpolicy._ratios import Policy
+from confbound.offpolicy._ratios import Always, Policy, action_shares
+from confbound.offpolicy._simple_rules import has_simple_rules
 from confbound.offpolicy._split import refuse_drift, restricted, split_episodes
 from confbound.offpolicy._training import Training
 from confbound.search import Ascent, Constraint
@@ -48,11 +51,24 @@ class TrainedPolicy:
         params: What was judged, even if the certificate is not positive.
         train_episodes: How many episodes chose it.
         diagnosis: The certificate, with what stands in its way.
+        shares: Its mean probability of each action, on the rows that judged it. This and the next
+            two are None unless the rows are single decisions, each with one discrete action.
+        constant: The action that the training rows found best to take everywhere.
+        over_constant: The certificate on its gain over the truly best constant rule, among the
+            actions that the training rows show. It has a chance of failure of its own, and takes no
+            account of constraints.
     """
 
     params: PyTree = dataclasses.field(repr=False)
     train_episodes: int
     diagnosis: Diagnosis
+    shares: tuple[float, ...] | None = None
+    constant: int | None = None
+    over_constant: Certificate | None = None
+
+    @property
+    def estimated_gain(self) -> float:
+        return self.diagnosis.estimated_gain
 
     @property
     def certificate(self) -> Certificate:
@@ -81,8 +97,11 @@ def improve(
 ) -> TrainedPolicy:
     """Trains the policy that the log is likeliest to certify, and judges it on other episodes.
 
-    It climbs a forecast of the certificate. Deploy the result only if `.certificate.improves`. It
-    assumes what `certify` does.
+    It climbs a forecast of the certificate. For single decisions among discrete actions, it also
+    fits `params` to the best constant rule and to a sparse model of the reward, and keeps the
+    constant rule unless another is clearly better. Deploy the result only if
+    `.certificate.improves`. It assumes what `certify` does, and with a `design`, that each action
+    was drawn independently and not to fill groups of fixed sizes.
 
     Args:
         data: The logged episodes. How many there are must not depend on how they went.
@@ -110,7 +129,11 @@ def improve(
 
     Returns:
         An object with the `params` that were judged, whether or not they passed, their
-        `certificate`, the number of `train_episodes`, and the `diagnosis` of `diagnose`.
+        `certificate`, the number of `train_episodes`, the `diagnosis` of `diagnose`, and the
+        `estimated_gain`, which has no guarantee. For single decisions among discrete actions it
+        also has the policy's `shares` of the actions, the `constant` action that seemed best in
+        training, and a certificate `over_constant` on the gain over the truly best constant rule,
+        with a chance of failure of its own. Otherwise those three are None.
 
     Examples:
         >>> import jax
@@ -149,10 +172,38 @@ def improve(
     # Faults in the data are found before the work, and named by their own rows.
     judge(whole, params, None)
     fitting, checking, judging = (restricted(whole, np.flatnonzero(rows)) for rows in split)
-    training = Training(fitting, checking, judging.data.episodes.count, ascent, rounds, baseline)
-    chosen, model = training.choose(params, for_baseline)
-    certificate = judge(judging, chosen, model)
+    trains = restricted(whole, np.flatnonzero(split.fits | split.checks))
+    planned = judging.data.episodes.count
+    training = Training(trains, fitting, checking, planned, ascent, rounds, baseline)
+    choice = training.choose(params, for_baseline)
+    diagnosis = Diagnosis.of(judge(judging, choice.params, choice.baseline), data)
     # The whole log is marked, since training episodes may lie anywhere in it.
-    mark_trained(chosen, TrainingRows.of(keys_of(data)), start=start)
-    trained = int(fitting.data.episodes.count + checking.data.episodes.count)
-    return TrainedPolicy(chosen, trained, Diagnosis.of(certificate, data))
+    mark_trained(choice.params, TrainingRows.of(keys_of(data)), start=start)
+    found = TrainedPolicy(choice.params, int(trains.data.episodes.count), diagnosis)
+    if choice.constant is None or not has_simple_rules(data):
+        return found
+    actions = int(np.max(data.action)) + 1
+    shares = tuple(action_shares(judging.data, judging.policy, choice.params, actions).tolist())
+    rules = {x: Always.taking(x, len(shares)) for x in np.unique(trains.data.action).tolist()}
+    over = _over_constant_rules(judging, choice.params, rules, choice.constant)
+    return dataclasses.replace(found, shares=shares, constant=choice.constant, over_constant=over)
+
+
+def _over_constant_rules(
+    judging: OffPolicyQuestion, params: PyTree, rules: dict[int, Always], likeliest: int
+) -> Certificate:
+    """Brackets the gain over the best of some constant rules, without knowing which that is.
+
+    The least of all the lower ends is at most the one against the best rule. No rule is better than
+    the best, so the upper end against any of them will do, and that of the `likeliest` is taken.
+    Each end thus rests on one fixed comparison, and the chance of failure need not be split.
+    """
+    gains = {
+        action: judge(dataclasses.replace(judging, current=rule, floors=()), params, None)
+        for action, rule in rules.items()
+    }
+    picked, least = gains[likeliest], min(gains.values(), key=lambda gain: float(gain.lower))
+    if not (picked.applies and least.applies):
+        return least
+    fields = {"basis": picked.basis, "about": picked.about, "details": picked.details}
+    return between_ends(least.lower, picked.upper, applies=True, **fields)

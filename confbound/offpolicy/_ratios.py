@@ -98,6 +98,16 @@ class _Chances(NamedTuple):
     likeness: Int[Array, " outputs"]
 
 
+class Always(eqx.Module):
+    """Stands in for the params of any policy, as the rule that takes one action everywhere."""
+
+    logits: Float[Array, " A"]
+
+    @staticmethod
+    def taking(action: int, actions: int) -> "Always":
+        return Always(jnp.asarray(np.where(np.arange(actions) == action, 0, -np.inf)))
+
+
 class _Reader(eqx.Module):
     """Wraps a policy so that it returns arrays, since a distribution need not be a pytree."""
 
@@ -106,7 +116,7 @@ class _Reader(eqx.Module):
     labels: tuple[str, ...] = eqx.field(static=True)
 
     def __call__(self, params: PyTree, observation: PyTree, action: PyTree) -> _Chances:
-        output = self.policy(params, observation)
+        output = params.logits if isinstance(params, Always) else self.policy(params, observation)
         is_position = isinstance(action, jax.Array) and jnp.issubdtype(action.dtype, jnp.integer)
         if is_position and hasattr(output, "log_prob"):
             _refuse_numbers_as_labels(self.labels)
@@ -146,6 +156,28 @@ def compare(data: Dataset, policy: Snapshot, params: PyTree, current: PyTree | N
     named = None if data.action_labels is None else len(data.action_labels)
     rows = data.observation, data.action, data.probability
     return for_each_row(_compare_row, (policy, params, current, is_single, named), rows)
+
+
+@eqx.filter_jit
+def action_shares(data: Dataset, policy: Snapshot, params: PyTree, actions: int) -> Array:
+    """Returns the policy's mean probability of each action, over single decisions.
+
+    A policy that does not list its actions is asked about so many.
+    """
+    chances = for_each_row(
+        _every_chance, (policy, params, actions), (data.observation, data.action)
+    )
+    return jax.vmap(data.episodes.mean, 1)(chances)
+
+
+def _every_chance(
+    policy: Snapshot, params: PyTree, actions: int, observation: PyTree, action: Array
+) -> Float[Array, " A"]:
+    every = policy(params, observation, action).every
+    if every is None:
+        each = np.arange(actions).astype(action.dtype)
+        every = jax.vmap(lambda x: policy(params, observation, x).taken)(each)
+    return jnp.exp(every)
 
 
 def _compare_row(

@@ -14,6 +14,7 @@ from confbound.steps import (
     Steps,
     arrange,
     as_columns,
+    check_drawn_afresh,
     check_episodes,
     combined,
     end_flags,
@@ -162,6 +163,18 @@ def check_steps(
         assume=assume,
     )
     check_episodes(steps, None if episodes.unit is None else np.asarray(episodes.unit)[places])
+
+
+def check_repeats(action: list[np.ndarray], taken: np.ndarray, episodes: Episodes) -> None:
+    """Raises if an episode's steps seem to share one draw of a discrete action.
+
+    `action` has its parts, each `[rows, coordinates]`, and `taken` each row's propensity.
+    """
+    if episodes.longest == 1 or any(jnp.issubdtype(x.dtype, jnp.floating) for x in action):
+        return
+    later = np.flatnonzero(np.asarray(episodes.step) > 0)
+    rows, before = (_order(episodes)[places] for places in (later, later - 1))
+    check_drawn_afresh(np.all([(x[rows] == x[before]).all(1) for x in action], 0), taken[rows])
 
 
 def _states(observation: PyTree, rows: np.ndarray) -> np.ndarray:

@@ -84,10 +84,8 @@ def refuse_drift(data: Dataset) -> None:
     # A file that is sorted by outcome has lost its order of time, so nothing can be seen in it.
     if changes.any() and ((changes >= 0).all() or (changes <= 0).all()):
         return
-    taken = np.asarray(data.probability)[starts]
-    taken = taken if taken.ndim == 1 else taken[np.arange(len(starts)), data.action[starts]]
     features = features_of(data.observation, None).values()
-    if propensities_drift(taken, (feature[starts] for feature in features)):
+    if propensities_drift(data.propensity[starts], (feature[starts] for feature in features)):
         raise ValueError(
             "The probabilities change along the log, so the logging policy may have learnt from "
             "earlier episodes, and a random split would be unsound. If it did, give "

@@ -12,6 +12,7 @@ from confbound.steps._assumptions import (
     how_to_assume as how_to_assume,
 )
 from confbound.steps._check import check_episodes as check_episodes
+from confbound.steps._design import design_holds as design_holds
 from confbound.steps._drift import (
     check_fixed_logging_policy as check_fixed_logging_policy,
     propensities_drift as propensities_drift,
@@ -31,7 +32,7 @@ from confbound.steps._groups import (
 )
 from confbound.steps._markov import check_markov as check_markov
 from confbound.steps._propensities import (
-    design_holds as design_holds,
+    check_drawn_afresh as check_drawn_afresh,
     propensities_hold as propensities_hold,
 )
 from confbound.steps._provenance import (

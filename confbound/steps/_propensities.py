@@ -10,8 +10,6 @@ is right, and they stay fair if it was rounded up a little.
    subadditive. This exposes a column that holds the chance of one fixed action, as a propensity to
    treat does, even if the observations do not show what it depends on.
 
-A declared design is exact, so the first kind of bet is then also made on each action's absence.
-
 These bets, and the check for clipping, also run on traced rows. The rest needs concrete ones.
 """
 
@@ -28,10 +26,10 @@ from confbound.steps._chance import FALSE_ALARM, STAKES, is_significant, log_wea
 from confbound.steps._episodes import none_of
 from confbound.steps._groups import combined, thinned
 
-_MOST_ROWS = 2**17
+MOST_BET_ON = 2**17
 _MOST_ACTIONS = 32
 # Cutting off a large payoff only lowers its mean, and keeps one lucky row from deciding.
-_LARGEST_RATIO = 1000.0
+LARGEST_RATIO = 1000.0
 # Each G is a tent with its peak at one of these. Left of its peak G(β)/β is constant, so raising a
 # small probability as far as 0.2 changes no payoff.
 _PEAKS = 0.2, 0.35, 0.5, 0.65, 0.8
@@ -70,12 +68,12 @@ def propensities_hold(
     for coordinate in [] if is_declared else continuous:
         holds &= none_of(_atoms(coordinate, xp))
 
-    rows = thinned(len(taken), _MOST_ROWS)
+    rows = thinned(len(taken), MOST_BET_ON)
     discrete = [x[rows] for part in action if not _is_float(part) for x in xp.asarray(part).T]
-    is_action = _indicators(discrete, len(rows), xp)
+    is_action = indicators(discrete, len(rows), xp)
     chance = xp.asarray(taken)[rows].astype(float)
-    ratio = xp.minimum(_box([x[rows] for x in continuous], xp) / chance, _LARGEST_RATIO)
-    tests = _tests_of_frequency(is_action, ratio, {k: x[rows] for k, x in features.items()}, xp)
+    ratio = xp.minimum(_box([x[rows] for x in continuous], xp) / chance, LARGEST_RATIO)
+    tests = frequency_tests(is_action, ratio, {k: x[rows] for k, x in features.items()}, xp)
     # There may be more actions than `is_action` has columns for.
     if xp is np and is_action.shape[1] == _MOST_ACTIONS:
         tests[", as were many others,"] = _wealth_against_many_actions(combined(*discrete), ratio)
@@ -103,56 +101,22 @@ def propensities_hold(
     return holds
 
 
-def design_holds(action: Any, design: Any, features: dict[str, np.ndarray], unit: Any) -> Any:
-    """Raises if the rows contradict a design. For traced rows it returns whether they do not.
+def check_drawn_afresh(repeats: np.ndarray, taken: np.ndarray) -> None:
+    """Raises if steps repeat the action before them more often than their probabilities allow.
 
-    Args:
-        action: Each row's action, as `[rows, 1]`.
-        design: The probability of each action.
-        features: Numbers that were known before the action, by name.
-        unit: Each row's unit, or None. An experiment may draw one action for a whole unit, so only
-            one row of each is bet on.
+    That is the first kind of bet, with the episode's previous action as k. `repeats` says whether
+    each step but an episode's first took that action, and `taken` has their probabilities.
     """
-    xp: Any = jnp if is_traced((action, design, unit)) else np
-    action, design = frozen((action, design)) if xp is jnp else (action, np.asarray(design, float))
-    design = design / design.sum()
-    if unit is not None and xp is jnp:
-        # Which rows those are is not known here. A certificate still tests the units' weights.
-        return True
-    rows = np.arange(len(action))
-    if unit is not None:
-        # The row is drawn at random, since a unit's rows may be sorted by their actions.
-        shuffled = np.random.default_rng(0).permutation(rows)
-        rows = np.sort(shuffled[np.unique(np.asarray(unit)[shuffled], return_index=True)[1]])
-    action = xp.asarray(action)[rows, 0].astype(int)
-
-    # These two bets need only each action's count, so they read every row.
-    counts = xp.bincount(action, **{"length" if xp is jnp else "minlength": len(design)})
-    wealth = []
-    for hits, chance in (counts, design), (len(rows) - counts, 1 - design):
-        won = xp.log1p(STAKES[:, None] * (1 / xp.maximum(chance, 1 / _LARGEST_RATIO**2) - 1))
-        wealth.append(hits * won + (len(rows) - hits) * np.log1p(-STAKES[:, None]))
-    tests = {}
-    if xp is np:
-        kept = thinned(len(rows), _MOST_ROWS)
-        ratio = np.minimum(1 / design[action[kept]], _LARGEST_RATIO)
-        values = {name: x[rows[kept]] for name, x in features.items()}
-        tests = _tests_of_frequency(_indicators([action[kept]], len(kept), np), ratio, values, np)
-    tests[""] = xp.stack(wealth)
-    holds = True
-    for where, won in tests.items():
-        is_faulty = is_significant(won, len(tests))
-        if xp is np and is_faulty:
-            raise ValueError(
-                f"The rows contradict the design: an action was taken far more or less often"
-                f"{where} than it allows. Check the design, and that no rows were lost or left "
-                "out. If the chances differed between rows, give each row's `probability` instead."
-            )
-        holds &= ~is_faulty
-    return holds
+    rows = thinned(len(taken), MOST_BET_ON)
+    if is_significant(log_wealth(repeats[rows] * np.minimum(1 / taken[rows], LARGEST_RATIO) - 1)):
+        raise ValueError(
+            "The rows contradict their probabilities: steps repeat the action before them far more "
+            "often than those allow. If one action was drawn for all of a customer's rows, give "
+            "the customer as `unit` and not as `episode`, or make those rows one."
+        )
 
 
-def _tests_of_frequency(
+def frequency_tests(
     is_action: Any, ratio: Any, features: dict[str, np.ndarray], xp: Any
 ) -> dict[str, Any]:
     """Makes the first kind of bet on all rows and, if they are concrete, at each feature's values.
@@ -160,7 +124,7 @@ def _tests_of_frequency(
     Each key is a phrase for the error message, and each value holds the log wealth of some bets.
     """
     tests = {"": _wealth_against_ratios(is_action, ratio, np.ones((len(ratio), 1), bool), xp)}
-    some = thinned(len(ratio), _MOST_ROWS // 4)
+    some = thinned(len(ratio), MOST_BET_ON // 4)
     for name, values in features.items() if xp is np else ():
         bets = is_action[some], ratio[some], _sets(values[some])
         tests[f" at some values of {name}"] = _wealth_against_ratios(*bets, np)
@@ -204,7 +168,7 @@ def _atoms(values: Any, xp: Any) -> dict[str, Any]:
     return faults
 
 
-def _indicators(discrete: list[Any], rows: int, xp: Any) -> Float[np.ndarray, "rows actions"]:
+def indicators(discrete: list[Any], rows: int, xp: Any) -> Float[np.ndarray, "rows actions"]:
     """Marks which rows took each of the commonest actions, or of the first ones if traced.
 
     `discrete` has the action's integer coordinates. With none, all rows count as one action.

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -43,6 +44,7 @@ def test_certify_judges_columns():
     assert idle["lower"] < 0 < idle["upper"] and idle["effective_episodes"] < 3000
     text = " ".join(confbound(*arguments, "--plot", "ends.png").out.split())
     assert "never: Once weighted" in text and "no policy was fitted" in text
+    assert "(--design)" in text and good["design"] == [0.3, 0.7]
     assert is_png("ends.png")
 
 
@@ -64,12 +66,15 @@ def test_a_policy_may_be_given_by_its_actions_or_by_their_probabilities(offers):
 
 
 @pytest.mark.sliced
-@pytest.mark.parametrize("options", [[], ["--hidden", 4]])
+@pytest.mark.parametrize("options", [[], ["--hidden", 4], ["--design", "call=0.3,email=0.7"]])
 def test_improve_writes_the_policy_that_it_certified(offers, options):
     asked = "--features", "age,plan", "--output", "rule.csv", "--json"
     report = confbound("improve", *LOG, *asked, *options).json
     gain = renewal(offers, cb.io.apply_policy("rule.csv", offers)["call"]).mean() - 0.5
     assert 0 < report["lower"] < gain < report["upper"] and gain > 0.15
+    assert report["shares"]["call"] == pytest.approx(0.5, abs=0.05)
+    assert 0 < report["over_constant"]["lower"] < gain < report["over_constant"]["upper"]
+    assert report["estimated_gain"] == pytest.approx(gain, abs=0.03)
     # The rows that trained it cannot judge it, in any order and whatever follows them.
     pd.concat([offers[::-1], offers[:9]]).to_csv("offers.csv", index=False)
     judge = "certify", *LOG, "--policy", "rule.csv", "--json"
@@ -111,6 +116,41 @@ def test_units(offers):
     assert outcome.fact("Judged on") == "1,500 units"
 
 
+DESIGN = "--design", "call=30%,email=7/10"
+
+
+def test_a_design_needs_no_propensities(offers):
+    offers["advice"] = np.where(offers["age"] > 50, "call", "email")
+    offers.drop(columns=["propensity", "by age", "never"]).to_csv("offers.csv", index=False)
+    (found,) = confbound("certify", *LOG, *DESIGN, "--policy", "advice", "--json").json[
+        "candidates"
+    ]
+    assert 0.16 < found["lower"] < 0.2 < found["upper"] < 0.24 and found["design"] is None
+
+
+@pytest.mark.slow
+def test_a_design_with_units_and_a_current_policy(offers):
+    """The last policy sends letters, which the experiment never did, so they count at the worst."""
+    offers["home"] = np.arange(len(offers)) // 2
+    offers["p_call"], offers["today"] = 1.0 * (offers["age"] > 50), "email"
+    offers["wild"] = np.where(offers["age"] > 50, "call", "letter")
+    offers.to_csv("offers.csv", index=False)
+    asked = "--column", "unit=home", "--current-policy", "today", "--json"
+    report = confbound("certify", *LOG, *DESIGN, *asked, "--policy", "call=p_call").json
+    options = {"features": ["age"], "unit": "home", "design": {"call": 0.3, "email": 0.7}}
+    data = cb.io.read_decisions("offers.csv", **options)
+
+    def from_age(least, seen):
+        return jnp.where((seen[0] > least) == jnp.array([True, False]), 0, -jnp.inf)
+
+    gain = cb.offpolicy.certify(data, from_age, 50, current=99, return_range=(0, 1))
+    (found,) = report["candidates"]
+    assert [found["lower"], found["upper"]] == pytest.approx([float(gain.lower), float(gain.upper)])
+    assert found["episodes"] == 1500
+    wild = confbound("certify", *LOG, *DESIGN, *asked, "--policy", "wild", code=3).json
+    assert wild["candidates"][0]["lower"] < -0.05 and wild["candidates"][0]["upper"] > 0.45
+
+
 def test_inspect(offers):
     report = confbound("inspect", "offers.csv", "--features", "age,plan", "--json").json
     assert report["inputs"] == ["age", "plan=basic", "plan=gold"]
@@ -126,6 +166,11 @@ def test_inspect(offers):
         (["certify", "offers.csv", "--policy", "never"], "--return-range"),
         (["certify", *LOG, "--policy", "nowhere"], "'nowhere' for the policy"),
         (["certify", *LOG[:-1], 0.5, "--policy", "never"], "contradicts --return-range"),
+        (["certify", *LOG, *DESIGN, "--policy", "never"], "Give action=HEADING"),
+        (["inspect", "offers.csv", "--design", "call=half,email=1/2"], "write ACTION=CHANCE"),
+        (["inspect", "offers.csv", "--design", "call=1/0,email=1"], "write ACTION=CHANCE"),
+        (["inspect", "offers.csv", "--design", "call=0.5,email=0.5"], "not that of the design"),
+        (["improve", "thermostat", *DESIGN], "logs with features"),
         (["tightness", "offers.csv"], "log"),
         (["improve", "thermostat", "--features", "age"], "logs with features"),
     ],

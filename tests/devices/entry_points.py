@@ -269,6 +269,14 @@ def offpolicy_with_a_baseline(x):
     return cb.offpolicy.certify(decisions(x), logits, x, return_range=(0, 1), baseline=baseline)
 
 
+@case
+@with_gradient
+def offpolicy_in_an_experiment(x):
+    action, design = np.arange(60, dtype="int32") % 2, rows(x, 2)
+    data = cb.offpolicy.Dataset(x * drawn(60, 2), action, x * drawn(60), design=design)
+    return cb.offpolicy.certify(data, logits, x, return_range=(0, 1))
+
+
 def drifting(**declared):
     """A simulator that has no matrix product and no float64 of its own."""
     return cb.continuous.System(

@@ -310,3 +310,46 @@ def test_each_of_three_columns_with_one_heading_is_checked():
     table.columns = ["state", "action", "reward", "note", "note", "note", "terminated"]
     with pytest.raises(ValueError, match=r"'note \(again\)' varies with"):
         cb.io.read_log(table)
+
+
+TRIAL = "age,plan,action,reward\n31,basic,0.50,1\n58,gold,2,0\n40,basic,2,0.5\n"
+
+
+def test_a_design_stands_in_for_the_propensities_and_keeps_the_order_of_the_labels(read):
+    data = read(TRIAL, design={2: 0.75, 0.5: 0.25})
+    assert data.action_labels == ("0.50", "2") and data.design.tolist() == [0.25, 0.75]
+    assert data.propensity.tolist() == [0.25, 0.75, 0.75]
+    assert read(TRIAL, design=[0.5, 0.5]).design.tolist() == [0.5, 0.5]
+    listed = read(TRIAL, design=[0.5, 0.25, 0.25], actions=["2", "0.50", "9"])
+    assert listed.propensity.tolist() == [0.25, 0.5, 0.5]
+    rounded = HEAD + "31,basic,call,1,0.34\n58,gold,email,0,0.67\n"
+    assert read(rounded, design={"Call": 1 / 3, "email": 2 / 3}).design[0] == 1 / 3
+    bandit = {"context": np.eye(2), "action": np.arange(2), "reward": [0, 1], "pscore": [0.5, 0.5]}
+    assert cb.io.read_decisions(bandit, design=[0.5, 0.5]).design is not None
+
+
+@pytest.mark.parametrize(
+    ("text", "design", "message"),
+    [
+        (TRIAL, [0.25, 0.75], "as a dict"),
+        (TRIAL, {2: 0.75, 5: 0.25}, "the action '5'"),
+        (TRIAL, {2: 0.5, "2.0": 0.5}, "'2' twice"),
+        (TRIAL, {2: 1.0}, "row 2: the design gives this row's action no probability"),
+        (HEAD + ROWS, {"call": 0.2, "email": 0.8}, "row 4: the logged probability is not"),
+    ],
+)
+def test_a_design_that_does_not_fit_the_table_is_refused(read, text, design, message):
+    with pytest.raises(ValueError, match=message):
+        read(text, design=design)
+
+
+@pytest.mark.parametrize("dates", [None, ["2024-05-01", "2024-05-02"]])
+def test_an_experiment_may_be_sorted_by_its_actions_but_may_not_change_them_over_time(dates):
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame({"action": random.choice(["a", "b"], 2000), "reward": random.random(2000)})
+    rows = rows.assign(date=random.choice(dates, 2000)) if dates else rows
+    read = partial(cb.io.read_decisions, features=[], design={"a": 0.5, "b": 0.5})
+    assert len(read(rows.sort_values("action"))) == 2000
+    if dates:
+        with pytest.raises(ValueError, match="at some values of time"):
+            read(rows.assign(date=np.where(rows["action"] == "a", *dates)))

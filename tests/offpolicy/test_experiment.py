@@ -214,6 +214,41 @@ def test_chances_that_depend_on_a_feature_are_no_design():
         Dataset(seen, action, reward, design=[0.5, 0.5])
 
 
+def test_a_logged_probability_may_differ_from_the_design_only_by_rounding():
+    design = np.array([0.985, 0.015])
+    seen, action, reward = experiment(design=design)
+    Dataset(seen, action, reward, np.take([0.99, 0.02], action), design=design)
+    for rare in (0.018, np.where(seen > 0.5, 0.01, 0.02)):
+        with pytest.raises(ValueError, match="not that of the design"):
+            Dataset(seen, action, reward, np.where(action, rare, 0.985), design=design)
+
+
+@pytest.mark.parametrize("unit", [None, np.arange(ROWS) // 4])
+def test_a_design_that_changed_over_time_is_refused(unit):
+    seen, _, reward = experiment()
+    action = 1 * (seen < np.repeat([0.2, 0.8], ROWS // 2))
+    with pytest.raises(ValueError, match="at some values of time"):
+        Dataset(0 * seen, action, reward, design=[0.5, 0.5], time=np.arange(ROWS), unit=unit)
+
+
+@pytest.mark.parametrize("known", [{"design": [0.5, 0.5]}, {"probability": np.full(400, 0.5)}])
+def test_the_steps_of_an_episode_may_not_share_one_draw(known):
+    seen, action, reward = experiment(design=[0.5, 0.5], rows=400)
+    episodes = {"episode": np.arange(400) // 4, "terminated": np.arange(400) % 4 == 3}
+    Dataset(seen, action, reward, **known, **episodes)
+    with pytest.raises(ValueError, match="give the customer as `unit`"):
+        Dataset(seen, np.repeat(action[:100], 4), reward, **known, **episodes)
+
+
+@pytest.mark.slow
+def test_units_may_share_one_draw_among_episodes_of_one_row():
+    action, rows = np.repeat(np.arange(20) < 14, 200).astype(int), np.arange(4000)
+    structure = {"episode": rows, "terminated": rows >= 0, "unit": rows // 200}
+    with pytest.warns(UserWarning, match="leave out `episode`"):
+        data = Dataset(0 * rows, action, 0.0 * rows, design=[0.5, 0.5], **structure)
+    assert certify(data, logits, ALWAYS[1, :2], return_range=(0, 1)).applies
+
+
 def test_a_traced_design_is_checked_too():
     @jax.jit
     def is_valid(design):

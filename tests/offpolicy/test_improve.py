@@ -1,10 +1,12 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import confbound as cb
-from confbound.offpolicy import Dataset, _split, _training, improve
+from confbound.offpolicy import Dataset, _certify, _simple_rules, _split, _training, improve
 from tests.offpolicy import world
 from tests.offpolicy.world import LOGGER, RANGE, table
 
@@ -67,7 +69,7 @@ def test_episodes_get_no_baseline_unasked(monkeypatch):
 
     def choose(training, params, key):
         asked.append(training.has_baseline)
-        return params, None
+        return _training.Choice(params, None, None)
 
     monkeypatch.setattr(_training.Training, "choose", choose)
     for single, baseline in (True, None), (False, None), (False, True):
@@ -117,3 +119,75 @@ def test_the_policy_goes_on_exploring():
     data = Dataset(0 * ROWS, ROWS % 2, 1.0 * (ROWS % 2), np.full(400, 0.5))
     found = improve(data, table, jnp.zeros((400, 2)), KEY, return_range=(0, 1))
     assert 1e-3 < jax.nn.softmax(found.params[0])[0] < 0.05
+
+
+def treated(effect, rows=4000, features=100, seed=0):
+    """An experiment with many features, and the treatment's effect on each row."""
+    random = np.random.default_rng(seed)
+    seen, action = random.normal(size=(rows, features)), random.integers(2, size=rows)
+    effects = effect(seen[:, 0])
+    reward = 1.0 * (random.random(rows) < 0.4 + action * effects)
+    return Dataset(seen, action, reward, design=[0.5, 0.5]), effects
+
+
+def linear(params, seen):
+    return seen @ params[0] + params[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    ("effect", "least_gain"), [(lambda x: 0.2 + 0 * x, 0.09), (lambda x: 0.3 * np.sign(x), 0.11)]
+)
+def test_useless_features_do_not_hide_a_simple_rule(effect, least_gain, seed):
+    data, effects = treated(effect, seed=seed)
+    found = improve(data, linear, (jnp.zeros((100, 2)), jnp.zeros(2)), KEY, return_range=(0, 1))
+    treats = np.asarray(jax.nn.softmax(linear(found.params, data.observation)))[:, 1]
+    gain, over = (np.mean((treats - old) * effects) for old in (0.5, effects.mean() > 0))
+    assert 0 < found.certificate.lower < gain and gain > least_gain
+    assert found.over_constant.lower < over < found.over_constant.upper
+    assert found.over_constant.improves == (over > 0.05)
+    assert found.shares == pytest.approx([1 - treats.mean(), treats.mean()], abs=0.03)
+    assert found.estimated_gain == pytest.approx(gain, abs=0.04)
+
+
+@pytest.mark.slow
+def test_a_constant_rule_gives_way_to_a_constraint_and_suits_any_distribution():
+    def policy(logits, seen):
+        return SimpleNamespace(log_prob=lambda action: jax.nn.log_softmax(logits)[action])
+
+    action = np.arange(4000) % 2
+    data = Dataset(0 * action, action, 1.0 * action, np.full(4000, 0.5))
+    budget = cb.Constraint(-1.0 * action, -0.8, return_range=(-1, 0))
+    found = improve(data, policy, jnp.zeros(2), KEY, return_range=(0, 1), constraints=[budget])
+    assert found.certificate.improves and found.constant == 1 and 0.6 < found.shares[1] < 0.8
+    assert found.over_constant.lower < found.shares[1] - 1 < found.over_constant.upper < 0
+
+
+@pytest.mark.slow
+def test_beating_the_wrong_constant_rule_is_no_gain_over_the_best(monkeypatch):
+    choice = _training.Choice(jnp.array([[-20.0, 0]]), None, 0)
+    monkeypatch.setattr(_training.Training, "choose", lambda *_: choice)
+    data = Dataset(0 * ROWS, ROWS % 2, 1.0 * (ROWS % 2), design=[0.5, 0.5])
+    over = improve(data, table, jnp.zeros((1, 2)), KEY, return_range=(0, 1)).over_constant
+    assert over.lower < 0 < over.upper
+
+
+def test_the_model_of_the_reward_keeps_only_what_bears_on_the_choice():
+    useless, useful = (treated(x)[0] for x in (lambda x: 0.2 + 0 * x, lambda x: 0.3 * np.sign(x)))
+    assert _simple_rules.simple_rules(useless, 1, KEY)[1] is None
+    constant, modelled = _simple_rules.simple_rules(useful, 1, KEY)
+    seen = np.asarray(useful.observation)
+    assert jax.vmap(constant)(seen).argmax(1).all()
+    assert np.mean(jax.vmap(modelled)(seen).argmax(1) == (seen[:, 0] > 0)) > 0.9
+
+
+def test_the_best_action_is_not_one_that_was_lucky_or_is_seldom_allowed():
+    """Action 2 paid in its only row. Action 3 always pays, but only in the tenth that allows it."""
+    action = np.r_[np.tile([0, 1], 1800), np.tile([0, 1, 3, 3], 100)]
+    chance = np.r_[np.full(3600, 0.5), np.tile([0.25, 0.25, 0.5, 0.5], 100)]
+    action[0], chance[0] = 2, 1 / 4000
+    reward = 1.0 * (np.random.default_rng(0).random(4000) < np.take([0.5, 0.6, 1, 1], action))
+    data = Dataset(0 * action, action, reward, chance, fitted=True)
+    question = _certify.checked_question(data, table, jnp.zeros((1, 4)), (0, 1), 1, None, 0.95, ())
+    assert _simple_rules.best_action(question) == 1

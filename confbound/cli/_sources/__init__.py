@@ -65,7 +65,7 @@ def _kind_of(name: str, request: Request) -> type[ProblemSource]:
             f"({', '.join(cb.io.TABLE_ENDINGS)}), a .npz, or one of "
             f"{', '.join(FINITE + CONTINUOUS)}."
         )
-    has_features = request.features is not None
+    has_features = request.features is not None or request.design is not None
     return _TABLES[cb.io.kind_of_table(name, request.columns, has_features=has_features)]
 
 

@@ -21,7 +21,7 @@ _ALWAYS_TAKEN = ("problem", "json", "plot", "configs", "bounds")
 
 _USUAL_REASONS = {
     "--average": "only a finite model gives the long run",
-    "--features --hidden --categorical --fitted": (
+    "--features --hidden --categorical --design --fitted": (
         "it is for logs with features, and {title} is not one"
     ),
     "--return-range --cost-range --train-rows --current-config --estimate --config --confidence": (

@@ -19,8 +19,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import confbound as cb
-from confbound.cli._parsing import between_commas
-from confbound.cli._report import Report, basis_in_words, nearest, verdict
+from confbound.cli._parsing import between_commas, design_of
+from confbound.cli._report import Report, basis_in_words, from_to, nearest, verdict
 from confbound.cli._request import Request
 from confbound.cli._sections._ranking import JudgedCandidate, add_ranking, once_each
 from confbound.cli._sources._logs import (
@@ -37,16 +37,18 @@ from confbound.cli._sources._logs import (
 from confbound.cli._terminal import wait_for
 from confbound.steps import BadRow, TrainingRows
 
-_ASSUMED = (
-    "episodes are independent and alike, with none left out for its outcome; the propensities "
-    "are the logging policy's probabilities of the actions that it took, and none was rounded down"
+_ALIKE = "episodes are independent and alike, with none left out for its outcome"
+_PROPENSITIES = (
+    "the propensities are the logging policy's probabilities of the actions that it took, and none "
+    "was rounded down"
 )
+_DESIGN = "each action was drawn with the design's exact probabilities, whatever was observed"
 
 
 class FeatureLogSource(LogSource):
     """Reads a table with the propensity of each action taken, and no next state."""
 
-    takes = f"{LogSource.takes} --features --hidden --categorical --fitted"
+    takes = f"{LogSource.takes} --features --hidden --categorical --design --fitted"
     reasons = {
         "--initial": "episodes start as they do in the log",
         "--config --current-config": "give the configuration as a second --column action=",
@@ -129,8 +131,10 @@ class FeatureLogSource(LogSource):
         )
         report.fact("Judged on", f"the other {found.diagnosis.episodes:,}")
         assumed = "the features were recorded before the action; this is the only try on this log"
+        assumed += "; the groups' sizes were not fixed beforehand" * (data.design is not None)
         _add_basis(report, options, 1, assumed)
         labelled = add_verdict(report, found.certificate)
+        _add_choices(report, found, labels)
         _add_diagnosis(report, "The policy", found.diagnosis)
         report.policy_file(request.output, _policy_writer(logged, found.params))
         report.picture((7, 2), lambda ax: cb.plot.intervals(labelled, ax, report.gain))
@@ -145,22 +149,22 @@ class FeatureLogSource(LogSource):
         return report
 
 
-class LoggedActionOnly(NamedTuple):
-    """Acts as an action distribution, but knows only its probability of the logged action."""
+class GivenChances(NamedTuple):
+    """Acts as an action distribution, from its probabilities of the actions that it was asked."""
 
-    chance: jax.Array
+    chances: jax.Array
 
-    def log_prob(self, action: jax.Array) -> jax.Array:
-        return jnp.log(self.chance)
+    def log_prob(self, place: jax.Array) -> jax.Array:
+        return jnp.log(self.chances[place.astype(int)])
 
 
-def _given(column: jax.Array, chances: jax.Array) -> LoggedActionOnly:
-    """Acts as the policy whose probabilities of the logged actions are in this column.
+def _given(column: jax.Array, chances: jax.Array) -> GivenChances:
+    """Acts as the policy whose probabilities are in this column.
 
     This is the `policy(params, observation)` that `offpolicy` takes. The observation `chances` has
-    one row's probability of its logged action under each policy, and the params pick one.
+    one row's probabilities under each policy, and the params pick one.
     """
-    return LoggedActionOnly(chances[column])
+    return GivenChances(chances[column])
 
 
 class FittedPolicy(eqx.Module):
@@ -189,16 +193,20 @@ def _load(request: Request) -> Any:
 def _reading(request: Request) -> dict[str, Any]:
     """Returns the keyword arguments that both readers of such a log take."""
     categorical = between_commas(request.categorical)
-    return request.declarations | {"categorical": categorical, "fitted": request.fitted}
+    stated = {"design": design_of(request.design), "fitted": request.fitted}
+    return request.declarations | {"categorical": categorical} | stated
 
 
 def _with_columns_as_observations(data: cb.offpolicy.Dataset, chances: Any) -> cb.offpolicy.Dataset:
     """Returns the dataset on which `_given` can stand for policies that are only columns.
 
-    `chances` has each policy's probability of each row's logged action. It becomes the observation.
-    The logged action has been matched already, so it is set to 0, and only its propensity is kept.
+    `chances` is from `read_judged`, and becomes the observation. The action becomes the logged
+    one's place among those that were asked. It is a float, since it no longer follows the labels.
     """
-    fields = jnp.asarray(chances), jnp.zeros(len(chances)), jnp.asarray(_taken(data))
+    place, probability = np.zeros(len(data)), data.propensity
+    if data.design is not None:
+        place, probability = np.asarray(data.action, float), data.probability
+    fields = jnp.asarray(chances), jnp.asarray(place), jnp.asarray(probability)
     return eqx.tree_at(lambda x: (x.observation, x.action, x.probability), data, fields)
 
 
@@ -216,19 +224,14 @@ def _counted(count: int, data: cb.offpolicy.Dataset) -> str:
     return f"{count:,} {'episodes' if data.episodes.unit is None else 'units'}"
 
 
-def _taken(data: cb.offpolicy.Dataset) -> np.ndarray:
-    """Returns the propensities: the logging policy's probability of each logged action."""
-    chances = np.asarray(data.probability)
-    return chances if chances.ndim == 1 else chances[np.arange(len(data)), data.action]
-
-
 def _add_actions(report: Report, data: cb.offpolicy.Dataset) -> None:
     """Reports the range of the propensities, the features, and how often each action was taken."""
-    taken = _taken(data)
+    taken = data.propensity
     ends = taken.min(), taken.max()
     report.fact("Probabilities", " to ".join(map(nearest, ends)), probabilities=ends)
     report.fact("Inputs", cb.io.listing(data.feature_labels or []) or "none (no --features)")
-    report.fact("Certifying assumes", _ASSUMED, assumptions=_ASSUMED, inputs=data.feature_labels)
+    assumed = _assumed(report.request)
+    report.fact("Certifying assumes", assumed, assumptions=assumed, inputs=data.feature_labels)
     labels = data.action_labels or ()
     counts = np.bincount(data.action, minlength=len(labels)) if labels else []
     actions = dict(zip(labels, counts, strict=True))
@@ -248,6 +251,11 @@ def _options(request: Request, data: cb.offpolicy.Dataset) -> dict[str, Any]:
     }
 
 
+def _assumed(request: Request) -> str:
+    """Says what every certificate from this log assumes."""
+    return f"{_ALIKE}; {_PROPENSITIES if request.design is None else _DESIGN}"
+
+
 def _add_basis(report: Report, options: dict[str, Any], intervals: int, assumed: str) -> None:
     """Reports the confidence that so many `intervals` share, and everything that they assume.
 
@@ -257,7 +265,7 @@ def _add_basis(report: Report, options: dict[str, Any], intervals: int, assumed:
     request = report.request
     least, most = request.cost_range or options["return_range"]
     in_range = f"every {report.total}, from any step on, is from {least:.15g} to {most:.15g}"
-    assumptions = "; ".join([_ASSUMED, in_range, assumed, *declared(request)])
+    assumptions = "; ".join([_assumed(request), in_range, assumed, *declared(request)])
     basis = "estimated" if request.fitted else "statistical"
     in_words = basis_in_words(basis, options["confidence"], intervals)
     report.fact("Basis", in_words, basis=basis, **options)
@@ -315,10 +323,25 @@ def _fit_policy(request: Request, logged: Any, options: dict[str, Any]) -> Any:
         return wait_for("Training and certifying", lambda: improve(**options))
 
 
+def _add_choices(report: Report, found: Any, labels: tuple[str, ...]) -> None:
+    """Reports a fitted policy's likely gain, what it does, and how it compares with one action."""
+    report.fact("Estimate", f"{nearest(found.estimated_gain)}, with no guarantee")
+    if found.shares is None:
+        return
+    constant, over = labels[found.constant], found.over_constant
+    report.fact("Best single action", f"{constant}, on the training rows", constant=constant)
+    in_words = f"{from_to(over)} over the best single action, with a chance of error of its own"
+    ends = {"lower": over.lower, "upper": over.upper}
+    report.fact("Targeting gains", in_words, over_constant=ends)
+    shares = dict(zip(labels, found.shares, strict=True))
+    rows = [(label, f"{share:.1%}") for label, share in shares.items()]
+    report.table(["Action", ">Share"], rows, shares=shares)
+
+
 def _add_diagnosis(report: Report, name: str, diagnosis: cb.offpolicy.Diagnosis) -> None:
-    """Records why the interval is as wide as it is, and prints that if it settles nothing."""
+    """Records why the interval is as wide as it is, and prints that if it could be of use."""
     # The first field is the certificate, which is reported elsewhere.
     fields = dataclasses.fields(diagnosis)[1:]
     report.record(**{field.name: getattr(diagnosis, field.name) for field in fields})
-    if verdict(diagnosis.certificate) in ("undecided", "does not apply"):
+    if diagnosis.design or verdict(diagnosis.certificate) in ("undecided", "does not apply"):
         report.paragraph(f"{name}: {diagnosis}")

@@ -14,8 +14,10 @@ from confbound.io._logs._order import order_rows
 from confbound.io._logs._producers import from_producer
 from confbound.io._logs._propensities import (
     check_headings_of_propensities,
+    design_as_spelt,
     propensities_by_action,
     propensity_array,
+    refuse_design_without_order,
 )
 from confbound.io._messages import warn
 from confbound.io._tables import (
@@ -38,6 +40,9 @@ from confbound.steps import Assume, BadRow, assumptions
 
 PROPENSITY = "action probability"
 DECISIONS = Wanted(("action", "reward", PROPENSITY), ORDER + FLAGS, of_log=True, costs=True)
+_EXPERIMENT = DECISIONS._replace(
+    required=("action", "reward"), optional=(PROPENSITY, *ORDER, *FLAGS)
+)
 ONLY_IF_NAMED = "unit", "environment"
 
 
@@ -72,6 +77,7 @@ def read_decisions(
     reward: str | None = None,
     cost: str | None = None,
     probability: Any = None,
+    design: Any = None,
     episode: str | Sequence[str] | None = None,
     step: str | None = None,
     terminated: str | None = None,
@@ -109,6 +115,9 @@ def read_decisions(
             headings, or a list of headings that end in their labels, as `p_call` does. With Minari,
             give an array for each episode in the order of `iterate_episodes`, those arrays joined,
             or a function from an episode to its array.
+        design: For a randomised experiment, the exact probability of each action, by its label, as
+            in `{"call": 1 / 3, "email": 2 / 3}`. A column of propensities is then not needed, and
+            must agree if there is one.
         episode: The heading of what makes rows one episode.
         step: The heading of a count of steps within each episode.
         terminated: The heading of the flag that nothing more could be earned. With SCOPE-RL,
@@ -144,7 +153,8 @@ def read_decisions(
         for_tables = roles | {"features": features, "columns": columns, "actions": actions}
         if given := [name for name, value in for_tables.items() if value is not None]:
             raise ValueError(f"{given[0]} is for tables, and this is a {type(source).__name__}.")
-        return from_producer(source, probability, terminated, fitted, assumptions(assume))
+        declared = {"design": design, "fitted": fitted}
+        return from_producer(source, probability, terminated, assumptions(assume), **declared)
     if features is None:
         raise ValueError("Give `features`: the headings of what was known before each action.")
     if cost is None and bare(reward) in COSTS.split():
@@ -156,6 +166,7 @@ def read_decisions(
         listed(features),
         categorical=listed(categorical),
         actions=actions,
+        design=design,
         fitted=fitted,
         ignore=listed(ignore),
         assume=assume,
@@ -180,6 +191,7 @@ def read_logged(
     *,
     categorical: Sequence[str] = (),
     actions: Labels = None,
+    design: Any = None,
     fitted: bool = False,
     ignore: Sequence[str] = (),
     assume: Assume = (),
@@ -195,7 +207,8 @@ def read_logged(
     kept = dict.fromkeys(by_action.values(), "probability") | dict(beside)
     if len(action_parts) > 1:
         kept |= dict.fromkeys(action_parts, "action")
-    wanted = DECISIONS.naming(columns, ONLY_IF_NAMED).keeping(features)
+    wanted = DECISIONS if design is None else _EXPERIMENT
+    wanted = wanted.naming(columns, ONLY_IF_NAMED).keeping(features)
     for heading, purpose in kept.items():
         wanted = wanted.keeping([heading], purpose)
     sheet = read_sheet(source, wanted.keeping(ignore, "ignore"))
@@ -207,19 +220,23 @@ def read_logged(
     if isinstance(source, pd.DataFrame):
         categorical = [*categorical, *map(str, source.select_dtypes("category"))]
     sheet, structure, times = _episodes(sheet)
+    if design is not None:
+        # A design is checked over time. The rows' places cannot stand in for that, or break its
+        # ties, since an experiment's file is often sorted by action.
+        structure["time"] = next(iter(times.values()), None)
 
-    propensity_columns = [column_of(heading) for heading in by_action.values()] or [PROPENSITY]
+    propensity_columns = [column_of(heading) for heading in by_action.values()]
+    propensity_columns = propensity_columns or [PROPENSITY] * (PROPENSITY in sheet.cells)
     inputs, observation, (reward, *propensities) = chosen_and_encoded(
         sheet, features, categorical, ["reward", *propensity_columns]
     )
-    is_choice = not action_headings.isdisjoint(categorical)
+    is_choice = design is not None or not action_headings.isdisjoint(categorical)
     if actions is None and by_action:
         actions = list(by_action)
+    if actions is None:
+        refuse_design_without_order(design)
     action, labels = _actions(sheet, action_parts, actions, is_choice)
-    probability = propensity_array(sheet, propensities, list(by_action), labels)
-    # The numbers were widened on their way here, and `Dataset` must see how they were stored.
-    if any(sheet.cells[column].dtype == np.float16 for column in propensity_columns):
-        probability = probability.astype(np.float16)
+    probability = propensity_array(sheet, propensity_columns, propensities, list(by_action), labels)
 
     try:
         data = Dataset(
@@ -227,6 +244,7 @@ def read_logged(
             action,
             reward,
             probability,
+            design=design_as_spelt(design, labels or ()),
             unit=sheet.categorical("unit") if "unit" in sheet.cells else None,
             fitted=fitted,
             feature_labels=[each.label for each in inputs],
@@ -241,7 +259,7 @@ def read_logged(
         raise _located(sheet, fault) from None
     except ValueError as error:
         raise ValueError(f"{sheet.origin}: {error}") from None
-    if not (fitted or "propensities" in assumptions(assume)):
+    if design is None and not (fitted or "propensities" in assumptions(assume)):
         check_headings_of_propensities(sheet, propensity_columns, data)
     _warn_if_reward_is_a_cost(sheet)
     return Logged(data, sheet, inputs)

@@ -18,9 +18,12 @@ _SCOPE = "state", "action", "reward", "pscore", "done", "terminal", "step_per_tr
 
 
 def from_producer(
-    source: Any, probability: Any, terminated: str | None, fitted: bool, assume: frozenset[str]
+    source: Any, probability: Any, terminated: str | None, assume: frozenset[str], **declared: Any
 ) -> Dataset:
-    """Recognises which library the source is from, and reads it. See `read_decisions`."""
+    """Recognises which library the source is from, and reads it. See `read_decisions`.
+
+    What is `declared` is passed on to `Dataset`.
+    """
     if is_minari(source):
         if probability is None or isinstance(probability, str) or terminated is not None:
             raise ValueError(
@@ -28,7 +31,7 @@ def from_producer(
                 "a function from an episode to its array, and leave `terminated` out."
             )
         fields = arrays_from_minari(source, probability, assume)
-        return Dataset(**fields, fitted=fitted, assume=assume)
+        return Dataset(**fields, **declared, assume=assume)
     if not isinstance(source, Mapping):
         raise ValueError(
             "source must be the name of a file, a DataFrame, a Minari dataset, or a dictionary "
@@ -46,7 +49,7 @@ def from_producer(
     fields = _from_bandit(source, assume) if is_bandit else _from_scope(source, ends_at_limit)
     if (actions := source.get("n_actions")) is not None:
         fields |= {"action": fields["action"].astype(int), "action_labels": range(actions)}
-    return Dataset(**fields, fitted=fitted, assume=assume)
+    return Dataset(**fields, **declared, assume=assume)
 
 
 def _from_bandit(feedback: Mapping[str, Any], assume: frozenset[str]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The columns that hold a logging policy's propensities.
 
-A table has either one column, for the action that was taken, or a column for each action.
+A table has either one column, for the action that was taken, or a column for each action. That of a
+randomised experiment may have none, since its design stands in for them.
 """
 
 import re
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from confbound.io._tables import Names, Sheet, action_in, listed, words_in
+from confbound.io._tables import Names, Sheet, action_in, comparable_form, listed, words_in
 from confbound.offpolicy import Dataset
 from confbound.steps import how_to_assume
 
@@ -36,23 +37,54 @@ def propensities_by_action(columns: Names) -> tuple[dict[str, Any], dict[str, st
 
 
 def propensity_array(
-    sheet: Sheet, columns: list[np.ndarray], owners: list[str], labels: Sequence[str] | None
-) -> np.ndarray:
+    sheet: Sheet,
+    roles: list[str],
+    columns: list[np.ndarray],
+    owners: list[str],
+    labels: Sequence[str] | None,
+) -> np.ndarray | None:
     """Returns the one column of propensities, or `[rows, actions]` in the order of the labels.
 
     Args:
+        roles: The sheet's keys for the `columns`. If there are none, the result is None.
         owners: The action that each of several columns is for. One without a column gets 0.
     """
-    if not owners:
-        return columns[0]
-    if labels is not None:
+    if not roles:
+        return None
+    if owners and labels is not None:
         if strangers := set(owners) - set(labels):
             raise ValueError(
                 f"{sheet.origin}: {strangers.pop()!r} has a probability, but is no action."
             )
         by_label = dict(zip(owners, columns, strict=True))
         columns = [by_label.get(label, np.zeros_like(columns[0])) for label in labels]
-    return np.stack(columns, 1)
+    array = np.stack(columns, 1) if owners else columns[0]
+    # The numbers were widened on their way here, and `Dataset` must see how they were stored.
+    is_half = any(sheet.cells[role].dtype == np.float16 for role in roles)
+    return array.astype(np.float16) if is_half else array
+
+
+def refuse_design_without_order(design: Any) -> None:
+    """Raises for a list of unequal probabilities, when nothing says which action each is for."""
+    if design is not None and not isinstance(design, Mapping) and len(np.unique(design)) > 1:
+        raise ValueError(
+            "Give design as a dict from each action's label to its probability, or give the "
+            "labels of its entries as `actions`."
+        )
+
+
+def design_as_spelt(design: Any, labels: Sequence[str]) -> Any:
+    """Respells a design's labels as the table has them, such as 0.5 for 0,50 or true for TRUE."""
+    if not isinstance(design, Mapping):
+        return design
+    respelt = {}
+    for name, chance in design.items():
+        alike = [x for x in labels if comparable_form(x) == comparable_form(str(name))]
+        label = alike[0] if len(alike) == 1 else str(name)
+        if label in respelt:
+            raise ValueError(f"The design has the action {label!r} twice.")
+        respelt[label] = chance
+    return respelt
 
 
 def check_headings_of_propensities(sheet: Sheet, roles: list[str], data: Dataset) -> None:

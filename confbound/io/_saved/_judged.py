@@ -1,7 +1,8 @@
 """The policies that the command line is asked to certify on a log with features.
 
 Importance weights need only a policy's probability of each logged action. That may come from a
-saved table of weights, or from columns of the log itself.
+saved table of weights, or from columns of the log itself. An experiment's certificate also needs to
+know that the policy keeps to the design's actions, so there it is asked about each of them.
 """
 
 from collections.abc import Sequence
@@ -30,7 +31,9 @@ _ROUNDED_SUM = 1.01
 def read_judged(
     source: Table, columns: Names, policies: Sequence[str], **options: Any
 ) -> tuple[Logged, np.ndarray]:
-    """Reads a log, and each policy's probability of each logged action as `[rows, policies]`.
+    """Reads a log, and each policy's probability of some actions, as `[rows, policies, asked]`.
+
+    A policy is asked about each row's logged action or, under a design, about every action.
 
     A policy is a file of weights, a heading, `probability=HEADING`, `action=HEADING`, or a list of
     `LABEL=HEADING` between commas. The `options` are those of `read_logged`.
@@ -67,19 +70,27 @@ def _headings_in(policy: str) -> dict[str, str]:
     return {key.strip(): heading.strip() for key, _, heading in parts}
 
 
+def _asked(logged: Logged) -> np.ndarray:
+    """Returns the discrete actions that a policy is asked about, as `[rows, asked]`."""
+    data = logged.data
+    if data.design is None:
+        return np.asarray(data.action)[:, None]
+    return np.broadcast_to(np.arange(len(data.design)), data.probability.shape)
+
+
 def _by_rule(logged: Logged, rule: Rule) -> np.ndarray:
-    """Computes a saved policy's probability of each logged action, or 0 if it lacks that action."""
+    """Computes a saved policy's probability of each asked action, or 0 if it lacks that action."""
     data, sheet = logged.data, logged.sheet
     if data.action_labels is None or set(data.action_labels).isdisjoint(rule.actions):
         raise ValueError(f"{sheet.origin} shows none of the policy's actions.")
-    # This is the index of each row's action among the policy's actions, or -1.
-    place = positions(data.action_labels, rule.actions)[np.asarray(data.action)]
+    # This is the index of each asked action among the policy's actions, or -1.
+    place = positions(data.action_labels, rule.actions)[_asked(logged)]
     probabilities = rule.probabilities(sheet, new_categories=True)
-    return np.where(place < 0, 0, probabilities[np.arange(len(place)), place])
+    return np.where(place < 0, 0, np.take_along_axis(probabilities, place, 1))
 
 
 def _in_columns(logged: Logged, headings: dict[str, str]) -> np.ndarray:
-    """Reads a policy's probability of each logged action from the columns that describe it.
+    """Reads a policy's probability of each asked action from the columns that describe it.
 
     `headings` maps what a column holds to its heading. The key is "probability" for that of the
     logged action, "action" for a deterministic policy's choice, an action's label for the
@@ -88,7 +99,13 @@ def _in_columns(logged: Logged, headings: dict[str, str]) -> np.ndarray:
     (kind, heading), *others = headings.items()
     kind = kind or _kind_of(logged, heading)
     if kind == "probability" and not others:
-        return _probabilities(logged, heading)
+        if logged.data.design is not None:
+            raise ValueError(
+                f"{logged.sheet.origin}: with a design, the probability of the logged action does "
+                "not say enough about a policy. Give action=HEADING for the action that it takes, "
+                "or LABEL=HEADING,... for its probability of each."
+            )
+        return _probabilities(logged, heading)[:, None]
     if (labels := logged.data.action_labels) is None:
         raise ValueError(
             f"{logged.sheet.origin} has a continuous action, so a policy must be one column: its "
@@ -99,7 +116,7 @@ def _in_columns(logged: Logged, headings: dict[str, str]) -> np.ndarray:
     chosen = logged.sheet.match(column_of(heading), labels)
     if (chosen < 0).all():
         raise ValueError(f"{logged.sheet.origin}: {heading!r} has none of {listing(labels)}.")
-    return 1.0 * (chosen == np.asarray(logged.data.action))
+    return 1.0 * (chosen[:, None] == _asked(logged))
 
 
 def _kind_of(logged: Logged, heading: str) -> str:
@@ -136,13 +153,14 @@ def _by_action(logged: Logged, headings: dict[str, str], labels: Sequence[str]) 
         probabilities[label] = np.maximum(1 - mass, 0)
     table = np.stack([probabilities[label] for label in labels], 1)
     # The division rescales the rows whose rounded probabilities sum to a little more than 1.
-    return table[np.arange(len(mass)), logged.data.action] / np.maximum(mass, 1)
+    return np.take_along_axis(table, _asked(logged), 1) / np.maximum(mass, 1)[:, None]
 
 
 def _probabilities(logged: Logged, heading: str) -> np.ndarray:
     """Reads a column of probabilities, or of densities if the action is continuous."""
     # The propensities are read with it, since they help to settle the decimal mark.
-    probabilities = logged.sheet.numbers(column_of(heading), PROPENSITY)[0]
+    beside = [PROPENSITY] * (PROPENSITY in logged.sheet.cells)
+    probabilities = logged.sheet.numbers(column_of(heading), *beside)[0]
     most = np.inf if logged.data.action_labels is None else 1
     logged.sheet.refuse(
         (probabilities < 0) | (probabilities > most), f"the {heading!r} is not a probability."
