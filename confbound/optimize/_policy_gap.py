@@ -39,7 +39,7 @@ _CLOCK_SWEEPS = 1000
 _HOPELESS = 64
 # A bound is not worth improving if it is within this factor of the truth, or this share of the
 # return.
-_TIGHT = 1.01
+_TIGHT = 1.001
 _NEGLIGIBLE = 1e-7
 
 
