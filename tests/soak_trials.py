@@ -1,6 +1,7 @@
 """`make soak`: sequential tests on awkward outcomes, with known gains. The tests run a slice.
 
-A run misses if the interval of any of its steps does, which covers every rule for stopping.
+A run misses if the interval of any of its steps does, which covers every rule for stopping. A
+certificate that is withdrawn counts as a miss too.
 """
 
 import functools
@@ -86,7 +87,7 @@ def misses(kind, runs, confidence):
             budget=PAIRS, return_range=(0, 1), confidence=confidence, **options
         )
         lower, upper = histories(test, *outcomes, simulated)
-        count += ((lower > gain) | (upper < gain)).any(1).sum()
+        count += ((lower > gain) | (upper < gain) | np.isinf(lower)).any(1).sum()
     return count
 
 

@@ -36,6 +36,9 @@ from confbound.statistics._betting import grid_lower_bound
 from confbound.statistics._order import are_both_sorted
 from confbound.statistics._two_lists import lower_bound_on_sum
 
+# A normal number is so many standard deviations below its mean once in 10,000.
+_RARE_DEVIATION = 3.7
+
 
 def certify_returns(
     current: ArrayLike,
@@ -56,10 +59,11 @@ def certify_returns(
         candidate: Those of the candidate.
         return_range: The least and greatest return that is possible, not just that was seen.
         paired: Whether entry i of both arrays comes from the same seed, subject or game. If not,
-            the sides must be independent, and their order does not matter. Pairs are much tighter
-            if they are alike. Sorting each array breaks the pairs, so if both are sorted or
-            grouped, even roughly or in batches, the interval also takes in one that needs no
-            pairs, and `details["paired"]` is false. If they are true pairs, shuffle them together.
+            the sides should be independent. Equally long ones that look like opponents in the same
+            games get a wider interval, which allows for that. Pairs are much tighter if they are
+            alike. Sorting each array breaks the pairs, so if both are sorted or grouped, even
+            roughly or in batches, the interval also takes in one that needs no pairs, and
+            `details["paired"]` is false. If they are true pairs, shuffle them together.
         confidence: The chance that both ends hold.
 
     Returns:
@@ -188,7 +192,7 @@ def _certify(
         other = jax.lax.cond(details["paired"], lambda: gain, separate_gain)
         gain = Interval(jnp.minimum(gain.lower, other.lower), jnp.maximum(gain.upper, other.upper))
     else:
-        gain = _independent_gain(both, least, greatest, failure, details["mean"])
+        gain = _unpaired_gain(both, least, greatest, failure, details["mean"])
     lower = gain.lower - rounding
     upper = gain.upper + rounding
     return between_ends(
@@ -205,13 +209,36 @@ def _mean_within(samples: _Returns, low: Array, high: Array, failure: Array) -> 
     return Interval(with_slope_of(lower, samples.mean), with_slope_of(-negated, samples.mean))
 
 
-def _independent_gain(
+def _unpaired_gain(
     both: _Returns, low: Array, high: Array, failure: Array, mean: Array
 ) -> Interval:
     """Encloses the difference of two independent sides' means, with the gradient of `mean`."""
+    # The root of the two wealths' product is at most their average, which is a martingale however
+    # the sides depend on each other. So squaring the target makes up for any dependence. That only
+    # widens the interval, so a false alarm costs no confidence.
+    each_end = jnp.where(_are_opponents(frozen(both), low + high), failure**2 / 4, failure / 2)
     signs = jnp.array([[-1, 1], [1, -1]], low.dtype)
     signed, floors = frozen((signs[..., None] * both.values, jnp.where(signs > 0, low, -high)))
     where = jax.vmap(lambda side: side.where)(both)
-    bound = functools.partial(lower_bound_on_sum, failure=frozen(failure) / 2, where=where)
+    bound = functools.partial(lower_bound_on_sum, failure=frozen(each_end), where=where)
     lower, negated = jax.vmap(bound)(signed, floors)
     return Interval(with_slope_of(lower, mean), with_slope_of(-negated, mean))
+
+
+def _are_opponents(both: _Returns, stake: Array) -> Bool[Array, ""]:
+    """Returns whether entry by entry, one side plainly does well where the other does badly.
+
+    Two players' returns from the same games do that, and they add up to the `stake`. Two lists that
+    were sorted in opposite directions only look like it.
+    """
+    old, new = map(_Returns, *both)
+    where = old.where
+    is_constant_sum = jnp.isclose(old.values + new.values, stake, atol=0).all(where=where)
+    deviations = jnp.where(where, both.values - both.values.mean(1, where=where)[:, None], 0)
+    deviations /= jnp.maximum(jnp.abs(deviations).max(1)[:, None], jnp.finfo(stake.dtype).tiny)
+    # For independent lists, the sum of the products is about normal, with this variance.
+    variance = (deviations**2).sum(1).prod() / old.episodes
+    is_opposed = deviations.prod(0).sum() < -_RARE_DEVIATION * jnp.sqrt(variance)
+    steps = jnp.where(where[1:], jnp.diff(both.values), 0)
+    are_sorted = ((steps >= 0).all(1) | (steps <= 0).all(1)).all()
+    return (old.episodes == new.episodes) & (is_constant_sum | is_opposed & ~are_sorted)

@@ -41,7 +41,9 @@ _WEIGHTS = np.linspace(0, 1.5, 31)
 _USUAL_FAILURE = 0.025
 # A stake that aims at the target aims this far past it, so that rounding does not stop it short.
 _PAST_TARGET = 1.0001
+# Scaling may leave the difference of a success and a failure this far from a whole number.
 _NEARLY = 1e-5
+_MOST_WEALTH = 1e30
 
 
 class Gambler(NamedTuple):
@@ -100,7 +102,9 @@ class Gambler(NamedTuple):
         shares = stakes / wealth
 
         def bet(wealth: Array, sample: Array) -> tuple[Array, None]:
-            return _settled(wealth, wealth * shares * (sample - means)), None
+            # A long round could overflow the wealth. Capping it only lowers it, which is safe.
+            won = _settled(wealth, wealth * shares * (sample - means))
+            return jnp.minimum(won, _MOST_WEALTH), None
 
         adjusted = jnp.maximum(samples - weight * (controls - least), floor)
         won, _ = jax.lax.scan(bet, self.wealth, adjusted)

@@ -26,8 +26,8 @@ class Purpose(IntEnum):
 
 def seeds_of(seed: int, purpose: Purpose, step: int, count: int) -> list[int]:
     """Returns independent seeds for one step. They have 31 bits, which every library accepts."""
-    words = np.random.SeedSequence(seed, spawn_key=(purpose, step)).generate_state(count)
-    return (words >> 1).tolist()
+    streams = (np.random.SeedSequence(seed, spawn_key=(purpose, step, i)) for i in range(count))
+    return [int(stream.generate_state(1)[0]) >> 1 for stream in streams]
 
 
 def checked_seed(seed: Any) -> int:

@@ -26,7 +26,7 @@ from confbound.trials._playing import (
     watched,
 )
 from confbound.trials._sequential import Sequential, check_same, checked_settings, started
-from confbound.trials._state import Settings, State
+from confbound.trials._state import Settings, State, voided
 
 Trials = Trial | Sequence[Trial]
 Step = tuple[Any, list[Any]]
@@ -79,6 +79,7 @@ def run(
     simulations: int = 10_000,
     stop_early: bool = True,
     save: str | os.PathLike[str] | None = None,
+    resume: bool = False,
     progress: bool | None = None,
 ) -> Run:
     """Runs pairs of trials until the verdict is clear, or the budget is spent.
@@ -96,8 +97,9 @@ def run(
             The more alike their outcomes, the fewer real trials it takes. They may be biased.
         simulations: How many more pairs to simulate first, to learn the simulator's own gain.
         stop_early: Turn this off to spend the whole budget, for the tightest interval.
-        save: A JSON file that is written at every pair. If it exists, the run goes on from it. A
-            pair that a crash left unfinished then counts as the worst case for each end.
+        save: A new JSON file, which is written at every pair.
+        resume: Goes on with the unfinished run in that file. Both policies must be unchanged. A
+            pair that a crash left unfinished counts as the worst case for each end.
         progress: Whether to show a progress bar. By default, only a terminal or notebook gets one.
 
     Returns:
@@ -128,9 +130,16 @@ def run(
             raise ValueError("simulator must be two functions of a seed: (current, candidate).")
         stand_in = _match(*simulator, match.seed, "the simulator's ", tasks)
     rounds = -(-as_count("simulations", simulations) // tasks)
+    if resume and save is None:
+        raise ValueError("resume needs save, the file to go on from.")
+    if save is not None and os.path.exists(save) and not resume:
+        raise ValueError(
+            f"{save} exists. To go on with its run, give resume=True, but only if both policies "
+            "are unchanged. For another run, name another file."
+        )
     with watched(progress) as watch:
-        if save is not None and os.path.exists(save):
-            state, steps = _resumed(save, settings, match.seed)
+        if save is not None and resume:
+            state, steps = _resumed(save, settings, match.seed, stop_early)
         else:
             simulated = None if stand_in is None else _simulated(stand_in, rounds, watch)
             state, steps = started(settings, simulated).init(), []
@@ -155,25 +164,39 @@ def played_on(
         state, certificate = test.step(state, *outcomes, simulated=simulated)
         return state, (outcomes, [x.item() for x in jax.tree.leaves(certificate)])
 
+    def keep(state: State, steps: list[Step]) -> None:
+        if save is not None:
+            write(save, state, seed=match.seed, steps=steps)
+
     try:
         while True:
             lower, upper = float(state.certificate.lower), float(state.certificate.upper)
             words = f"{state.verdict}: from {lower:.3g} to {upper:.3g}"
             watch.show(words, len(steps) * settings.tasks, settings.budget)
-            is_spent = len(steps) >= settings.budget // settings.tasks
-            if watch.interrupted or is_spent or (stop_early and state.is_over):
+            if watch.interrupted or _is_finished(state, stop_early):
                 break
             simulated = None if stand_in is None else stand_in.play(len(steps))
             if save is not None:
                 if_lost, step = after(state, [[None] * settings.tasks] * 2, simulated)
-                write(save, if_lost, seed=match.seed, steps=[*steps, step])
-            state, step = after(state, match.play(len(steps)), simulated)
+                keep(if_lost, [*steps, step])
+            outcomes = match.play(len(steps))
+            try:
+                state, step = after(state, outcomes, simulated)
+            except ValueError:
+                # The range is false, so the pair must not pass for one that was merely lost.
+                keep(voided(state), steps)
+                raise
             steps.append(step)
-        if save is not None:
-            write(save, state, seed=match.seed, steps=steps)
+        keep(state, steps)
     except KeyboardInterrupt:
         watch.interrupted = True
     return _as_run(state, steps, watch.interrupted)
+
+
+def _is_finished(state: State, stop_early: bool) -> bool:
+    """Says whether a run should take no more pairs."""
+    is_spent = int(state.pairs) + state._settings.tasks > state._settings.budget
+    return is_spent or bool(state.is_over if stop_early else not state.certificate.applies)
 
 
 def _match(current: Any, candidate: Any, seed: int, prefix: str = "", tasks: int = 0) -> Match:
@@ -196,13 +219,19 @@ def _simulated(stand_in: Match, rounds: int, watch: Watch) -> np.ndarray:
 
 
 def _resumed(
-    path: str | os.PathLike[str], settings: Settings, seed: int
+    path: str | os.PathLike[str], settings: Settings, seed: int, stop_early: bool
 ) -> tuple[State, list[Step]]:
     """Reads a run that was saved, and checks that it is this one."""
     state, notes = read(path)
     check_same(settings, state._settings)
     if notes.get("seed") != seed:
         raise ValueError(f"{path} was not written by trials.run with seed={seed}.")
+    # A script that always resumes would otherwise give a new candidate the old one's certificate.
+    if _is_finished(state, stop_early):
+        raise ValueError(
+            f"The run in {path} is over, with {state.certificate}, which trials.load reads. For "
+            "another run, name another file, and leave out resume."
+        )
     return state, notes["steps"]
 
 

@@ -25,13 +25,28 @@ from confbound.numerics import (
     refuse_narrowing,
 )
 from confbound.statistics import as_range, failure_probability, is_any_sorted
-from confbound.trials._state import Bets, Plan, Round, Settings, State, initial, plan_of, played
+from confbound.trials._state import (
+    ORDER,
+    Bets,
+    Plan,
+    Round,
+    Settings,
+    State,
+    initial,
+    plan_of,
+    played,
+)
 
 _SIDES = "current", "candidate"
-UNORDERED = (
-    "The outcomes have been sorted or grouped, or they drift over time. A sequential test needs "
-    "trials that are alike, in the order in which they were run."
-)
+
+
+class Unordered(ValueError):
+    """The error of `replay`, which the command line follows with a remedy of its own."""
+
+    cause = (
+        "The outcomes have been sorted or grouped, or they drift over time. A sequential test "
+        "needs trials that are alike, in the order in which they were run."
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -89,7 +104,7 @@ class Sequential:
         trials = _as_rounds(state._settings, plan, current, candidate, simulated, ndim=1)
         is_sorted, bets, last, history = _replayed(plan, state._bets, trials, state._settings.wins)
         if known_true(is_sorted):
-            raise ValueError(UNORDERED + " Use certify_returns, for which order does not matter.")
+            raise Unordered(f"{Unordered.cause} For certify_returns, order does not matter.")
         return State(last, bets, state._settings), history
 
     def _plan_for(self, state: State) -> Plan:
@@ -115,20 +130,23 @@ def sequential(
 
     With probability `confidence` all of its intervals hold, so you may stop when you like. The
     pairs must be independent and alike, and both policies fixed beforehand. The two trials of a
-    pair may share their conditions, which often helps, but neither may affect the other.
+    pair may share their conditions, which often helps, but neither may affect the other. If the
+    outcomes contradict these conditions, the certificate does not apply, and its `repr` says why.
 
     Args:
         budget: The most pairs that you plan to run. Fix it, like the rest, before the first trial.
         return_range: The least and greatest outcome that is possible, such as (0, 1) for success.
         confidence: The chance that both ends hold. Each gets half of the chance of failure.
         margin: A loss that you would put up with, for the verdict "no worse than the margin".
-        tasks: How many tasks take turns. A step then takes one independent pair of each, and the
-            certificate is on the mean gain over the tasks. Tasks that are drawn at random need none
-            of this.
+        tasks: How many tasks take turns. A step then takes one pair of each, and the certificate is
+            on the mean gain over the tasks. Give each task its own seed. If the tasks of a round
+            share one, or anything else that is random, pass their mean outcomes with `tasks=1`.
+            Tasks that are drawn at random need no option.
         simulations: A simulator's outcomes `(current, candidate)` in many other pairs, as arrays
             `[pairs]` or `[rounds, tasks]`. Each step then needs its `simulated` outcomes too. Wrong
             dynamics only widen the interval. But the conditions of these pairs must be drawn just
-            as those of the real ones are, and the simulator must not change.
+            as those of the real ones are, and the simulator must not change. Only a gross
+            breach of that is noticed.
         wins: In place of a range, certify the chance that the candidate's outcome is the higher,
             less the chance that it is the lower. That says nothing about the mean outcome.
 
@@ -206,7 +224,7 @@ def _replayed(
     """Plays the rounds in turn. Returns whether they were sorted, and then where they lead."""
     current, candidate = jax.lax.stop_gradient(rounds.outcomes).mean(-1).T
     is_sorted = is_any_sorted(jnp.stack([current, candidate, candidate - current]))
-    bets = bets._replace(is_valid=bets.is_valid & ~is_sorted)
+    bets = bets.noting(ORDER, is_sorted)
     bets, history = jax.lax.scan(lambda bets, x: played(plan, bets, x, wins), bets, rounds)
     return is_sorted, bets, jax.tree.map(lambda x: x[-1], history), history
 
@@ -231,7 +249,7 @@ def _as_rounds(
     if settings.wins:
         # Nobody knows who won a pair of which one trial was lost.
         is_lost = is_lost | np.flip(is_lost, -2)
-    return Round(_scored(settings, outcomes).astype(dtype), is_lost, simulated)
+    return Round(scored(settings, outcomes).astype(dtype), is_lost, simulated)
 
 
 def _check_range(settings: Settings, outcomes: np.ndarray, is_lost: np.ndarray) -> None:
@@ -260,10 +278,10 @@ def _as_simulated(name: str, settings: Settings, dtype: np.dtype, pair: Any, ndi
     outcomes, is_lost = _as_sides((f"{name}[0]", f"{name}[1]"), settings, pair, ndim)
     if is_lost.any() or not is_traced(outcomes) and np.isnan(outcomes).any():
         raise ValueError(f"{name} holds NaN or None. Score a simulation that fails as a number.")
-    return _scored(settings, outcomes).clip(*settings.return_range).astype(dtype)
+    return scored(settings, outcomes).clip(*settings.return_range).astype(dtype)
 
 
-def _scored(settings: Settings, outcomes: Any) -> Any:
+def scored(settings: Settings, outcomes: Any) -> Any:
     """With `wins`, gives 1 to the winner of each pair and 0 to the others. NaN stays NaN.
 
     Concrete outcomes are compared in float64, since float32 would make ties of some.

@@ -16,9 +16,18 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from confbound.numerics import Certificate, Interval, between_ends, growth, select, underflow
+from confbound.numerics import (
+    Certificate,
+    Interval,
+    between_ends,
+    growth,
+    select,
+    underflow,
+    widened,
+)
 from confbound.statistics import Gambler, Winnings
 
 # The tested means are ±(k / _STEPS)², which puts most of them near 0, where the verdict is decided.
@@ -27,6 +36,13 @@ _STEPS = 512
 _TOLERANCE = 1e-6
 # Simulations are cheap, so more of them can make up for a small share of the chance of failure.
 _SIMULATORS_SHARE = 0.02
+# This is the chance of a false alarm from each end's check on the simulator.
+_FALSE_ALARM = 5e-5
+
+# These are the conditions that a certificate may name as violated.
+RANGE = "outcomes that are numbers within return_range"
+ORDER = "pairs that are alike, in the order of their trials"
+CONDITIONS = "simulations under the same conditions as the real pairs"
 
 
 class Settings(NamedTuple):
@@ -94,12 +110,18 @@ class Bets(NamedTuple):
 
     Attributes:
         control_mean: Encloses the mean of each end's control, or is None without a simulator.
-        is_valid: Whether every traced outcome so far was a number within the range.
+        watchers: Bets that the controls of the real pairs have a lower mean than that.
+        violated: For each condition of the test, whether it has been seen to fail.
     """
 
     gamblers: Gambler
     control_mean: Interval | None
-    is_valid: Bool[Array, ""]
+    watchers: Winnings | None
+    violated: dict[str, Bool[Array, ""]]
+
+    def noting(self, condition: str, fails: ArrayLike) -> "Bets":
+        """Records whether a condition fails. Once it has, no later certificate applies."""
+        return self._replace(violated=self.violated | {condition: self.violated[condition] | fails})
 
 
 class Round(NamedTuple):
@@ -162,6 +184,13 @@ def verdict_on(certificate: Certificate, margin: float) -> str:
     return "cannot tell"
 
 
+def voided(state: State) -> State:
+    """Returns the state after an outcome outside the range, from which nothing can be certified."""
+    bets = state._bets.noting(RANGE, True)
+    certificate = widened(state.certificate, 0, False, {"violated": bets.violated})
+    return State(certificate, bets, state._settings)
+
+
 def initial(
     settings: Settings, dtype: np.dtype, simulations: Float[Array, "runs 2 tasks"] | None
 ) -> State:
@@ -176,7 +205,8 @@ def _start(
     plan: Plan, failure: Array, simulations: Array | None, wins: bool
 ) -> tuple[Certificate, Bets]:
     """Sets up both ends' gamblers, each of which may be wrong with probability `failure`."""
-    control_mean, is_valid = None, jnp.array(True)
+    control_mean = watchers = None
+    violated = {name: jnp.array(False) for name in (RANGE, ORDER, CONDITIONS)}
     if simulations is not None:
         # The tasks' simulations are not alike, but the means of whole rounds are.
         controls = jax.vmap(_controls, (None, 0), 1)(plan, simulations).mean(-1)
@@ -184,9 +214,11 @@ def _start(
         least = jax.vmap(lambda x: Winnings.on(x, len(x)).lower_bound(share))(controls)
         # Each end relies only on its own lower bound. The upper one helps to weigh the control.
         control_mean = Interval(least, -least[::-1])
-        failure, is_valid = failure - share, ~jnp.isnan(simulations).any()
+        watchers = jax.vmap(Winnings.on, (0, None))(jnp.zeros_like(controls[:, :1]), 0)
+        violated[RANGE] = jnp.isnan(simulations).any()
+        failure -= share
     gamblers = jax.vmap(Gambler.start, (None, 0))(plan.means, jnp.stack([failure, failure]))
-    bets = Bets(gamblers, control_mean, is_valid)
+    bets = Bets(gamblers, control_mean, watchers, violated)
     return _certificate(plan, bets, wins), bets
 
 
@@ -201,11 +233,31 @@ def played(plan: Plan, bets: Bets, trials: Round, wins: bool) -> tuple[Bets, Cer
     if simulated is not None:
         controls = _controls(plan, simulated)
         is_valid &= ~jnp.isnan(simulated).any()
+        bets = _having_watched(bets, controls)
     play = jax.vmap(Gambler.play, (0, None, None, 0, 0, 0))
     gamblers = play(bets.gamblers, plan.means, plan.budget, samples, controls, bets.control_mean)
-    gamblers = select(is_valid, gamblers, bets.gamblers)
-    bets = Bets(gamblers, bets.control_mean, bets.is_valid & is_valid)
+    bets = bets._replace(gamblers=select(is_valid, gamblers, bets.gamblers))
+    # Ends that have crossed prove that one has missed, which is far likelier if the trials drift.
+    bets = bets.noting(RANGE, ~is_valid).noting(ORDER, _lower_bounds(plan, bets).sum() > 0)
     return bets, _certificate(plan, bets, wins)
+
+
+def _having_watched(bets: Bets, controls: Float[Array, "2 tasks"]) -> Bets:
+    """Tests whether the real pairs' controls are lower than the simulations said.
+
+    This can only withhold a certificate, so it needs no share of the chance of failure.
+    """
+    assert bets.control_mean is not None
+    won = jax.vmap(Winnings.on, (0, None))(-controls, controls.shape[1])
+    watchers = jax.tree.map(jnp.add, bets.watchers, won)
+    alarms = jax.vmap(lambda x, least: x.refutes(-least, _FALSE_ALARM))
+    bets = bets.noting(CONDITIONS, alarms(watchers, bets.control_mean.lower).any())
+    return bets._replace(watchers=watchers)
+
+
+def _lower_bounds(plan: Plan, bets: Bets) -> Float[Array, "2"]:
+    """Returns the bounds on the scaled gain and on its negative."""
+    return jax.vmap(Gambler.lower_bound, (0, None))(bets.gamblers, plan.means)
 
 
 def _controls(plan: Plan, simulated: Float[Array, "2 tasks"]) -> Float[Array, "2 tasks"]:
@@ -217,11 +269,11 @@ def _controls(plan: Plan, simulated: Float[Array, "2 tasks"]) -> Float[Array, "2
 def _certificate(plan: Plan, bets: Bets, wins: bool) -> Certificate:
     """Reads the interval off the gamblers' wealth, in units of return."""
     gamblers = bets.gamblers
-    bounds = jax.vmap(Gambler.lower_bound, (0, None))(gamblers, plan.means)
-    lower, negated = bounds * plan.width - plan.rounding
+    lower, negated = _lower_bounds(plan, bets) * plan.width - plan.rounding
     mean = (gamblers.average[0, 0] - gamblers.average[1, 0]) / 2 * plan.width
-    details = {"pairs": gamblers.seen[0], "mean": mean}
+    details = {"pairs": gamblers.seen[0], "mean": mean, "violated": bets.violated}
+    applies = ~jnp.array(list(bets.violated.values())).any()
     about = "wins" if wins else "log"
     return between_ends(
-        lower, -negated, applies=bets.is_valid, basis="statistical", about=about, details=details
+        lower, -negated, applies=applies, basis="statistical", about=about, details=details
     )

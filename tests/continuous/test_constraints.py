@@ -80,7 +80,7 @@ def test_an_attempt_stops_early_only_once_the_constraints_are_clear_too():
         state.updates == 1 and (margins >= 0).all() and (margins < true_margins([0.03, 0.2])).all()
     )
     state, refused = step(gate, [0.01, 0.01], [0.5, 0.9])
-    assert state.updates == 0 and refused.details["samples"] < passed.details["samples"] < 2048
+    assert state.updates == 0 and max(x.details["samples"] for x in (refused, passed)) < 2048
     _, repair = step(gate, [0.5, 0.5], [0.3, 0.3])
     assert repair.compliance.repairs and repair.details["samples"] == 4096
 

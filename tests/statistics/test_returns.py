@@ -185,3 +185,10 @@ def test_two_lists_get_the_least_gain_that_their_wealths_leave(grid_weights):
     is_left = wealth(1.0 * new)[:, None] * wealth(1.0 - old) < 40
     least = (means[:, None] + means - 1)[is_left].min()
     assert 0.01 < least - 0.006 < judge(old, new).lower <= least
+
+
+def test_opponents_in_the_same_games_are_not_taken_for_independent():
+    random = np.random.default_rng(0)
+    won, is_drawn = random.random((2, 200)) < [[0.55], [0.2]]
+    for old, new in (~won, won), (~won & ~is_drawn, won & ~is_drawn):
+        assert judge(old, new).penalty > 1.1 * judge(old, random.permutation(new)).penalty

@@ -66,11 +66,16 @@ def test_ctrl_c_finishes_the_pair_and_the_run_goes_on_from_its_file(tmp_path):
     options = OPTIONS | {"save": tmp_path / "run.json"}
     stopped = cb.trials.run(failing_at(5, OLD, ctrl_c), NEW, **options)
     assert stopped.interrupted and stopped.pairs == 5
+    with pytest.raises(ValueError, match="give resume=True, but only if"):
+        cb.trials.run(OLD, NEW, **options)
+    options["resume"] = True
     resumed, whole = cb.trials.run(OLD, NEW, **options), cb.trials.run(OLD, NEW, **OPTIONS)
     assert not resumed.interrupted and (resumed.outcomes == whole.outcomes).all()
     assert (resumed.history.lower == whole.history.lower).all()
     with pytest.raises(ValueError, match="not written by trials.run with seed=1"):
         cb.trials.run(OLD, NEW, seed=1, **options)
+    with pytest.raises(ValueError, match="is over, with Certificate"):
+        cb.trials.run(OLD, succeeding(0), **options)
     with pytest.raises(ValueError, match="begun with margin=0.0"):
         cb.trials.run(OLD, NEW, margin=0.1, **options)
 
@@ -79,10 +84,19 @@ def test_a_pair_that_was_broken_off_is_not_run_again(tmp_path):
     options = OPTIONS | {"save": tmp_path / "run.json"}
     stopped = cb.trials.run(OLD, failing_at(3, NEW, lambda: (ctrl_c(), ctrl_c())), **options)
     assert stopped.interrupted and stopped.pairs == 2
+    options["resume"] = True
     with pytest.raises(ZeroDivisionError):
         cb.trials.run(OLD, failing_at(2, NEW, lambda: 1 / 0), **options)
     outcomes = cb.trials.run(OLD, NEW, **options).outcomes
     assert np.flatnonzero(np.isnan(outcomes).any(0)).tolist() == [2, 4]
+
+
+def test_a_run_does_not_forget_that_its_range_is_false(tmp_path):
+    options = OPTIONS | {"save": tmp_path / "run.json"}
+    with pytest.raises(ValueError, match="candidate is -100, outside"):
+        cb.trials.run(OLD, lambda _: -100, **options)
+    with pytest.raises(ValueError, match="is over.*violated.*within return_range"):
+        cb.trials.run(OLD, NEW, resume=True, **options)
 
 
 @pytest.mark.slow
@@ -149,6 +163,7 @@ def test_an_episode_is_discounted_seeded_and_resets_its_policy():
         (lambda: cb.trials.run([OLD] * 2, NEW, **OPTIONS), "one function for each task"),
         (lambda: cb.trials.run(OLD, lambda _: None, **OPTIONS), "one number, not None"),
         (lambda: cb.trials.run(OLD, lambda _: 2, **OPTIONS), "candidate is 2, outside"),
+        (lambda: cb.trials.run(OLD, NEW, resume=True, **OPTIONS), "resume needs save"),
         (lambda: cb.trials.run(OLD, NEW, seed=-1, **OPTIONS), "seed must be"),
         (lambda: cb.trials.run(OLD, NEW, simulator=OLD, **OPTIONS), "two functions"),
         (lambda: cb.trials.best(OLD, [NEW] * 50, **OPTIONS), "cannot screen 50"),

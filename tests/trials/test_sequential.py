@@ -104,6 +104,30 @@ def test_verdicts(outcomes, options, verdict, is_early):
     assert ("wins" in repr(state.certificate)) == ("wins" in options)
 
 
+def test_ends_that_cross_withdraw_the_certificate():
+    state = TEST.init()
+    for outcomes in [(0, 1)] * 20 + [(1, 0)] * 60:
+        state, certificate = TEST.step(state, *outcomes)
+    assert not certificate.applies and "pairs that are alike" in repr(certificate)
+
+
+@pytest.mark.slow
+def test_simulations_under_other_conditions_are_noticed():
+    random = np.random.default_rng(0)
+    _, outcomes, simulated = soak_trials.a_biased_simulator(random, 1, 2200)
+    for order, applies in (1, True), (-1, False):
+        simulations = simulated[::order, 0, 200:]
+        test = sequential(budget=200, return_range=(0, 1), simulations=simulations)
+        found = test.replay(*outcomes[:, 0, :200], simulated=simulated[:, 0, :200])[0].certificate
+        assert found.applies == applies != ("same conditions" in repr(found))
+
+
+@pytest.mark.slow
+def test_a_round_of_many_tasks_does_not_overflow(in_32_bits):
+    test = sequential(budget=1500, return_range=(0, 1), tasks=500)
+    assert ended(test, [(np.full(500, 0.3), np.full(500, 0.6))] * 3).verdict == "better"
+
+
 def test_a_lost_trial_counts_against_both_ends():
     def after(pair):
         state = TEST.init()
@@ -152,7 +176,7 @@ def test_a_saved_test_goes_on_as_if_it_had_never_stopped(tmp_path):
     with jax.enable_x64(False), pytest.raises(ValueError, match="saved in 64-bit mode"):
         cb.trials.load(path)
     text = path.read_text()
-    for damaged in (text[:-9], "{}", "[]", text.replace("true]", "[true]]")):
+    for damaged in (text[:-9], "{}", "[]", text.replace('"arrays": [', '"arrays": [0, ')):
         path.write_text(damaged)
         with pytest.raises(ValueError, match="damaged"):
             cb.trials.load(path)

@@ -314,9 +314,9 @@ class Experiment(NamedTuple):
         passes, is_hopeless, may_repair = lower > hurdle, hoped < needed, False
         by_constraint = self.simulator.constraints, draws.constraints, self.standings(draws)
         for constraint, drawn, standing in zip(*by_constraint, strict=True):
-            looks_broken = jax.vmap(constraint.looks_broken, (0, None, None))
+            slack = jax.vmap(constraint.likely_slack, (0, None, None))
             passes &= standing.margin >= 0
-            is_hopeless |= looks_broken(drawn.new.upper, draws.drawn, doubt)
-            # If the start breaks a constraint, a candidate may pass whatever its gain.
-            may_repair |= looks_broken(drawn.old.upper, draws.drawn, None)
-        return (passes | is_hopeless) & ~jnp.asarray(may_repair) | draws.breaks_range
+            is_hopeless |= slack(drawn.new.upper, draws.drawn, doubt).upper < 0
+            # While the start may be breaking a constraint, a candidate may pass whatever its gain.
+            may_repair |= slack(drawn.old.upper, draws.drawn, doubt).lower < 0
+        return passes | is_hopeless & ~jnp.asarray(may_repair) | draws.breaks_range

@@ -167,17 +167,17 @@ class SimulatedConstraint(eqx.Module):
         height = scores.mean() - self.scores(self.return_range.lower, threshold)
         return likely_margin(scores.std(), height, count, failure / 2), scores.std()
 
-    def looks_broken(self, returns: Array, count: Array, doubt: Array | None = None) -> Array:
-        """Estimates from the first `count` returns whether the constraint is broken.
+    def likely_slack(self, returns: Array, count: Array, doubt: Array) -> Interval:
+        """Estimates from the first `count` returns how far they are above the level.
 
-        With a `doubt`, that must be clear enough to be wrong with only about that chance.
+        Each end is wrong with about the chance `doubt`, and no certificate depends on them.
         """
         # Repeating those that were drawn fills the array, and leaves their distribution much alike.
         returns = returns[jnp.arange(len(returns)) % count]
         scores = self.scores(returns, self.threshold(returns))
-        width = self.return_range.upper - self.return_range.lower
-        margin = 0 if doubt is None else likely_margin(scores.std(), width, count, doubt)
-        return scores.mean() + margin < self.level
+        width = (self.return_range.upper - self.return_range.lower) / (self.tail or 1)
+        slack, margin = scores.mean() - self.level, likely_margin(scores.std(), width, count, doubt)
+        return Interval(slack - margin, slack + margin)
 
     def standing(self, old: Interval, new: Interval, failure: Array, count: Array) -> Standing:
         """Certifies the constraint from paired episodes, with error probability `failure`.
@@ -203,7 +203,8 @@ class SimulatedConstraint(eqx.Module):
             reached = self._least_tail(new.lower, failure / 2, count)
             # The upper bound is costly, and of use only if it can show that the start breaks the
             # constraint.
-            looks_broken = self.looks_broken(old.upper, count)
+            slack = self.likely_slack(old.upper, count, failure)
+            looks_broken = slack.lower + slack.upper < 0
             before = jax.lax.cond(
                 anywhere(looks_broken),
                 lambda: self._greatest_tail(old.upper, failure / 2, count),
