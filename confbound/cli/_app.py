@@ -1,4 +1,4 @@
-"""The four commands, and what surrounds each: checked paths, float64 and plain error messages.
+"""The commands, and what surrounds each: checked paths, float64 and plain error messages.
 
 A command turns its options into a `Request`, asks the source that PROBLEM names for a `Report`,
 writes that report's files, and prints it. Nothing that this module imports at the top may import
@@ -10,13 +10,13 @@ import os
 import re
 import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
 from confbound.cli._cache import mend_cache
 from confbound.cli._report import Report, render
-from confbound.cli._request import Request
+from confbound.cli._request import FOR_TRIALS, Request
 from confbound.cli._terminal import print_line, print_notice, stdout_kept_clear
 
 BAD_INPUT, NOT_CERTIFIED, INTERRUPTED = 1, 3, 130
@@ -49,15 +49,21 @@ def _before_any_command(version: Annotated[bool, _VERSION] = False) -> None:
     """Holds the options that need no command."""
 
 
-def _add_command(name: str, text: str, *fields: str) -> None:
-    """Adds a command whose options are these fields of `Request`, listed between spaces."""
+def _add_command(name: str, text: str, *fields: str, **reworded: Any) -> None:
+    """Adds a command whose options are these fields of `Request`, listed between spaces.
+
+    A field that is `reworded` gets that declaration in place of its usual one.
+    """
 
     def command(**options: Any) -> None:
         _run(name, Request(**options))
 
     # Typer reads the options from the signature, so the command gets one that is made of those
     # fields.
-    known = inspect.signature(Request).parameters
+    known = dict(inspect.signature(Request).parameters)
+    for field, option in reworded.items():
+        kind = get_args(known[field].annotation)[0]
+        known[field] = known[field].replace(annotation=Annotated[kind, option])
     taken = [known[field] for field in " ".join(fields).split()]
     command.__signature__ = inspect.Signature(taken)  # pyright: ignore[reportFunctionMemberAccess]
     app.command(name, help=text)(command)
@@ -110,6 +116,15 @@ _add_command(
     _CANDIDATES,
     "bounds seed ignore",
 )
+_add_command(
+    "trials",
+    "Compare two policies from a table of real trials.\n\n"
+    "Run it as often as you like while the table grows.\n"
+    "The status is 3 unless the candidate is certified to be better, or within --margin.",
+    "problem return_range budget current candidate margin confidence lower_is_better wins unpaired",
+    "column ignore json plot",
+    **FOR_TRIALS,
+)
 
 
 def _run(command: str, request: Request) -> None:
@@ -139,6 +154,10 @@ def _build(command: str, request: Request) -> Report:
     """Asks the source for the command's report. This is where JAX is first imported."""
     with stdout_kept_clear():
         _use_float64()
+        if command == "trials":
+            from confbound.cli._trials import trials
+
+            return trials(request)
         from confbound.cli._sources import source_of
 
         return getattr(source_of(request), command)()

@@ -46,6 +46,7 @@ _ERROR = "If the model may be wrong"
 _DECISION = "Costs and limits"
 _LOG = "For logs"
 _FEATURES = "For logs with features"
+_TRIALS = "For trials"
 _OUTPUT = "Output"
 
 
@@ -53,6 +54,25 @@ def _option(usage: str, text: str, panel: str | None = None, **limits: Any) -> A
     """Declares an option from its usage, such as "--seed NUMBER", its help and its panel."""
     flag, _, metavar = usage.partition(" ")
     return typer.Option(flag, metavar=metavar or None, help=text, rich_help_panel=panel, **limits)
+
+
+# `confbound trials` words these options its own way.
+FOR_TRIALS = {
+    "problem": typer.Argument(
+        metavar="TABLE",
+        help="A .csv, .tsv, .xlsx or .parquet. It has the columns current and candidate, with a "
+        "row for each pair, or policy and outcome, with a row for each trial. It may also have "
+        "task, and pair or seed. An outcome is a number, or a word such as success or fail.",
+    ),
+    "return_range": _option(
+        "--return-range LO HI", "The least and the greatest outcome that is possible.", _TRIALS
+    ),
+    "confidence": _option("--confidence NUMBER", "Between 0 and 1. 0.95 by default.", _TRIALS),
+    "column": _option(
+        "--column ROLE=HEADING", "What a column holds, as in outcome=grasp.", _TRIALS
+    ),
+    "ignore": _option("--ignore A,B,...", "Columns that are to have no role.", _TRIALS),
+}
 
 
 @dataclass(frozen=True)
@@ -267,6 +287,35 @@ class Request:
             "--hidden UNITS", "Fit a neural policy, not a linear one.", _FEATURES, min=1, max=1024
         ),
     ] = None
+
+    budget: Annotated[
+        int | None,
+        _option(
+            "--budget PAIRS",
+            "The most pairs that you planned to run. Give it only if the rows are in the order of "
+            "the trials, and keep it the same as the table grows.",
+            _TRIALS,
+            min=1,
+        ),
+    ] = None
+    current: Annotated[
+        str | None, _option("--current NAME", "The policy in use now, or its column.", _TRIALS)
+    ] = None
+    candidate: Annotated[
+        str | None, _option("--candidate NAME", "The new policy, or its column.", _TRIALS)
+    ] = None
+    margin: Annotated[
+        float, _option("--margin AMOUNT", "A loss that you would put up with.", _TRIALS, min=0)
+    ] = 0.0
+    lower_is_better: Annotated[
+        bool, _option("--lower-is-better", "The outcomes are costs, times or errors.", _TRIALS)
+    ] = False
+    wins: Annotated[
+        bool, _option("--wins", "With no range, compare the chance of winning a pair.", _TRIALS)
+    ] = False
+    unpaired: Annotated[
+        bool, _option("--unpaired", "The two policies' trials are independent lists.", _TRIALS)
+    ] = False
 
     json: Annotated[bool, _option("--json", "Print JSON instead of text.", _OUTPUT)] = False
     plot: Annotated[Path | None, _option("--plot FILE", "A .png, .pdf or .svg.", _OUTPUT)] = None

@@ -41,6 +41,7 @@ from confbound.io._tables import (
     replacing as replacing,
     with_headings as with_headings,
 )
+from confbound.io._trials import Trials as Trials, read_trials as read_trials
 
 __all__ = [
     "apply_policy",

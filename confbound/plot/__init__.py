@@ -9,6 +9,7 @@ from confbound.plot._logs import (
 )
 from confbound.plot._parameters import parameters
 from confbound.plot._states import occupancy, policy, values
+from confbound.plot._trials import trials
 
 __all__ = [
     "gaps",
@@ -18,6 +19,7 @@ __all__ = [
     "returns",
     "robustness",
     "tightness",
+    "trials",
     "values",
 ]
 

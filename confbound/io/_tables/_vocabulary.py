@@ -100,6 +100,19 @@ VOCABULARY = {
     # These two mean termination in some libraries, and a time limit or either in others.
     "terminal": Synonyms("terminal isterminal"),
     "done": Synonyms("done isdone dones episodedone episodeend endsepisode episodeterminals"),
+    # The rest are for a table of trials.
+    "current": Synonyms("current currentpolicy baseline control old before incumbent"),
+    "candidate": Synonyms("candidate candidatepolicy new after treatment challenger"),
+    "policy": Synonyms(
+        "policy policyname policyid", fallback="model checkpoint method variant arm version agent"
+    ),
+    "outcome": Synonyms(
+        "outcome result success successful issuccess succeeded passed score return reward"
+    ),
+    "task": Synonyms("task taskname taskid"),
+    "pair": Synonyms("pair pairid pairno pairnumber", fallback="seed"),
+    "trial": Synonyms("trial trialno trialnumber trialindex"),
+    "date": Synonyms("date datetime", fallback="timestamp"),
 }
 
 
