@@ -28,6 +28,8 @@ def outwards(lower: Array, upper: Array, roundings: int = 1, size: Array | float
 
     An end that is NaN becomes infinite.
     """
+    # XLA may compute an interval twice and round the copies differently. The two spare roundings
+    # also let a centre from one copy be used with a radius from the other.
     share = growth(roundings + 2, lower.dtype)
     lower = lower - share * (jnp.abs(lower) + size)
     upper = upper + share * (jnp.abs(upper) + size)

@@ -5,7 +5,7 @@ then w is at least the values at θ. Here w is affine in θ, and e is enclosed o
 the right slopes in w, the terms of first order in e cancel, so the bound loses only a term of
 second order. If e < 0 holds for every action, the bound holds for every policy.
 
-`_values` proposes w, and encloses its e. Whatever e still has above 0 is paid for with a clock, as
+`_values` proposes w, and is not trusted. Whatever e still has above 0 is paid for with a clock, as
 in the range bound.
 """
 
@@ -20,7 +20,7 @@ from confbound.model import Chain
 from confbound.numerics import every, finite_or_zero, select
 from confbound.parametric._affine import Affine
 from confbound.parametric._family import EnclosedPair
-from confbound.parametric._values import Policy, Raised, proposed_values
+from confbound.parametric._values import Policy, proposed_values
 
 # The multiple of the clock is only a proposal. With this much to spare, it passes the check.
 _SPARE = 1.001
@@ -60,25 +60,33 @@ def upper_bound(
     if pair.mdp.terminal is not None:
         counted &= _reachable(pair, counted if is_best else pair.policy.possible)
     fit, raised = proposed_values(pair, counted, guess, low_enough)
+    # Whatever was proposed, nothing is left to earn at a terminal state.
+    values = raised.values.moved(lambda x: jnp.where(counted.any(0), x, 0))
+    remaining = jnp.where(counted.any(0), jnp.maximum(raised.remaining, 0), 0)
     # Only an upper bound on the best policy can do without a proof that episodes end.
-    margin, holds = _check(pair, raised, counted, is_best, may_stall=is_best & (sign > 0))
-    form = pair.initial.mean(raised.values + margin)
+    margin, holds = _check(pair, values, remaining, counted, is_best, is_best & (sign > 0))
+    form = pair.initial.mean(values + margin)
     holds &= pair.is_enclosed & jnp.isfinite(form.size)
     centre, slopes = jax.tree.map(finite_or_zero, (form.centre, form.slopes))
     form = Affine(centre, slopes, jnp.where(holds, form.radius, jnp.inf))
-    estimate, steps = ((pair.mdp.initial * x).sum() for x in (fit.values, raised.remaining))
+    estimate, steps = ((pair.mdp.initial * x).sum() for x in (fit.values, remaining))
     steepness = steps * _steepness(pair, fit.values, raised.policy if is_best else None)
     return Bound(form, estimate, fit.policy, steepness)
 
 
 def _check(
-    pair: EnclosedPair, raised: Raised, counted: Array, is_best: bool, may_stall: Array
+    pair: EnclosedPair,
+    values: Affine,
+    remaining: Array,
+    counted: Array,
+    is_best: bool,
+    may_stall: Array,
 ) -> tuple[Affine, Bool[Array, ""]]:
     """Returns the multiple xτ of a clock that puts the residual of w + xτ below 0.
 
     It also returns whether there is one. A clock τ ≥ 0 ticks where τ - γPτ > 0. Ticking in every
     state that can be reached proves that episodes end. With a discount, τ = 1 is a clock. With
-    terminal states, `raised.remaining` may be one too, and the cheaper of the two is taken.
+    terminal states, `remaining` may be one too, and the cheaper of the two is taken.
 
     Args:
         counted: The actions and states that can be reached.
@@ -86,7 +94,10 @@ def _check(
         may_stall: Whether an action need not tick. Its residual must still end below 0, so a policy
             that never ends loses without limit, and the bound holds for it too.
     """
-    excess, remaining = raised.excess, raised.remaining
+    excess = pair.residual(values, pair.reward, is_best).upper
+    # Values of 0 lack no more than the largest reward, however loosely the rows are enclosed.
+    is_flat = every(values.size == 0)
+    excess = jnp.minimum(excess, jnp.where(is_flat, pair.most_paid(is_best), jnp.inf))
 
     def paid_by(clock: Affine, tick: Array) -> tuple[Affine, Bool[Array, ""]]:
         # The root of the least float outweighs the check's allowance for underflow.

@@ -108,6 +108,11 @@ class EnclosedPair(NamedTuple):
     def parameters(self) -> int:
         return len(self.doubt.suspect)
 
+    def most_paid(self, by_action: bool) -> Float[Array, "#A S"]:
+        """Bounds the reward of one step from above, for each action or else for any."""
+        most = jnp.broadcast_to(self.reward.upper.max(0), self.allowed.shape)
+        return most if by_action else most.max(0, keepdims=True)
+
     def step(self, values: Affine, reward: Affine | None) -> Affine:
         """Encloses r + γ(w(s') - w(s)) in each slot. The difference keeps the terms small."""
         support = self.support

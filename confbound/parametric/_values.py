@@ -8,8 +8,7 @@ which each state picks a corner of the part, and also an action if the best poli
 On a wide part the derivatives mislead, and are dropped. What is left is the parameter lifting of
 Quatmann, Dehnert, Jansen, Junges and Katoen (2016). If even that fails, the values stay at 0.
 
-Any values give a true bound. So only one thing here is trusted: that `Raised.excess` bounds the
-residual of `Raised.values`, which are 0 at the states that are not counted.
+Nothing here is trusted. `_bound` checks the values that the rounds end with.
 """
 
 from collections.abc import Callable
@@ -20,7 +19,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from confbound import model
-from confbound.numerics import finite_or_zero, peak, pinned, select
+from confbound.numerics import finite_or_zero, peak, select
 from confbound.parametric._affine import Affine
 from confbound.parametric._family import EnclosedPair
 from confbound.values import values_from
@@ -43,17 +42,15 @@ _LEAK = 0.75
 
 
 class Raised(NamedTuple):
-    """Values on a part, and what they still lack.
+    """Values that are proposed for a whole part.
 
     Attributes:
-        excess: A bound on their residual, everywhere on the part.
         remaining: About the expected number of steps from each state, discounted.
         policy: The actions that may earn the most somewhere on the part.
         height: About the bound on the return that they will give.
     """
 
     values: Affine
-    excess: Float[Array, "#A S"]
     remaining: ByState
     policy: Policy
     height: Float[Array, ""]
@@ -115,8 +112,7 @@ def proposed_values(
         fit = select(last.raises == 0, Fit(rows[0], last.policy), last.fit)
         lifting = jnp.maximum(from_start(solved[-2]), jnp.abs(from_start(rows[1:])).sum())
         mislead = (last.raises == 1) & (from_start(solved[0]) > _SHARE_OF_LIFTING * lifting)
-        # The barrier makes the residual be that of the very values that are handed on.
-        rows = pinned(jnp.where(mislead, jnp.zeros_like(rows).at[0].set(fit.values), rows))
+        rows = jnp.where(mislead, jnp.zeros_like(rows).at[0].set(fit.values), rows)
         values = Affine(rows[0], rows[1:], nothing)
 
         residual = pair.residual(values, pair.reward, is_best)
@@ -151,7 +147,7 @@ def proposed_values(
             # No clock can pay for what is left on an action that does not bring the end nearer.
             is_enough = (last.raises > 0) & (left == 0)
             is_better |= is_enough & (pair.discount.centre == 1)
-        best = select(is_better, Raised(values, excess, remaining, policy, height), last.best)
+        best = select(is_better, Raised(values, remaining, policy, height), last.best)
         is_done = is_enough | (last.raises == _MAX_RAISES)
         counts = last.rounds + 1, last.raises + ~is_fitting
         return _Round(rows, sides, spread, policy, corner, fit, best, *counts, is_done)
@@ -165,15 +161,14 @@ def _first_round(pair: EnclosedPair, counted: Array, guess: Policy | None) -> _R
     nothing, zero = jnp.zeros_like(pair.mdp.initial), jnp.int32(0)
     rows = jnp.stack([nothing] * (1 + pair.parameters))
     paid = (pair.outcomes.weights.centre * pair.reward.centre).sum(0)
-    most = jnp.broadcast_to(pair.reward.upper.max(0), paid.shape)
     if guess is None:
         policy, paid = jnp.zeros_like(nothing, jnp.int32), pair.policy.weights.centre * paid
-        sides, most = rows.at[0].set(paid.sum(0)), most.max(0, keepdims=True)
+        sides = rows.at[0].set(paid.sum(0))
     else:
         policy, sides = guess, rows.at[0].set(_taken(paid, guess))
-    discount = pair.discount.centre
+    discount, most = pair.discount.centre, pair.most_paid(by_action=guess is not None)
     height = jnp.where(discount < 1, most.max(where=counted, initial=0) / (1 - discount), jnp.inf)
-    flat = Raised(Affine(nothing, rows[1:], nothing), most, nothing, policy, height)
+    flat = Raised(Affine(nothing, rows[1:], nothing), nothing, policy, height)
     fit = Fit(nothing, policy)
     return _Round(rows, sides, nothing, policy, rows[1:], fit, flat, zero, zero, zero > 0)
 

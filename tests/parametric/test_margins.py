@@ -15,7 +15,6 @@ from confbound.parametric._certify import _around
 from confbound.parametric._family import _doubt, _rows, enclosed_pair, traced_family
 from confbound.parametric._functions import Box, Enclosed, Traced, _as_form, centre_of, reach_of
 from confbound.parametric._search import _neighbourhood, _trimmed
-from confbound.parametric._values import Raised, _first_round
 from tests.parametric.support import WAIT, family
 from tests.single import UNIT, batched, uniform, wide
 
@@ -252,34 +251,27 @@ def test_rewards_on_outcomes_count_as_rounded_if_the_problem_does():
     assert np.abs(wide(reward.centre) - 0.1) <= wide(reward.radius)
 
 
-def test_values_of_zero_lack_the_most_that_a_reward_can_be():
-    pair = enclosed_problem(cb.ConfMDP([1.0, 0.0], 0.5, [1.0, 0.0]))
-    pair = pair._replace(reward=Affine.constant(pair.reward.centre, 0.5))
-    flat = jax.jit(lambda: _first_round(pair, jnp.ones((1, 2), bool), None).best)()
-    assert (flat.excess >= np.array([1.5, 0.5])).all()
+@jax.jit
+def checked(pair, values):
+    """Returns the values with their margin, and whether that holds."""
+    counted = jnp.ones((1, 2), bool)
+    margin, holds = _check(pair, Affine.constant(values), values, counted, False, False)
+    return (Affine.constant(values) + margin).upper[0], holds
 
 
-def test_the_clock_ticks_at_the_largest_discount():
-    """A residual of 1 at each step comes to 1/(1 - 0.75)."""
+@pytest.mark.parametrize(("field", "radius", "most"), [("reward", 0.5, 3), ("discount", 0.25, 4)])
+def test_values_of_zero_lack_the_largest_reward_at_the_largest_discount(field, radius, most):
     pair = enclosed_problem(cb.ConfMDP([1.0, 0.0], 0.5, [1.0, 0.0]))
-    pair = pair._replace(discount=Affine.constant(pair.discount.centre, 0.25))
-    raised = Raised(None, jnp.ones((1, 2)), jnp.zeros(2), None, None)
-    margin, holds = jax.jit(lambda: _check(pair, raised, raised.excess > 0, False, False))()
-    assert holds and (margin.upper >= 4).all()
+    pair = pair._replace(**{field: Affine.constant(getattr(pair, field).centre, radius)})
+    upper, holds = checked(pair, jnp.zeros(2))
+    assert holds and upper >= most
 
 
 def test_the_clock_pays_for_any_values():
     """Left alone, the machine earns 1/(1 - 0.5·0.75) = 1.6, whatever values are proposed."""
     pair = enclosed_problem(cb.ConfMDP([1.0, 0.0], 0.5, [1.0, 0.0]))
-
-    def upper(values):
-        excess = pair.residual(Affine.constant(values), pair.reward, False).upper
-        raised = Raised(Affine.constant(values), excess, values, None, None)
-        margin, holds = _check(pair, raised, jnp.ones((1, 2), bool), False, jnp.array(False))
-        return (Affine.constant(values) + margin).upper[0], holds
-
     values = np.r_[uniform(2, low=-3, high=3), np.float32([[np.nan, 0], [0, -np.inf]])]
-    uppers, holds = batched(upper, values)
+    uppers, holds = batched(lambda values: checked(pair, values), values)
     assert (uppers[:-2] >= 1.6).all() and holds[:-2].all() and not holds[-2:].any()
 
 
