@@ -102,7 +102,7 @@ def rules() -> None:
         "150 useless features": treated(lambda x: 0.2 + 0 * x),
         "one of 150 says whom to treat": treated(lambda x: 0.1 + 0.25 * np.sign(x)),
     }
-    table, logs = [], 20
+    table, logs = [], 10
     for name, experiment in cases.items():
         for declared in (True, False):
             runs = [_found(experiment, seed, declared) for seed in range(logs)]

@@ -2,6 +2,7 @@
 
 import resource
 import sys
+import time
 from functools import partial
 
 import jax
@@ -101,7 +102,9 @@ def speed() -> None:
     cb.logs.certify(world.log(100, 0), world.best, **options)
     for rows in (10**6, 10**7):
         log = world.log(rows, 0)
-        peer = timed(partial(log_peers.per_decision, world, log, world.best, 0, rows), 1).seconds
+        peer = timed(
+            partial(log_peers.per_decision, world, log, world.best, 0, rows), 1, time.process_time
+        ).seconds
         for name, work in {
             "certify": partial(cb.logs.certify, log, world.best),
             "certify, current given": partial(
@@ -109,11 +112,15 @@ def speed() -> None:
             ),
             "improve": partial(cb.logs.improve, log),
         }.items():
-            seconds = timed(partial(work, **options), 1).seconds
+            seconds = timed(partial(work, **options), 1, time.process_time).seconds
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
             figures = duration(seconds), f"{seconds / peer:.0f}x", f"{peak:.1f} GiB"
             table.append([f"{rows:,}", name, *figures])
-    show("On a goal MDP", ("rows", "work", "time", "over importance sampling", "peak"), table)
+    show(
+        "On a goal MDP, in CPU time",
+        ("rows", "work", "time", "over importance sampling", "peak"),
+        table,
+    )
 
 
 if __name__ == "__main__":

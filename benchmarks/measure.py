@@ -18,13 +18,15 @@ class Timing(NamedTuple):
     megabytes: float = 0.0
 
 
-def timed(function: Callable[[], Any], repeats: int = 3) -> Timing:
+def timed(
+    function: Callable[[], Any], repeats: int = 3, clock: Callable[[], float] = time.perf_counter
+) -> Timing:
     """The median of several runs."""
     seconds = []
     for _ in range(repeats):
-        start = time.perf_counter()
+        start = clock()
         result = jax.block_until_ready(function())
-        seconds.append(time.perf_counter() - start)
+        seconds.append(clock() - start)
     return Timing(result, statistics.median(seconds))
 
 

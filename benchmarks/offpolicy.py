@@ -2,6 +2,7 @@
 
 import resource
 import sys
+import time
 from collections import defaultdict
 from functools import partial
 
@@ -107,6 +108,7 @@ def speed() -> None:
     million = np.arange(10**6)
     cases = {
         "a million rows": (10**6, None),
+        "with a design": (10**6, None),
         "in episodes of 100": (10**6, million // 100),
         "one of 100,000, and the rest of 1": (10**6, np.maximum(million, 10**5 - 1)),
         "ten million rows": (10**7, None),
@@ -117,7 +119,8 @@ def speed() -> None:
         features = jax.device_put(random.random((count, 32), np.float32))
         fields = random.integers(4, size=count), np.zeros(count), np.full(count, 0.25)
         ends = {} if episode is None else {"episode": episode, "terminated": 0 * episode}
-        data = cb.offpolicy.Dataset(features, *fields, **ends)
+        design = [0.25] * 4 if name == "with a design" else None
+        data = cb.offpolicy.Dataset(features, *fields, design=design, **ends)
         calls = [
             lambda x=data: cb.offpolicy.certify(
                 x, eqx.nn.MLP.__call__, network, return_range=(0, 1)
@@ -125,12 +128,12 @@ def speed() -> None:
             lambda x=features: in_chunks(network, x),
             lambda x=features: at_once(network, x[: 10**6]),
         ]
-        ours, chunked, whole = (timed(call, 6).seconds for call in calls)
+        ours, chunked, whole = (timed(call, 6, time.process_time).seconds for call in calls)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         ratios = f"{ours / whole * 10**6 / count:.1f}x", f"{ours / chunked:.1f}x"
         rows.append([name, duration(ours), *ratios, f"{peak:.1f} GiB"])
     columns = ["log", "certify", "over vmap(policy)", "over a chunked pass", "peak memory so far"]
-    show("32 features, and a 32-64-64-4 network", columns, rows)
+    show("32 features, and a 32-64-64-4 network, in CPU time", columns, rows)
 
 
 if __name__ == "__main__":

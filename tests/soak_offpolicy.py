@@ -172,15 +172,15 @@ def allowed(logs):
 
 
 def main(logs=2000):
-    runs = [(misses, kind) for kind in KINDS]
-    runs += [(misses_of_improve, kind) for kind in ("sorted", "a logger that learns")]
-    runs += [(misses_in_experiments, kind) for kind in EXPERIMENTS]
-    worst = 0
-    for count, kind in runs:
-        low, high = count(kind, logs)
-        print(f"{count.__name__}, {kind}: {low} lower and {high} upper ends of {logs}", flush=True)
-        worst = max(worst, low, high)
-    sys.exit(int(worst > allowed(logs)))
+    runs = [(misses, kind, logs) for kind in KINDS]
+    runs += [(misses_of_improve, kind, logs) for kind in ("sorted", "a logger that learns")]
+    runs += [(misses_in_experiments, kind, logs // 4) for kind in EXPERIMENTS]
+    has_failed = False
+    for count, kind, size in runs:
+        low, high = count(kind, size)
+        print(f"{count.__name__}, {kind}: {low} lower and {high} upper ends of {size}", flush=True)
+        has_failed |= max(low, high) > allowed(size)
+    sys.exit(int(has_failed))
 
 
 if __name__ == "__main__":

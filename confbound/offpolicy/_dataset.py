@@ -152,7 +152,7 @@ class Dataset(eqx.Module):
                 warnings.warn(
                     "Every episode has one row. If none could have had more, leave out `episode` "
                     "and `terminated`. A design narrows only the interval of single decisions.",
-                    stacklevel=3,
+                    stacklevel=4,
                 )
             is_valid &= rows_fit(self.design, self.action, features, self.episodes, self.time)
         elif not self.fitted:

@@ -244,8 +244,9 @@ def test_the_steps_of_an_episode_may_not_share_one_draw(known):
 def test_units_may_share_one_draw_among_episodes_of_one_row():
     action, rows = np.repeat(np.arange(20) < 14, 200).astype(int), np.arange(4000)
     structure = {"episode": rows, "terminated": rows >= 0, "unit": rows // 200}
-    with pytest.warns(UserWarning, match="leave out `episode`"):
+    with pytest.warns(UserWarning, match="leave out `episode`") as caught:
         data = Dataset(0 * rows, action, 0.0 * rows, design=[0.5, 0.5], **structure)
+    assert caught[0].filename == __file__
     assert certify(data, logits, ALWAYS[1, :2], return_range=(0, 1)).applies
 
 
