@@ -35,9 +35,9 @@ soak: $(INSTALLED)
 	$(BIN)/python -m tests.soak_logs
 	$(BIN)/python -m tests.soak_offpolicy
 	$(BIN)/python -m tests.soak_steps
-	$(BIN)/python -m tests.soak_trials
 	$(BIN)/python -m tests.soak_function
 	$(BIN)/python -m tests.soak_parametric
+	$(BIN)/python -m tests.soak_trials
 
 # Every ">=" in pyproject.toml, as a pin.
 minimum:

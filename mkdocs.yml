@@ -42,6 +42,8 @@ nav:
       - continuous.md
       - training.md
       - continuous-theorems.md
+  - How to use real trials:
+      - trials.md
   - How to use a log:
       - logs.md
       - log-files.md

@@ -27,6 +27,7 @@ NAMES = (
     "theorems",
     "stable",
     "learner",
+    "trials",
     "logs",
     "offpolicy",
     "experiments",

@@ -71,6 +71,10 @@ QUICK_CLAIMS = {
     "parametric.md": lambda names: (
         (round(names["low"], 3), round(names["high"], 3)) == (0.285, 0.326)
     ),
+    "trials.md": lambda names: (
+        names["found"].verdict == names["winner"].verdict == "better"
+        and (names["winner"].index, int(names["state"].pairs)) == (2, 2)
+    ),
     "bounds.md": lambda names: names["found"].certificate.lower > names["found"].improvement,
 }
 SLOW_CLAIMS = {

@@ -71,7 +71,7 @@ FOR_TRIALS = {
     "column": _option(
         "--column ROLE=HEADING", "What a column holds, as in outcome=grasp.", _TRIALS
     ),
-    "ignore": _option("--ignore A,B,...", "Columns that are to have no role.", _TRIALS),
+    "ignore": _option("--ignore A,B,...", "Columns that have no bearing on the outcomes.", _TRIALS),
 }
 
 

@@ -59,6 +59,7 @@ def trials(request: Request) -> Report:
             request.title,
             request.current,
             request.candidate,
+            limits=(-math.inf, math.inf) if request.wins else request.return_range or (0, 1),
             columns=request.columns,
             ignore=request.ignored,
         ),
@@ -67,8 +68,9 @@ def trials(request: Request) -> Report:
     if not 0 < confidence < 1:
         raise ValueError(f"--confidence must be between 0 and 1, not {confidence:g}.")
     # The candidate may have been picked for its results, so all of them share the risk.
-    options = {"confidence": 1 - (1 - confidence) / table.candidates, "margin": request.margin}
+    options = {"confidence": 1 - (1 - confidence) / (1 + len(table.rivals))}
     options |= {"return_range": _range_of(table, request), "wins": request.wins}
+    options |= {"margin": request.margin}
     if request.lower_is_better:
         table.frame["outcome"] *= -1
     judge = _in_any_order if request.budget is None else _in_order
@@ -80,6 +82,11 @@ def _range_of(table: "Trials", request: Request) -> tuple[float, float] | None:
     """Returns the range of the outcomes as rewards, and raises if a trial is outside it."""
     if request.wins:
         request.refuse("--return-range", "--wins needs no range")
+        if table.shares_seeds:
+            raise ValueError(
+                "--wins needs pairs that are independent, but these tasks share their seeds. "
+                "Judge one task at a time, or give --return-range."
+            )
         return None
     if request.return_range is None and not table.are_successes:
         raise ValueError(
@@ -128,7 +135,10 @@ def _independent(table: "Trials", outcomes: np.ndarray) -> np.ndarray:
 
 
 def _in_any_order(table: "Trials", request: Request, options: dict[str, Any]) -> Finding:
-    """Certifies from all the trials at once. Every empty outcome is a lost trial."""
+    """Certifies from all the trials at once. Every empty outcome is a lost trial.
+
+    That holds even at the foot of a column, since a spreadsheet sorts the empty cells to there.
+    """
     counts = table.frame.groupby(["side", "task"]).size().unstack(fill_value=0).to_numpy()
     if (counts != counts[:, :1]).any():
         raise ValueError(
@@ -143,11 +153,7 @@ def _in_any_order(table: "Trials", request: Request, options: dict[str, Any]) ->
         sides = table.rounds()
         judged = _independent(table, sides).reshape(2, -1)
     else:
-        sides = [x.to_numpy() for _, x in table.frame.groupby("side")["outcome"]]
-        if table.frame["row"].duplicated().any():
-            # Side by side, one list may be shorter than the other.
-            sides = [x[: np.flatnonzero(~np.isnan(x)).max(initial=0) + 1] for x in sides]
-        judged = sides
+        judged = sides = [x.to_numpy() for _, x in table.frame.groupby("side")["outcome"]]
     certificate = cb.trials.in_any_order(*judged, paired=is_paired, **options)
     method = "pairs" if certificate.details["paired"] else "sorted" if is_paired else "two lists"
     return Finding(certificate, method, list(sides))
@@ -180,6 +186,10 @@ def _report(request: Request, table: "Trials", found: Finding, confidence: float
         report.fact("Tasks", f"{len(table.tasks):,}, which count equally{note}")
     if waiting:
         report.fact("Waiting", f"{waiting:,} trials, for the rest of their pair or round")
+    report.record(rivals=table.rivals)
+    if table.rivals:
+        note = "could have been the candidate, and so share the risk. --ignore a column that is not"
+        report.fact("Others", f"{cb.io.listing(table.rivals)} {note}")
     report.fact("Method", _METHODS[found.method], method=found.method)
     if found.history is not None:
         report.fact("Pairs", f"{found.outcomes[0].size:,}, of a budget of {request.budget:,}")
@@ -187,7 +197,7 @@ def _report(request: Request, table: "Trials", found: Finding, confidence: float
     note = ", as a share of pairs. This says nothing about the mean" * request.wins
     ends = {"lower": certificate.lower, "upper": certificate.upper}
     report.fact(quantity.capitalize(), from_to(certificate) + note, wins=request.wins, **ends)
-    basis = basis_in_words(certificate.basis, confidence, table.candidates)
+    basis = basis_in_words(certificate.basis, confidence, 1 + len(table.rivals))
     report.fact("Basis", basis, basis=certificate.basis, confidence=confidence)
     of_margin = f" of {nearest(request.margin)}" * verdict.endswith("margin")
     report.fact("Verdict", verdict + of_margin, verdict=verdict)

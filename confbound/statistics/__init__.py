@@ -11,7 +11,7 @@ from confbound.statistics._betting import (
     running_lower_bound,
     samples_needed,
 )
-from confbound.statistics._order import is_any_sorted
+from confbound.statistics._order import are_both_sorted, is_any_sorted
 from confbound.statistics._returns import as_range, certify_returns, failure_probability
 from confbound.statistics._sequential import Gambler
 
@@ -19,6 +19,7 @@ __all__ = [
     "Gambler",
     "Winnings",
     "adaptive_lower_bound",
+    "are_both_sorted",
     "as_range",
     "certify_returns",
     "failure_probability",

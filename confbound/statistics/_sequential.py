@@ -29,11 +29,11 @@ from confbound.numerics import FULL, Interval
 from confbound.statistics._betting import _settled, _stake, likely_margin
 
 # Before any sample, the gambler imagines one with these products of the deviations of x and z.
-_PRIOR_SQUARES = np.array([[0.5, 0.5], [0.5, 0.7]])
-# Kelly's stake is taken as if `_PRIOR_SAMPLES` more samples had been seen, which in all were
-# `_HOPE` standard deviations above the tested mean.
-_PRIOR_SAMPLES = 24
-_HOPE = 3.0
+_PRIOR_SQUARES = np.array([[0.5, 0.65], [0.65, 1.0]])
+# Kelly's stake is taken as if so many more samples had been seen, which in all were so many
+# standard deviations above the tested mean. Scores seldom lose a whole stake, so they dare more.
+_FOR_SUCCESSES = 24, 3.0
+_FOR_SCORES = 8, 3.0
 # This is more than `adaptive_lower_bound` dares. It gives up a little power, to stop sooner.
 _BOLDNESS = 1.2
 # The weight c of the control is chosen from these, for the narrowest interval at 95%.
@@ -96,7 +96,7 @@ class Gambler(NamedTuple):
         # A wealth that is all but lost gets the shares of a larger one, which cannot underflow.
         wealth = jnp.maximum(self.wealth, jnp.finfo(means.dtype).eps ** 2)
         edge = self.average[0] - weight * (self.average[1] - least) - means
-        stakes = _stake(wealth, means - floor, *self._pace(edge, self._variance(weight), budget))
+        stakes = _stake(wealth, means - floor, *self._pace(edge, weight, budget))
         if len(samples) == 1:
             stakes = jnp.where(weight == 0, jnp.minimum(stakes, self._enough(means)), stakes)
         shares = stakes / wealth
@@ -130,14 +130,17 @@ class Gambler(NamedTuple):
         margins = likely_margin(spreads, depths, budget, jnp.asarray(_USUAL_FAILURE, least.dtype))
         return weights[(margins + weights * (greatest - least) / 2).argmin()]
 
-    def _pace(self, edge: Array, variance: Array, budget: Array) -> tuple[Array, Array]:
+    def _pace(self, edge: Array, weight: Array | int, budget: Array) -> tuple[Array, Array]:
         """Returns the `caution` and the `haste` of `_stake`.
 
         `edge` is how far the samples have been above each mean, on average.
         """
+        variance = self._variance(weight)
         left = (budget - self.seen).astype(variance.dtype)
         caution = jnp.where(left > 0, _BOLDNESS / jnp.sqrt(jnp.maximum(left, 1) * variance), 0)
-        hoped = (self.seen * edge + _HOPE * jnp.sqrt(variance)) / (self.seen + _PRIOR_SAMPLES)
+        priors = jnp.array([_FOR_SUCCESSES, _FOR_SCORES], variance.dtype)
+        imagined, hope = jnp.where(self.is_discrete & (weight == 0), priors[0], priors[1])
+        hoped = (self.seen * edge + hope * jnp.sqrt(variance)) / (self.seen + imagined)
         return caution, hoped / variance
 
     def _enough(self, means: Float[Array, " means"]) -> Float[Array, " means"]:

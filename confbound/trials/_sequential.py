@@ -84,7 +84,7 @@ class Sequential:
                 if the test was given `simulations`.
         """
         plan = self._plan_for(state)
-        trials = _as_rounds(state._settings, plan, current, candidate, simulated, ndim=0)
+        trials, _ = _as_rounds(state._settings, plan, current, candidate, simulated, ndim=0)
         bets, certificate = played(plan, state._bets, trials, state._settings.wins)
         return State(certificate, bets, state._settings), certificate
 
@@ -102,7 +102,7 @@ class Sequential:
         state = self.init() if state is None else state
         plan = self._plan_for(state)
         trials = _as_rounds(state._settings, plan, current, candidate, simulated, ndim=1)
-        is_sorted, bets, last, history = _replayed(plan, state._bets, trials, state._settings.wins)
+        is_sorted, bets, last, history = _replayed(plan, state._bets, *trials, state._settings.wins)
         if known_true(is_sorted):
             raise Unordered(f"{Unordered.cause} For certify_returns, order does not matter.")
         return State(last, bets, state._settings), history
@@ -219,11 +219,14 @@ def check_same(wanted: Settings, begun: Settings) -> None:
 
 @functools.partial(jax.jit, static_argnames="wins")
 def _replayed(
-    plan: Plan, bets: Bets, rounds: Round, wins: bool
+    plan: Plan, bets: Bets, rounds: Round, unscored: Array, wins: bool
 ) -> tuple[Array, Bets, Certificate, Certificate]:
     """Plays the rounds in turn. Returns whether they were sorted, and then where they lead."""
-    current, candidate = jax.lax.stop_gradient(rounds.outcomes).mean(-1).T
-    is_sorted = is_any_sorted(jnp.stack([current, candidate, candidate - current]))
+    unscored = jnp.where(rounds.is_lost, 0, unscored)
+    gains = jnp.diff(jnp.where(rounds.is_lost, 0, rounds.outcomes), axis=1)
+    # Sorting each side alone can make every pair a win, so the scores would not show it.
+    lists = jnp.concatenate([unscored, gains], 1).mean(-1).T
+    is_sorted = is_any_sorted(jax.lax.stop_gradient(lists))
     bets = bets.noting(ORDER, is_sorted)
     bets, history = jax.lax.scan(lambda bets, x: played(plan, bets, x, wins), bets, rounds)
     return is_sorted, bets, jax.tree.map(lambda x: x[-1], history), history
@@ -231,8 +234,8 @@ def _replayed(
 
 def _as_rounds(
     settings: Settings, plan: Plan, current: Any, candidate: Any, simulated: Any, ndim: int
-) -> Round:
-    """Checks the outcomes of one step, or with `ndim=1` of many."""
+) -> tuple[Round, Any]:
+    """Checks the outcomes of one step, or with `ndim=1` of many. It returns them unscored too."""
     if (simulated is not None) != settings.simulator:
         raise ValueError(
             "A simulator helps only if the test is given simulations, and every step its simulated "
@@ -249,7 +252,7 @@ def _as_rounds(
     if settings.wins:
         # Nobody knows who won a pair of which one trial was lost.
         is_lost = is_lost | np.flip(is_lost, -2)
-    return Round(scored(settings, outcomes).astype(dtype), is_lost, simulated)
+    return Round(scored(settings, outcomes).astype(dtype), is_lost, simulated), outcomes
 
 
 def _check_range(settings: Settings, outcomes: np.ndarray, is_lost: np.ndarray) -> None:

@@ -36,7 +36,7 @@ _STEPS = 512
 _TOLERANCE = 1e-6
 # Simulations are cheap, so more of them can make up for a small share of the chance of failure.
 _SIMULATORS_SHARE = 0.02
-# This is the chance of a false alarm from each end's check on the simulator.
+# With this chance, each end's check on the simulator refutes a true bound on its mean.
 _FALSE_ALARM = 5e-5
 
 # These are the conditions that a certificate may name as violated.

@@ -1,9 +1,10 @@
 """`certify_returns` with what a sequential test adds to it: lost trials, and wins."""
 
+import jax.numpy as jnp
 import numpy as np
 
 from confbound.numerics import Certificate, between_ends
-from confbound.statistics import certify_returns
+from confbound.statistics import are_both_sorted, certify_returns
 from confbound.trials._sequential import checked_settings, scored
 
 
@@ -29,7 +30,13 @@ def in_any_order(
                 "Wins need pairs. Give a column that names them, or a budget if the rows are in "
                 "the order of the trials."
             )
-        scores = scored(settings, np.stack([current, candidate]))
+        sides = np.stack([current, candidate])
+        if are_both_sorted(jnp.asarray(np.nan_to_num(sides)), jnp.array(len(current))):
+            raise ValueError(
+                "Both policies' outcomes look sorted, so the rows may no longer be the pairs that "
+                "were run. If they are, shuffle the rows."
+            )
+        scores = scored(settings, sides)
         current, candidate = np.where(np.isnan(scores).any(0), np.nan, scores)
 
     def filled(old: float, new: float) -> Certificate:

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import confbound as cb
+from confbound.io._trials._arrangement import _is_arranged
 from tests.cli.support import confbound, is_png
 
 OLD, NEW = np.random.default_rng(0).random((2, 12)).round(2) * 0.2 + [[0], [0.8]]
@@ -14,6 +15,8 @@ PAIRS = pd.DataFrame({"current": OLD, "candidate": NEW})
 TRIALS = PAIRS.rename(columns={"current": "v1", "candidate": "v2"}).melt(
     var_name="Policy", value_name="Score", ignore_index=False
 )
+TWICE = pd.concat([PAIRS, PAIRS])
+EACH_SORTED = PAIRS.apply(np.sort)
 RANGE = "--return-range", 0, 1
 IN_ORDER = *RANGE, "--budget", 50
 
@@ -76,6 +79,10 @@ def test_every_candidate_in_the_table_shares_the_risk(trials):
     table = pd.concat([TRIALS, TRIALS[:3].assign(Policy="v3")])
     found = trials(table, *IN_ORDER, "--current", "v1", "--candidate", "v2", "--json")
     assert reported(found) == in_order(OLD, NEW, confidence=0.975)
+    table = PAIRS.assign(v3=OLD, v4=NEW, seconds=30 + OLD, note="fine")
+    found = trials(table, *IN_ORDER, "--ignore", "v4", "--json")
+    assert reported(found) == in_order(OLD, NEW, confidence=0.975)
+    assert found.json["rivals"] == ["v3"]
 
 
 def test_tasks_that_share_their_seeds_are_one_pair(trials):
@@ -109,9 +116,28 @@ def test_rows_in_no_known_order_get_the_bound_for_two_lists(trials, tmp_path):
 def test_pairs_in_no_known_order_stay_pairs_unless_they_are_declared_independent(trials):
     paired = cb.certify_returns(OLD, NEW, return_range=(0, 1), paired=True)
     assert reported(trials(PAIRS, *RANGE, "--json")) == ends(paired)
-    ragged = PAIRS.assign(current=np.where(np.arange(12) < 10, OLD, np.nan))
-    found = trials(ragged, *RANGE, "--unpaired", "--json")
-    assert reported(found) == ends(cb.certify_returns(OLD[:10], NEW, return_range=(0, 1)))
+    found = trials(PAIRS, *RANGE, "--unpaired", "--json")
+    assert reported(found) == ends(cb.certify_returns(OLD, NEW, return_range=(0, 1)))
+
+
+def test_gaps_that_a_sort_has_moved_to_the_foot_are_still_lost_trials(trials):
+    table = pd.DataFrame({"current": [0.5] * 40, "candidate": [1.0] * 20 + [np.nan] * 20})
+    assert trials(table, *RANGE, "--unpaired", "--json", code=3).json["candidate"]["lost"] == 20
+
+
+def test_seeds_that_only_some_trials_share_still_make_pairs(trials):
+    seeds = np.r_[0:12, 0:3, 20:29]
+    found = trials(TRIALS.assign(seed=seeds), *RANGE, "--current", "v1", "--json", code=3)
+    assert found.json["method"] != "two lists" and found.json["current"]["lost"] == 9
+
+
+def test_columns_in_random_order_are_seldom_taken_for_tasks():
+    random, alarms = np.random.default_rng(0), 0
+    for chances in [0.5, 0.5], [0.97, 0.02, 0.01], [0.1] * 10:
+        for size in 6, 20, 200:
+            for codes in random.choice(len(chances), (1000, size), p=chances):
+                alarms += _is_arranged(codes, 1e-4)
+    assert alarms <= 4
 
 
 @pytest.mark.parametrize(
@@ -128,7 +154,25 @@ def test_pairs_in_no_known_order_stay_pairs_unless_they_are_declared_independent
         (PAIRS.set_axis(["a", "b"], axis=1), RANGE, "--current and --candidate"),
         (TRIALS, RANGE, "has the policies 'v1', 'v2'. Say by --current"),
         (TRIALS, ("--current", "v1", "--wins"), "Wins need pairs"),
-        ("current,candidate\nyes,aborted\n", (), "row 2: 'aborted' is neither"),
+        ("current,candidate\nyes,aborted\n", (), "row 2: 'aborted' is no number"),
+        ("current,candidate\nok,x\n", (), "row 2: 'x' is no number, and not plainly"),
+        ("current,candidate\nlost,ok\n", (), "row 2: 'lost' is no number"),
+        (TWICE.assign(scene=np.arange(24) // 12), IN_ORDER, "'scene' come in blocks.*task=scene"),
+        (TWICE.assign(scene=np.arange(24) // 2), RANGE, "'scene' come in blocks"),
+        (TWICE.assign(scene=np.arange(24) % 8), IN_ORDER, "'scene' come in blocks or take turns"),
+        (PAIRS, (*RANGE, "--ignore", "scene"), "no column 'scene'"),
+        (EACH_SORTED, ("--wins", "--budget", 50), "sorted or grouped"),
+        (EACH_SORTED, ("--wins",), "Both policies' outcomes look sorted"),
+        (
+            TWICE.assign(task=np.arange(24) // 12, seed=TWICE.index),
+            ("--wins",),
+            "share their seeds",
+        ),
+        (
+            PAIRS.assign(task=[*"abc"] * 4, seed=np.arange(12) // 2),
+            RANGE,
+            "some tasks share a seed",
+        ),
         ("current,candidate\n1,\n", IN_ORDER, "no finished pair"),
     ],
 )

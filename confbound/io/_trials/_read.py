@@ -18,22 +18,23 @@ from confbound.io._tables import (
     Table,
     Wanted,
     bare,
-    flag,
     is_missing,
     read_sheet,
-    read_times,
     role_finder,
     spellings,
-    with_gaps_as_zero,
 )
+from confbound.io._trials._arrangement import (
+    disorder_in,
+    numbered_labels,
+    refuse_hidden_tasks,
+    rounds_of,
+)
+from confbound.io._trials._outcomes import could_be_outcomes, read_outcomes
 
 _SIDES = "current", "candidate"
 _OPTIONAL = "task", "pair", "trial", "date"
-_SUCCESS = "success succeeded successful pass passed ok win won"
-_FAILURE = "failure fail failed loss lost ✗ ✘"
 _SUMMARIES = "total", "totals", "sum", "mean", "average", "avg", "successrate"
 _FOOT_ROWS = 4
-_WORDS = dict.fromkeys(_SUCCESS.split(), True) | dict.fromkeys(_FAILURE.split(), False)
 
 
 class Trials(NamedTuple):
@@ -44,7 +45,7 @@ class Trials(NamedTuple):
             the `round` that it belongs to.
         names: Those of the current policy and the candidate.
         tasks: The name of each task. A table without any has one.
-        candidates: How many policies the table has besides the current one.
+        rivals: The other policies in the table, or the columns that could be such.
         has_pairs: Whether the table says which trials belong together.
         shares_seeds: Whether the tasks of a round share their conditions.
         are_successes: Whether the outcomes are plainly successes and failures.
@@ -55,7 +56,7 @@ class Trials(NamedTuple):
     frame: pd.DataFrame
     names: tuple[str, str]
     tasks: list[str]
-    candidates: int
+    rivals: list[str]
     has_pairs: bool
     shares_seeds: bool
     are_successes: bool
@@ -74,6 +75,7 @@ def read_trials(
     current: str | None = None,
     candidate: str | None = None,
     *,
+    limits: tuple[float, float],
     columns: Names = None,
     ignore: Sequence[str] = (),
 ) -> Trials:
@@ -82,37 +84,60 @@ def read_trials(
     Args:
         current: The heading of the current policy's column, or its name in the column of policies.
         candidate: The same for the candidate.
-        ignore: Headings that are to have no role.
+        limits: The range of the outcomes. A column that leaves it is no other policy's.
+        ignore: Headings that are to have no role, and are not to be checked.
     """
     named = {side: name for side, name in zip(_SIDES, (current, candidate), strict=True) if name}
     sheet = _sheet_of(source, named, dict(columns or {}))
     _refuse_summary(sheet)
-    for role in _OPTIONAL:
-        if role not in sheet.cells:
-            continue
-        if bare(sheet.headings[role]) in map(bare, ignore) or is_missing(sheet.cells[role]).all():
-            sheet = sheet.without_role(role)
+    sheet = _without(sheet, ignore)
     rows = np.arange(len(sheet.cells))
     if "policy" in sheet.cells:
         policies = sheet.labels("policy").to_numpy()
         sheet.refuse(policies == "", "the policy is empty. Fill it in.")
         labels = list(pd.unique(policies))
         sheet.warn_of_lookalikes("policies", labels)
-        names, candidates = _chosen(sheet, labels, named), len(labels) - 1
+        names = _chosen(sheet, labels, named)
+        rivals = [label for label in labels if label not in names]
         is_ours = np.isin(policies, names)
         sheet, side = sheet.take(rows[is_ours]), (policies[is_ours] == names[1]).astype(int)
         rows, roles = np.arange(len(side)), ["outcome"]
     else:
-        names, candidates = (sheet.headings["current"], sheet.headings["candidate"]), 1
+        names = sheet.headings["current"], sheet.headings["candidate"]
+        rivals = [str(name) for name, x in sheet.others.items() if could_be_outcomes(x, limits)]
         rows, side, roles = np.tile(rows, 2), np.repeat([0, 1], len(rows)), list(_SIDES)
-    outcomes, are_successes = _outcomes(sheet, roles)
+    outcomes, are_successes = read_outcomes(sheet, roles)
     frame = pd.DataFrame({"side": side, "outcome": outcomes, "row": sheet.cells.index[rows]})
-    codes, tasks = _codes(sheet, "task") if "task" in sheet.cells else (0 * rows, [""])
+    codes, tasks = numbered_labels(sheet, "task") if "task" in sheet.cells else (0 * rows, [""])
     sheet.warn_of_lookalikes("tasks", tasks)
     frame["task"] = codes[rows]
-    frame["round"], has_pairs, shares_seeds = _rounds(sheet, frame, rows)
-    kind = candidates, has_pairs or len(roles) == 2, shares_seeds, are_successes
-    return Trials(sheet.origin, frame, names, tasks, *kind, _disorder(sheet, frame, rows))
+    refuse_hidden_tasks(sheet, frame, rows)
+    frame["round"], has_pairs, shares_seeds = rounds_of(sheet, frame, rows)
+    return Trials(
+        origin=sheet.origin,
+        frame=frame,
+        names=names,
+        tasks=tasks,
+        rivals=rivals,
+        has_pairs=has_pairs or len(roles) == 2,
+        shares_seeds=shares_seeds,
+        are_successes=are_successes,
+        disorder=disorder_in(sheet, frame, rows),
+    )
+
+
+def _without(sheet: Sheet, ignore: Sequence[str]) -> Sheet:
+    """Drops the columns that the user has named, and the optional ones that are empty."""
+    ignored = set(map(bare, ignore))
+    headings = [*sheet.headings.values(), *sheet.others]
+    if unknown := [name for name in ignore if bare(name) not in map(bare, headings)]:
+        raise ValueError(f"{sheet.origin} has no column {listing(unknown)} to ignore.")
+    for role in (role for role in _OPTIONAL if role in sheet.cells):
+        if bare(sheet.headings[role]) in ignored or is_missing(sheet.cells[role]).all():
+            sheet = sheet.without_role(role)
+    return sheet._replace(
+        others=sheet.others.loc[:, [bare(x) not in ignored for x in sheet.others]]
+    )
 
 
 def _sheet_of(source: Table, named: dict[str, str], columns: dict[str, object]) -> Sheet:
@@ -163,84 +188,3 @@ def _chosen(sheet: Sheet, labels: list[str], named: dict[str, str]) -> tuple[str
             )
         chosen += fitting
     return chosen[0], chosen[1]
-
-
-def _outcomes(sheet: Sheet, roles: Sequence[str]) -> tuple[np.ndarray, bool]:
-    """Reads these columns end to end, and says whether they hold successes and failures.
-
-    Words show that. Zeros and ones do only under a heading such as `success`, since they might
-    also be scores of which no larger one has been seen yet.
-    """
-    is_empty = np.concatenate([is_missing(sheet.cells[role]) for role in roles])
-    cells = pd.concat([sheet.labels(role) for role in roles]).mask(is_empty, "")
-    codes, labels = pd.factorize(cells)
-    # A lone dash could be a failure or a trial that was not run, so it is no flag here.
-    flags = [_WORDS.get(x.casefold(), None if x == "-" else flag(x)) for x in labels]
-    if None not in flags:
-        has_words = any(label and not label[0].isdecimal() for label in labels)
-        is_declared = all("succe" in bare(sheet.headings[role]) for role in roles)
-        return np.where(is_empty, np.nan, np.array(flags, float)[codes]), has_words or is_declared
-    if any(known and not label[:1].isdecimal() for known, label in zip(flags, labels, strict=True)):
-        stranger = labels[flags.index(None)]
-        row = cells.index[(cells == stranger).to_numpy().argmax()]
-        raise sheet.error(
-            row,
-            f"{stranger!r} is neither a success nor a failure. Write one of those, or leave the "
-            "cell empty if the trial was lost.",
-        )
-    filled = sheet.cells.assign(**{role: with_gaps_as_zero(sheet.cells[role]) for role in roles})
-    numbers = sheet._replace(cells=filled).numbers(*roles).ravel()
-    return np.where(is_empty, np.nan, numbers), False
-
-
-def _codes(sheet: Sheet, role: str) -> tuple[np.ndarray, list[str]]:
-    """Numbers the labels of a column in the order of their first rows, and refuses a gap."""
-    heading = sheet.headings[role]
-    cause = f"the {heading} is empty. Fill it in, or give --ignore {heading}."
-    sheet.refuse(is_missing(sheet.cells[role]), cause)
-    codes, labels = pd.factorize(sheet.categorical(role))
-    return codes, list(labels)
-
-
-def _rounds(sheet: Sheet, frame: pd.DataFrame, rows: np.ndarray) -> tuple[np.ndarray, bool, bool]:
-    """Numbers each task's pairs from 0, and says whether the sides and the tasks share seeds.
-
-    Without a column of pairs or seeds, each policy's n-th trial goes with the other's n-th.
-    """
-    in_turn = frame.groupby(["side", "task"]).cumcount().to_numpy()
-    if "pair" not in sheet.cells:
-        return in_turn, False, False
-    frame = frame.assign(pair=_codes(sheet, "pair")[0][rows])
-    if (is_repeat := frame.duplicated(["side", "task", "pair"])).any():
-        heading = sheet.headings["pair"]
-        raise sheet.error(
-            frame["row"].to_numpy()[is_repeat.argmax()],
-            f"this {heading} has been tried before, so the trials may not be independent. If they "
-            f"are, give --ignore {heading}. If these are fixed conditions that take turns, give "
-            f"--column task={heading}.",
-        )
-    # Seeds that are drawn at random may meet now and then, so sharing must be the rule.
-    if frame.duplicated(["side", "pair"], keep=False).mean() > 0.5:
-        return frame["pair"].to_numpy(), True, True
-    if frame.duplicated(["task", "pair"], keep=False).mean() <= 0.5:
-        return in_turn, False, False
-    first_row = frame.groupby(["task", "pair"])["row"].transform("min")
-    return first_row.groupby(frame["task"]).rank(method="dense").to_numpy(int) - 1, True, False
-
-
-def _disorder(sheet: Sheet, frame: pd.DataFrame, rows: np.ndarray) -> str | None:
-    """Looks for a date or a trial's number that is before that of the policy's previous row."""
-    for role in (x for x in ("trial", "date") if x in sheet.cells):
-        try:
-            times, _ = read_times(sheet, role)
-        except ValueError:
-            # Such a column is no more than a note.
-            continue
-        ranks = pd.Series(np.unique(times, return_inverse=True)[1][rows])
-        if (is_earlier := ranks.groupby([frame["side"], frame["task"]]).diff() < 0).any():
-            row, heading = frame["row"].to_numpy()[is_earlier.argmax()], sheet.headings[role]
-            return (
-                f"{sheet.origin}, row {row}: the {heading} is earlier than in a row above. Put the "
-                f"rows in the order of the trials, or give --ignore {heading} if they are."
-            )
-    return None
