@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := pytest -q -n auto --maxprocesses 8 --dist loadfile
+SOAKS := mutation $(basename $(notdir $(wildcard tests/soak*.py)))
 
-.PHONY: demo test lint docs bench soak minimum
+.PHONY: demo test lint docs bench soak slow-tests minimum
 
 demo: $(INSTALLED)
 	$(BIN)/confbound improve thermostat
@@ -24,20 +25,17 @@ docs: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks
 
+# The parts run two at a time, and one that fails does not stop the others.
 soak: $(INSTALLED)
 	$(BIN)/python -m pip install -q -e ".[mjx]"
+	$(MAKE) --keep-going --jobs 2 slow-tests $(SOAKS:%=run-%)
+
+slow-tests: $(INSTALLED)
 	OPENBLAS_NUM_THREADS=1 $(BIN)/$(PYTEST) -m "slow and not optimised"
 	OPENBLAS_NUM_THREADS=1 $(BIN)/$(PYTEST) -m "slow and optimised" --jax-defaults
-	$(BIN)/python -m tests.mutation
-	$(BIN)/python -m tests.soak
-	$(BIN)/python -m tests.soak_average
-	$(BIN)/python -m tests.soak_robust
-	$(BIN)/python -m tests.soak_logs
-	$(BIN)/python -m tests.soak_offpolicy
-	$(BIN)/python -m tests.soak_steps
-	$(BIN)/python -m tests.soak_function
-	$(BIN)/python -m tests.soak_parametric
-	$(BIN)/python -m tests.soak_trials
+
+run-%: $(INSTALLED)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m tests.$*
 
 # Every ">=" in pyproject.toml, as a pin.
 minimum:
