@@ -183,7 +183,7 @@ def _report(request: Request, table: "Trials", found: Finding, confidence: float
     )
     if len(table.tasks) > 1:
         note = ". They share their seeds, so each round counts as one pair" * table.shares_seeds
-        report.fact("Tasks", f"{len(table.tasks):,}, which count equally{note}")
+        report.fact("Tasks", f"{cb.io.listing(table.tasks)}, which count equally{note}")
     if waiting:
         report.fact("Waiting", f"{waiting:,} trials, for the rest of their pair or round")
     report.record(rivals=table.rivals)

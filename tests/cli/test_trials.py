@@ -150,6 +150,7 @@ def test_columns_in_random_order_are_seldom_taken_for_tasks():
         (PAIRS.assign(trial=range(12, 0, -1)), IN_ORDER, "row 3: the trial is earlier"),
         (PAIRS.assign(seed=7), IN_ORDER, "row 3: this seed has been tried before"),
         (PAIRS.assign(task=["a"] * 11 + ["b"]), RANGE, "some tasks have more trials"),
+        (PAIRS.assign(task=["pick", "Pick", "place"] * 4), RANGE, "'pick' and 'Pick' look alike"),
         (PAIRS.assign(note=[""] * 11 + ["Mean"]), RANGE, "row 13: 'Mean' marks a summary"),
         (PAIRS.set_axis(["a", "b"], axis=1), RANGE, "--current and --candidate"),
         (TRIALS, RANGE, "has the policies 'v1', 'v2'. Say by --current"),

@@ -19,6 +19,7 @@ from confbound.io._tables import (
     Wanted,
     bare,
     is_missing,
+    lookalikes,
     read_sheet,
     role_finder,
     spellings,
@@ -96,7 +97,7 @@ def read_trials(
         policies = sheet.labels("policy").to_numpy()
         sheet.refuse(policies == "", "the policy is empty. Fill it in.")
         labels = list(pd.unique(policies))
-        sheet.warn_of_lookalikes("policies", labels)
+        _refuse_lookalikes(sheet, "policies", labels)
         names = _chosen(sheet, labels, named)
         rivals = [label for label in labels if label not in names]
         is_ours = np.isin(policies, names)
@@ -109,7 +110,7 @@ def read_trials(
     outcomes, are_successes = read_outcomes(sheet, roles)
     frame = pd.DataFrame({"side": side, "outcome": outcomes, "row": sheet.cells.index[rows]})
     codes, tasks = numbered_labels(sheet, "task") if "task" in sheet.cells else (0 * rows, [""])
-    sheet.warn_of_lookalikes("tasks", tasks)
+    _refuse_lookalikes(sheet, "tasks", tasks)
     frame["task"] = codes[rows]
     refuse_hidden_tasks(sheet, frame, rows)
     frame["round"], has_pairs, shares_seeds = rounds_of(sheet, frame, rows)
@@ -166,6 +167,15 @@ def _refuse_summary(sheet: Sheet) -> None:
     for row, *texts in pd.concat(parts, axis=1).itertuples():
         if words := [text for text in texts if bare(text) in _SUMMARIES]:
             raise sheet.error(row, f"{words[0]!r} marks a summary. Delete the row, or that word.")
+
+
+def _refuse_lookalikes(sheet: Sheet, kind: str, labels: Sequence[str]) -> None:
+    """Refuses two spellings of one name, which would drop trials or give a task double weight."""
+    for one, other in lookalikes(labels):
+        raise ValueError(
+            f"{sheet.origin}: the {kind} {one!r} and {other!r} look alike. Spell them the same, or "
+            "give them names that plainly differ."
+        )
 
 
 def _chosen(sheet: Sheet, labels: list[str], named: dict[str, str]) -> tuple[str, str]:
