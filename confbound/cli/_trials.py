@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from confbound.io import Trials
 
 _SIDES = "current", "candidate"
+_UNFINISHED = "no pair or round has been finished from them on"
 _PASSING = "better", "wins more often", "no worse than the margin"
 
 
@@ -60,6 +61,7 @@ def trials(request: Request) -> Report:
             request.current,
             request.candidate,
             limits=(-math.inf, math.inf) if request.wins else request.return_range or (0, 1),
+            costs=request.lower_is_better,
             columns=request.columns,
             ignore=request.ignored,
         ),
@@ -71,8 +73,6 @@ def trials(request: Request) -> Report:
     options = {"confidence": 1 - (1 - confidence) / (1 + len(table.rivals))}
     options |= {"return_range": _range_of(table, request), "wins": request.wins}
     options |= {"margin": request.margin}
-    if request.lower_is_better:
-        table.frame["outcome"] *= -1
     judge = _in_any_order if request.budget is None else _in_order
     found = wait_for("Betting", lambda: judge(table, request, options))
     return _report(request, table, found, confidence)
@@ -94,12 +94,20 @@ def _range_of(table: "Trials", request: Request) -> tuple[float, float] | None:
             "--return-range 0 1. If there are no limits, --wins compares the chance of winning."
         )
     least, greatest = request.return_range or (0, 1)
-    outcomes, rows = table.frame[["outcome", "row"]].to_numpy().T
+    rewards, rows = table.frame[["outcome", "row"]].to_numpy().T
+    outcomes = 0 - rewards if request.lower_is_better else rewards
     if (is_outside := (outcomes < least) | (outcomes > greatest)).any():
         first = is_outside.argmax()
         raise ValueError(
             f"{table.origin}, row {rows[first]:.0f}: the outcome {outcomes[first]:.15g} is outside "
             f"--return-range {least:g} {greatest:g}, which must hold every one that is possible."
+        )
+    largest = np.abs(outcomes).max(where=~np.isnan(outcomes), initial=0)
+    # A workbook stores 90% as 0.9, and a duration as a share of a day.
+    if 0 < largest <= min((greatest - least) / 100, 2 * request.margin):
+        raise ValueError(
+            f"{table.origin}: no outcome is larger than {largest:.3g}, so --return-range and "
+            "--margin seem to be in another unit. Give them in that of the stored numbers."
         )
     return (-greatest, -least) if request.lower_is_better else (least, greatest)
 
@@ -141,10 +149,11 @@ def _in_any_order(table: "Trials", request: Request, options: dict[str, Any]) ->
     """
     counts = table.frame.groupby(["side", "task"]).size().unstack(fill_value=0).to_numpy()
     if (counts != counts[:, :1]).any():
+        if_random = " If each trial's task was drawn at random, --ignore that column."
         raise ValueError(
             f"{table.origin}: some tasks have more trials than others, which could bias the "
-            "comparison. If the tasks take turns, finish the round or give --budget. If each "
-            "trial's task was drawn at random, --ignore that column."
+            "comparison. Give each as many, or give --budget to judge the whole rounds so far."
+            + ("" if table.tasks_differ else if_random)
         )
     if table.shares_seeds:
         request.refuse("--unpaired", "the table's trials share their seeds")
@@ -168,7 +177,11 @@ def _report(request: Request, table: "Trials", found: Finding, confidence: float
     )
     report.uncertified = verdict not in _PASSING
     report.fact("Table", request.title, table=request.title)
-    waiting = int(table.frame["outcome"].count())
+    direction = f"{'lower' if request.lower_is_better else 'higher'} is better"
+    of_column = "" if table.heading is None else f"{table.heading!r}, where "
+    report.fact("Outcome", of_column + direction)
+    is_waiting = found.history is not None and table.frame["round"] >= len(found.history)
+    waiting = int(np.sum(is_waiting))
     for side, name, outcomes in zip(_SIDES, table.names, found.outcomes, strict=True):
         finished = outcomes[~np.isnan(outcomes)]
         mean, lost = finished.mean() if finished.size else math.nan, outcomes.size - finished.size
@@ -177,15 +190,14 @@ def _report(request: Request, table: "Trials", found: Finding, confidence: float
         text += f", and {lost:,} lost, which count as the worst case" * (lost > 0)
         values = {"name": name, "mean": mean, "trials": finished.size, "lost": lost}
         report.fact(side.capitalize(), text, **{side: values})
-        waiting -= finished.size
     report.record(
         tasks=len(table.tasks), waiting=waiting, budget=request.budget, margin=request.margin
     )
-    if len(table.tasks) > 1:
-        note = ". They share their seeds, so each round counts as one pair" * table.shares_seeds
-        report.fact("Tasks", f"{cb.io.listing(table.tasks)}, which count equally{note}")
+    if any(table.tasks):
+        note = ". They share their seeds, so each round is one sample" * table.shares_seeds
+        report.fact("Tasks", f"{cb.io.listing(table.tasks)}, in equal shares, and no others{note}")
     if waiting:
-        report.fact("Waiting", f"{waiting:,} trials, for the rest of their pair or round")
+        report.fact("Waiting", f"{waiting:,} trials do not count yet, since {_UNFINISHED}")
     report.record(rivals=table.rivals)
     if table.rivals:
         note = "could have been the candidate, and so share the risk. --ignore a column that is not"

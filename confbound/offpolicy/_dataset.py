@@ -17,8 +17,10 @@ from confbound.offpolicy._episodes import Episodes
 from confbound.offpolicy._rows import check_repeats, check_steps, episodes_of, features_of, ranks_of
 from confbound.steps import (
     Assume,
+    as_columns,
     assumptions,
     none_of,
+    possible_strata,
     propensities_hold,
     row_keys,
 )
@@ -146,7 +148,10 @@ class Dataset(eqx.Module):
         features = features_of(self.observation, self.feature_labels)
         if not is_traced((self.observation, parts, self.reward, self.episodes, self.time)):
             fields = self.observation, parts, self.reward, self.episodes, self.time
-            check_steps(*fields, features, others, assume)
+            columns = as_columns(others, count)
+            check_steps(*fields, features, columns, assume)
+            if self.design is not None:
+                features |= possible_strata(columns, parts[0][:, 0], np.asarray(self.reward))
         if self.design is not None:
             if episode is not None and self.episodes.longest == 1:
                 warnings.warn(

@@ -11,9 +11,9 @@ from jaxtyping import Array, PyTree
 from confbound.numerics import as_array, is_traced
 from confbound.offpolicy._episodes import Episodes
 from confbound.steps import (
+    Column,
     Steps,
     arrange,
-    as_columns,
     check_drawn_afresh,
     check_episodes,
     combined,
@@ -118,7 +118,7 @@ def check_steps(
     episodes: Episodes,
     time: Array | None,
     features: dict[str, np.ndarray],
-    others: Any,
+    others: dict[str, Column],
     assume: frozenset[str],
 ) -> None:
     """Puts concrete rows in the order of time, and through the checks that every log meets.
@@ -127,7 +127,6 @@ def check_steps(
     from `features_of`.
     """
     count = len(reward)
-    others = as_columns(others, count)
     when = np.arange(count) if time is None else np.asarray(time)
     order, step = _order(episodes), np.asarray(episodes.step)
     # Rows that are shuffled within their episodes can only be listed episode by episode.

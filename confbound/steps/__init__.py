@@ -12,7 +12,7 @@ from confbound.steps._assumptions import (
     how_to_assume as how_to_assume,
 )
 from confbound.steps._check import check_episodes as check_episodes
-from confbound.steps._design import design_holds as design_holds
+from confbound.steps._design import design_holds as design_holds, possible_strata as possible_strata
 from confbound.steps._drift import (
     check_fixed_logging_policy as check_fixed_logging_policy,
     propensities_drift as propensities_drift,
@@ -41,4 +41,4 @@ from confbound.steps._provenance import (
     row_keys as row_keys,
     training_rows_of as training_rows_of,
 )
-from confbound.steps._record import Steps as Steps, as_columns as as_columns
+from confbound.steps._record import Column as Column, Steps as Steps, as_columns as as_columns

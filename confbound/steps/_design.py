@@ -4,6 +4,7 @@ The bets are those of the first kind in `_propensities.py`. A design is exact, s
 each action's absence too, which exposes a group that has lost some of its rows.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,6 +14,27 @@ from confbound.numerics import frozen, is_traced
 from confbound.steps._chance import STAKES, is_significant
 from confbound.steps._groups import thinned
 from confbound.steps._propensities import LARGEST_RATIO, MOST_BET_ON, frequency_tests, indicators
+from confbound.steps._record import Column
+from confbound.steps._results import repeats
+
+_MOST_COLUMNS = 16
+
+
+def possible_strata(
+    others: Mapping[str, Column], action: np.ndarray, reward: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Returns the columns without a role on which the chances of the actions could have depended.
+
+    A copy of the action or the reward is none. Nor is a count of the rows, since an experiment's
+    file is often sorted by action.
+    """
+    strata = {
+        f"the column {name!r}": column.level
+        for name, column in others.items()
+        if not (np.diff(column.level) > 0).all()
+        and not any(repeats(column, result) for result in (action, reward))
+    }
+    return dict(list(strata.items())[:_MOST_COLUMNS])
 
 
 def design_holds(action: Any, design: Any, features: dict[str, np.ndarray]) -> Any:
@@ -47,5 +69,7 @@ def design_holds(action: Any, design: Any, features: dict[str, np.ndarray]) -> A
                 f"{where} than it allows. Check the design, and that no rows were lost or left "
                 "out. If the chances differed between rows, give each row's `probability` instead. "
                 "If one action was drawn for all of a customer's rows, give the customer as `unit`."
+                + " If the column records what came of the action, `ignore` it (--ignore)."
+                * ("the column" in where)
             )
     return True

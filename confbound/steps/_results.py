@@ -10,7 +10,7 @@ from confbound.steps._record import Column, Steps
 
 def repeats_a_result(steps: Steps, column: Column, rows: np.ndarray) -> bool:
     """Whether, in these rows, the column is one of the log's results in other units or names."""
-    return any(_repeats(column.at(rows), result[rows]) for result in _results(steps))
+    return any(repeats(column.at(rows), result[rows]) for result in _results(steps))
 
 
 def _results(steps: Steps) -> Iterator[np.ndarray]:
@@ -23,7 +23,7 @@ def _results(steps: Steps) -> Iterator[np.ndarray]:
     yield Groups.of(steps.episode).sums_before(steps.reward) + steps.reward
 
 
-def _repeats(column: Column, result: np.ndarray) -> bool:
+def repeats(column: Column, result: np.ndarray) -> bool:
     """Says whether the column matches the result, in the order of its values or one to one."""
     # Sums that were taken in another order differ in their last digits.
     level, result = combined(column.level), combined(result.astype(np.float32))

@@ -17,7 +17,8 @@ def episode(
     Args:
         env: A Gymnasium environment. Both sides may share one, or differ in its physics.
         policy: Any function `observation -> action`. If it has a method `reset`, as a recurrent
-            policy should, that is called before each episode. It must not learn from the trials.
+            policy should, that is called before each episode. For a method such as `agent.act`,
+            `agent.reset` is. It must not learn from the trials.
         discount: The weight of each reward, relative to the one before.
 
     Returns:
@@ -38,7 +39,7 @@ def episode(
         )
     if not 0 <= discount <= 1:
         raise ValueError(f"discount must be from 0 to 1, not {discount}.")
-    reset_policy = getattr(policy, "reset", lambda: None)
+    reset_policy = getattr(getattr(policy, "__self__", policy), "reset", lambda: None)
 
     def play(seed: int) -> float:
         # With the same seed, the actions would be drawn from the environment's own random numbers.

@@ -149,6 +149,9 @@ class State(eqx.Module):
     _bets: Bets
     _settings: Settings = eqx.field(static=True)
 
+    def __repr__(self) -> str:
+        return f"State(pairs={self.pairs}, certificate={self.certificate})"
+
     @property
     def pairs(self) -> Int[Array, "*batch"]:
         """How many pairs of trials there have been."""

@@ -128,6 +128,18 @@ def test_a_design_needs_no_propensities(offers):
     assert 0.16 < found["lower"] < 0.2 < found["upper"] < 0.24 and found["design"] is None
 
 
+def test_a_policy_may_be_one_action(offers):
+    offers.assign(calls="call", emails="email").to_csv("offers.csv", index=False)
+
+    def ends(policy, current):
+        options = "--policy", policy, "--current-policy", current, "--json"
+        (found,) = confbound("certify", *LOG, *DESIGN, *options, code=3).json["candidates"]
+        return found["lower"], found["upper"]
+
+    assert ends("always=call", "always=email") == ends("calls", "emails")
+    assert "has no 'post'" in confbound("certify", *LOG, "--policy", "always=post", code=1).err
+
+
 @pytest.mark.slow
 def test_a_design_with_units_and_a_current_policy(offers):
     """The last policy sends letters, which the experiment never did, so they count at the worst."""

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import confbound as cb
-from confbound.io._trials._arrangement import _is_arranged
+from confbound.io._trials._arrangement import _is_arranged, differ
 from tests.cli.support import confbound, is_png
 
 OLD, NEW = np.random.default_rng(0).random((2, 12)).round(2) * 0.2 + [[0], [0.8]]
@@ -19,6 +19,8 @@ TWICE = pd.concat([PAIRS, PAIRS])
 EACH_SORTED = PAIRS.apply(np.sort)
 RANGE = "--return-range", 0, 1
 IN_ORDER = *RANGE, "--budget", 50
+V1 = *RANGE, "--current", "v1"
+MANY = pd.concat([TRIALS, TRIALS]).sort_values("Policy", kind="stable")
 
 
 @pytest.fixture
@@ -72,7 +74,7 @@ def test_a_gap_is_a_lost_trial_and_a_gap_at_the_end_waits(trials):
         PAIRS.to_csv(index=False).replace(f",{NEW[3]}", ",") + "0.1,\n", *IN_ORDER, "--json"
     )
     assert reported(found) == in_order(OLD, np.where(np.arange(12) == 3, None, NEW))
-    assert (found.json["candidate"]["lost"], found.json["waiting"]) == (1, 1)
+    assert (found.json["candidate"]["lost"], found.json["waiting"]) == (1, 2)
 
 
 def test_every_candidate_in_the_table_shares_the_risk(trials):
@@ -131,12 +133,21 @@ def test_seeds_that_only_some_trials_share_still_make_pairs(trials):
     assert found.json["method"] != "two lists" and found.json["current"]["lost"] == 9
 
 
+def test_numbers_may_start_again_each_day_and_the_last_pairs_may_wait(trials):
+    days = np.repeat(["2026-03-02", "2026-03-03"], 7)
+    table = PAIRS.reindex(range(14)).assign(date=days, trial=np.arange(14) % 7)
+    found = trials(table, *IN_ORDER, "--json")
+    assert reported(found) == in_order(OLD, NEW) and found.json["waiting"] == 4
+
+
 def test_columns_in_random_order_are_seldom_taken_for_tasks():
     random, alarms = np.random.default_rng(0), 0
     for chances in [0.5, 0.5], [0.97, 0.02, 0.01], [0.1] * 10:
         for size in 6, 20, 200:
             for codes in random.choice(len(chances), (1000, size), p=chances):
                 alarms += _is_arranged(codes, 1e-4)
+            for codes in random.choice(len(chances), (50, size), p=chances):
+                alarms += differ(codes, np.arange(size) % 2)
     assert alarms <= 4
 
 
@@ -151,6 +162,14 @@ def test_columns_in_random_order_are_seldom_taken_for_tasks():
         (PAIRS.assign(seed=7), IN_ORDER, "row 3: this seed has been tried before"),
         (PAIRS.assign(task=["a"] * 11 + ["b"]), RANGE, "some tasks have more trials"),
         (PAIRS.assign(task=["pick", "Pick", "place"] * 4), RANGE, "'pick' and 'Pick' look alike"),
+        (TRIALS.assign(robot=TRIALS["Policy"]), V1, "differ in 'robot'.*--ignore robot"),
+        (MANY.assign(load=np.arange(48) * 0.7), V1, "differ in 'load'"),
+        (TRIALS.assign(date=["2026-03-02"] * 12 + ["2026-03-09"] * 12), V1, "differ in 'date'"),
+        (MANY.assign(task=[*"a" * 21, *"b" * 24, *"aaa"]), V1, "whole rounds so far.$"),
+        ("current,candidate\n90%,40%\n", ("--return-range", 0, 100), "'90%' is read as a share"),
+        ("current,candidate\n4/5,1/5\n", ("--return-range", 0, 5), "'4/5' is read as a share"),
+        (PAIRS, ("--return-range", 0, 100, "--margin", 5), "seem to be in another unit"),
+        ("current,candidate\nfail,ok\n", ("--lower-is-better",), "'fail' already says"),
         (PAIRS.assign(note=[""] * 11 + ["Mean"]), RANGE, "row 13: 'Mean' marks a summary"),
         (PAIRS.set_axis(["a", "b"], axis=1), RANGE, "--current and --candidate"),
         (TRIALS, RANGE, "has the policies 'v1', 'v2'. Say by --current"),

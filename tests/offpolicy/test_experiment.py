@@ -214,6 +214,22 @@ def test_chances_that_depend_on_a_feature_are_no_design():
         Dataset(seen, action, reward, design=[0.5, 0.5])
 
 
+def test_chances_that_depend_on_another_column_are_no_design():
+    seen, _, reward = experiment()
+    country = np.where(seen > 0.5, "fr", "de")
+    action = 1 * (np.random.default_rng(1).random(ROWS) < np.where(seen > 0.5, 0.7, 0.3))
+    with pytest.raises(ValueError, match="at some values of the column 'country'.*`ignore`"):
+        Dataset(0 * seen, action, reward, design=[0.5, 0.5], others={"country": country})
+
+
+def test_copies_of_the_action_and_the_reward_do_not_contradict_a_design():
+    seen, action, reward = experiment(rates=(0.1, 0.6, 0.3))
+    rows = np.argsort(action)
+    seen, action, reward = seen[rows], action[rows], reward[rows]
+    others = {"arm": np.take([*"bca"], action), "paid": 9 * reward, "line": np.arange(ROWS)}
+    assert Dataset(seen, action, reward, design=DESIGN, others=others).valid
+
+
 def test_a_logged_probability_may_differ_from_the_design_only_by_rounding():
     design = np.array([0.985, 0.015])
     seen, action, reward = experiment(design=design)

@@ -150,6 +150,7 @@ def test_an_episode_is_discounted_seeded_and_resets_its_policy():
 
     trial = cb.trials.episode(env, policy := Alternating(), discount=0.5)
     assert [trial(0), trial(1)] == [31 / 16] * 2 and len(policy.actions) == 5
+    assert cb.trials.episode(env, policy.__call__)(0) == len(policy.actions) == 5
     env = gymnasium.make("Pendulum-v1", max_episode_steps=5)
     at_random = cb.trials.episode(env, lambda _: env.action_space.sample())
     assert at_random(0) == at_random(0) != at_random(1)

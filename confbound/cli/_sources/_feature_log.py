@@ -71,7 +71,8 @@ class FeatureLogSource(LogSource):
         if not request.policy or request.configs:
             raise ValueError(
                 "Give each candidate with --policy: a column with its probability of each logged "
-                "action or with the action to take, LABEL=COLUMN, or a file from improve --output."
+                "action or with the action to take, LABEL=COLUMN, always=LABEL, or a file from "
+                "improve --output."
             )
         check_discount(request)
         names = list(once_each((name, None) for name in request.policy))

@@ -35,13 +35,14 @@ def read_judged(
 
     A policy is asked about each row's logged action or, under a design, about every action.
 
-    A policy is a file of weights, a heading, `probability=HEADING`, `action=HEADING`, or a list of
-    `LABEL=HEADING` between commas. The `options` are those of `read_logged`.
+    A policy is a file of weights, a heading, `probability=HEADING`, `action=HEADING`,
+    `always=LABEL`, or a list of `LABEL=HEADING` between commas. The `options` are those of
+    `read_logged`.
     """
     rules = {name: read_rule(name) for name in policies if ending(name) in TABLE_ENDINGS}
     given = {name: _headings_in(name) for name in policies if name not in rules}
     features = [feature for rule in rules.values() for feature in rule.features]
-    headings = [heading for by_kind in given.values() for heading in by_kind.values()]
+    headings = [x for by_kind in given.values() for kind, x in by_kind.items() if kind != "always"]
     beside = dict.fromkeys(features, "feature") | dict.fromkeys(headings, "policy")
     logged = read_logged(source, columns, [], beside=beside, **options)
     for name, rule in rules.items():
@@ -94,7 +95,8 @@ def _in_columns(logged: Logged, headings: dict[str, str]) -> np.ndarray:
 
     `headings` maps what a column holds to its heading. The key is "probability" for that of the
     logged action, "action" for a deterministic policy's choice, an action's label for the
-    probability of that action, or "" if the user did not say.
+    probability of that action, or "" if the user did not say. With "always", the heading is in fact
+    the label of the one action that the policy takes.
     """
     (kind, heading), *others = headings.items()
     kind = kind or _kind_of(logged, heading)
@@ -111,6 +113,10 @@ def _in_columns(logged: Logged, headings: dict[str, str]) -> np.ndarray:
             f"{logged.sheet.origin} has a continuous action, so a policy must be one column: its "
             "density at each logged action."
         )
+    if kind == "always" and not others:
+        if (action := positions([heading], labels)[0]) < 0:
+            raise ValueError(f"{logged.sheet.origin} has no {heading!r} among {listing(labels)}.")
+        return 1.0 * (action == _asked(logged))
     if kind != "action" or others:
         return _by_action(logged, headings, labels)
     chosen = logged.sheet.match(column_of(heading), labels)

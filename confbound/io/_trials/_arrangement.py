@@ -4,17 +4,22 @@ Each function takes the `frame` of `Trials`, and for each trial its position in 
 """
 
 import math
+import shlex
 from statistics import NormalDist
 
 import numpy as np
 import pandas as pd
+from scipy.special import chdtrc
 
-from confbound.io._tables import Sheet, is_missing, read_times
+from confbound.io._messages import listing
+from confbound.io._tables import Sheet, is_missing, numbers_or_labels, read_times
 
 # A column in random order looks arranged about so often.
 _FALSE_ALARM = 1e-4
 # The normal approximation fails for a column that is nearly constant, such as one of rare notes.
 _LEAST_SHORTFALL = 4
+# A column of numbers with more values than this is compared by so many equally full bins.
+_BINS = 4
 
 
 def numbered_labels(sheet: Sheet, role: str) -> tuple[np.ndarray, list[str]]:
@@ -60,21 +65,56 @@ def rounds_of(sheet: Sheet, frame: pd.DataFrame, rows: np.ndarray) -> tuple[np.n
 
 
 def disorder_in(sheet: Sheet, frame: pd.DataFrame, rows: np.ndarray) -> str | None:
-    """Looks for a date or a trial's number that is before that of the policy's previous row."""
-    for role in (x for x in ("trial", "date") if x in sheet.cells):
+    """Looks for a date or a trial's number that is before that of the policy's previous row.
+
+    The numbers may start again on each date.
+    """
+    sequences = [frame["side"], frame["task"]]
+    for role in (x for x in ("date", "trial") if x in sheet.cells):
         try:
             times, _ = read_times(sheet, role)
         except ValueError:
             # Such a column is no more than a note.
             continue
         ranks = pd.Series(np.unique(times, return_inverse=True)[1][rows])
-        if (is_earlier := ranks.groupby([frame["side"], frame["task"]]).diff() < 0).any():
+        if (is_earlier := ranks.groupby(sequences).diff() < 0).any():
             row, heading = frame["row"].to_numpy()[is_earlier.argmax()], sheet.headings[role]
             return (
                 f"{sheet.origin}, row {row}: the {heading} is earlier than in a row above. Put the "
                 f"rows in the order of the trials, or give --ignore {heading} if they are."
             )
+        sequences.append(ranks)
     return None
+
+
+def refuse_confounders(sheet: Sheet, frame: pd.DataFrame, rows: np.ndarray) -> None:
+    """Raises if the date or a column without a role shows that the policies were not on a par."""
+    dates = {sheet.headings["date"]: sheet.cells["date"]} if "date" in sheet.cells else {}
+    columns = {**dates, **dict(sheet.others.items())}
+    side = frame["side"].to_numpy()
+    if headings := [x for x, cells in columns.items() if differ(_kinds(cells)[rows], side)]:
+        raise ValueError(
+            f"{sheet.origin}: the two policies differ in {listing(headings)}, which could explain "
+            "their outcomes. Both must meet the same conditions, and a trial that was aborted "
+            "needs the worst outcome or an empty one. If such a column only names the policy, or "
+            f"has no bearing on the comparison, give {_ignoring(headings)}."
+        )
+
+
+def differ(codes: np.ndarray, side: np.ndarray) -> bool:
+    """Says whether a label is plainly commoner on one side, by Pearson's chi-squared test."""
+    counts = pd.crosstab(side, codes).to_numpy()
+    expected = np.outer(counts.sum(1), counts.sum(0)) / counts.sum()
+    statistic = ((counts - expected) ** 2 / expected).sum()
+    return bool(chdtrc(max(counts.shape[1] - 1, 1), statistic) < _FALSE_ALARM)
+
+
+def _kinds(cells: pd.Series) -> np.ndarray:
+    """Numbers the values of a column, or their bins if they are many numbers."""
+    values = pd.Series(numbers_or_labels(cells))
+    if values.dtype.kind in "iuf" and values.nunique() > _BINS:
+        values = np.ceil(values.rank(pct=True) * _BINS)
+    return pd.factorize(values, use_na_sentinel=False)[0]
 
 
 def refuse_hidden_tasks(sheet: Sheet, frame: pd.DataFrame, rows: np.ndarray) -> None:
@@ -83,16 +123,24 @@ def refuse_hidden_tasks(sheet: Sheet, frame: pd.DataFrame, rows: np.ndarray) -> 
     The first block of such trials could decide the test before the others had been seen.
     """
     sequences = list(frame.groupby(["side", "task"]).indices.values())
-    for heading, column in sheet.others.items():
-        codes = pd.factorize(column, use_na_sentinel=False)[0][rows]
-        if any(_is_arranged(codes[trials], _FALSE_ALARM / len(sequences)) for trials in sequences):
-            tasks = [sheet.headings["task"], heading] if "task" in sheet.cells else [heading]
-            as_tasks = " ".join(f"--column task={name}" for name in tasks)
-            raise ValueError(
-                f"{sheet.origin}: the values of {heading!r} come in blocks or take turns, so the "
-                f"trials may not be alike. If they are tasks or conditions, give {as_tasks}. If "
-                f"they have no bearing on the outcome, give --ignore {heading}."
-            )
+
+    def is_arranged(cells: pd.Series) -> bool:
+        codes = pd.factorize(cells, use_na_sentinel=False)[0][rows]
+        return any(_is_arranged(codes[x], _FALSE_ALARM / len(sequences)) for x in sequences)
+
+    if headings := [str(x) for x, cells in sheet.others.items() if is_arranged(cells)]:
+        tasks = [sheet.headings["task"], *headings] if "task" in sheet.cells else headings
+        as_tasks = " ".join(f"--column task={name}" for name in tasks)
+        raise ValueError(
+            f"{sheet.origin}: the values of {listing(headings)} come in blocks or take turns, so "
+            f"the trials may not be alike. If they are tasks or conditions, give {as_tasks}. If "
+            f"they have no bearing on the outcome, give {_ignoring(headings)}."
+        )
+
+
+def _ignoring(headings: list) -> str:
+    """Spells out the options that ignore these columns."""
+    return " ".join(f"--ignore {shlex.quote(str(heading))}" for heading in headings)
 
 
 def _is_arranged(codes: np.ndarray, false_alarm: float) -> bool:

@@ -44,6 +44,22 @@ def read_outcomes(sheet: Sheet, roles: Sequence[str]) -> tuple[np.ndarray, bool]
     return np.where(is_empty, np.nan, numbers), False
 
 
+def refuse_other_units(
+    sheet: Sheet, roles: Sequence[str], limits: tuple[float, float], costs: bool
+) -> None:
+    """Raises if the cells contradict the unit of the range, or the claim that lower is better."""
+    cells = pd.concat([sheet.labels(role) for role in roles]).drop_duplicates()
+    reaches_past_one = 1 < np.abs(limits).max() < np.inf
+    for row, cell in cells.items():
+        if reaches_past_one and {"%", "/"} & set(cell) and any(map(str.isdecimal, cell)):
+            cause = "is read as a share of 1, so give --return-range and --margin as shares too"
+        elif costs and _WORDS.get(cell.casefold()) is not None:
+            cause = "already says what is better, so leave out --lower-is-better"
+        else:
+            continue
+        raise sheet.error(row, f"{cell!r} {cause}.")
+
+
 def could_be_outcomes(column: pd.Series, limits: tuple[float, float]) -> bool:
     """Says whether a column could be one more policy's, since most of its cells are outcomes."""
     cells = column[~is_missing(column)].astype(str)

@@ -25,12 +25,14 @@ from confbound.io._tables import (
     spellings,
 )
 from confbound.io._trials._arrangement import (
+    differ,
     disorder_in,
     numbered_labels,
+    refuse_confounders,
     refuse_hidden_tasks,
     rounds_of,
 )
-from confbound.io._trials._outcomes import could_be_outcomes, read_outcomes
+from confbound.io._trials._outcomes import could_be_outcomes, read_outcomes, refuse_other_units
 
 _SIDES = "current", "candidate"
 _OPTIONAL = "task", "pair", "trial", "date"
@@ -47,6 +49,8 @@ class Trials(NamedTuple):
         names: Those of the current policy and the candidate.
         tasks: The name of each task. A table without any has one.
         rivals: The other policies in the table, or the columns that could be such.
+        heading: That of the outcomes, if they have one column.
+        tasks_differ: Whether the policies plainly met the tasks in different shares.
         has_pairs: Whether the table says which trials belong together.
         shares_seeds: Whether the tasks of a round share their conditions.
         are_successes: Whether the outcomes are plainly successes and failures.
@@ -58,6 +62,8 @@ class Trials(NamedTuple):
     names: tuple[str, str]
     tasks: list[str]
     rivals: list[str]
+    heading: str | None
+    tasks_differ: bool
     has_pairs: bool
     shares_seeds: bool
     are_successes: bool
@@ -77,6 +83,7 @@ def read_trials(
     candidate: str | None = None,
     *,
     limits: tuple[float, float],
+    costs: bool = False,
     columns: Names = None,
     ignore: Sequence[str] = (),
 ) -> Trials:
@@ -86,6 +93,7 @@ def read_trials(
         current: The heading of the current policy's column, or its name in the column of policies.
         candidate: The same for the candidate.
         limits: The range of the outcomes. A column that leaves it is no other policy's.
+        costs: Whether lower outcomes are better. They then change their sign.
         ignore: Headings that are to have no role, and are not to be checked.
     """
     named = {side: name for side, name in zip(_SIDES, (current, candidate), strict=True) if name}
@@ -108,10 +116,13 @@ def read_trials(
         rivals = [str(name) for name, x in sheet.others.items() if could_be_outcomes(x, limits)]
         rows, side, roles = np.tile(rows, 2), np.repeat([0, 1], len(rows)), list(_SIDES)
     outcomes, are_successes = read_outcomes(sheet, roles)
+    refuse_other_units(sheet, roles, limits, costs)
+    outcomes = 0 - outcomes if costs else outcomes
     frame = pd.DataFrame({"side": side, "outcome": outcomes, "row": sheet.cells.index[rows]})
     codes, tasks = numbered_labels(sheet, "task") if "task" in sheet.cells else (0 * rows, [""])
     _refuse_lookalikes(sheet, "tasks", tasks)
     frame["task"] = codes[rows]
+    refuse_confounders(sheet, frame, rows)
     refuse_hidden_tasks(sheet, frame, rows)
     frame["round"], has_pairs, shares_seeds = rounds_of(sheet, frame, rows)
     return Trials(
@@ -120,6 +131,8 @@ def read_trials(
         names=names,
         tasks=tasks,
         rivals=rivals,
+        heading=sheet.headings.get("outcome"),
+        tasks_differ=differ(codes[rows], side),
         has_pairs=has_pairs or len(roles) == 2,
         shares_seeds=shares_seeds,
         are_successes=are_successes,
