@@ -99,6 +99,12 @@ def test_seminorms_and_diameters():
         assert (truth <= found).all()
 
 
+def test_the_spread_of_exact_values():
+    values = uniform(2, low=-1)
+    found = batched(lambda x: cb.metrics.discrete(2).seminorm(x[:, None]), values)
+    assert (np.ptp(wide(values), axis=1) <= found).all()
+
+
 @pytest.mark.parametrize("name", ["policy", "config", "kernel"])
 def test_constants_of_rows_that_differ_only_by_their_scale(name):
     rows = np.float32(oracle.normalised(uniform(2)))

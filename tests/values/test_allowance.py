@@ -16,7 +16,7 @@ from confbound.bounds._certify import bellman_residual
 from confbound.bounds._residual import _episodic_remainder
 from confbound.model import Chain, EpisodeClock, Reach
 from confbound.optimize._requirements import Requirements
-from confbound.values import _allowance, baseline_of, on_change
+from confbound.values import _allowance, baseline_of, gain_error, on_change
 from tests import oracle
 from tests.single import UNIT, wide
 
@@ -145,7 +145,9 @@ def test_recomputation_covers_a_candidate_one_unit_away():
     even = pair([[0.5, 0.5]], stay)
     certificate = QUICK(cb.evaluate(mdp, even), even)
     nudged = pair([[0.5 - UNIT, 0.5 + UNIT]], stay)
-    assert_needs("recomputation", certificate, oracle.improvement(mdp, even, nudged))
+    truth = oracle.improvement(mdp, even, nudged)
+    assert_needs("recomputation", certificate, truth)
+    assert_covers(certificate.details["terms"].recomputation, truth)
 
 
 def test_underflow_a_subnormal_gain_may_be_flushed():
@@ -345,6 +347,10 @@ def test_the_policy_gap_covers_a_gain_that_rounding_hides():
     first, second = (pair(np.eye(2)[[action] * 2], config) for action in (0, 1))
     gap = cb.improve(mdp, lambda _: first, np.zeros(1, "f"), max_updates=0).policy_gap
     assert 0 < oracle.improvement(mdp, first, second) <= gap < 1e-4
+    # These inputs are exact in float32, so the term for storing them must not be needed.
+    baseline = baseline_of(cb.evaluate(mdp, first))
+    baseline = baseline._replace(storage=jax.tree.map(np.zeros_like, baseline.storage))
+    assert gain_error(baseline) >= UNIT / 16
 
 
 def test_a_safe_update_covers_a_family_that_is_rounded_anew():

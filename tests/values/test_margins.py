@@ -88,10 +88,13 @@ def test_a_constraint_is_kept_under_the_discount_that_was_given(bound):
 
 
 @pytest.mark.optimised
-def test_probabilities_that_float32_cannot_tell_apart():
+@pytest.mark.parametrize("is_built_wide", [False, True])
+def test_probabilities_that_float32_cannot_tell_apart(is_built_wide):
     """Both policies are stored as halves. Each is almost half a unit in the last place off."""
     lean = 0.49 * UNIT * np.array([[-1, 1]])
-    current = cb.evaluate(cb.ConfMDP([[-1, 1]], 0.5, [1]), cb.Pair(0.5 - lean, STAY))
+    with jax.enable_x64(is_built_wide):
+        mdp = cb.ConfMDP(np.float32([[-1, 1]]), np.float32(0.5), np.float32([1]))
+    current = cb.evaluate(mdp, cb.Pair(0.5 - lean, STAY))
     certificate = cb.certify(current, cb.Pair(0.5 + lean, STAY))
     assert certificate.details["terms"].storage >= 8 * 0.49 * UNIT
 

@@ -34,7 +34,7 @@ from confbound.io._models._support import (
 from confbound.io._models._transitions import COLUMNS, by_config, entries_in
 from confbound.io._tables import Names, Table, Wanted, read_about, table_name
 from confbound.model import Config, Problem
-from confbound.numerics import cast_floats, round_up
+from confbound.numerics import cast_floats
 
 _LOAD_BOTH = "To compare models that pay differently, load them together as alternatives."
 # A spreadsheet writes a float64 with 15 digits, which moves it by less than this share.
@@ -191,7 +191,7 @@ def _paying_as_stated(routes: pd.DataFrame, problem: Problem) -> pd.DataFrame:
     if not (error.unmeasured or problem.mdp.initial.dtype == np.float32):
         return routes[np.abs(stated - paid) <= tolerance]
     # Certificates allow for a reward table's measured error, and for one rounding of the rest.
-    measured = np.inf if callable(problem.mdp.reward) else float(round_up(error.reward, 1))
+    measured = np.inf if callable(problem.mdp.reward) else float(error.reward)
     tolerance += np.minimum(_half_gap(common), measured) + _half_gap(extra)
     fits = np.abs(stated - paid) <= tolerance
     # An array that was float32 from the start has no measured error, yet a table writes its

@@ -16,7 +16,6 @@ from confbound.io._saved._archive import Arrays, write_archive
 from confbound.io._saved._load import LABELS, METRICS, rebuild
 from confbound.io._tables import FilePath, replacing
 from confbound.model import Problem, RepeatedReward, TransitionReward
-from confbound.numerics import narrowing
 
 # A part of a problem is described by its kind and its arrays.
 _Part = tuple[str, dict[str, Any]]
@@ -78,7 +77,7 @@ def _describe(problem: Problem) -> tuple[dict[str, Any], Arrays]:
         description["guessed"] = True
     # Without this entry, a file of float32 counts as rounded once, and one of float64 as exact.
     error = [float(x) for x in model.storage_error_of(mdp)]
-    if any(error) or narrowing(mdp.discount.dtype):
+    if any(error) or mdp.discount.dtype == np.float32:
         description["storage_error"] = error
     return description, {name: np.asarray(x) for name, x in arrays.items() if x is not None}
 
