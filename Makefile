@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 PYTEST := pytest -q -n auto --maxprocesses 8 --dist loadfile
 SOAKS := mutation $(basename $(notdir $(wildcard tests/soak*.py)))
 
-.PHONY: demo test lint docs bench soak slow-tests minimum
+.PHONY: demo test lint docs bench soak slow slow-optimised minimum
 
 demo: $(INSTALLED)
 	$(BIN)/confbound improve thermostat
@@ -28,10 +28,12 @@ bench: $(INSTALLED)
 # The parts run two at a time, and one that fails does not stop the others.
 soak: $(INSTALLED)
 	$(BIN)/python -m pip install -q -e ".[mjx]"
-	$(MAKE) --keep-going --jobs 2 slow-tests $(SOAKS:%=run-%)
+	$(MAKE) --keep-going --jobs 2 slow slow-optimised $(SOAKS:%=run-%)
 
-slow-tests: $(INSTALLED)
+slow: $(INSTALLED)
 	OPENBLAS_NUM_THREADS=1 $(BIN)/$(PYTEST) -m "slow and not optimised"
+
+slow-optimised: $(INSTALLED)
 	OPENBLAS_NUM_THREADS=1 $(BIN)/$(PYTEST) -m "slow and optimised" --jax-defaults
 
 run-%: $(INSTALLED)

@@ -106,7 +106,8 @@ def test_a_small_step_keeps_the_higher_floor_of_any_log():
     design = np.array([0.01, 0.49, 0.5])
     data = Dataset(*experiment(design=design), design=design)
     found = certify(data, logits, np.log(design), return_range=(0, 1))
-    assert found.lower == pytest.approx(world.betting_bound(np.zeros(ROWS), 1, 0.025 * 0.05))
+    exact = world.betting_bound(np.zeros(ROWS), 1, 0.025 * 0.05)
+    assert exact - 1e-8 <= found.lower <= exact
     shares = _experiment._FOR_LEVEL, _experiment._FOR_GENERAL, _experiment._FOR_CENTRED
     assert sum(shares) == pytest.approx(1, abs=1e-12)
 
