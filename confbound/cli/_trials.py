@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from confbound.io import Trials
 
 _SIDES = "current", "candidate"
-_UNFINISHED = "no pair or round has been finished from them on"
 _PASSING = "better", "wins more often", "no worse than the margin"
 
 
@@ -70,9 +69,12 @@ def trials(request: Request) -> Report:
     if not 0 < confidence < 1:
         raise ValueError(f"--confidence must be between 0 and 1, not {confidence:g}.")
     # The candidate may have been picked for its results, so all of them share the risk.
-    options = {"confidence": 1 - (1 - confidence) / (1 + len(table.rivals))}
-    options |= {"return_range": _range_of(table, request), "wins": request.wins}
-    options |= {"margin": request.margin}
+    options = {
+        "confidence": 1 - (1 - confidence) / (1 + len(table.rivals)),
+        "return_range": _range_of(table, request),
+        "wins": request.wins,
+        "margin": request.margin,
+    }
     judge = _in_any_order if request.budget is None else _in_order
     found = wait_for("Betting", lambda: judge(table, request, options))
     return _report(request, table, found, confidence)
@@ -197,7 +199,7 @@ def _report(request: Request, table: "Trials", found: Finding, confidence: float
         note = ". They share their seeds, so each round is one sample" * table.shares_seeds
         report.fact("Tasks", f"{cb.io.listing(table.tasks)}, in equal shares, and no others{note}")
     if waiting:
-        report.fact("Waiting", f"{waiting:,} trials do not count yet, since {_UNFINISHED}")
+        report.fact("Waiting", f"{waiting:,} trials after the last finished pair or round")
     report.record(rivals=table.rivals)
     if table.rivals:
         note = "could have been the candidate, and so share the risk. --ignore a column that is not"

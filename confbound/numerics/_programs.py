@@ -47,10 +47,13 @@ def digest_of(function: Callable[..., Any], *arguments: Any) -> bytes:
     return hashlib.sha256(str(program).encode()).digest() + digest_of_constants(program)
 
 
-def digest_of_constants(program: ClosedJaxpr) -> bytes:
-    """Hashes the values of a jaxpr's constants, which its text leaves out."""
+def digest_of_constants(program: ClosedJaxpr, *, closure: bool = True) -> bytes:
+    """Hashes the values of a jaxpr's constants, which its text leaves out.
+
+    Without `closure`, the arrays that the outermost jaxpr closes over do not count.
+    """
     digest = hashlib.sha256()
-    for constant in _constants(program):
+    for constant in _constants(program, closure):
         digest.update(as_numbers(constant).tobytes())
     return digest.digest()
 
@@ -82,12 +85,12 @@ def inner_programs(equation: Any) -> list[Any]:
     return [x for x in jax.tree.leaves(equation.params) if isinstance(x, Jaxpr | ClosedJaxpr)]
 
 
-def _constants(program: Any) -> Iterator[Any]:
+def _constants(program: Any, closure: bool = True) -> Iterator[Any]:
     """Yields the values that are fixed when a jaxpr is compiled.
 
     Tracers and references are left out, since they are read when it runs.
     """
-    constants = getattr(program, "consts", ())
+    constants = getattr(program, "consts", ()) if closure else ()
     yield from (x for x in constants if not (is_traced(x) or isinstance(x, jax.Ref)))
     for equation in program.eqns:
         yield from (x.val for x in equation.invars if isinstance(x, Literal))

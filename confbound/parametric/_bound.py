@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float
 
 from confbound import model
 from confbound.model import Chain
-from confbound.numerics import every, finite_or_zero, select
+from confbound.numerics import every, finite_or_zero, peak, select
 from confbound.parametric._affine import Affine
 from confbound.parametric._family import EnclosedPair
 from confbound.parametric._values import Policy, proposed_values
@@ -98,10 +98,13 @@ def _check(
     # Values of 0 lack no more than the largest reward, however loosely the rows are enclosed.
     is_flat = every(values.size == 0)
     excess = jnp.minimum(excess, jnp.where(is_flat, pair.most_paid(is_best), jnp.inf))
+    # XLA may compute the excess twice, with other roundings, and the check must pass with both.
+    # The root of the least float outweighs the check's allowance for underflow.
+    floats = jnp.finfo(excess.dtype)
+    slack = 2 * floats.eps * peak(values.centre) + floats.tiny**0.5
 
     def paid_by(clock: Affine, tick: Array) -> tuple[Affine, Bool[Array, ""]]:
-        # The root of the least float outweighs the check's allowance for underflow.
-        needed = _SPARE * (excess + jnp.finfo(excess.dtype).tiny ** 0.5) / tick
+        needed = _SPARE * (excess + slack) / tick
         multiple = Affine.constant(needed.max(where=counted & (tick > 0), initial=0))
         is_covered = (excess < (multiple * Affine.constant(tick)).lower) & ((tick > 0) | may_stall)
         return multiple * clock, every(is_covered | ~counted)

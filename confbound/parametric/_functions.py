@@ -161,7 +161,7 @@ class Traced(eqx.Module):
             lambda point: function(box.unflattened(point)), return_shape=True
         )(box.ends.lower)
         text = hashlib.sha256(str(closed.jaxpr).encode()).digest()
-        self.program = _Program(text + digest_of_constants(closed.jaxpr), closed.jaxpr)  # pyright: ignore[reportArgumentType]
+        self.program = _Program(text + digest_of_constants(closed, closure=False), closed.jaxpr)  # pyright: ignore[reportArgumentType]
         # A NumPy array is copied, or JAX might keep an older float32 version of it.
         self.constants = [np.array(x) if isinstance(x, np.ndarray) else x for x in closed.consts]  # pyright: ignore[reportAttributeAccessIssue]
         self.structure = jax.tree.structure(shapes)
