@@ -146,22 +146,27 @@ def test_visits_serve_rollouts_too(bound):
 def test_the_gradient_agrees_with_finite_differences():
     task, random = regulators.two_masses(), np.random.default_rng(0)
     critic = stable.critic_of("exact", task, random)
+    # The gradient holds a fitted distance fixed, so the differences must do so too.
+    old, nearby = task.problem.params, stable.moved(task.problem.params, task.uphill, 0.05)
+    metric = terms(task.problem.system, old, nearby, KEY, samples=64).metric
+    declared = dataclasses.replace(
+        task.problem.system, distance=lambda x, y: jnp.linalg.norm(metric @ (x - y))
+    )
+    problem = dataclasses.replace(task.problem, system=declared)
 
     @jax.jit
     @jax.value_and_grad
     def lower(size):
-        new = stable.moved(task.problem.params, task.uphill, size)
-        return stable.judge(task.problem, new, critic, KEY).lower
+        return stable.judge(problem, stable.moved(old, task.uphill, size), critic, KEY).lower
 
     for size in 0.01, 0.1:
         rise = (lower(1.001 * size)[0] - lower(0.999 * size)[0]) / (0.002 * size)
-        # The return's own slope is 6.2, and the gradient holds the fitted distance fixed.
-        assert lower(size)[1] == pytest.approx(float(rise), abs=0.3)
+        # The return's own slope is 6.2, and the gradient holds the probed states fixed.
+        assert lower(size)[1] == pytest.approx(float(rise), abs=0.2)
 
 
 @pytest.mark.slow
 @pytest.mark.optimised
-@pytest.mark.usefixtures("in_32_bits")
 def test_the_learner_reaches_most_of_the_gain_with_no_harmful_update():
     shares = learner.shares_of(jax.device_get(jax.jit(jax.vmap(train))(learner.KEYS)[0]))
     assert (np.diff(shares) >= 0).all() and shares[:, -1].min() >= 0.9
