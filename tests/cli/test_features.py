@@ -128,6 +128,19 @@ def test_a_design_needs_no_propensities(offers):
     assert 0.16 < found["lower"] < 0.2 < found["upper"] < 0.24 and found["design"] is None
 
 
+def test_an_action_may_be_called_always(offers):
+    offers = offers.assign(p_call=0.4, p_email=0.6)
+    ends = []
+    for label in "call", "always":
+        offers.replace({"action": {"call": label}}).to_csv("offers.csv", index=False)
+        policy = f"{label}=p_call,email=p_email"
+        (found,) = confbound("certify", *LOG, "--policy", policy, "--json", code=3).json[
+            "candidates"
+        ]
+        ends.append((found["lower"], found["upper"]))
+    assert ends[0] == ends[1]
+
+
 def test_a_policy_may_be_one_action(offers):
     offers.assign(calls="call", emails="email").to_csv("offers.csv", index=False)
 

@@ -42,7 +42,8 @@ def read_judged(
     rules = {name: read_rule(name) for name in policies if ending(name) in TABLE_ENDINGS}
     given = {name: _headings_in(name) for name in policies if name not in rules}
     features = [feature for rule in rules.values() for feature in rule.features]
-    headings = [x for by_kind in given.values() for kind, x in by_kind.items() if kind != "always"]
+    in_columns = (by_kind for by_kind in given.values() if list(by_kind) != ["always"])
+    headings = [heading for by_kind in in_columns for heading in by_kind.values()]
     beside = dict.fromkeys(features, "feature") | dict.fromkeys(headings, "policy")
     logged = read_logged(source, columns, [], beside=beside, **options)
     for name, rule in rules.items():
