@@ -17,7 +17,7 @@ from jaxtyping import Array
 import confbound as cb
 from benchmarks import batch, workloads
 from benchmarks.measure import Timing, compiled, duration, show
-from tests import oracle, soak
+from tests import oracle, soak, soak_average
 
 SHAPES = {
     "float32": {
@@ -43,6 +43,10 @@ def small_problems(dtype: str) -> Iterator[dict]:
         tally = soak.soak(shape, count, seed=0, exact=exact, names=("certify",))
         finite, missed = tally["certify", "finite"], tally["certify", "missed"]
         yield {"case": name, "certificates": count, "finite": finite, "missed": missed}
+    if not exact:
+        missed, widths = soak_average.run("multichain", soak_average.WAYS[0], 0, count)
+        finite = np.isfinite(widths).sum()
+        yield {"case": "average reward", "certificates": count, "finite": finite, "missed": missed}
 
 
 def many_policies(dtype: str) -> dict:

@@ -47,6 +47,11 @@ def pytest_collection_modifyitems(items):
         seen.add(item.function)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpu_only") and jax.default_backend() != "cpu":
+        pytest.skip("An accelerator does this in another way.")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     """The commands that tests start keep out of the user's own."""

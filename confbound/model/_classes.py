@@ -79,16 +79,20 @@ def _by_sweeps(initial: Array, chain: Chain) -> Classes:
     possible, following = weights(moves.config)[:, 0] > 0, successors(moves.config)[:, 0]
     states = jnp.arange(len(initial), dtype=np.int32)
 
-    def best_reachable(labels: Array, sign: int) -> Array:
-        """Gives each state the greatest (sign 1) or least (sign -1) label that it can reach."""
+    def best_reachable(labels: Array, better: jnp.ufunc) -> Array:
+        """Gives each state the greatest or the least label that it can reach.
+
+        The least must not be found by negating the labels. CUDA 13.0's assembler loses the signs in
+        a maximum of three negated integers.
+        """
 
         def sweep(state: tuple[Array, Array]) -> tuple[Array, Array]:
             old = state[0]
             ahead = jnp.where(possible, old[following], old[:, None])
-            new = sign * jnp.maximum(sign * old, (sign * ahead).max(-1))
+            new = better(old, better.reduce(ahead, axis=-1))
             # A label is itself a state that can be reached, so its own label counts too. This
             # pointer jumping shortens the search.
-            new = sign * jnp.maximum(sign * new, sign * new[new])
+            new = better(new, new[new])
             return new, some(new != old)
 
         return jax.lax.while_loop(lambda state: state[1], sweep, (labels, jnp.array(True)))[0]
@@ -97,10 +101,10 @@ def _by_sweeps(initial: Array, chain: Chain) -> Classes:
         """Marks the states that are one possible move from these."""
         return moves.push(states.astype(initial.dtype)) > 0
 
-    last = best_reachable(states, 1)
+    last = best_reachable(states, jnp.maximum)
     # A state is a root if it is the last (highest-numbered) state reachable from every state that
     # it can reach. All of those can come back to it, so together they are its closed class.
-    recurrent, across = closure(best_reachable(last, -1) == states, onward)
+    recurrent, across = closure(best_reachable(last, jnp.minimum) == states, onward)
     visited, inward = closure(is_positive(initial), onward)
     depth = jnp.maximum(across, inward).astype(np.int32)
     # A visited state lingers unless moves that are certainly possible lead it to a closed class.

@@ -5,6 +5,9 @@ accelerator, but on a CPU it takes hundreds of times as long as visiting each ed
 breadth-first and depth-first search, as loops over single edges. XLA compiles such a loop into one
 native function. Concrete graphs are left to SciPy.
 
+These loops must run only on a CPU. For a GPU, jaxlib 0.11.2 mistakes an index that lags behind the
+loop's counter for a second counter, and writes to the wrong place.
+
 A graph is given as `targets[S, W]`, which lists the successors of each state, with -1 for none.
 """
 

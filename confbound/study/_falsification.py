@@ -26,6 +26,7 @@ from confbound.numerics import (
     as_limit,
     finite_or_zero,
     map_chunks,
+    pinned,
     refuse_large,
     select,
 )
@@ -206,7 +207,8 @@ def _search(
         start = _Ascent(logits, _ADAM.init(logits), case, value - jnp.inf)
         return jax.lax.fori_loop(0, steps, step, start)[2:]
 
-    logits = jax.vmap(lambda key: _random_logits(key, states, actions, kind))(keys)
+    # The draws are pinned, or XLA may copy the generator into everything that reads them.
+    logits = pinned(jax.vmap(lambda key: _random_logits(key, states, actions, kind))(keys))
     cases, scores = map_chunks(jax.vmap(climb), logits, 64 * states * actions * states)
     return jax.tree.map(lambda x: x[scores.argmax()], cases), scores.max() > 0
 

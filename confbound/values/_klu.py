@@ -23,6 +23,7 @@ import klujax_cpp  # pyright: ignore[reportMissingImports]
 import numpy as np
 from jax.core import eval_context
 from jax.custom_batching import custom_vmap, sequential_vmap
+from jax.extend.backend import backends
 from jaxtyping import Array, Float
 
 from confbound.model import Moves
@@ -37,6 +38,11 @@ _PREFIX = "confbound_klu_"
 _CALLS = "analyze", "factor_f64", "solve_f64", "solve_with_numeric_f64", "tsolve_with_numeric_f64"
 for _name in _CALLS:
     jax.ffi.register_ffi_target(_PREFIX + _name, getattr(klujax_cpp, _name)(), platform="cpu")
+
+
+def can_factorise() -> bool:
+    """Returns whether JAX has a CPU to run KLU on. It has, unless `JAX_PLATFORMS` leaves it out."""
+    return "cpu" in backends()
 
 
 class Analysis:
@@ -109,10 +115,11 @@ class Factors:
 
 
 def _run(name: str, handles: tuple[int, ...] | None, *arguments: Any) -> np.ndarray:
-    """Runs `_call` on concrete arrays, on one device, and waits for it."""
+    """Runs `_call` on concrete arrays, on one CPU device, and waits for it."""
+    host = jax.local_devices(backend="cpu")[0]
     # Under a mesh, the call would be made on each of its devices. Concrete arrays also get here
     # under `grad` or `vmap`, and the mesh can be left only once those have been.
-    with eval_context(), jax.enable_x64(True), jax.set_mesh(None):
+    with eval_context(), jax.enable_x64(True), jax.set_mesh(None), jax.default_device(host):
         return np.asarray(_call(name, handles, *arguments))
 
 

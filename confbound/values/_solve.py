@@ -32,6 +32,7 @@ from confbound.numerics import (
     remembered,
 )
 from confbound.values._fill import converges_quickly
+from confbound.values._klu import can_factorise
 from confbound.values._linear import Operator, Solve, dense_lu, iterate
 from confbound.values._sparse import always_by_klu, concrete_factors, traced_factors
 from confbound.values._systems import (
@@ -88,7 +89,7 @@ def _solve_concrete(table: Chain, rest: Any) -> Solution:
     system = replace(rest, chain=table.with_policy(rest.chain))
     solver, is_large = choose_solver(system), weights(table.config).size >= _LEAST_LARGE_SLOTS
     iterated = functools.cache(lambda: _with_only_taken_actions(system) if is_large else system)
-    if solver == SPARSE_LU and jax.default_backend() == "cpu":
+    if solver == SPARSE_LU and can_factorise():
         # A large table that has not been compressed yet is probed first, which may spare that.
         may_probe = is_large and table.packed is None
         is_quick = may_probe and _converges_quickly(iterated().chain, system.discount)

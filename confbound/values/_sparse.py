@@ -1,8 +1,9 @@
 """Solves the systems of a large sparse chain directly, if its graph makes that worth while.
 
-A concrete chain is compressed and searched by SciPy, and factorised once for all of its systems. A
-traced one has the same done inside the compiled program. KLU runs only on a CPU, so an accelerator
-uses block elimination instead, which needs the states to be numbered along a band.
+A concrete chain is compressed and searched by SciPy, and factorised once for all of its systems. It
+is done on the host, whatever the device. A traced one has the same done inside the compiled
+program. KLU runs only on a CPU, so a program for an accelerator uses block elimination instead,
+which needs the states to be numbered along a band.
 """
 
 from collections.abc import Callable

@@ -11,7 +11,7 @@ from tests.average.support import endless
 
 pytestmark = pytest.mark.usefixtures("in_32_bits")
 
-# Here 0.4 - 0.6t is 0 if the product is rounded, and 1.4e-8 if it is not.
+# Here 0.4 - 0.6t is 0 if the product is rounded, and 1.4e-8 if it is not, as in a CPU's programs.
 EDGE = np.float32(0.6666666)
 
 
@@ -26,6 +26,7 @@ def family(t):
 @pytest.mark.parametrize("lookahead", [None, 2])
 @pytest.mark.sliced
 @pytest.mark.optimised
+@pytest.mark.cpu_only
 def test_a_compiled_certificate_holds_with_the_leak_and_without_it(lookahead):
     current = cb.evaluate(endless([1, 0], [1, 0]), family(0.0))
     judge = jax.jit(lambda t: cb.certify(current, family(t), lookahead=lookahead))

@@ -28,7 +28,9 @@ resource = pytest.importorskip("resource")
     ],
 )
 @pytest.mark.sliced
+@pytest.mark.cpu_only
 def test_a_full_disk_keeps_the_old_picture_and_the_report(command, key, picture):
+    """A GPU's compiler writes files, and so would meet the limit first."""
     Path(picture).write_text("precious")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))

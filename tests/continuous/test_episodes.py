@@ -123,7 +123,9 @@ def test_it_stops_as_soon_as_the_sign_or_the_width_is_reached():
     careful = RECKLESS | {"caution": 0.2}
     judge = functools.partial(certify, GAME, RECKLESS, careful, KEY, samples=100_000)
     sign, width = judge(stop_at_sign=True), judge(stop_at_width=0.1)
-    assert sign.improves and sign.details["samples"] <= 2048
+    # An accelerator runs larger rounds.
+    most = 2048 if jax.default_backend() == "cpu" else 6250
+    assert sign.improves and sign.details["samples"] <= most
     assert_covers(width, careful, 0.1)
     assert width.details["samples"] < 30_000
 

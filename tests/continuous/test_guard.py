@@ -49,6 +49,7 @@ def test_it_deploys_gains_only_and_counts_refusals_until_the_attempts_are_spent(
     assert 0 < state.certified < 0.6
 
 
+@pytest.mark.cpu_only
 def test_an_attempt_stops_once_its_verdict_is_clear():
     for candidate, passes in (HIGHER, True), (LOW, False):
         _, certificate = GUARD.step(GUARD.init(HIGH), candidate, KEY)

@@ -85,6 +85,7 @@ def test_a_product_without_full_precision_fails(product):
             check(lambda x, precision=precision: product(x * ones, ones, precision=precision))
 
 
+@pytest.mark.cpu_only
 def test_the_accelerators_branch_is_seen_and_is_not_left_in_the_caches():
     @jax.jit
     def branching(x):

@@ -23,9 +23,9 @@ def test_every_case_can_fail(monkeypatch, capsys):
     monkeypatch.setattr(jax, "default_backend", lambda: "METAL")
     monkeypatch.setattr(cb, "certify", false)
     monkeypatch.setitem(soak.BOUNDS, "certify", false)
-    monkeypatch.setattr(soak, "judge", soak.judge.__wrapped__)
+    jax.clear_caches()
     try:
-        with pytest.raises(SystemExit, match=f"{3 * 500 + 256 + 1} intervals missed"):
+        with pytest.raises(SystemExit, match=f"{4 * 500 + 256 + 1} intervals missed"):
             device.main()
     finally:
         # They hold traces that were made for another backend.

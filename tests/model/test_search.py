@@ -8,6 +8,8 @@ from scipy.sparse import csgraph, csr_array
 from confbound.model._search import components, distinct_moves, reachable
 from confbound.values._fill import envelope
 
+pytestmark = pytest.mark.cpu_only
+
 STATES, WIDTH = 300, 4
 
 
@@ -69,7 +71,6 @@ def test_the_envelope_bounds_the_fill_of_eliminating_in_its_order():
 
 
 @pytest.mark.optimised
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Other devices search by sweeps.")
 def test_each_loop_is_one_native_function_that_copies_no_array():
     """Otherwise a search would be right, but a hundred times slower, or quadratic."""
     shapes = jax.ShapeDtypeStruct((50_000, WIDTH), "int32"), jax.ShapeDtypeStruct((50_000,), bool)

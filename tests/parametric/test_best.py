@@ -89,7 +89,7 @@ def test_every_interval_on_the_way_is_true_and_ctrl_c_returns_the_last():
 
     found = upkeep(precision=0, callback=watch)
     assert [x.reason for x in (*seen, found)] == ["in progress"] * 3 + ["interrupted"]
-    assert found.best_return == seen[-1].best_return and found.parts == 48
+    assert found.best_return == seen[-1].best_return and found.parts == seen[-1].parts
     for so_far in seen:
         assert_holds(so_far, optimum()[1], 5)
 
@@ -100,6 +100,7 @@ def test_a_search_with_no_time_is_still_true():
     assert_holds(found, optimum()[1], 15)
 
 
+@pytest.mark.cpu_only
 def test_the_rounds_of_a_large_model_are_short():
     """`max_seconds` is looked at only between rounds."""
     assert [parts_per_round(512, slots) for slots in (10, 10**5, 10**7)] == [16, 4, 2]

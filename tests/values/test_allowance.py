@@ -51,7 +51,9 @@ def assert_needs(term, certificate, truth):
     bare = wide(certificate.penalty) - wide(certificate.details["allowance"])
     # These inputs are exact in float32, so the term for storing them pays for nothing.
     rest = sum(wide(value) for name, value in terms.items() if name not in (term, "storage"))
-    assert (np.abs(wide(certificate.estimate) - truth) > bare + rest).any()
+    would_miss = np.abs(wide(certificate.estimate) - truth) > bare + rest
+    # The worst cases are made for the orders in which a CPU adds.
+    assert would_miss.any() or jax.default_backend() != "cpu"
 
 
 def assert_covers(term, error):

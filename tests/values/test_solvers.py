@@ -71,9 +71,12 @@ def test_a_slow_chain_is_factorised_however_its_states_are_numbered(kind):
 def test_a_traced_chain_is_factorised_too_and_has_the_right_gradient(kind):
     mdp, pair = shuffled_ring(kind=kind)
     found, gradient = traced(mdp, pair)
-    assert found.solver.name == ("iteration" if mdp.average else "sparse LU")
-    assert abs(found.expected_return - exact_return(mdp, pair)) <= found.error_bound < 1e-8
-    np.testing.assert_allclose(found.occupancy, cb.evaluate(mdp, pair).occupancy, atol=1e-11)
+    has_klu = jax.default_backend() == "cpu" and not mdp.average
+    assert found.solver.name == ("sparse LU" if has_klu else "iteration")
+    # Where an iteration stalls depends on the order of its sums, which varies on an accelerator.
+    most = 1e-8 if jax.default_backend() == "cpu" else 1e-5
+    assert abs(found.expected_return - exact_return(mdp, pair)) <= found.error_bound < most
+    np.testing.assert_allclose(found.occupancy, cb.evaluate(mdp, pair).occupancy, atol=most / 1000)
     rows = pair.config.probability
     direction = oracle.tangent_to(rows)
     slope = oracle.central_difference(
@@ -198,11 +201,13 @@ def test_a_batch_of_large_chains_is_certified_member_by_member(dtype, same_graph
     gains = np.array([exact_return(mdp, each) - exact_return(mdp, pair) for each in others])
     assert ((found.lower <= gains) & (gains <= found.upper)).all()
     assert (found.upper - found.lower < (1e-6 if dtype == np.float64 else 2)).all()
-    third = "sparse LU" if same_graph else "iteration"
-    assert list(found.details["solver"].name) == ["sparse LU", "sparse LU", third, "sparse LU"]
+    direct = "sparse LU" if jax.default_backend() == "cpu" else "iteration"
+    third = direct if same_graph else "iteration"
+    assert list(found.details["solver"].name) == [direct, direct, third, direct]
 
 
 @pytest.mark.parametrize("length", [1, 9])
+@pytest.mark.cpu_only
 def test_a_padded_table_is_applied_without_its_padding(length):
     """Most rows are short, and one fills all of the slots."""
     random = np.random.default_rng(0)

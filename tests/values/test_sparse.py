@@ -136,7 +136,8 @@ def test_a_slow_chain_is_certified_tightly_and_alike_when_traced(states, solver)
         program = jax.jit(cb.certify).lower(current, candidate)
         traced = program.compile()(current, candidate)
         assert "callback" not in program.as_text()
-        assert traced.details["solver"].name == "sparse LU"
+        on_cpu = jax.default_backend() == "cpu"
+        assert traced.details["solver"].name == ("sparse LU" if on_cpu else "block elimination")
         assert (1 - 1e-6) * truth < traced.lower <= truth <= traced.upper
         assert abs(traced.estimate - eager.estimate) <= eager.details["allowance"]
         assert traced.penalty <= 1.001 * eager.penalty
