@@ -94,6 +94,17 @@ def successes() -> None:
     show(f"Successes: mean pairs in {RUNS} runs", ("chances", "ours", "STEP", "ratio"), rows)
 
 
+def unseen(cases: int = 12, runs: int = 1000) -> None:
+    """Random chances, since the test's stakes were chosen with `CHANCES` in view."""
+    random, rows = np.random.default_rng(2027), []
+    for _ in range(cases):
+        gain = random.uniform(0.08, 0.5)
+        chances = np.round(random.uniform(0.02, 0.98 - gain) + np.array([0, gain]), 2)
+        outcomes = random.random((runs, BUDGET, 2)) < chances
+        rows.append([chances, *beside(ours(outcomes), step_test(outcomes))])
+    show(f"Random chances: mean pairs in {runs} runs", ("chances", "ours", "STEP", "ratio"), rows)
+
+
 def graded(runs: int = 200) -> None:
     """Independent scores, from Beta distributions whose two parameters add up to 4."""
     random, rows = np.random.default_rng(1), []
@@ -206,6 +217,7 @@ def _by_batch(chances: np.ndarray, size: int, runs: int) -> tuple[float, float]:
 
 
 if __name__ == "__main__":
-    sections = {x.__name__: x for x in (successes, graded, simulator, speed, checkpoints)}
+    parts = successes, unseen, graded, simulator, speed, checkpoints
+    sections = {x.__name__: x for x in parts}
     for name in sys.argv[1:] or sections:
         sections[name]()
