@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import jax
 import matplotlib
@@ -72,9 +73,14 @@ def optimisation(request, monkeypatch):
 
 @pytest.fixture(autouse=True, scope="module")
 def fresh_caches():
-    """Modules share many programs, but thousands of them would slow the tests that follow."""
+    """Modules share many programs, but thousands of them would slow the tests that follow.
+
+    Each compiled kernel also takes memory maps. Linux allows 65,530, and XLA crashes beyond that.
+    """
     yield
-    if len(jax.devices()[0].client.live_executables()) > 1500:
+    listing = Path("/proc/self/maps")
+    maps = listing.read_bytes().count(b"\n") if listing.exists() else 0
+    if maps > 30_000 or len(jax.devices()[0].client.live_executables()) > 1500:
         jax.clear_caches()
 
 

@@ -17,7 +17,7 @@ def test_it_passes(capsys):
 
 
 def test_every_case_can_fail(monkeypatch, capsys):
-    def false(current, candidate):
+    def false(current, candidate, **_):
         return cb.Certificate(1e30 + 0 * candidate.policy.sum(), 0.0)
 
     monkeypatch.setattr(jax, "default_backend", lambda: "METAL")
