@@ -351,10 +351,13 @@ def main():
     if options.only in (None, "float32"):
         seeds = [(options.seed, round) for round in range(options.rounds)]
         for kind, shapes in kinds.items():
+            # Without this, the programs of all stages would use up the process's memory maps.
+            jax.clear_caches()
             tallies = (soak(shape, 1000, seed) for shape in shapes for seed in seeds)
             failures += report(f"{kind}, float32", sum(tallies, Counter()))
     if options.only in (None, "exact"):
         for kind, shapes in kinds.items():
+            jax.clear_caches()
             tallies = (soak(x, 300, options.seed, exact=True) for x in shapes if x.states <= 5)
             failures += report(f"{kind}, against fractions", sum(tallies, Counter()))
     if options.only in (None, "falsify"):
@@ -362,6 +365,7 @@ def main():
             if kind == "episodic" and not name.startswith("certify"):
                 continue
             for cut in (None, 4) if kind == "episodic" else (None,):
+                jax.clear_caches()
                 search = {"episodic": kind == "episodic", "max_iterations": cut, "starts": 1024}
                 found = cb.falsify(bound, jax.random.key(options.seed), states=3, **search)
                 print(f"falsify, {kind}, {cut=}, {name}: {found or 'nothing found'}", flush=True)

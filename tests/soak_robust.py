@@ -302,6 +302,8 @@ if __name__ == "__main__":
         print(f"{name}: {everything[name]:,}")
     broken = False
     for search in SEARCHES:
+        # Without this, the programs could use up the process's memory maps.
+        jax.clear_caches()
         found = counterexample(*search)
         broken |= found is not None
         print(f"falsify, {search}: {found or 'nothing found'}", flush=True)
