@@ -6,7 +6,7 @@ concrete chain, SciPy finds the strongly connected components, and a class is on
 a traced chain, labels are propagated along the possible moves until nothing changes.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -79,8 +79,8 @@ def _by_sweeps(initial: Array, chain: Chain) -> Classes:
     possible, following = weights(moves.config)[:, 0] > 0, successors(moves.config)[:, 0]
     states = jnp.arange(len(initial), dtype=np.int32)
 
-    def best_reachable(labels: Array, better: jnp.ufunc) -> Array:
-        """Gives each state the greatest or the least label that it can reach.
+    def best_reachable(labels: Array, better: Any) -> Array:
+        """Gives each state the best label that it can reach, by `jnp.maximum` or `jnp.minimum`.
 
         The least must not be found by negating the labels. CUDA 13.0's assembler loses the signs in
         a maximum of three negated integers.
