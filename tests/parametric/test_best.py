@@ -90,6 +90,7 @@ def test_every_interval_on_the_way_is_true_and_ctrl_c_returns_the_last():
     found = upkeep(precision=0, callback=watch)
     assert [x.reason for x in (*seen, found)] == ["in progress"] * 3 + ["interrupted"]
     assert found.best_return == seen[-1].best_return and found.parts == seen[-1].parts
+    assert found.parts == (48 if jax.default_backend() == "cpu" else 384)
     for so_far in seen:
         assert_holds(so_far, optimum()[1], 5)
 
