@@ -1,6 +1,7 @@
 """Each episode draws from its own key, whatever kind of key the user works with."""
 
 import dataclasses
+import inspect
 import random
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 from confbound.continuous import System, certify, coupled, guard, improve
+from confbound.continuous._system._tracing import trace
 
 KEY = jax.random.key(0)
 
@@ -98,6 +100,36 @@ def test_noise_that_is_the_same_in_every_episode_is_refused_on_every_way_in(name
     for call in calls:
         with pytest.raises(ValueError, match="noise is frozen"):
             call()
+
+
+def samplers():
+    """Every function of `jax.random` that draws, with a value for each argument that it needs."""
+    vector = np.ones(2) / 2
+    values = {"logits": vector, "alpha": vector, "mean": vector, "p": vector[0], "n": 2.0}
+    special = {
+        "multinomial": (2.0, vector),
+        "multivariate_normal": (vector, np.eye(2)),
+        "orthogonal": (2,),
+        "randint": ((), 0, 2),
+    }
+    for name, function in inspect.getmembers(jax.random, inspect.isfunction):
+        first, *rest = inspect.signature(function).parameters.values()
+        if first.name == "key" and name not in ("clone", "fold_in", "split"):
+            needed = [values.get(x.name, 2) for x in rest if x.default is x.empty]
+            yield function, special.get(name, needed)
+
+
+def test_the_key_of_every_sampler_is_followed_whatever_primitive_it_uses():
+    seen = {}
+    for sampler, arguments in samplers():
+
+        def draw(system, fixed, key, sampler=sampler, arguments=arguments):
+            return sampler(key if fixed is None else fixed, *arguments)
+
+        noises = [trace(draw, None, fixed, KEY, varies=[True])[0].noise for fixed in (None, KEY)]
+        seen[sampler.__name__] = [noise.is_frozen for noise in noises]
+    assert {"normal", "gamma", "poisson"} < seen.keys()
+    assert seen == dict.fromkeys(seen, [False, True])
 
 
 def test_a_key_in_the_state_must_come_from_the_episodes_own():

@@ -17,7 +17,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from confbound.continuous._system._params import mask_of, named_leaves
 from confbound.continuous._system._policies import any_key
-from confbound.continuous._system._tracing import DRAWS
+from confbound.continuous._system._tracing import is_draw
 from confbound.numerics import is_traced
 
 # It maps params and a key to the params of one episode.
@@ -45,7 +45,7 @@ def sources_of_noise(draw: Draw, params: PyTree) -> dict[str, frozenset[Hashable
     for equation in program.eqns:
         name, inherited = equation.primitive.name, frozenset().union(*map(of, equation.invars))
         for place, output in enumerate(equation.outvars):
-            sources[output] = inherited | ({output} if name in DRAWS else set())
+            sources[output] = inherited | ({output} if is_draw(name) else set())
             if inherited and name in _INDEXING:
                 # The same part of a vector is the same source, however often it is taken.
                 index = [x.val for x in equation.invars if isinstance(x, Literal)]

@@ -27,8 +27,8 @@ from confbound.numerics import digest_of_constants, inner_programs
 
 Result = TypeVar("Result")
 
-# These primitives take a key as their first operand, and give random numbers.
-DRAWS = ("random_bits", "random_gamma", "rng_bit_generator")
+# These primitives of `jax.random` only make or convert keys.
+_KEYS = {f"random_{name}" for name in ("seed", "split", "fold_in", "clone", "wrap", "unwrap")}
 _LOOPS = ("scan", "while")
 _NOT_JAX = ("gym", "gymnasium", "torch")
 
@@ -189,6 +189,15 @@ def refuse_gymnasium(name: str, value: Any) -> None:
         raise ValueError(f"{name} is from Gymnasium, but it must be written in JAX. {USE_RETURNS}")
 
 
+def is_draw(primitive: str) -> bool:
+    """Says whether a primitive takes a key as its first operand, and gives random numbers.
+
+    Releases of JAX give more samplers a primitive of their own, so an unknown one counts as a draw.
+    """
+    is_sampler = primitive.startswith("random_") and primitive not in _KEYS
+    return is_sampler or primitive in ("raw_bits", "rng_bit_generator")
+
+
 def _global_generators() -> bytes:
     """Returns the states of NumPy's and Python's global generators, to compare them later."""
     return pickle.dumps((np.random.get_state(legacy=False), random.getstate()))
@@ -207,7 +216,7 @@ def _noise_of(program: Any, varying: set[Any]) -> Noise:
     is_frozen = uses_rbg = False
     for equation in program.eqns:
         name, inputs = equation.primitive.name, vary(equation.invars)
-        if name in DRAWS:
+        if is_draw(name):
             is_frozen |= not inputs[0]
             uses_rbg |= name == "rng_bit_generator" or "rbg" in str(equation.invars[0].aval.dtype)
         outputs = (any(inputs),) * len(equation.outvars)
