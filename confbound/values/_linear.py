@@ -30,6 +30,9 @@ _ITERATIONS_PER_RESTART = 100
 _CROSSINGS = 8
 _RESIDUAL_EPSILONS = 16
 _FAST_MIXING = 0.65
+# A residual this many times its tolerance is more than rounding, and worth so many failed rounds.
+_FAR_FROM_ROUNDING = 256
+_RETRIES = 4
 
 
 def dense_lu(matrix: Float[Array, "n n"]) -> Solve:
@@ -130,6 +133,7 @@ class _Progress(NamedTuple):
     residual: Array
     iterations: Array
     stalled: Array
+    failures: Array
 
 
 def iterate(
@@ -148,6 +152,8 @@ def iterate(
     BiCGSTAB follows. When that breaks down, as on a deterministic cycle, value iteration takes
     over for a round: it contracts the norm, so if it gains nothing either, only rounding is left.
     Without a discount it contracts only over `depth` sweeps, which solve a finite horizon exactly.
+    For the average reward it may not contract at all. So a round that gains nothing is followed by
+    a few more, from where it ended, while the residual is far above rounding.
 
     Args:
         matrix: Applies the system's matrix, which is already transposed if `transposed`.
@@ -174,7 +180,7 @@ def iterate(
         return inexact & ~state.stalled & (state.iterations < limit)
 
     def at(solution: Array, iterations: Array) -> _Progress:
-        return _Progress(solution, b - matrix(solution), iterations, jnp.array(False))
+        return _Progress(solution, b - matrix(solution), iterations, jnp.array(False), jnp.array(0))
 
     def sweep(state: _Progress) -> _Progress:
         """Takes one step of value iteration, and notes whether the residual still falls fast."""
@@ -192,7 +198,10 @@ def iterate(
         # Not a `cond`, which under `vmap` would copy the chain for each member of the batch.
         sweeps = jnp.where(helped, 0, per_round)
         new = jax.lax.fori_loop(0, sweeps, lambda _, x: sweep(x), select(helped, new, state))
-        return new._replace(stalled=~(norm(new.residual) < size))
+        has_failed = ~(norm(new.residual) < size)
+        is_far = size > _FAR_FROM_ROUNDING * tolerance * norm(state.solution)
+        may_retry = is_far & (state.failures < _RETRIES)
+        return new._replace(stalled=has_failed & ~may_retry, failures=state.failures + has_failed)
 
     swept = jax.lax.while_loop(unfinished, sweep, at(start, jnp.array(0)))
     return jax.lax.while_loop(

@@ -86,6 +86,14 @@ def test_a_traced_chain_is_factorised_too_and_has_the_right_gradient(kind):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
+def test_an_average_rewards_iteration_outlasts_a_failed_round():
+    """Without retries, about one ring in 16 ends far from its solution. Rounding decides which."""
+    error_bound = jax.jit(lambda mdp, pair: cb.evaluate(mdp, pair).error_bound)
+    assert max(error_bound(*shuffled_ring(seed, "average")) for seed in range(64)) < 1e-8
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["episodic", "discounted"])
 def test_an_accelerators_branch_sweeps_the_graph_and_eliminates_a_band(kind, monkeypatch):
     mdp, pair = shuffled_ring(kind=kind)
