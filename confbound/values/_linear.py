@@ -30,8 +30,9 @@ _ITERATIONS_PER_RESTART = 100
 _CROSSINGS = 8
 _RESIDUAL_EPSILONS = 16
 _FAST_MIXING = 0.65
-# A residual this many times its tolerance is more than rounding, and worth so many failed rounds.
+# Rounding cannot explain a residual that is this many times its tolerance.
 _FAR_FROM_ROUNDING = 256
+# While the residual is that large, one solve may go on after this many failed rounds in all.
 _RETRIES = 4
 
 

@@ -192,7 +192,8 @@ def refuse_gymnasium(name: str, value: Any) -> None:
 def is_draw(primitive: str) -> bool:
     """Says whether a primitive takes a key as its first operand, and gives random numbers.
 
-    Releases of JAX give more samplers a primitive of their own, so an unknown one counts as a draw.
+    A new JAX may give a sampler a primitive of its own, as 0.12 does for `poisson`. So every
+    `random_*` primitive counts as a draw, unless it is known only to handle keys.
     """
     is_sampler = primitive.startswith("random_") and primitive not in _KEYS
     return is_sampler or primitive in ("raw_bits", "rng_bit_generator")
