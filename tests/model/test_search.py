@@ -33,7 +33,8 @@ def test_searches_agree_with_scipy_on_random_graphs():
         both_ways, forest, moves, _ = jax.tree.map(np.asarray, everything(targets, start))
         origin, slot = np.nonzero(targets >= 0)
         target = targets[origin, slot]
-        graph = csr_array((np.ones(len(origin)), (origin, target)), (STATES, STATES))
+        # The shortest paths of SciPy 1.14 take only 32-bit indices.
+        graph = csr_array((np.ones(len(origin)), np.int32([origin, target])), (STATES, STATES))
         connected = np.isfinite(csgraph.shortest_path(graph))
         np.testing.assert_array_equal(
             both_ways, [connected[start].any(0), connected[:, start].any(1)]
