@@ -59,7 +59,8 @@ def simulator_steps(read: Callable[[Any], Any]) -> int:
         following = learner.SYSTEM.step(*arguments)
         return following * ones(following)
 
-    system, params = dataclasses.replace(learner.SYSTEM, step=step), cb.problems.two_masses().params
+    system = dataclasses.replace(learner.SYSTEM, step=step, pure_callbacks=True)
+    params = cb.problems.two_masses().params
     states, rewards = learner.episodes(params, KEYS[0])
     given = {
         "critic": learner.fitted_critic(states, rewards),

@@ -4,13 +4,15 @@ import dataclasses
 import inspect
 import random
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import io_callback
 
 from confbound.continuous import System, certify, coupled, guard, improve
-from confbound.continuous._system._tracing import trace
+from confbound.continuous._system._tracing import Hazard, trace
 
 KEY = jax.random.key(0)
 
@@ -88,9 +90,8 @@ FROZEN = {
 }
 
 
-@pytest.mark.parametrize("name", FROZEN)
-def test_noise_that_is_the_same_in_every_episode_is_refused_on_every_way_in(name):
-    system, gate = bet(FROZEN[name]), guard(bet(FROZEN[name]), attempts=1)
+def assert_refused_on_every_way_in(system, message):
+    gate = guard(system, attempts=1)
     calls = [
         lambda: certify(system, 0.0, 1.0, KEY),
         lambda: jax.jit(gate.step)(gate.init(0.0), 1.0, KEY),
@@ -98,8 +99,76 @@ def test_noise_that_is_the_same_in_every_episode_is_refused_on_every_way_in(name
         lambda: coupled(system, 0.0, 1.0, KEY),
     ]
     for call in calls:
-        with pytest.raises(ValueError, match="noise is frozen"):
+        with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("name", FROZEN)
+def test_noise_that_is_the_same_in_every_episode_is_refused_on_every_way_in(name):
+    assert_refused_on_every_way_in(bet(FROZEN[name]), "noise is frozen")
+
+
+FLAG = jax.ShapeDtypeStruct((), bool)
+
+
+def toss(*_):
+    return np.array(np.random.default_rng().random() < 0.2)
+
+
+CALLBACKS = {
+    "pure": lambda state, key: jax.pure_callback(toss, FLAG),
+    "ordered": lambda state, key: io_callback(toss, FLAG, ordered=True),
+    "one draw for a batch": lambda state, key: jax.pure_callback(
+        lambda x: np.full(x.shape, toss()), FLAG, rarely(key), vmap_method="expand_dims"
+    ),
+    "Equinox's": lambda state, key: eqx.filter_pure_callback(toss, result_shape_dtypes=FLAG),
+    "in a branch": lambda state, key: jax.lax.cond(
+        rarely(key), lambda: True, jax.jit(lambda: io_callback(toss, FLAG))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_a_callback_is_refused_since_a_batch_of_episodes_would_share_its_draws(name):
+    system = dataclasses.replace(bet(CALLBACKS[name]), frozen_noise=True)
+    assert_refused_on_every_way_in(system, "through a callback")
+
+
+@pytest.mark.parametrize(
+    ("draw", "message"),
+    [
+        (lambda key: jax.lax.rng_uniform(0.0, 1.0, ()), "takes no key"),
+        (lambda key: jax.lax.rng_bit_generator(jax.random.bits(key, (4,), "uint32"), ())[1], "rbg"),
+    ],
+)
+def test_no_declaration_excuses_the_generators_of_xla(draw, message):
+    system = bet(lambda state, key: draw(key) < 0.2)
+    declared = dataclasses.replace(system, frozen_noise=True, pure_callbacks=True)
+    assert_refused_on_every_way_in(declared, message)
+
+
+def test_a_callback_that_is_declared_pure_gets_the_true_gain_but_excuses_no_frozen_key():
+    def wins(state, key):
+        draw = jax.random.uniform(key)
+        return jax.pure_callback(
+            lambda x: np.asarray(x) < 0.2, FLAG, draw, vmap_method="expand_dims"
+        )
+
+    found = certify(dataclasses.replace(bet(wins), pure_callbacks=True), 0.0, 1.0, KEY)
+    assert found.lower <= -0.6 <= found.upper < 0
+    frozen = dataclasses.replace(bet(FROZEN["closed over"]), pure_callbacks=True)
+    with pytest.raises(ValueError, match="noise is frozen"):
+        certify(frozen, 0.0, 1.0, KEY)
+
+
+def test_a_callback_that_only_logs_or_raises_needs_no_declaration():
+    def wins(state, key):
+        jax.debug.callback(lambda time: None, state["time"])
+        io_callback(lambda: None, None)
+        return eqx.error_if(rarely(key), state["time"] < 0, "The time is negative.")
+
+    found = certify(bet(wins), 0.0, 1.0, KEY, samples=256)
+    assert found.lower <= -0.6 <= found.upper < 0
 
 
 def samplers():
@@ -127,7 +196,7 @@ def test_the_key_of_every_sampler_is_followed_whatever_primitive_it_uses():
             return sampler(key if fixed is None else fixed, *arguments)
 
         noises = [trace(draw, None, fixed, KEY, varies=[True])[0].noise for fixed in (None, KEY)]
-        seen[sampler.__name__] = [noise.is_frozen for noise in noises]
+        seen[sampler.__name__] = [Hazard.FROZEN in noise.hazards for noise in noises]
     assert {"normal", "gamma", "poisson"} < seen.keys()
     assert seen == dict.fromkeys(seen, [False, True])
 

@@ -22,6 +22,7 @@ def from_brax(
     constants: Constants | ConstantsFunction | None = None,
     carry: PyTree | None = None,
     frozen_noise: bool = False,
+    pure_callbacks: bool = False,
     randomize: Randomize | None = None,
 ) -> System:
     """Makes a `System` of a brax environment, with params `{"policy": ..., "config": env.sys}`.
@@ -42,6 +43,7 @@ def from_brax(
         constants: Episodes can end, so only `reward_span` counts.
         carry: As for `System`, with `policy(policy_params, carry, observation, key)`.
         frozen_noise: As for `System`.
+        pure_callbacks: As for `System`.
         randomize: As for `from_gymnax`. It may add fields to a dict of changes.
 
     Returns:
@@ -67,5 +69,6 @@ def from_brax(
     if any("Vmap" in type(layer).__name__ for layer in environment.layers):
         raise ValueError("env must run one episode at a time. Create it without a batch_size.")
     declared = {"return_range": return_range, "constants": constants, "carry": carry}
-    options = {"trainable": {"policy": True, "config": False}, "frozen_noise": frozen_noise}
+    noise = {"frozen_noise": frozen_noise, "pure_callbacks": pure_callbacks}
+    options = {"trainable": {"policy": True, "config": False}, **noise}
     return adapted_system(environment, policy, discount, randomize, **options, **declared)

@@ -31,6 +31,7 @@ def from_gymnax(
     constants: Constants | ConstantsFunction | None = None,
     carry: PyTree | None = None,
     frozen_noise: bool = False,
+    pure_callbacks: bool = False,
     randomize: Randomize | None = None,
 ) -> System:
     """Makes a `System` of a gymnax environment, with params `{"policy": ..., "config": ...}`.
@@ -49,6 +50,7 @@ def from_gymnax(
         constants: Episodes can end, so only `reward_span` counts.
         carry: As for `System`, with `policy(policy_params, carry, observation, key)`.
         frozen_noise: As for `System`.
+        pure_callbacks: As for `System`.
         randomize: `randomize(config, key)` draws the configuration that one episode runs under.
             Both sides of a paired episode get the same key, and a certificate is about the mean
             return over the draws. The declared range must hold for every draw.
@@ -75,9 +77,8 @@ def from_gymnax(
             f"params. For brax, use from_brax. {USE_RETURNS}"
         )
     declared = {"return_range": return_range, "constants": constants, "carry": carry}
-    return adapted_system(
-        _Gymnax(env), policy, discount, randomize, frozen_noise=frozen_noise, **declared
-    )
+    noise = {"frozen_noise": frozen_noise, "pure_callbacks": pure_callbacks}
+    return adapted_system(_Gymnax(env), policy, discount, randomize, **noise, **declared)
 
 
 class _Gymnax(Adapter):

@@ -37,6 +37,7 @@ def from_mjx(
     constants: Constants | ConstantsFunction | None = None,
     carry: PyTree | None = None,
     frozen_noise: bool = False,
+    pure_callbacks: bool = False,
     randomize: Randomize | None = None,
 ) -> System:
     """Makes a `System` of a MuJoCo Playground environment, whose physics are its configuration.
@@ -60,6 +61,7 @@ def from_mjx(
         constants: Episodes can end, so only `reward_span` counts.
         carry: As for `System`, with `policy(policy_params, carry, observation, key)`.
         frozen_noise: As for `System`.
+        pure_callbacks: As for `System`.
         randomize: As for `from_gymnax`. It may add fields to a dict of changes.
 
     Returns:
@@ -81,7 +83,8 @@ def from_mjx(
     refuse_gymnasium("env", env)
     environment = _Playground(env)
     declared = {"return_range": return_range, "constants": constants, "carry": carry}
-    options = {"trainable": {"policy": True, "config": False}, "frozen_noise": frozen_noise}
+    noise = {"frozen_noise": frozen_noise, "pure_callbacks": pure_callbacks}
+    options = {"trainable": {"policy": True, "config": False}, **noise}
     options["time_limit"] = environment.time_limit
     return adapted_system(environment, policy, discount, randomize, **options, **declared)
 

@@ -98,7 +98,11 @@ class Simulator(eqx.Module):
             if jax.tree.leaves(widened) == jax.tree.leaves(state):
                 break
             state = widened
-        check_noise(self.starts + self.steps, system.frozen_noise)
+        check_noise(
+            self.starts + self.steps,
+            frozen_noise=system.frozen_noise,
+            pure_callbacks=system.pure_callbacks,
+        )
         self.declarations = trace(declarations_of, system, all_params, state)[0]
         self.system = system
         self.state_dtypes = tuple(leaf.dtype for leaf in jax.tree.leaves(state))

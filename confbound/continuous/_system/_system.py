@@ -60,6 +60,9 @@ class System(eqx.Module):
             `policy(params, carry, s, key) -> (carry, action)`.
         frozen_noise: Declares that random numbers which are the same in every episode, such as a
             fixed random map, are meant to be. Without it, a system that draws any is refused.
+        pure_callbacks: Declares that the result of each callback to Python, such as
+            `jax.pure_callback`, depends on its arguments alone. It must draw no random numbers and
+            keep no state. Without this, a system that gets values from a callback is refused.
 
     Examples:
         A tank keeps 80% of its level at each step, and the params are the flow into it.
@@ -92,6 +95,7 @@ class System(eqx.Module):
     trainable: PyTree | None
     carry: PyTree | None
     frozen_noise: bool = eqx.field(static=True)
+    pure_callbacks: bool = eqx.field(static=True)
     default_horizon: int | None = eqx.field(static=True, init=False)
 
     def __init__(
@@ -112,6 +116,7 @@ class System(eqx.Module):
         trainable: PyTree | None = None,
         carry: PyTree | None = None,
         frozen_noise: bool = False,
+        pure_callbacks: bool = False,
     ) -> None:
         refuse_gymnasium("reset", reset)
         refuse_gymnasium("step", step)
@@ -129,6 +134,7 @@ class System(eqx.Module):
         self.trainable = trainable
         self.carry = jax.tree.map(lambda x: x if is_key(x) else as_array("carry", x), carry)
         self.frozen_noise = bool(frozen_noise)
+        self.pure_callbacks = bool(pure_callbacks)
         given = as_array("discount", discount)
         self.discount = as_array("discount", given, float_dtype(given))
         check_discount(self, self.discount)

@@ -6,12 +6,13 @@ analysis: the episode's key is followed through the jaxpr to every primitive tha
 """
 
 import contextlib
+import enum
 import hashlib
 import itertools
 import pickle
 import random
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
@@ -39,19 +40,45 @@ USE_RETURNS = (
 )
 
 
+class Hazard(enum.Enum):
+    """A way in which episodes may come to share their noise. Each value is its error message."""
+
+    RBG = (
+        'The system draws from a key of the kind "rbg" or "unsafe_rbg", which vmap does not keep '
+        "apart between episodes. Derive its keys from the one that reset, policy or step is given, "
+        "and do not pass impl= to jax.random."
+    )
+    KEYLESS = (
+        "The system draws with jax.lax.rng_uniform, which takes no key, so many episodes would "
+        "share one draw. Use jax.random.uniform, with the key that reset, policy or step is given."
+    )
+    CALLBACK = (
+        "The system gets values from Python through a callback, such as jax.pure_callback. "
+        "Episodes run side by side, so they would share any state or random numbers in it. If its "
+        "result depends on its arguments alone, give the system pure_callbacks=True. Otherwise, "
+        "draw the noise with jax.random and pass it in, or use confbound.trials.run, which plays "
+        "one episode at a time."
+    )
+    FROZEN = (
+        "The system's noise is frozen: it draws from a key that is the same in every episode, such "
+        "as one that is closed over, among the params, or made from a fixed seed. Draw from the "
+        "key that reset, policy or step is given. In Flax, keep nnx.Rngs among the params, pass "
+        'rngs=nnx.Rngs(key) to nnx.Dropout, or pass rngs={"dropout": key} to apply. If the draw is '
+        "meant to stay, as a fixed random map is, give the system frozen_noise=True. The "
+        "certificate is then about that one draw."
+    )
+
+
 class Noise(NamedTuple):
     """Records where a program's random numbers come from.
 
     Attributes:
         varies: For each array of its result, whether that depends on the episode's key.
-        is_frozen: Whether it draws from a key that is the same in every episode.
-        uses_rbg: Whether it draws with XLA's generator, which under `vmap` reads only the first key
-            of the batch.
+        hazards: The ways in which it may get random numbers that are not the episode's own.
     """
 
     varies: tuple[bool, ...]
-    is_frozen: bool
-    uses_rbg: bool
+    hazards: frozenset[Hazard]
 
 
 class Program(NamedTuple):
@@ -137,23 +164,12 @@ def trace_each(
     return programs, results
 
 
-def check_noise(programs: Sequence[Program], may_be_frozen: bool) -> None:
+def check_noise(programs: Sequence[Program], *, frozen_noise: bool, pure_callbacks: bool) -> None:
     """Raises unless each episode draws from its own key, or the user has declared otherwise."""
-    if any(program.noise.uses_rbg for program in programs):
-        raise ValueError(
-            'The system draws from a key of the kind "rbg" or "unsafe_rbg", which vmap does not '
-            "keep apart between episodes. Derive its keys from the one that reset, policy or step "
-            "is given, and do not pass impl= to jax.random."
-        )
-    if not may_be_frozen and any(program.noise.is_frozen for program in programs):
-        raise ValueError(
-            "The system's noise is frozen: it draws from a key that is the same in every episode, "
-            "such as one that is closed over, among the params, or made from a fixed seed. Draw "
-            "from the key that reset, policy or step is given. In Flax, keep nnx.Rngs among the "
-            'params, pass rngs=nnx.Rngs(key) to nnx.Dropout, or pass rngs={"dropout": key} to '
-            "apply. If the draw is meant to stay, as a fixed random map is, give the system "
-            "frozen_noise=True. The certificate is then about that one draw."
-        )
+    is_waived = {Hazard.FROZEN: frozen_noise, Hazard.CALLBACK: pure_callbacks}
+    for hazard in Hazard:
+        if any(hazard in x.noise.hazards for x in programs) and not is_waived.get(hazard):
+            raise ValueError(hazard.value)
 
 
 def with_traced_floats(call: Callable[..., Result], *trees: PyTree) -> Result:
@@ -214,22 +230,37 @@ def _noise_of(program: Any, varying: set[Any]) -> Noise:
     def vary(variables: Sequence[Any]) -> tuple[bool, ...]:
         return tuple(not isinstance(x, Literal) and x in varying for x in variables)
 
-    is_frozen = uses_rbg = False
+    hazards: set[Hazard] = set()
     for equation in program.eqns:
         name, inputs = equation.primitive.name, vary(equation.invars)
-        if is_draw(name):
-            is_frozen |= not inputs[0]
-            uses_rbg |= name == "rng_bit_generator" or "rbg" in str(equation.invars[0].aval.dtype)
+        hazards.update(_hazards_of(equation, inputs))
         outputs = (any(inputs),) * len(equation.outvars)
         bodies = [getattr(inner, "jaxpr", inner) for inner in inner_programs(equation)]
         for body in bodies:
             # Calls, branches and loops all pass their last operands on.
             inner = _noise_of(body, set(itertools.compress(body.invars[::-1], inputs[::-1])))
-            is_frozen |= inner.is_frozen
-            uses_rbg |= inner.uses_rbg
+            hazards |= inner.hazards
             # A plain call, such as a jitted reset, is followed output by output.
             is_call = len(bodies) == 1 and name not in _LOOPS and len(body.invars) == len(inputs)
             if is_call and len(inner.varies) == len(outputs):
                 outputs = inner.varies
         varying.update(itertools.compress(equation.outvars, outputs))
-    return Noise(vary(program.outvars), is_frozen, uses_rbg)
+    return Noise(vary(program.outvars), frozenset(hazards))
+
+
+def _hazards_of(equation: Any, varies: Sequence[bool]) -> Iterator[Hazard]:
+    """Yields the hazards of one equation. `varies` says which operands depend on the key."""
+    name = equation.primitive.name
+    if is_draw(name) and not varies[0]:
+        yield Hazard.FROZEN
+    # Under `vmap`, XLA's generator reads only the first key of the batch.
+    if name == "rng_bit_generator" or is_draw(name) and "rbg" in str(equation.invars[0].aval.dtype):
+        yield Hazard.RBG
+    if name == "rng_uniform":
+        yield Hazard.KEYLESS
+    # A callback with no result can only print or log. Those of Equinox's `error_if`, which Diffrax
+    # and Lineax use, only raise an error.
+    if name.endswith("callback") and equation.outvars:
+        function = getattr(equation.params["callback"], "callback_func", None)
+        if getattr(function, "__module__", None) != "equinox._errors":
+            yield Hazard.CALLBACK
