@@ -1,6 +1,8 @@
 """Each episode draws from its own key, whatever kind of key the user works with."""
 
 import dataclasses
+import functools
+import gc
 import inspect
 import random
 
@@ -12,6 +14,7 @@ import pytest
 from jax.experimental import io_callback
 
 from confbound.continuous import System, certify, coupled, guard, improve
+from confbound.continuous._system._simulator import Simulator
 from confbound.continuous._system._tracing import Hazard, trace
 
 KEY = jax.random.key(0)
@@ -106,6 +109,57 @@ def assert_refused_on_every_way_in(system, message):
 @pytest.mark.parametrize("name", FROZEN)
 def test_noise_that_is_the_same_in_every_episode_is_refused_on_every_way_in(name):
     assert_refused_on_every_way_in(bet(FROZEN[name]), "noise is frozen")
+
+
+@pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_generator_of_ones_own_is_noticed_even_if_every_trace_is_the_same(kind):
+    held = {}
+    system = bet(lambda state, key: held["generator"].random() < 1e-9)
+    for seed in range(2):
+        held["generator"] = kind(seed)
+        with pytest.raises(ValueError, match="outside JAX"):
+            certify(system, 0.0, 1.0, KEY)
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: functools.partial(jax.lax.cond, True, f, f)])
+def test_a_draw_is_noticed_where_jax_would_reuse_an_earlier_trace(wrap, has_run):
+    wins = wrap(lambda: np.random.random() < 0.2)
+    if has_run:
+        wins()
+    assert_refused_on_every_way_in(bet(lambda state, key: wins()), "outside JAX")
+
+
+def test_a_draw_is_noticed_if_the_trace_that_made_it_failed():
+    draw = jax.jit(lambda: np.random.random() < 0.2)
+    with pytest.raises(ZeroDivisionError):
+        certify(bet(lambda state, key: (draw(), 1 / 0)), 0.0, 1.0, KEY)
+    with pytest.raises(ValueError, match="outside JAX"):
+        certify(bet(lambda state, key: draw()), 0.0, 1.0, KEY)
+
+
+def test_a_draw_that_happens_only_once_is_innocent_and_the_search_is_not_repeated(monkeypatch):
+    def wins(state, key):
+        set_up()
+        return rarely(key)
+
+    set_up, system = functools.cache(random.random), bet(wins)
+    Simulator(system, 0.0, 1.0)
+    Simulator(system, 0.0, 1.0)
+    monkeypatch.setattr(gc, "get_objects", None)
+    assert Simulator(system, 0.0, 2.0).steps[0].noise.hazards == set()
+
+
+def test_episodes_cannot_share_a_mutable_array():
+    """It is JAX that refuses this, under `vmap`."""
+    count = jax.new_ref(jnp.zeros(()))
+
+    def wins(state, key):
+        count[...] += rarely(key)
+        return count[...] > 0
+
+    with pytest.raises(Exception, match="vmapped value"):
+        certify(bet(wins), 0.0, 1.0, KEY, samples=256)
 
 
 FLAG = jax.ShapeDtypeStruct((), bool)

@@ -61,8 +61,8 @@ class System(eqx.Module):
         frozen_noise: Declares that random numbers which are the same in every episode, such as a
             fixed random map, are meant to be. Without it, a system that draws any is refused.
         pure_callbacks: Declares that the result of each callback to Python, such as
-            `jax.pure_callback`, depends on its arguments alone. It must draw no random numbers and
-            keep no state. Without this, a system that gets values from a callback is refused.
+            `jax.pure_callback`, depends on its arguments alone. A callback must draw no random
+            numbers and keep no state. Without this, a system that gets values from one is refused.
 
     Examples:
         A tank keeps 80% of its level at each step, and the params are the flow into it.

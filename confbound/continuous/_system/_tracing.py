@@ -9,8 +9,6 @@ import contextlib
 import enum
 import hashlib
 import itertools
-import pickle
-import random
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -18,11 +16,11 @@ from typing import Any, NamedTuple, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import PyTree
 
+from confbound.continuous._system._generators import watched
 from confbound.continuous._system._params import named_leaves
 from confbound.numerics import digest_of_constants, inner_programs
 
@@ -54,10 +52,10 @@ class Hazard(enum.Enum):
     )
     CALLBACK = (
         "The system gets values from Python through a callback, such as jax.pure_callback. "
-        "Episodes run side by side, so they would share any state or random numbers in it. If its "
-        "result depends on its arguments alone, give the system pure_callbacks=True. Otherwise, "
-        "draw the noise with jax.random and pass it in, or use confbound.trials.run, which plays "
-        "one episode at a time."
+        "Episodes run side by side, so they would share any state or random numbers in it. Keep "
+        "its state in the system's, draw its noise with jax.random, and pass both as arguments. "
+        "Once its result depends on those alone, give the system pure_callbacks=True. For a "
+        "simulator that must stay in Python, use confbound.trials.run."
     )
     FROZEN = (
         "The system's noise is frozen: it draws from a key that is the same in every episode, such "
@@ -141,25 +139,29 @@ def trace_each(
 ) -> tuple[tuple[Program, ...], tuple[PyTree, ...]]:
     """Traces the function for each of the params, and raises if Python draws noise meanwhile.
 
-    Such a draw would be compiled in as a constant. It shows as a change in a global generator, or
-    as a difference between two traces. Either may have an innocent cause, such as an import or
-    params of another shape, so it counts only if tracing the same params again shows it too.
+    Such a draw would be compiled in as a constant. It shows as a change in a generator, or as a
+    difference between two traces. Either may have an innocent cause, such as an import or params
+    of another shape, so it counts only if tracing the same params again shows it too.
     """
 
     def attempt() -> tuple[tuple[Program, ...], tuple[PyTree, ...], bool]:
-        before = _global_generators()
-        traces = [trace(function, system, params, *inputs, varies=varies) for params in all_params]
+        traces, has_drawn = watched(
+            lambda: [trace(function, system, x, *inputs, varies=varies) for x in all_params],
+            (system, all_params),
+        )
         programs, results = zip(*traces, strict=True)
-        return programs, results, _global_generators() != before
+        return programs, results, has_drawn
 
     programs, results, has_drawn = attempt()
     if has_drawn or len({program.numbers for program in programs}) > 1:
         again, _, has_drawn = attempt()
         if has_drawn or [x.numbers for x in programs] != [x.numbers for x in again]:
             raise ValueError(
-                "The system's noise is frozen: it draws random numbers outside JAX, so every "
-                "episode would get the one draw that was compiled. Draw them with jax.random, from "
-                f"the key that reset, policy or step is given. {USE_RETURNS}"
+                "The system's noise is frozen: it draws random numbers outside JAX, or changes "
+                "each time that it is traced. Every episode would get the one draw that was "
+                "compiled. Draw with jax.random, from the key that reset, policy or step is given. "
+                "If it is another thread that draws, compile this call with jax.jit before that "
+                f"thread starts. {USE_RETURNS}"
             )
     return programs, results
 
@@ -213,11 +215,6 @@ def is_draw(primitive: str) -> bool:
     """
     is_sampler = primitive.startswith("random_") and primitive not in _KEYS
     return is_sampler or primitive in ("raw_bits", "rng_bit_generator")
-
-
-def _global_generators() -> bytes:
-    """Returns the states of NumPy's and Python's global generators, to compare them later."""
-    return pickle.dumps((np.random.get_state(legacy=False), random.getstate()))
 
 
 def _noise_of(program: Any, varying: set[Any]) -> Noise:
