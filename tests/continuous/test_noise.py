@@ -111,14 +111,50 @@ def test_noise_that_is_the_same_in_every_episode_is_refused_on_every_way_in(name
     assert_refused_on_every_way_in(bet(FROZEN[name]), "noise is frozen")
 
 
-@pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState, random.Random])
+class Dice(random.Random):
+    pass
+
+
+@pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState, Dice])
 def test_a_generator_of_ones_own_is_noticed_even_if_every_trace_is_the_same(kind):
-    held = {}
-    system = bet(lambda state, key: held["generator"].random() < 1e-9)
-    for seed in range(2):
-        held["generator"] = kind(seed)
-        with pytest.raises(ValueError, match="outside JAX"):
-            certify(system, 0.0, 1.0, KEY)
+    """It is made at its first use, as in Gymnasium. An honest system has the same program."""
+    Simulator(bet(lambda state, key: False), 0.0, 1.0)
+    generator = functools.cache(kind)
+    assert_refused_on_every_way_in(bet(lambda *_: generator().random() < 1e-9), "outside JAX")
+
+
+@pytest.mark.parametrize(
+    ("honest", "generator"),
+    [(rarely, np.random.default_rng(0)), (lambda key: False, np.random)],
+)
+def test_a_system_that_has_passed_is_refused_once_it_draws(honest, generator):
+    cell = [honest]
+    system = bet(lambda state, key: cell[0](key))
+    Simulator(system, 0.0, 1.0)
+    cell[0] = lambda key: generator.random() < 1e-9
+    with pytest.raises(ValueError, match="outside JAX"):
+        Simulator(system, 0.0, 1.0)
+
+
+def test_the_global_generators_are_watched_if_the_collector_hides_them(monkeypatch):
+    monkeypatch.setattr(gc, "get_objects", list)
+    with pytest.raises(ValueError, match="outside JAX"):
+        Simulator(bet(FROZEN["NumPy's own, unchanged"]), 0.0, 1.0)
+
+
+def test_the_program_that_is_checked_is_the_one_that_runs():
+    """JAX keeps running the first trace, though the function has been mended since."""
+    cell = [lambda key: rarely(KEY)]
+    wins = jax.jit(lambda key: cell[0](key))
+    wins(KEY)
+    cell[0] = rarely
+    with pytest.raises(ValueError, match="noise is frozen"):
+        certify(bet(lambda state, key: wins(key)), 0.0, 1.0, KEY)
+
+
+def test_a_generator_that_is_made_anew_in_a_jitted_function_shows_in_its_constants():
+    wins = jax.jit(lambda: jnp.less(np.random.default_rng().random(), 0.2))
+    assert_refused_on_every_way_in(bet(lambda state, key: wins()), "outside JAX")
 
 
 @pytest.mark.parametrize("has_run", [False, True])
@@ -130,14 +166,6 @@ def test_a_draw_is_noticed_where_jax_would_reuse_an_earlier_trace(wrap, has_run)
     assert_refused_on_every_way_in(bet(lambda state, key: wins()), "outside JAX")
 
 
-def test_a_draw_is_noticed_if_the_trace_that_made_it_failed():
-    draw = jax.jit(lambda: np.random.random() < 0.2)
-    with pytest.raises(ZeroDivisionError):
-        certify(bet(lambda state, key: (draw(), 1 / 0)), 0.0, 1.0, KEY)
-    with pytest.raises(ValueError, match="outside JAX"):
-        certify(bet(lambda state, key: draw()), 0.0, 1.0, KEY)
-
-
 def test_a_draw_that_happens_only_once_is_innocent_and_the_search_is_not_repeated(monkeypatch):
     def wins(state, key):
         set_up()
@@ -145,9 +173,8 @@ def test_a_draw_that_happens_only_once_is_innocent_and_the_search_is_not_repeate
 
     set_up, system = functools.cache(random.random), bet(wins)
     Simulator(system, 0.0, 1.0)
-    Simulator(system, 0.0, 1.0)
     monkeypatch.setattr(gc, "get_objects", None)
-    assert Simulator(system, 0.0, 2.0).steps[0].noise.hazards == set()
+    assert Simulator(system, 0.0, 1.0).steps[0].noise.hazards == set()
 
 
 def test_episodes_cannot_share_a_mutable_array():

@@ -12,7 +12,7 @@ import pytest
 import confbound as cb
 from confbound.model import Chain, backup, push
 from confbound.numerics import remembered
-from confbound.values import _klu, _solve, _sparse, baseline_of
+from confbound.values import _klu, _linear, _solve, _sparse, baseline_of
 from tests import oracle
 
 STATES = 700
@@ -91,6 +91,23 @@ def test_an_average_rewards_iteration_outlasts_a_failed_round():
     """Without retries, about one ring in 16 ends far from its solution. Rounding decides which."""
     error_bound = jax.jit(lambda mdp, pair: cb.evaluate(mdp, pair).error_bound)
     assert max(error_bound(*shuffled_ring(seed, "average")) for seed in range(64)) < 1e-8
+
+
+@pytest.mark.parametrize(("start", "rounds"), [(0.0, 5), (2.0**44, 1)])
+def test_a_failed_round_is_retried_four_times_unless_rounding_explains_it(start, rounds):
+    """Nothing solves 0x = 1. Each sweep adds 1 to x, and a round has 100, after a first sweep."""
+    options = {"transposed": False, "limit": 10_000, "depth": 0, "slack": 0}
+    found = _linear.iterate(lambda x: 0 * x, jnp.ones(1), jnp.full(1, start), **options)
+    assert found[0] - start == 1 + 100 * rounds
+
+
+@pytest.mark.slow
+def test_a_chain_is_not_factorised_on_the_host_if_jax_has_no_cpu(monkeypatch):
+    monkeypatch.setattr(_sparse, "Factors", None)
+    monkeypatch.setattr(_klu, "backends", lambda: {"cuda": None})
+    mdp, pair = shuffled_ring(7, "discounted")
+    found = cb.evaluate(mdp, pair)
+    assert abs(found.expected_return - exact_return(mdp, pair)) <= found.error_bound < 1e-5
 
 
 @pytest.mark.slow

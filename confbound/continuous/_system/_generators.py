@@ -1,59 +1,57 @@
 """Notices when Python draws a random number while a user's function is traced.
 
 Such a draw is compiled in as a constant, so every episode would get the same one. The jaxpr need
-not show it, since `rng.random() < 0.2` is mostly False in every trace. But it moves the state of
+not show it, since `rng.random() < 0.2` is mostly False in every trace. But it changes the state of
 its generator, so the states are compared before and after.
-
-JAX remembers the trace of a jitted function, a branch or a loop's body, and does not run their
-Python again. So the traces that are watched here are kept apart from all others, and are given up
-once a generator has moved.
 """
 
-import functools
 import gc
 import pickle
 import random
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import PyTree
 
 Result = TypeVar("Result")
 
-_KINDS = {np.random.Generator, np.random.RandomState, random.Random}
+_KINDS = np.random.Generator, np.random.RandomState, random.Random
 
-# JAX reuses a trace only under the same value of this context, which is the count below.
+# JAX reuses a trace only under the same value of this context.
 _context = jax.make_user_context()
-_draws_seen = 0
 
 
-def watched(call: Callable[[], Result], code: PyTree) -> tuple[Result, bool]:
-    """Returns the result of a call that traces `code`, and whether a generator moved meanwhile."""
-    global _draws_seen
-    leaves, structure = jax.tree.flatten(eqx.filter(code, eqx.is_array_like, inverse=True))
-    generators = _live_generators((_draws_seen, structure, *leaves))
-    before = _states_of(generators)
-    try:
-        with _context(_draws_seen):
-            result = call()
-    finally:
-        has_drawn = _states_of(generators) != before
-        _draws_seen += has_drawn
-    return result, has_drawn
+def global_states() -> bytes:
+    """Returns the states of NumPy's and Python's global generators, to compare them later."""
+    return pickle.dumps((np.random.get_state(legacy=False), random.getstate()))
 
 
-@functools.lru_cache(16)
-def _live_generators(key: Hashable) -> list[Any]:
-    """Finds every generator that exists now, wherever a function may have hidden it.
+def traced_afresh(call: Callable[[], Result]) -> tuple[Result, bool]:
+    """Returns the result of a call that traces, and whether it drew from an existing generator.
 
-    That takes about 0.1 s for each million objects, so it is done only once for each key.
+    JAX remembers the trace of a jitted function, a branch or a loop's body, and does not run their
+    Python again. Here it does. Finding the generators takes about 0.1 s for a million objects.
     """
-    return [x for x in gc.get_objects() if type(x) in _KINDS]
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, _KINDS)}
+    generators = [x for x in objects if type(x) in kinds]
+    del objects
+
+    def states() -> bytes:
+        # After `gc.freeze`, the global generators are not among the objects.
+        return global_states() + pickle.dumps(list(map(_state_of, generators)))
+
+    before = states()
+    with _context(object()):
+        result = call()
+    return result, states() != before
 
 
-def _states_of(generators: list[Any]) -> bytes:
-    """Returns their states, and those of the global generators, which `gc.freeze` could hide."""
-    return pickle.dumps((generators, np.random.get_state(legacy=False), random.getstate()))
+def _state_of(generator: Any) -> Any:
+    """Returns a generator's state. That of a `SystemRandom` never changes."""
+    if isinstance(generator, random.Random):
+        return random.Random.getstate(generator)
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.bit_generator.state

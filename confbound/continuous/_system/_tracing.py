@@ -5,6 +5,7 @@ from its own key, so a system that draws from anything else is refused here. The
 analysis: the episode's key is followed through the jaxpr to every primitive that draws.
 """
 
+import collections
 import contextlib
 import enum
 import hashlib
@@ -20,7 +21,7 @@ from jax.extend.core import ClosedJaxpr, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import PyTree
 
-from confbound.continuous._system._generators import watched
+from confbound.continuous._system._generators import global_states, traced_afresh
 from confbound.continuous._system._params import named_leaves
 from confbound.numerics import digest_of_constants, inner_programs
 
@@ -30,6 +31,8 @@ Result = TypeVar("Result")
 _KEYS = {f"random_{name}" for name in ("seed", "split", "fold_in", "clone", "wrap", "unwrap")}
 _LOOPS = ("scan", "while")
 _NOT_JAX = ("gym", "gymnasium", "torch")
+# These are the latest functions, with their programs, that were found to draw nothing in Python.
+_cleared: collections.deque[Any] = collections.deque(maxlen=64)
 
 USE_RETURNS = (
     "For a Gymnasium environment, or a policy in NumPy or PyTorch, run the episodes yourself and "
@@ -52,10 +55,10 @@ class Hazard(enum.Enum):
     )
     CALLBACK = (
         "The system gets values from Python through a callback, such as jax.pure_callback. "
-        "Episodes run side by side, so they would share any state or random numbers in it. Keep "
-        "its state in the system's, draw its noise with jax.random, and pass both as arguments. "
-        "Once its result depends on those alone, give the system pure_callbacks=True. For a "
-        "simulator that must stay in Python, use confbound.trials.run."
+        "Episodes run side by side, so they would share any state or random numbers in it. Pass "
+        "the callback its state and its noise as arguments, and draw that noise with jax.random. "
+        "Once its result depends on its arguments alone, give the system pure_callbacks=True. For "
+        "a simulator that must stay in Python, use confbound.trials.run."
     )
     FROZEN = (
         "The system's noise is frozen: it draws from a key that is the same in every episode, such "
@@ -139,30 +142,32 @@ def trace_each(
 ) -> tuple[tuple[Program, ...], tuple[PyTree, ...]]:
     """Traces the function for each of the params, and raises if Python draws noise meanwhile.
 
-    Such a draw would be compiled in as a constant. It shows as a change in a generator, or as a
-    difference between two traces. Either may have an innocent cause, such as an import or params
-    of another shape, so it counts only if tracing the same params again shows it too.
+    Such a draw would be compiled in as a constant. A first trace may draw for an innocent reason,
+    such as an import, or hide a draw in a part that JAX has traced before. So the function is
+    traced again from scratch, and must then draw nothing and have the same constants. That is slow,
+    so it is done only when the function or its program is new, or a global generator has moved.
     """
 
-    def attempt() -> tuple[tuple[Program, ...], tuple[PyTree, ...], bool]:
-        traces, has_drawn = watched(
-            lambda: [trace(function, system, x, *inputs, varies=varies) for x in all_params],
-            (system, all_params),
-        )
-        programs, results = zip(*traces, strict=True)
-        return programs, results, has_drawn
+    def attempt() -> list[tuple[Program, PyTree]]:
+        return [trace(function, system, params, *inputs, varies=varies) for params in all_params]
 
-    programs, results, has_drawn = attempt()
-    if has_drawn or len({program.numbers for program in programs}) > 1:
-        again, _, has_drawn = attempt()
-        if has_drawn or [x.numbers for x in programs] != [x.numbers for x in again]:
+    before = global_states()
+    programs, results = zip(*attempt(), strict=True)
+    leaves, structure = jax.tree.flatten(eqx.filter((system, all_params), eqx.is_array_like, True))
+    identity = programs, structure, *leaves
+    # With the hash in front, other entries are passed over without calling a user's `__eq__`.
+    entry = hash(identity), identity
+    if entry not in _cleared or global_states() != before:
+        again, has_drawn = traced_afresh(attempt)
+        if has_drawn or [x.numbers for x in programs] != [x.numbers for x, _ in again]:
             raise ValueError(
-                "The system's noise is frozen: it draws random numbers outside JAX, or changes "
-                "each time that it is traced. Every episode would get the one draw that was "
-                "compiled. Draw with jax.random, from the key that reset, policy or step is given. "
-                "If it is another thread that draws, compile this call with jax.jit before that "
-                f"thread starts. {USE_RETURNS}"
+                "The system's noise is frozen: it draws random numbers outside JAX, so every "
+                "episode would get the one draw that was compiled. Draw them with jax.random, from "
+                "the key that reset, policy or step is given. If it draws none, then another "
+                "thread does, or a value has changed since a jitted function read it. Pause that "
+                f"thread, or call jax.clear_caches(). {USE_RETURNS}"
             )
+        _cleared.append(entry)
     return programs, results
 
 
