@@ -5,6 +5,7 @@ import functools
 import gc
 import inspect
 import random
+import sys
 
 import equinox as eqx
 import jax
@@ -88,6 +89,8 @@ FROZEN = {
     "folded with the time": lambda state, key: rarely(jax.random.fold_in(KEY, state["time"])),
     "only the shape is fresh": lambda state, key: jax.random.gamma(KEY, 1.0 + rarely(key)) > 1,
     "a NumPy generator": lambda state, key: jnp.less(np.random.default_rng().random(), 0.2),
+    "a new generator, unchanged": lambda state, key: np.random.default_rng().random() < 2,
+    "the system's, unchanged": lambda state, key: random.SystemRandom().random() < 2,
     "NumPy's own, unchanged": lambda state, key: np.random.random() < 2,
     "Python's, unchanged": lambda state, key: random.random() < 2,
 }
@@ -153,7 +156,7 @@ def test_the_program_that_is_checked_is_the_one_that_runs():
 
 
 def test_a_generator_that_is_made_anew_in_a_jitted_function_shows_in_its_constants():
-    wins = jax.jit(lambda: jnp.less(np.random.default_rng().random(), 0.2))
+    wins = jax.jit(lambda: jnp.less(random.Random().random(), 0.2))
     assert_refused_on_every_way_in(bet(lambda state, key: wins()), "outside JAX")
 
 
@@ -175,6 +178,16 @@ def test_a_draw_that_happens_only_once_is_innocent_and_the_search_is_not_repeate
     Simulator(system, 0.0, 1.0)
     monkeypatch.setattr(gc, "get_objects", None)
     assert Simulator(system, 0.0, 1.0).steps[0].noise.hazards == set()
+
+
+@pytest.mark.parametrize("profiler", [None, lambda *_: None])
+def test_the_check_leaves_pythons_profiler_as_it_was(profiler):
+    sys.setprofile(profiler)
+    try:
+        Simulator(bet(lambda state, key: rarely(key)), 0.0, 1.0)
+        assert sys.getprofile() is profiler
+    finally:
+        sys.setprofile(None)
 
 
 def test_episodes_cannot_share_a_mutable_array():

@@ -2,13 +2,17 @@
 
 Such a draw is compiled in as a constant, so every episode would get the same one. The jaxpr need
 not show it, since `rng.random() < 0.2` is mostly False in every trace. But it changes the state of
-its generator, so the states are compared before and after.
+its generator, so the states are compared before and after. A generator that is made without a seed
+has no state to compare yet, but is seen to ask the operating system for one.
 """
 
+import contextlib
 import gc
 import pickle
 import random
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, TypeVar
 
 import jax
@@ -17,6 +21,8 @@ import numpy as np
 Result = TypeVar("Result")
 
 _KINDS = np.random.Generator, np.random.RandomState, random.Random
+# NumPy gets its seeds from the first of these, by way of `secrets.randbits`.
+_ENTROPY = {id(x.__code__) for x in (random.SystemRandom.getrandbits, random.SystemRandom.random)}
 
 # JAX reuses a trace only under the same value of this context.
 _context = jax.make_user_context()
@@ -28,7 +34,7 @@ def global_states() -> bytes:
 
 
 def traced_afresh(call: Callable[[], Result]) -> tuple[Result, bool]:
-    """Returns the result of a call that traces, and whether it drew from an existing generator.
+    """Returns the result of a call that traces, and whether it drew a random number.
 
     JAX remembers the trace of a jitted function, a branch or a loop's body, and does not run their
     Python again. Here it does. Finding the generators takes about 0.1 s for a million objects.
@@ -43,9 +49,28 @@ def traced_afresh(call: Callable[[], Result]) -> tuple[Result, bool]:
         return global_states() + pickle.dumps(list(map(_state_of, generators)))
 
     before = states()
-    with _context(object()):
+    with _context(object()), _requests_for_entropy() as requests:
         result = call()
-    return result, states() != before
+    return result, states() != before or bool(requests)
+
+
+@contextlib.contextmanager
+def _requests_for_entropy() -> Iterator[list[str]]:
+    """Lists this thread's requests for the operating system's random numbers.
+
+    Python has room for one profiler, so none are seen while the user's own is running.
+    """
+    requests = []
+
+    def note(frame: FrameType, event: str, argument: Any) -> None:
+        if event == "call" and id(frame.f_code) in _ENTROPY:
+            requests.append(frame.f_code.co_name)
+
+    with contextlib.ExitStack() as stack:
+        if sys.getprofile() is None:
+            stack.callback(sys.setprofile, None)
+            sys.setprofile(note)
+        yield requests
 
 
 def _state_of(generator: Any) -> Any:
