@@ -39,10 +39,8 @@ def traced_afresh(call: Callable[[], Result]) -> tuple[Result, bool]:
     JAX remembers the trace of a jitted function, a branch or a loop's body, and does not run their
     Python again. Here it does. Finding the generators takes about 0.1 s for a million objects.
     """
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, _KINDS)}
-    generators = [x for x in objects if type(x) in kinds]
-    del objects
+    kinds = {kind for base in _KINDS for kind in _family_of(base)}
+    generators = [x for x in gc.get_objects() if type(x) in kinds]
 
     def states() -> bytes:
         # After `gc.freeze`, the global generators are not among the objects.
@@ -71,6 +69,11 @@ def _requests_for_entropy() -> Iterator[list[str]]:
             stack.callback(sys.setprofile, None)
             sys.setprofile(note)
         yield requests
+
+
+def _family_of(kind: type) -> list[type]:
+    """Lists a class and all that derive from it. Looking these up is quicker than `isinstance`."""
+    return [kind, *(x for child in kind.__subclasses__() for x in _family_of(child))]
 
 
 def _state_of(generator: Any) -> Any:

@@ -23,7 +23,12 @@ from confbound.continuous._system._constraints import SimulatedConstraint, Tally
 from confbound.continuous._system._declared import declared_constants, frozen_if_equal
 from confbound.continuous._system._policies import any_key
 from confbound.continuous._system._system import System, is_discount
-from confbound.continuous._system._tracing import Program, check_noise, trace, trace_each
+from confbound.continuous._system._tracing import (
+    Program,
+    check_noise,
+    trace,
+    without_draws_in_python,
+)
 from confbound.numerics import (
     Interval,
     detached,
@@ -77,32 +82,12 @@ class Simulator(eqx.Module):
         if derive_for := getattr(system.constants, "for_system", None):
             # Constants that were derived from code must be about the code that is run.
             system = eqx.tree_at(lambda x: x.constants, system, derive_for(system))
-        key = jax.eval_shape(any_key)
-        self.starts, states = trace_each(start_state, system, all_params, key, varies=[True])
-        if len({str(shapes_of(state)) for state in states}) > 1:
-            raise ValueError("reset must return states of one shape for both params.")
-        # A loop needs fixed dtypes, but a leaf that starts as an integer may take several steps to
-        # become a float. So the step is traced until the dtypes of the state stop widening.
-        state = jax.tree.map(_widest, *states)
-        # A key that the state carries is the episode's own only if reset made it from its key.
-        by_leaf = zip(*(start.noise.varies for start in self.starts), strict=True)
-        # The last input of a step is the episode's key itself.
-        varies = [*map(all, by_leaf), True]
-        rules = system, constraints
-        while True:
-            self.steps, results = trace_each(
-                transition, rules, all_params, state, key, varies=varies
-            )
-            following, rewards, *_ = zip(*results, strict=True)
-            widened = jax.tree.map(_widest, state, *following)
-            if jax.tree.leaves(widened) == jax.tree.leaves(state):
-                break
-            state = widened
+        code = system, constraints, all_params
+        programs, (state, rewards) = without_draws_in_python(lambda: _traced(*code), code)
         check_noise(
-            self.starts + self.steps,
-            frozen_noise=system.frozen_noise,
-            pure_callbacks=system.pure_callbacks,
+            programs, frozen_noise=system.frozen_noise, pure_callbacks=system.pure_callbacks
         )
+        self.starts, self.steps = programs[: len(all_params)], programs[len(all_params) :]
         self.declarations = trace(declarations_of, system, all_params, state)[0]
         self.system = system
         self.state_dtypes = tuple(leaf.dtype for leaf in jax.tree.leaves(state))
@@ -201,6 +186,37 @@ class Simulator(eqx.Module):
             for leaf, dtype in zip(leaves, self.state_dtypes, strict=True)
         ]
         return jax.tree.unflatten(structure, cast)
+
+
+def _traced(
+    system: System, constraints: tuple[SimulatedConstraint, ...], all_params: tuple[PyTree, ...]
+) -> tuple[tuple[Program, ...], tuple[PyTree, PyTree]]:
+    """Traces a start and a step for each of the params.
+
+    Returns:
+        The programs of the starts and then those of the steps, and the shapes of a state and of
+        each side's reward.
+    """
+    key = jax.eval_shape(any_key)
+    traces = [trace(start_state, system, params, key, varies=[True]) for params in all_params]
+    starts, states = zip(*traces, strict=True)
+    if len({str(shapes_of(state)) for state in states}) > 1:
+        raise ValueError("reset must return states of one shape for both params.")
+    # A key that the state carries is the episode's own only if reset made it from its key.
+    by_leaf = zip(*(start.noise.varies for start in starts), strict=True)
+    # The last input of a step is the episode's key itself.
+    varies = [*map(all, by_leaf), True]
+    # A loop needs fixed dtypes, but a leaf that starts as an integer may take several steps to
+    # become a float. So the step is traced until the dtypes of the state stop widening.
+    state, rules = jax.tree.map(_widest, *states), (system, constraints)
+    while True:
+        traces = [trace(transition, rules, x, state, key, varies=varies) for x in all_params]
+        steps, results = zip(*traces, strict=True)
+        following, rewards, *_ = zip(*results, strict=True)
+        widened = jax.tree.map(_widest, state, *following)
+        if jax.tree.leaves(widened) == jax.tree.leaves(state):
+            return starts + steps, (state, rewards)
+        state = widened
 
 
 def _widest(*leaves: Any) -> jax.ShapeDtypeStruct:

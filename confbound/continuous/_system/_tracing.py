@@ -133,33 +133,29 @@ def trace(
     return program, result
 
 
-def trace_each(
-    function: Callable[..., Any],
-    system: PyTree,
-    all_params: Sequence[PyTree],
-    *inputs: PyTree,
-    varies: Sequence[bool],
-) -> tuple[tuple[Program, ...], tuple[PyTree, ...]]:
-    """Traces the function for each of the params, and raises if Python draws noise meanwhile.
+def without_draws_in_python(
+    traces: Callable[[], tuple[tuple[Program, ...], Result]], code: PyTree
+) -> tuple[tuple[Program, ...], Result]:
+    """Returns the result of `traces()`, and raises if Python draws noise during such a call.
 
     Such a draw would be compiled in as a constant. A first trace may draw for an innocent reason,
-    such as an import, or hide a draw in a part that JAX has traced before. So the function is
+    such as an import, or hide a draw in a part that JAX has traced before. So the functions are
     traced again from scratch, and must then draw nothing and have the same constants. That is slow,
-    so it is done only when the function or its program is new, or a global generator has moved.
+    so it is done only when they or their programs are new, or a global generator has moved.
+
+    Args:
+        traces: Traces some functions, and returns their programs and any other result.
+        code: A pytree that holds those functions.
     """
-
-    def attempt() -> list[tuple[Program, PyTree]]:
-        return [trace(function, system, params, *inputs, varies=varies) for params in all_params]
-
     before = global_states()
-    programs, results = zip(*attempt(), strict=True)
-    leaves, structure = jax.tree.flatten(eqx.filter((system, all_params), eqx.is_array_like, True))
+    programs, result = traces()
+    leaves, structure = jax.tree.flatten(eqx.filter(code, eqx.is_array_like, inverse=True))
     identity = programs, structure, *leaves
     # With the hash in front, other entries are passed over without calling a user's `__eq__`.
     entry = hash(identity), identity
     if entry not in _cleared or global_states() != before:
-        again, has_drawn = traced_afresh(attempt)
-        if has_drawn or [x.numbers for x in programs] != [x.numbers for x, _ in again]:
+        (again, _), has_drawn = traced_afresh(traces)
+        if has_drawn or [x.numbers for x in programs] != [x.numbers for x in again]:
             raise ValueError(
                 "The system's noise is frozen: it draws random numbers outside JAX, so every "
                 "episode would get the one draw that was compiled. Draw them with jax.random, from "
@@ -168,7 +164,7 @@ def trace_each(
                 f"thread, or call jax.clear_caches(). {USE_RETURNS}"
             )
         _cleared.append(entry)
-    return programs, results
+    return programs, result
 
 
 def check_noise(programs: Sequence[Program], *, frozen_noise: bool, pure_callbacks: bool) -> None:
